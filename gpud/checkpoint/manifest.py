@@ -1,0 +1,103 @@
+"""All that gpud knows of a checkpoint short of its weights. A worker needs nothing else to fetch and serve it."""
+
+import hashlib
+import os
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from gpud.checkpoint.layout import Layout, find_layout
+from gpud.checkpoint.shards import Span, missing_weights, read_tensors
+from gpud.checkpoint.spec import ModelSpec, parse_spec
+from gpud.errors import BadCheckpoint
+
+TEXT_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
+
+Stamps = dict[str, tuple[int, int]]
+"""Shard -> (size, modification time in nanoseconds)."""
+
+
+class Manifest(Struct, frozen=True):
+    spec: ModelSpec
+    layout: Layout
+    texts: dict[str, str]
+    """The tokenizer, the chat template and the generation defaults."""
+    fingerprint: str
+    """Covers the config, the layout and samples of each shard, so that a fine-tune differs from its base."""
+    stamps: Stamps
+
+    @property
+    def dtype(self) -> str:
+        return self.layout.experts[0].dtype
+
+    @property
+    def expert_bytes(self) -> int:
+        return self.layout.experts[0].size
+
+    @property
+    def dense_bytes(self) -> int:
+        """In memory, where vectors are float32."""
+        return sum(4 * w.shape[0] if len(w.shape) == 1 else w.size for w in self.layout.dense.values())
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        return _read(folder)
+    except (BadCheckpoint, OSError) as error:
+        raise BadCheckpoint(f"{folder}: {error}") from None
+
+
+def changed_shard(folder: Path, stamps: Stamps) -> str | None:
+    """The first shard that is gone, or was written since `stamps` were taken."""
+    for file, stamp in stamps.items():
+        try:
+            if _stamp(folder / file) != stamp:
+                return file
+        except OSError:
+            return file
+    return None
+
+
+def _read(folder: Path) -> Manifest:
+    if not folder.is_dir():
+        raise BadCheckpoint("this is not a folder" if folder.exists() else "there is no such folder")
+    if not (folder / "config.json").is_file():
+        names = os.listdir(folder)
+        gguf = any(name.endswith(".gguf") for name in names)
+        raise BadCheckpoint(missing_weights(names) if gguf else "config.json is missing")
+    spec = parse_spec((folder / "config.json").read_bytes())
+    tensors = read_tensors(folder)
+    layout = find_layout(spec, tensors)
+    stamps = {file: _stamp(folder / file) for file in sorted({tensor.span.file for tensor in tensors.values()})}
+
+    digest = hashlib.sha256((folder / "config.json").read_bytes() + msgspec.msgpack.encode(layout))
+    for file, (size, _) in stamps.items():
+        length = min(size, _SAMPLE_BYTES)
+        for n in range(1, _SAMPLES + 1):
+            digest.update(Span(file, (size - length) * n // _SAMPLES, length).under(folder).read())
+    texts = {name: _read_text(folder / name) for name in TEXT_FILES if (folder / name).is_file()}
+    return Manifest(spec, layout, texts, digest.hexdigest()[:32], stamps)
+
+
+def _read_text(path: Path) -> str:
+    try:
+        text = path.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise BadCheckpoint(f"{path.name} is not UTF-8: {error}") from None
+    if text.startswith("version https://git-lfs"):
+        raise BadCheckpoint(f"{path.name} is a Git LFS pointer; run `git lfs pull`")
+    return text
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns

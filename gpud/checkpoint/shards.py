@@ -1,0 +1,143 @@
+"""Where each tensor lies in a folder's safetensors files.
+
+The safetensors library does not reveal byte offsets, and gpud reads single experts out of fused tensors by them.
+"""
+
+import math
+import os
+from pathlib import Path, PurePosixPath
+from typing import Annotated
+
+import ml_dtypes
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+
+from gpud.errors import BadCheckpoint
+
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+DTYPES: dict[str, np.dtype] = {
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F16": np.dtype(np.float16),
+    "F32": np.dtype(np.float32),
+}
+Natural = Annotated[int, Meta(ge=0)]
+
+
+class Span(Struct, frozen=True, array_like=True):
+    """A range of bytes in a file."""
+
+    file: str
+    offset: int
+    size: int
+
+    def read_into(self, target: memoryview) -> None:
+        """Fill `target`, which is `size` bytes long. `file` must be a full path."""
+        descriptor = os.open(self.file, os.O_RDONLY)
+        try:
+            done = 0
+            while done < self.size:
+                count = os.preadv(descriptor, [target[done:]], self.offset + done)
+                if not count:
+                    raise BadCheckpoint(f"{self.file} ends at byte {self.offset + done}, inside a tensor")
+                done += count
+        finally:
+            os.close(descriptor)
+
+    def read(self) -> bytearray:
+        data = bytearray(self.size)
+        self.read_into(memoryview(data))
+        return data
+
+    def under(self, folder: Path) -> "Span":
+        return Span(f"{folder}/{self.file}", self.offset, self.size)
+
+
+class Tensor(Struct, frozen=True, array_like=True):
+    span: Span
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class _Entry(Struct):
+    dtype: str
+    shape: tuple[Natural, ...]
+    data_offsets: tuple[Natural, Natural]
+
+
+class _Index(Struct):
+    weight_map: dict[str, str]
+
+
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    """The index names the shards, since a folder may hold a second copy of the weights."""
+    if not (folder / INDEX).exists():
+        if not (folder / SINGLE).exists():
+            raise BadCheckpoint(missing_weights([path.name for path in folder.iterdir()]))
+        return _read_header(folder, SINGLE)
+    files = parse_index((folder / INDEX).read_bytes())
+    headers = {file: _read_header(folder, file) for file in sorted(set(files.values()))}
+    for name, file in files.items():
+        if name not in headers[file]:
+            raise BadCheckpoint(f"{INDEX} puts {name} in {file}, which does not hold it")
+    return {name: headers[file][name] for name, file in files.items()}
+
+
+def parse_index(text: bytes) -> dict[str, str]:
+    """Tensor name -> file."""
+    try:
+        files = msgspec.json.decode(text, type=_Index).weight_map
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise BadCheckpoint(f"{INDEX}: {error}") from None
+    for file in set(files.values()):
+        # Judged by name: a Hugging Face cache is made of symbolic links that leave the folder.
+        if file.startswith("/") or ".." in PurePosixPath(file).parts or "\0" in file:
+            raise BadCheckpoint(f"{INDEX} names {file!r}, which is outside the checkpoint's folder")
+    return files
+
+
+def missing_weights(names: list[str]) -> str:
+    for suffix, cause in (
+        (".safetensors", f"there are safetensors files, but no {SINGLE} and no {INDEX} that names them"),
+        (".gguf", "the weights are GGUF; gpud reads safetensors"),
+        (".bin", "the weights are pickled .bin files; gpud reads safetensors"),
+    ):
+        if any(name.endswith(suffix) for name in names):
+            return cause
+    return f"there are no weights: neither {SINGLE} nor {INDEX}"
+
+
+def _read_header(folder: Path, file: str) -> dict[str, Tensor]:
+    path = folder / file
+    if not path.is_file():
+        raise BadCheckpoint(f"shard {file} is missing; finish the download")
+    size = path.stat().st_size
+    with path.open("rb") as stream:
+        prefix = stream.read(8)
+        if prefix == b"version ":
+            raise BadCheckpoint(f"{file} is a Git LFS pointer, not the weights; run `git lfs pull`")
+        length = int.from_bytes(prefix, "little")
+        if length > MAX_HEADER_BYTES:
+            raise BadCheckpoint(f"{file} is not a safetensors file")
+        if 8 + length > size:
+            raise BadCheckpoint(f"{file} is truncated inside its header; download it again")
+        header = stream.read(length)
+    try:
+        raw = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
+        entries = {name: msgspec.json.decode(text, type=_Entry) for name, text in raw.items() if name != "__metadata__"}
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise BadCheckpoint(f"{file} has a broken safetensors header: {error}") from None
+
+    tensors, position = {}, 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        start, end = entry.data_offsets
+        dtype = DTYPES.get(entry.dtype)
+        if start < position or end < start or (dtype is not None and end - start != math.prod(entry.shape) * dtype.itemsize):
+            raise BadCheckpoint(f"{file} has a broken safetensors header: the byte range of {name} is wrong")
+        tensors[name] = Tensor(Span(file, 8 + length + start, end - start), entry.dtype, entry.shape)
+        position = end
+    if (needed := 8 + length + position) > size:
+        raise BadCheckpoint(f"{file} is truncated: it has {size} of {needed} bytes; download it again")
+    return tensors

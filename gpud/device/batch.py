@@ -1,0 +1,59 @@
+"""Lays out a step's tokens as the `Batch` that kernels read, in one array so that it takes one copy."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gpud.checkpoint.rope import Rope
+from gpud.device.interface import PAGE_TOKENS, Array, Batch, Device
+
+_I32, _F32 = np.dtype(np.int32), np.dtype(np.float32)
+
+
+class Run(NamedTuple):
+    """The next tokens of one sequence."""
+
+    tokens: Sequence[int]
+    start: int
+    """The position of the first."""
+    pages: np.ndarray
+    """int32: the sequence's pages, at least up to the last of these tokens."""
+
+
+class Packer:
+    def __init__(self, rope: Rope) -> None:
+        self._frequencies = np.array(rope.frequencies, np.float32)
+        self._gain = np.float32(rope.gain)
+
+    def size(self, tokens: int, sequences: int, pages: int) -> int:
+        """In int32 words."""
+        return tokens * (2 * len(self._frequencies) + 2) + 5 * sequences + pages
+
+    def pack(self, runs: Sequence[Run]) -> np.ndarray:
+        tokens: list[int] = []
+        positions: list[int] = []
+        rows, page_count = [], 0
+        for run in runs:
+            length = run.start + len(run.tokens)
+            rows.append((len(tokens), len(run.tokens), length, page_count))
+            tokens += run.tokens
+            positions += range(run.start, length)
+            page_count += len(run.pages)
+        sequences, places = np.array(rows), np.array(positions)
+        pages = np.concatenate([run.pages for run in runs])
+        slots = pages[sequences[:, 3].repeat(sequences[:, 1]) + places // PAGE_TOKENS] * PAGE_TOKENS + places % PAGE_TOKENS
+        angles = places.astype(np.float32)[:, None] * self._frequencies  # in float32, as the models were trained
+        rotation = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self._gain
+        parts = [rotation.view(np.int32), tokens, slots, sequences[:, 0] + sequences[:, 1] - 1, sequences, pages]
+        return np.concatenate(parts, axis=None, dtype=np.int32)
+
+    def unpack(self, device: Device, packed: Array, runs: Sequence[Run]) -> Batch:
+        """Views of an uploaded pack. Their addresses depend only on the numbers of tokens and sequences."""
+        counts = [len(run.tokens) for run in runs]
+        tokens, sequences = sum(counts), len(runs)
+        pages = packed.shape[0] - self.size(tokens, sequences, 0)
+        shapes = [(tokens,), (tokens,), (sequences,), (sequences, 4), (pages,)]
+        parts = [((tokens, 2 * len(self._frequencies)), _F32), *((shape, _I32) for shape in shapes)]
+        rotation, ids, slots, last_rows, table, page_lists = device.split(packed, parts)
+        return Batch(ids, rotation, slots, last_rows, table, page_lists, max(counts))

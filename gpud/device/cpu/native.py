@@ -1,0 +1,86 @@
+"""What Numba lacks for systems code: raw addresses, atomics and calls through a pointer."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import cfunc, njit, types
+from numba.extending import intrinsic
+
+# No "nnan" or "ninf": a NaN must reach the sampler, which refuses it.
+_OPTIONS = {"cache": True, "fastmath": {"reassoc", "contract", "arcp", "nsz"}, "error_model": "numpy"}
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """A short kernel. It keeps the interpreter lock, which costs less than winning it back."""
+    return njit(**_OPTIONS)(function)
+
+
+def long_kernel(function: Callable[..., Any]) -> Any:
+    return njit(nogil=True, **_OPTIONS)(function)
+
+
+def task(function: Callable[[int, int], None]) -> Any:
+    """A piece of a parallel job: function(address of the job's int64 arguments, piece number)."""
+    return cfunc(types.void(types.int64, types.int64), **_OPTIONS)(function)
+
+
+@intrinsic
+def pointer(_: Any, address: Any, kind: Any) -> Any:
+    """An address as a pointer to elements of a NumPy scalar type."""
+    result = types.CPointer(kind.instance_type)
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(result))
+
+    return result(types.int64, kind), emit
+
+
+@intrinsic
+def address_of(_: Any, array: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.ptrtoint(context.make_array(array)(context, builder, args[0]).data, ir.IntType(64))
+
+    return types.int64(array), emit
+
+
+def _atomic(operation: str) -> Any:
+    @intrinsic
+    def update(_: Any, address: Any, value: Any) -> Any:
+        def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+            word = builder.inttoptr(args[0], ir.IntType(64).as_pointer())
+            return builder.atomic_rmw(operation, word, args[1], "seq_cst")
+
+        return types.int64(types.int64, types.int64), emit
+
+    return update
+
+
+fetch_add = _atomic("add")
+exchange = _atomic("xchg")
+
+
+@intrinsic
+def peek(_: Any, address: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        return builder.load_atomic(builder.inttoptr(args[0], ir.IntType(64).as_pointer()), "acquire", 8)
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
+def call(_: Any, function: Any, arguments: Any, piece: Any) -> Any:
+    """Run the `task` at an address."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        signature = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 2)
+        builder.call(builder.inttoptr(args[0], signature.as_pointer()), args[1:])
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def keep_alive(_: Any, *arrays: Any) -> Any:
+    """Numba frees an array after its last use by name, although its address may still be in use."""
+    return types.void(types.StarArgTuple(arrays)), lambda context, *_: context.get_dummy_value()

@@ -1,0 +1,69 @@
+"""Kernels that treat each token on its own."""
+
+import numpy as np
+from numba import njit
+
+from gpud.device.cpu.native import kernel
+from gpud.device.cpu.simd import reinterpret
+
+f32 = np.float32
+SOFTMAX, NORMALISED, SIGMOID = range(3)
+
+
+@njit(inline="always")
+def exp(x: np.float32) -> np.float32:
+    """Within 1e-5 of e**x, in a form that vectorises; libm's does not."""
+    power = x * f32(1.442695041)
+    power = f32(-126) if power < f32(-126) else power
+    power = f32(126) if power > f32(126) else power
+    whole = np.floor(power + f32(0.5))
+    r = (power - whole) * f32(0.6931471806)
+    series = f32(1 / 24) + r * (f32(1 / 120) + r * f32(1 / 720))
+    series = f32(1) + r * (f32(1) + r * (f32(0.5) + r * (f32(1 / 6) + r * series)))
+    return series * reinterpret(np.int32((np.int32(whole) + np.int32(127)) << np.int32(23)), np.float32)
+
+
+@kernel
+def rms_norm(x: np.ndarray, gain: np.ndarray, eps: float, out: np.ndarray) -> None:
+    squares = f32(0)
+    for i in range(len(x)):
+        squares += x[i] * x[i]
+    scale = f32(1 / np.sqrt(squares / len(x) + eps))
+    for i in range(len(x)):
+        out[i] = x[i] * scale * gain[i]
+
+
+@kernel
+def add_norm(x: np.ndarray, delta: np.ndarray, scale: float, gain: np.ndarray, eps: float, out: np.ndarray) -> None:
+    for t in range(len(x)):
+        if scale:
+            for i in range(x.shape[1]):
+                x[t, i] += f32(scale) * delta[t, i]
+        rms_norm(x[t], gain, eps, out[t])
+
+
+@kernel
+def route(logits: np.ndarray, scoring: int, ids: np.ndarray, weights: np.ndarray) -> None:
+    count, top_k = logits.shape[1], ids.shape[1]
+    for t in range(len(logits)):
+        row, best = logits[t], ids[t]
+        # An insertion sort. It leaves valid ids even among NaNs, and the lower id wins a tie.
+        for expert in range(count):
+            place = min(expert, top_k)
+            while place > 0 and row[expert] > row[best[place - 1]]:
+                if place < top_k:
+                    best[place] = best[place - 1]
+                place -= 1
+            if place < top_k:
+                best[place] = expert
+        highest, total = row[best[0]], f32(0)
+        for k in range(top_k):
+            logit = row[best[k]]
+            weights[t, k] = 1 / (1 + exp(-logit)) if scoring == SIGMOID else exp(logit - highest)
+        if scoring == SOFTMAX:
+            for expert in range(count):
+                total += exp(row[expert] - highest)
+        else:
+            total = weights[t].sum() if scoring == NORMALISED else f32(1)
+        for k in range(top_k):
+            weights[t, k] /= total

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: CuPy for memory, streams, graphs and launches, and Triton for the kernels."""

@@ -1,0 +1,179 @@
+"""One GPU through CuPy. All computing goes down one stream, so scratch memory can be reused without waiting."""
+
+import contextlib
+import logging
+import os
+import queue
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from gpud.checkpoint.shards import Span
+from gpud.device.cuda.launch import Argument, Buffer, Chip, Variant, compile_variant
+from gpud.errors import GpudError
+
+log = logging.getLogger(__name__)
+
+PIECE_BYTES = 4 * 2**20
+LANES = 8
+_MAX_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_NULL = np.uint64(0)
+
+
+class _Lane:
+    """Two pinned pieces and a stream: one piece is read from the file while the other crosses to the GPU."""
+
+    def __init__(self) -> None:
+        self.stream = cupy.cuda.Stream(non_blocking=True)
+        self.pieces = [(cupy.cuda.alloc_pinned_memory(PIECE_BYTES), cupy.cuda.Event(disable_timing=True)) for _ in "ab"]
+
+    def copy(self, span: Span, address: int) -> None:
+        for done in range(0, span.size, PIECE_BYTES):
+            self.pieces.reverse()
+            (memory, sent), size = self.pieces[0], min(PIECE_BYTES, span.size - done)
+            sent.synchronize()
+            Span(span.file, span.offset + done, size).read_into(np.frombuffer(memory, np.uint8, size).data)
+            runtime.memcpyAsync(address + done, memory.ptr, size, runtime.memcpyHostToDevice, self.stream.ptr)
+            sent.record(self.stream)
+
+
+class _Reservation:
+    pass
+
+
+class CupyDriver:
+    def __init__(self, index: int) -> None:
+        self._index = index
+        runtime.setDevice(index)
+        facts = runtime.getDeviceProperties(index)
+        capability = 10 * facts["major"] + facts["minor"]
+        if capability < 80:
+            raise GpudError(f"cuda:{index} is sm_{capability}; gpud's kernels need sm_80 (Ampere) or newer")
+        self.chip = Chip(capability, facts["sharedMemPerBlockOptin"], facts["multiProcessorCount"])
+        self._stream = cupy.cuda.Stream(non_blocking=True)
+        self._allocating = cupy.cuda.Stream(non_blocking=True)
+        self._pool = cupy.cuda.MemoryPool()
+        # Graphs run one after another on the stream, and their results are copied out at once, so they share memory.
+        self._graph_pool = cupy.cuda.MemoryPool()
+        self._graph_lock = threading.Lock()
+        self._capture = threading.local()
+        self._functions: dict[object, tuple[Any, Any, int]] = {}
+        self._lanes: queue.SimpleQueue[_Lane] = queue.SimpleQueue()
+        for _ in range(LANES):
+            self._lanes.put(_Lane())
+
+    def reserve(self, size: int) -> tuple[int, object]:
+        # Unlike cudaMalloc, this allocator does not round each expert up to 2 MiB or stall the GPU to free it.
+        with self._using():
+            address = runtime.mallocAsync(size, self._allocating.ptr)
+            self._allocating.synchronize()
+        owner = _Reservation()
+        weakref.finalize(owner, self._release, address).atexit = False
+        return address, owner
+
+    def _release(self, address: int) -> None:
+        # A finaliser can run inside a call for another GPU.
+        with cupy.cuda.Device(self._index):
+            runtime.freeAsync(address, self._stream.ptr)
+            self._stream.synchronize()  # which is when the allocator hands free memory back
+
+    def scratch(self, size: int) -> tuple[int, object]:
+        runtime.setDevice(self._index)
+        pool = self._graph_pool if getattr(self._capture, "stream", None) else self._pool
+        memory = pool.malloc(1 << (size - 1).bit_length())  # few sizes, so that blocks find reuse
+        return memory.ptr, memory
+
+    def read_files(self, spans: tuple[Span, ...], address: int) -> None:
+        lane = self._lanes.get()
+        try:
+            with self._using():
+                try:
+                    for span in spans:
+                        lane.copy(span, address)
+                        address += span.size
+                finally:
+                    lane.stream.synchronize()
+        finally:
+            self._lanes.put(lane)
+
+    def write(self, host: np.ndarray, address: int) -> None:
+        with self._using():
+            runtime.memcpyAsync(address, host.ctypes.data, host.nbytes, runtime.memcpyHostToDevice, self._stream.ptr)
+
+    def read(self, buffer: Buffer) -> np.ndarray:
+        with self._using():
+            host = self._start_read(buffer)
+            self._stream.synchronize()
+        return host
+
+    def _start_read(self, buffer: Buffer) -> np.ndarray:
+        size = buffer.nbytes
+        memory = cupy.cuda.alloc_pinned_memory(size)
+        runtime.memcpyAsync(memory.ptr, buffer.address, size, runtime.memcpyDeviceToHost, self._stream.ptr)
+        return np.frombuffer(memory, np.uint8, size).view(buffer.dtype).reshape(buffer.shape)
+
+    def launch(self, variant: Variant, grid: tuple[int, ...], *arguments: Argument) -> None:
+        key: list[object] = [id(variant.kernel), *variant[1:]]
+        values: list[object] = []
+        for argument in arguments:
+            if isinstance(argument, Buffer):
+                key.append(argument.dtype)
+                values.append(np.uint64(argument.address))
+                continue
+            key.append(type(argument))
+            if argument is not None:
+                values.append(np.float32(argument) if isinstance(argument, float) else np.int32(argument))
+        runtime.setDevice(self._index)
+        if (loaded := self._functions.get(tuple(key))) is None:
+            loaded = self._functions.setdefault(tuple(key), self._load(variant, arguments))
+        _, function, shared = loaded
+        stream = getattr(self._capture, "stream", None) or self._stream
+        # Triton adds two pointers, to scratch memory that these kernels do not use.
+        function(grid, (32 * variant.warps,), (*values, _NULL, _NULL), shared_mem=shared, stream=stream)
+
+    def _load(self, variant: Variant, arguments: tuple[Argument, ...]) -> tuple[Any, Any, int]:
+        binary = compile_variant(variant, arguments, self.chip)
+        module = cupy.cuda.function.Module()
+        module.load(binary.asm["cubin"])
+        function = module.get_function(binary.metadata.name)
+        cupy.cuda.driver.funcSetAttribute(function.ptr, _MAX_DYNAMIC_SHARED, binary.metadata.shared)
+        return module, function, binary.metadata.shared
+
+    def record(self, work: Callable[[], Buffer]) -> Callable[[], np.ndarray]:
+        with self._graph_lock, self._using():
+            stream = self._capture.stream = cupy.cuda.Stream(non_blocking=True)
+            stream.begin_capture(runtime.streamCaptureModeRelaxed)
+            try:
+                result = work()._replace(owner=None)
+            finally:
+                self._capture.stream = None
+                graph = stream.end_capture()
+
+        def replay() -> np.ndarray:
+            with self._using():
+                with self._graph_lock:
+                    graph.launch(self._stream)
+                    host = self._start_read(result)
+                self._stream.synchronize()
+            return host
+
+        return replay
+
+    @contextlib.contextmanager
+    def _using(self) -> Iterator[None]:
+        """Makes the GPU this thread's current one. Exits the daemon on an error that has ruined the CUDA context."""
+        try:
+            runtime.setDevice(self._index)
+            yield
+        except (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError):
+            try:
+                self._allocating.synchronize()
+            except runtime.CUDARuntimeError as error:
+                log.critical("cuda:%d is unusable until gpud restarts: %s", self._index, error)
+                os._exit(os.EX_SOFTWARE)
+            raise

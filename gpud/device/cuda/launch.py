@@ -1,0 +1,102 @@
+"""A kernel call, and its compilation by Triton. Neither needs PyTorch, a GPU or a C compiler."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from gpud.checkpoint.shards import DTYPES, Span
+from gpud.errors import GpudError
+
+TYPE_NAMES = {
+    DTYPES["BF16"]: "bf16",
+    DTYPES["F16"]: "fp16",
+    DTYPES["F32"]: "fp32",
+    np.dtype(np.int32): "i32",
+    np.dtype(np.int64): "i64",
+}
+
+
+class Buffer(NamedTuple):
+    """An array in a GPU's memory. One of floats starts on a multiple of 16 bytes."""
+
+    address: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    owner: object
+    """Frees the memory when it goes."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+Argument = Buffer | int | float | None
+
+
+class Variant(NamedTuple):
+    """A kernel with its constants."""
+
+    kernel: Any
+    constants: tuple[object, ...]
+    warps: int = 4
+    stages: int = 3
+
+
+class Chip(NamedTuple):
+    capability: int
+    """90 for sm_90."""
+    shared_bytes: int
+    """The most that a block may have."""
+    processors: int
+
+
+class Driver(Protocol):
+    """What `CudaDevice` needs from a GPU. Without one, the tests put Triton's interpreter behind this."""
+
+    chip: Chip
+
+    def reserve(self, size: int) -> tuple[int, object]:
+        """The address and owner of memory that returns to the GPU with its owner."""
+
+    def scratch(self, size: int) -> tuple[int, object]:
+        """The same for short-lived memory, which is kept for reuse."""
+
+    def read_files(self, spans: tuple[Span, ...], address: int) -> None: ...
+
+    def write(self, host: np.ndarray, address: int) -> None: ...
+
+    def read(self, buffer: Buffer) -> np.ndarray: ...
+
+    def launch(self, variant: Variant, grid: tuple[int, ...], *arguments: Argument) -> None: ...
+
+    def record(self, work: Callable[[], Buffer]) -> Callable[[], np.ndarray]: ...
+
+
+def compile_variant(variant: Variant, arguments: tuple[Argument, ...], chip: Chip) -> Any:
+    """Tiles are chosen on the largest chips. Where shared memory is smaller, the pipeline gets shorter."""
+    signature: dict[str, str] = {}
+    constants: dict[str, object] = {}
+    aligned = {}
+    for n, (name, value) in enumerate(zip(variant.kernel.arg_names, arguments + variant.constants, strict=True)):
+        if value is None or n >= len(arguments):
+            signature[name], constants[name] = "constexpr", value
+        elif isinstance(value, Buffer):
+            signature[name] = "*" + TYPE_NAMES[value.dtype]
+            if value.dtype.kind != "i":
+                aligned[n,] = [["tt.divisibility", 16]]
+        else:
+            signature[name] = "fp32" if isinstance(value, float) else "i32"
+    for stages in range(variant.stages, 0, -1):
+        binary = triton.compile(
+            ASTSource(variant.kernel, signature, constants, aligned),
+            target=GPUTarget("cuda", chip.capability, 32),
+            options={"num_warps": variant.warps, "num_stages": stages},
+        )
+        if binary.metadata.shared <= chip.shared_bytes:
+            return binary
+    raise GpudError(f"kernel {binary.metadata.name} needs more shared memory than sm_{chip.capability} has")

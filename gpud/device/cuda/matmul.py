@@ -1,0 +1,144 @@
+"""Products of activations with stored weights: plain ones, and feed-forward blocks grouped by expert.
+
+A tile is BM tokens by BN outputs, summed BK terms at a time. A pair is one (token, expert), numbered token * TOP_K + k.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _product(x, x_rows, live, w, w_rows, DEPTH: tl.constexpr, BK: tl.constexpr):
+    """float32 [BM,BN]: x[x_rows] @ w[w_rows].T, with zeros for the rows that are not `live`."""
+    k = tl.arange(0, BK)
+    a = x + x_rows.to(tl.int64)[:, None] * DEPTH + k[None, :]
+    b = w + w_rows.to(tl.int64)[None, :] * DEPTH + k[:, None]
+    total = tl.zeros([x_rows.shape[0], w_rows.shape[0]], tl.float32)
+    for done in range(0, DEPTH, BK):
+        if DEPTH % BK == 0:
+            total = tl.dot(tl.load(a, live[:, None], 0.0), tl.load(b), total)
+        else:
+            inside = k < DEPTH - done
+            total = tl.dot(tl.load(a, live[:, None] & inside[None, :], 0.0), tl.load(b, inside[:, None], 0.0), total)
+        a += BK
+        b += BK
+    return total
+
+
+@triton.jit
+def linear(
+    x, w, bias, out, tokens, ROWS: tl.constexpr, DEPTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr
+):
+    n = tl.program_id(0) * BN + tl.arange(0, BN)
+    t = tl.program_id(1) * BM + tl.arange(0, BM)
+    total = _product(x, t, t < tokens, w, tl.minimum(n, ROWS - 1), DEPTH, BK)
+    if bias is not None:
+        total += tl.load(bias + n, n < ROWS)[None, :]
+    tl.store(out + t.to(tl.int64)[:, None] * ROWS + n[None, :], total, (t < tokens)[:, None] & (n < ROWS)[None, :])
+
+
+@triton.jit
+def sort_pairs(ids, table, pairs, order, ranges, BLOCK: tl.constexpr):
+    """One program for each expert e. It lists e's pairs in `order`, and puts their (start, count) in ranges[e]."""
+    expert, i = tl.program_id(0), tl.arange(0, BLOCK)
+    lower = tl.zeros([BLOCK], tl.int32)
+    for done in range(0, pairs, BLOCK):
+        lower += (tl.load(ids + done + i, done + i < pairs, expert) < expert).to(tl.int32)
+    start = tl.sum(lower)
+    end = start
+    if tl.load(table + expert) != 0:
+        for done in range(0, pairs, BLOCK):
+            mine = tl.load(ids + done + i, done + i < pairs, -1) == expert
+            tl.store(order + end + tl.cumsum(mine.to(tl.int32)) - 1, done + i, mine)
+            end += tl.sum(mine.to(tl.int32))
+    tl.store(ranges + 2 * expert, start)
+    tl.store(ranges + 2 * expert + 1, end - start)
+
+
+@triton.jit
+def _find_pairs(ids, table, order, ranges, EXPERTS: tl.constexpr, BM: tl.constexpr):
+    """This program's expert (its address, or 0 for no work), its pairs [BM], and which of those are real."""
+    block, i = tl.program_id(1), tl.arange(0, BM)
+    if order is None:  # a block for each pair
+        expert = tl.load(ids + block)
+        address = tl.load(table + expert, expert >= 0, 0)
+        pairs, live = block + i, i == 0
+    else:
+        e = tl.arange(0, triton.next_power_of_2(EXPERTS))
+        starts, counts = tl.load(ranges + 2 * e, e < EXPERTS, 0), tl.load(ranges + 2 * e + 1, e < EXPERTS, 0)
+        addresses = tl.load(table + e, e < EXPERTS, 0)
+        blocks = tl.cdiv(counts, BM)
+        skipped = (block - tl.cumsum(blocks) + blocks) * BM
+        mine = (skipped >= 0) & (skipped < counts)
+        address = tl.sum(tl.where(mine, addresses, 0))
+        live = i < tl.sum(tl.where(mine, counts - skipped, 0))
+        pairs = tl.load(order + tl.sum(tl.where(mine, starts + skipped, 0)) + i, live, 0)
+    return address, pairs, live
+
+
+@triton.jit
+def expert_inner(
+    x,
+    ids,
+    table,
+    order,
+    ranges,
+    inner,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+):
+    """inner[pair] = silu(gate(x)) * up(x). A tile takes gate and up rows in turn, so that one product gives both."""
+    address, pairs, live = _find_pairs(ids, table, order, ranges, EXPERTS, BM)
+    if address != 0:
+        w = tl.multiple_of(address.to(tl.pointer_type(x.dtype.element_ty)), 16)
+        both = tl.program_id(0) * BN + tl.arange(0, BN)
+        total = _product(x, pairs // TOP_K, live, w, tl.minimum(both // 2, WIDTH - 1) + both % 2 * WIDTH, HIDDEN, BK)
+        gate, up = tl.split(tl.reshape(total, [BM, BN // 2, 2]))
+        n = tl.program_id(0) * (BN // 2) + tl.arange(0, BN // 2)
+        at = pairs.to(tl.int64)[:, None] * WIDTH + n[None, :]
+        tl.store(inner + at, gate * tl.sigmoid(gate) * up, live[:, None] & (n < WIDTH)[None, :])
+
+
+@triton.jit
+def expert_outer(
+    inner,
+    ids,
+    table,
+    order,
+    ranges,
+    parts,
+    EXPERTS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+):
+    """parts[pair] = down(inner[pair])"""
+    address, pairs, live = _find_pairs(ids, table, order, ranges, EXPERTS, BM)
+    if address != 0:
+        w = tl.multiple_of(address.to(tl.pointer_type(inner.dtype.element_ty)), 16) + 2 * HIDDEN * WIDTH
+        n = tl.program_id(0) * BN + tl.arange(0, BN)
+        total = _product(inner, pairs, live, w, tl.minimum(n, HIDDEN - 1), WIDTH, BK)
+        at = pairs.to(tl.int64)[:, None] * HIDDEN + n[None, :]
+        tl.store(parts + at, total, live[:, None] & (n < HIDDEN)[None, :])
+
+
+@triton.jit
+def sum_parts(parts, ids, weights, table, plus, out, TOP_K: tl.constexpr, HIDDEN: tl.constexpr, BLOCK: tl.constexpr):
+    t, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    k = tl.arange(0, triton.next_power_of_2(TOP_K))
+    pairs = t * TOP_K + k
+    values = tl.load(parts + pairs[:, None] * HIDDEN + i[None, :], (k < TOP_K)[:, None] & (i < HIDDEN)[None, :])
+    values = values.to(tl.float32) * tl.load(weights + pairs, k < TOP_K)[:, None]
+    experts = tl.load(ids + pairs, k < TOP_K, -1)
+    held = tl.load(table + experts, experts >= 0, 0) != 0
+    total = tl.sum(tl.where(held[:, None], values, 0.0), 0)
+    if plus is not None:
+        total += tl.load(plus + t * HIDDEN + i, i < HIDDEN)
+    tl.store(out + t * HIDDEN + i, total, i < HIDDEN)

@@ -1,0 +1,115 @@
+"""What the decoder and the expert pool ask of a device. T tokens, H hidden size, E experts, K experts per token."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+
+from gpud.checkpoint.layout import Weight
+
+Array = Any
+"""The device's own array type. Callers use only its `shape`, `dtype` and `nbytes`."""
+
+Scoring = Literal["softmax", "normalised", "sigmoid"]
+"""A router's weights: softmax over all experts, softmax over the chosen ones, or a sigmoid of each logit."""
+
+PAGE_TOKENS = 32
+
+
+class Bank(NamedTuple):
+    """Feed-forward blocks of one shape. Kernels reach them through a table, so that they can lie anywhere."""
+
+    table: Array
+    """int64 [E]: the address of each block, or 0 for one that is not on this device."""
+    width: int
+    dtype: np.dtype
+
+
+class Batch(NamedTuple):
+    """The new tokens of S sequences, one sequence after another. All int32 but `rotation`."""
+
+    tokens: Array
+    """[T]"""
+    rotation: Array
+    """float32 [T, head_dim]: each token's cosines, then its sines."""
+    slots: Array
+    """[T]: where each token's key and value go, as page * PAGE_TOKENS + offset."""
+    last_rows: Array
+    """[S]: the row of each sequence's last token."""
+    sequences: Array
+    """[S, 4]: first row, new tokens, length with them, and where the sequence's pages start in `pages`."""
+    pages: Array
+    longest_run: int
+    """The most new tokens of any sequence."""
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int
+    """0 for none."""
+    clip: float
+    q_norm: Array | None
+    k_norm: Array | None
+    """float32 RMS-norm gains, for one head or for all of them."""
+    eps: float
+
+
+def padded_head(head_dim: int) -> int:
+    return -(-head_dim // 32) * 32
+
+
+def kv_token_bytes(kv_heads: int, head_dim: int, dtype: np.dtype) -> int:
+    """What one token takes in one layer's cache, on any device."""
+    return 2 * kv_heads * padded_head(head_dim) * dtype.itemsize
+
+
+class Device(Protocol):
+    """Calls may come from any thread. They may return before the work is done; only `download` waits.
+
+    Activations are float32, except that a device may round the input of a product to the dtype of its weights.
+    """
+
+    name: str
+    replays: bool
+    """Whether `record` makes work cheaper to repeat."""
+
+    def load(self, weight: Weight) -> Array:
+        """Read a weight from its files. The memory becomes free when the last reference to the array goes."""
+
+    def address(self, array: Array) -> int: ...
+
+    def upload(self, host: np.ndarray, into: Array | None = None) -> Array: ...
+
+    def download(self, array: Array) -> np.ndarray: ...
+
+    def split(self, array: Array, parts: Sequence[tuple[tuple[int, ...], np.dtype]]) -> list[Array]:
+        """Consecutive views of an array's bytes, by shape and dtype."""
+
+    def cache(self, pages: int, kv_heads: int, head_dim: int, dtype: np.dtype) -> Array:
+        """One layer's KV cache, for a model of `dtype`. The layout inside a page is the device's own."""
+
+    def record(self, work: Callable[[], Array]) -> Callable[[], np.ndarray]:
+        """A function that does `work` again, on what its input arrays then hold, and downloads the result."""
+
+    def gather(self, table: Array, rows: Array, scale: float) -> Array:
+        """scale * table[rows], as float32."""
+
+    def add_norm(self, x: Array, delta: Array | None, scale: float, gain: Array, eps: float, dtype: np.dtype) -> Array:
+        """x [T,H] += scale * delta, in place. Returns rms_norm(x) * gain, to be multiplied by weights of `dtype`."""
+
+    def linear(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
+        """x [T,N] times weight [M,N] transposed, plus float32 bias [M]: float32 [T,M]."""
+
+    def attend(self, qkv: Array, layer: Attention, cache: Array, batch: Batch) -> Array:
+        """Normalise, clip and rotate qkv, store keys and values, and attend causally: [T, heads * head_dim]."""
+
+    def route(self, logits: Array, top_k: int, scoring: Scoring) -> tuple[Array, Array]:
+        """The best of logits [T,E]: int32 ids [T,K] and float32 weights [T,K]."""
+
+    def experts(self, x: Array, ids: Array, weights: Array, bank: Bank, plus: Array | None = None) -> Array:
+        """float32 [T,H]: `plus` and the weighted sum over those of ids[:T] that the bank holds. An id may be -1."""

@@ -1,0 +1,1 @@
+"""The built-in backend: decoder, KV cache, batcher, sampling and text."""

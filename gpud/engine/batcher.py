@@ -1,0 +1,169 @@
+"""Continuous batching: each step picks runs of tokens, has the decoder compute them, and records what comes out."""
+
+import logging
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from gpud.device.batch import Run
+from gpud.engine.decoder import Limits
+from gpud.engine.pages import Lease, Pages
+from gpud.engine.sampling import Pick, Sampler
+from gpud.errors import GpudError, Unavailable, describe
+from gpud.loop import Loop
+
+log = logging.getLogger(__name__)
+
+Finish = Literal["stop", "length"]
+
+
+class Step(NamedTuple):
+    choice: int
+    pick: Pick
+    finish: Finish | None
+
+
+Steps = queue.SimpleQueue[Step | GpudError]
+
+
+@dataclass(eq=False)
+class Job:
+    """One sequence to generate."""
+
+    choice: int
+    tokens: list[int]
+    """The prompt, and then what has been generated."""
+    max_length: int
+    stop_tokens: Collection[int]
+    sampler: Sampler
+    steps: Steps
+    ended: bool = False
+    """Set by the batcher, or by a caller that wants no more."""
+    computed: int = 0
+    """How many of `tokens` are in the KV cache."""
+    reused: int | None = None
+    """How many tokens of the prompt were found there."""
+    lease: Lease = field(default_factory=Lease)
+
+
+class Batcher:
+    def __init__(self, name: str, decode: Callable[[Sequence[Run]], np.ndarray], limits: Limits) -> None:
+        self.loop = Loop(f"batcher-{name}", self.step, 5.0)
+        self.pages = Pages(limits.kv_pages)
+        self.failure = ""
+        """Why the decoder can no longer be trusted."""
+        self._decode, self._limits = decode, limits
+        self._lock = threading.Lock()
+        self._arrivals: list[Job] = []
+        self._closed: GpudError | None = None
+        self._waiting: deque[Job] = deque()
+        self._running: list[Job] = []
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        with self._lock:
+            if self._closed:
+                raise Unavailable(str(self._closed))
+            self._arrivals += jobs
+        self.loop.wake()
+
+    def close(self, reason: str) -> None:
+        """End every job with an error, even while a step is under way."""
+        with self._lock:
+            self._closed = Unavailable(reason)
+            _fail([*self._arrivals, *self._waiting, *self._running], self._closed)
+
+    def step(self) -> float | None:
+        with self._lock:
+            self._waiting += self._arrivals
+            self._arrivals = []
+            chosen = self._schedule()
+        if not chosen:
+            return None
+        runs = [
+            Run(job.tokens[job.computed : job.computed + count], job.computed, np.array(job.lease.pages, np.int32))
+            for job, count in chosen
+        ]
+        try:
+            logits = self._decode(runs)
+        except Unavailable as error:
+            # The jobs that wait have waited as long for this expert as the ones that run.
+            with self._lock:
+                _fail([*self._running, *self._waiting], error)
+            return 0
+        except Exception as error:
+            log.exception("%s failed", self.loop.name)
+            self.failure = describe(error)
+            self.close(f"the instance failed: {self.failure}")
+            return 0
+        for (job, count), row in zip(chosen, logits, strict=True):
+            self._record(job, count, row)
+        return 0
+
+    def _schedule(self) -> list[tuple[Job, int]]:
+        for job in self._running:
+            if job.ended:
+                self.pages.release(job.lease)
+        self._running = [job for job in self._running if not job.ended]
+        self._make_room()
+        # Decoding comes first, so that a long prompt slows the other streams by no more than one chunk.
+        room, chosen = self._limits.step_tokens, []
+        ready = deque(sorted(self._running, key=lambda job: len(job.tokens) - job.computed > 1))
+        while room and (job := ready.popleft() if ready else self._admit()):
+            chosen.append((job, count := min(len(job.tokens) - job.computed, room)))
+            room -= count
+        return chosen
+
+    def _make_room(self) -> None:
+        """When pages run out, the youngest job gives up its own, and is computed again later."""
+        for job in self._running:  # which shrinks from its end
+            while not self.pages.grow(job.lease, len(job.tokens)):
+                youngest = self._running.pop()
+                self.pages.release(youngest.lease)
+                self._waiting.appendleft(youngest)
+                if youngest is job:
+                    return
+
+    def _admit(self) -> Job | None:
+        while self._waiting and self._waiting[0].ended:
+            self._waiting.popleft()
+        if not self._waiting or len(self._running) >= self._limits.sequences:
+            return None
+        job = self._waiting[0]
+        if any(other.steps is job.steps and other.computed < len(job.tokens) - 1 and other.tokens == job.tokens for other in self._running):
+            return None  # another choice of its request is computing this very prompt
+        job.computed = self.pages.reuse(job.lease, job.tokens)
+        if not self.pages.grow(job.lease, len(job.tokens)):
+            self.pages.release(job.lease)
+            return None
+        if job.reused is None:
+            job.reused = job.computed
+        self._running.append(self._waiting.popleft())
+        return job
+
+    def _record(self, job: Job, count: int, logits: np.ndarray) -> None:
+        job.computed += count
+        self.pages.publish(job.lease, job.tokens, job.computed)
+        if job.ended or job.computed < len(job.tokens):
+            return
+        try:
+            pick = job.sampler.pick(logits)
+        except GpudError as error:
+            _fail([job], error)
+            return
+        job.tokens.append(pick.token)
+        finish: Finish | None = None
+        if pick.token in job.stop_tokens or len(job.tokens) >= job.max_length:
+            finish, job.ended = "stop" if pick.token in job.stop_tokens else "length", True
+        job.steps.put(Step(job.choice, pick, finish))
+
+
+def _fail(jobs: Sequence[Job], error: GpudError) -> None:
+    for job in jobs:
+        if not job.ended:
+            job.ended = True
+            job.steps.put(type(error)(str(error)))

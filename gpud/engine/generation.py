@@ -1,0 +1,115 @@
+"""One request's way through the engine: prompts in, pieces of text out."""
+
+import queue
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from gpud.engine.batcher import Batcher, Finish, Job, Steps
+from gpud.engine.sampling import Pick, Sampler, Sampling
+from gpud.engine.text import Text
+from gpud.engine.transcript import Transcript
+from gpud.errors import GpudError, Invalid
+
+
+@dataclass(frozen=True)
+class Engine:
+    text: Text
+    batcher: Batcher
+    vocab: int
+    context: int
+
+
+@dataclass(frozen=True)
+class Order:
+    prompts: Sequence[list[int]]
+    sampling: Sampling
+    choices: int = 1
+    """For each prompt."""
+    max_tokens: int | None = None
+    """None runs to the checkpoint's own limit, or the end of the context."""
+    seed: int | None = None
+    stops: Sequence[str] = ()
+    stop_tokens: Collection[int] = ()
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+
+
+class Piece(NamedTuple):
+    choice: int
+    text: str
+    pick: Pick
+    offset: int
+    """Of the token, in the choice's text."""
+    finish: Finish | None
+
+
+class Generation:
+    def __init__(self, engine: Engine, order: Order) -> None:
+        _check(engine, order)
+        self.prompt_tokens = sum(map(len, order.prompts))
+        self.completion_tokens = 0
+        self._order = order
+        self._steps = Steps()
+        self._jobs: list[Job] = []
+        self._transcripts: list[Transcript] = []
+        stop_tokens = {*order.stop_tokens, *(() if order.ignore_eos else engine.text.eos_tokens)}
+        most = order.max_tokens or engine.text.defaults.max_new_tokens or engine.context
+        decode = partial(engine.text.decode, skip_special_tokens=order.skip_special_tokens)
+        for prompt in order.prompts:
+            for n in range(order.choices):
+                rng = np.random.default_rng(None if order.seed is None else [order.seed % 2**64, n])
+                sampler, length = Sampler(order.sampling, prompt, rng), min(len(prompt) + most, engine.context)
+                self._jobs.append(Job(len(self._jobs), list(prompt), length, stop_tokens, sampler, self._steps))
+                self._transcripts.append(Transcript(decode, prompt, order.stops))
+        engine.batcher.submit(self._jobs)
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(job.reused or 0 for job in self._jobs[:: self._order.choices])
+
+    def pieces(self, abandoned: Callable[[], bool]) -> Iterator[Piece]:
+        """A piece for each token, until every choice is finished or the caller has left."""
+        unfinished = set(range(len(self._jobs)))
+        while unfinished and not abandoned():
+            try:
+                step = self._steps.get(timeout=0.1)
+            except queue.Empty:
+                continue
+            if isinstance(step, GpudError):
+                raise step
+            if step.choice not in unfinished:
+                continue  # generated while a stop string was being noticed
+            transcript, finish = self._transcripts[step.choice], step.finish
+            offset = transcript.length
+            text = transcript.add(None if finish == "stop" else step.pick.token, last=finish is not None)
+            if transcript.stopped:
+                finish = "stop"
+            if finish:
+                self._jobs[step.choice].ended = True
+                unfinished.remove(step.choice)
+            self.completion_tokens += 1
+            yield Piece(step.choice, text, step.pick, offset, finish)
+
+    def close(self) -> None:
+        """Free the slots of the choices that are still going."""
+        for job in self._jobs:
+            job.ended = True
+
+
+def _check(engine: Engine, order: Order) -> None:
+    named = [("logit_bias", order.sampling.logit_bias), ("stop_token_ids", order.stop_tokens)]
+    for field, tokens in named + [("prompt", prompt) for prompt in order.prompts]:
+        if wrong := [token for token in tokens if not 0 <= token < engine.vocab]:
+            raise Invalid(f"{field}: token id {wrong[0]} is out of range; the vocabulary has {engine.vocab} tokens")
+    for prompt in order.prompts:
+        if not prompt:
+            raise Invalid("prompt is empty")
+        if len(prompt) + (order.max_tokens or 1) > engine.context:
+            asked = f" and max_tokens is {order.max_tokens}" if order.max_tokens else ""
+            raise Invalid(
+                f"the prompt has {len(prompt)} tokens{asked}, but this model's context is {engine.context} tokens"
+            )

@@ -1,0 +1,63 @@
+"""Errors meant for users. Each carries the HTTP status and type that the API answers with."""
+
+
+class GpudError(Exception):
+    """The message says what is wrong, where, and what to do."""
+
+    status = 500
+    type = "server_error"
+
+
+class Invalid(GpudError):
+    status = 400
+    type = "invalid_request_error"
+
+
+class BadCheckpoint(Invalid):
+    type = "checkpoint_error"
+
+
+class Unauthorized(GpudError):
+    status = 401
+    type = "authentication_error"
+
+
+class Forbidden(GpudError):
+    status = 403
+    type = "permission_error"
+
+
+class NotFound(GpudError):
+    status = 404
+    type = "not_found_error"
+
+
+class Conflict(GpudError):
+    status = 409
+    type = "conflict_error"
+
+
+class Gone(GpudError):
+    status = 410
+    type = "gone_error"
+
+
+class Busy(GpudError):
+    status = 429
+    type = "rate_limit_error"
+
+
+class Unavailable(GpudError):
+    status = 503
+    type = "unavailable_error"
+
+
+def from_status(status: int, message: str) -> GpudError:
+    """The error that another daemon's reply stands for."""
+    kinds = {kind.status: kind for kind in GpudError.__subclasses__()}
+    return kinds.get(status, GpudError)(message)
+
+
+def describe(error: BaseException) -> str:
+    """One line for a state message. An unexpected error keeps its class name, which is often half of the cause."""
+    return str(error) if isinstance(error, GpudError) else f"{type(error).__name__}: {error}"

@@ -1,0 +1,1 @@
+"""Experts in memory, and the way to each of them: store, loader, router and channel."""

@@ -1,0 +1,35 @@
+"""A device's byte budget."""
+
+import threading
+from collections.abc import Callable
+
+
+class Budget:
+    def __init__(self, total: int, on_release: Callable[[], None]) -> None:
+        self.total = total
+        self.used = 0
+        self._on_release = on_release
+        self._lock = threading.RLock()  # a collection inside `claim` may finalise another claim
+
+    def claim(self, size: int) -> "Claim | None":
+        """None if there is no room now."""
+        with self._lock:
+            if self.used + size > self.total:
+                return None
+            self.used += size
+        return Claim(self, size)
+
+    def _release(self, size: int) -> None:
+        with self._lock:
+            self.used -= size
+        self._on_release()
+
+
+class Claim:
+    """Lasts as long as its last reference. Kept beside the memory, it counts bytes until they are really free."""
+
+    def __init__(self, budget: Budget, size: int) -> None:
+        self._budget, self._size = budget, size
+
+    def __del__(self) -> None:
+        self._budget._release(self._size)

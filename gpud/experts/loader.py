@@ -1,0 +1,168 @@
+"""Brings each store to what is wanted of it: a bounded number of loads at once, each within its device's budget."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gpud.device.interface import Array, Device
+from gpud.errors import describe
+from gpud.expert_set import NONE, ExpertSet
+from gpud.experts.budget import Budget, Claim
+from gpud.experts.store import Resident, Store
+from gpud.loop import Loop, backoff
+from gpud.sizes import format_size
+
+log = logging.getLogger(__name__)
+
+LOG_SECONDS = 3.0
+FIRST_RETRY, LONGEST_RETRY = 0.5, 30.0
+
+
+class Counts(NamedTuple):
+    loaded: ExpertSet
+    loading: int
+    failed: ExpertSet
+    failure: str
+
+
+@dataclass
+class Job:
+    """One model's experts on one device."""
+
+    title: str
+    store: Store
+    device: str
+    open: Callable[[], Device]
+    """Returns the device, with its kernels compiled."""
+    read: Callable[[Device, int], Array]
+    wanted: ExpertSet = NONE
+    queue: list[int] = field(default_factory=list)
+    running: set[int] = field(default_factory=set)
+    failed: set[int] = field(default_factory=set)
+    failure: str = ""
+    rounds: int = 0
+    retry_at: float = 0.0
+    began: float | None = None
+    logged_at: float = 0.0
+    done: int = 0
+
+
+class Loader:
+    def __init__(
+        self,
+        budgets: Mapping[str, Budget],
+        in_flight: int,
+        on_change: Callable[[], None],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.loop = Loop("loader", self._dispatch, 0.5)
+        self._budgets, self._on_change, self._clock = budgets, on_change, clock
+        self._slots = threading.BoundedSemaphore(in_flight)
+        self._pool = ThreadPoolExecutor(in_flight, "load")
+        self._lock = threading.RLock()
+        self._jobs: dict[tuple[Store, str], Job] = {}
+
+    def want(self, store: Store, wanted: Mapping[str, ExpertSet], new_job: Callable[[str], Job]) -> None:
+        """Evict what `wanted` lacks, by device, and load what it adds."""
+        with self._lock:
+            for device in wanted:
+                if (store, device) not in self._jobs:
+                    self._jobs[store, device] = new_job(device)
+            for key, job in list(self._jobs.items()):
+                if job.store is store:
+                    job.wanted = wanted.get(job.device, NONE)
+                    job.failed.intersection_update(job.wanted)
+                    job.queue = self._missing(job)
+                    if not job.wanted:
+                        del self._jobs[key]
+        store.keep_only(wanted)
+        self.loop.wake()
+
+    def counts(self, store: Store) -> dict[str, Counts]:
+        with self._lock:
+            return {job.device: self._counts(job) for job in self._jobs.values() if job.store is store}
+
+    def stop(self) -> None:
+        self.loop.stop()
+        with self._lock:
+            self._jobs.clear()
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _counts(self, job: Job) -> Counts:
+        loaded, failed = job.store.loaded().get(job.device, NONE), ExpertSet.of(job.failed)
+        return Counts(loaded, len(job.wanted - loaded - failed), failed, job.failure if failed else "")
+
+    def _missing(self, job: Job) -> list[int]:
+        """Highest first, so that popping reads the files forwards."""
+        missing = job.wanted - job.store.loaded().get(job.device, NONE)
+        return [number for number in missing if number not in job.running and number not in job.failed][::-1]
+
+    def _dispatch(self) -> None:
+        with self._lock:
+            for job in self._jobs.values():
+                if job.failed and not job.running and not job.queue and self._clock() >= job.retry_at:
+                    job.queue = sorted(job.failed, reverse=True)
+                    job.rounds += 1
+                self._log_progress(job)
+            # A load from each job in turn, so that a model that is healing never waits behind a large deploy.
+            while started := [key for key, job in self._jobs.items() if self._start_one(job)]:
+                self._jobs[started[0]] = self._jobs.pop(started[0])
+
+    def _start_one(self, job: Job) -> bool:
+        if not job.queue or not self._slots.acquire(blocking=False):
+            return False
+        if (claim := self._budgets[job.device].claim(job.store.expert_bytes)) is None:
+            self._slots.release()
+            return False
+        if job.began is None:
+            job.began = job.logged_at = self._clock()
+            job.done = 0
+        job.running.add(number := job.queue.pop())
+        self._pool.submit(self._load, job, number, [claim])
+        return True
+
+    def _load(self, job: Job, number: int, claims: list[Claim]) -> None:
+        """The claim comes in a list, so that the pool's record of this call does not keep it alive."""
+        resident, failure = None, ""
+        try:
+            device = job.open()
+            resident = Resident(claims.pop(), job.read(device, number))
+        except Exception as error:
+            claims.clear()
+            failure = describe(error)
+        with self._lock:
+            job.running.discard(number)
+            if number in job.wanted and resident:
+                job.store.add(device, number, resident)
+                job.failed.discard(number)
+                job.done += 1
+            elif number in job.wanted:
+                self._fail(job, number, failure)
+            settled = not job.running and not job.queue
+        self._slots.release()
+        self.loop.wake()
+        if settled:
+            self._on_change()
+
+    def _fail(self, job: Job, number: int, failure: str) -> None:
+        if failure != job.failure:
+            log.warning("%s: layer %d, expert %d failed to load: %s", job.title, *job.store.spec.locate(number), failure)
+        job.failed.add(number)
+        job.failure = failure
+        job.retry_at = self._clock() + backoff(job.rounds + 1, FIRST_RETRY, LONGEST_RETRY)
+
+    def _log_progress(self, job: Job) -> None:
+        if job.began is None:
+            return
+        now = self._clock()
+        if not (job.running or job.failed or job.queue):
+            size = format_size(job.done * job.store.expert_bytes)
+            log.info("%s: loaded %d experts (%s) in %.2f s", job.title, job.done, size, now - job.began)
+            job.began, job.rounds, job.failure = None, 0, ""
+        elif now - job.logged_at >= (LONGEST_RETRY if job.rounds > 3 else LOG_SECONDS):
+            job.logged_at, counts = now, self._counts(job)
+            log.info("%s: %d loaded, %d loading, %d failed", job.title, len(counts.loaded), counts.loading, len(counts.failed))

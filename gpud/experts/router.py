@@ -1,0 +1,158 @@
+"""Gets each (token, expert) pair computed exactly once, here or on a worker that holds the expert."""
+
+import threading
+import time
+from collections.abc import Mapping
+
+import numpy as np
+from prometheus_client import Counter
+
+from gpud.device.interface import Array, Device
+from gpud.errors import Unavailable
+from gpud.expert_set import ExpertSet
+from gpud.experts.channel import Channel, Outcome
+from gpud.experts.messages import MAX_TOKENS, Call
+from gpud.experts.store import Store
+from gpud.wire import PROTOCOL, Peer
+
+FAILOVERS = Counter("gpud_expert_failovers", "Times that a router turned away from a worker that failed or was lost")
+
+# A call's deadline allows for a machine this slow, on top of a fixed wait.
+_PATIENCE_SECONDS, _SLOW_READS, _SLOW_FLOPS, _SLOW_LINK = 5.0, 0.5e9, 5e9, 5e6
+
+
+class Router:
+    def __init__(self, model: int, fingerprint: str, store: Store, channel: Channel, heal_seconds: float) -> None:
+        self.store = store
+        self._model, self._fingerprint = model, fingerprint
+        self._channel, self._heal_seconds = channel, heal_seconds
+        self._routes: list[list[tuple[Peer, np.ndarray]]] = [[] for _ in store.spec.moe_layers]
+        self._peers: Mapping[Peer, ExpertSet] = {}
+        self._used: set[Peer] = set()
+        self._changed = threading.Condition()
+        self._closed = False
+
+    def set_routes(self, routes: Mapping[Peer, ExpertSet]) -> None:
+        if routes == self._peers:
+            return
+        spec = self.store.spec
+        table: list[list[tuple[Peer, np.ndarray]]] = [[] for _ in spec.moe_layers]
+        for peer, experts in routes.items():
+            held = experts.mask(spec.expert_count).reshape(-1, spec.experts)
+            for row in np.flatnonzero(held.any(1)):
+                table[row].append((peer, held[row]))
+        for options in table:  # the fewest messages
+            options.sort(key=lambda option: -option[1].sum())
+        with self._changed:
+            self._routes, self._peers = table, routes
+            self._changed.notify_all()
+
+    def turn_from(self, peer: Peer) -> None:
+        """Count a failover, once for each loss of a peer that was in use."""
+        with self._changed:
+            if peer in self._used:
+                self._used.remove(peer)
+                FAILOVERS.inc()
+
+    def close(self) -> None:
+        """End the calls that wait for healing."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def run(self, device: Device, row: int, x: Array, ids: Array, weights: Array, plus: Array | None) -> Array:
+        """`forward` on a device's arrays. Where the device holds the whole layer, nothing leaves it."""
+        shelf = self.store.shelves().get(device.name)
+        if shelf and shelf.whole[row]:
+            return device.experts(x, ids, weights, shelf.banks[row], plus)
+        del shelf  # it would keep evicted experts in memory during a wait
+        host_x = device.download(x).astype(np.float32, copy=False)
+        total = self.forward(row, host_x, device.download(ids), device.download(weights))
+        return device.upload(total if plus is None else total + device.download(plus))
+
+    def forward(self, row: int, x: np.ndarray, ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """float32 x [T,H], int32 ids [T,K] and float32 weights [T,K] give the weighted sum [T,H]."""
+        total = np.zeros(x.shape, np.float32)
+        for start in range(0, len(x), MAX_TOKENS):
+            part = slice(start, start + MAX_TOKENS)
+            self._complete(row, x[part], ids[part], weights[part], total[part])
+        return total
+
+    def _complete(self, row: int, x: np.ndarray, ids: np.ndarray, weights: np.ndarray, total: np.ndarray) -> None:
+        """`ids` holds the pairs that are still owed, and -1 for those whose result is in `total`."""
+        refused: dict[Peer, np.ndarray] = {}
+        deadline = None
+        while True:
+            owed, ids = ids, self._attempt(row, x, ids, weights, total, refused)
+            if ids.max() < 0:
+                return
+            if ids is not owed:
+                continue
+            deadline = deadline or time.monotonic() + self._heal_seconds
+            if self._closed or time.monotonic() > deadline:
+                layer, causes = self.store.spec.moe_layers[row], self._channel.lost.items()
+                lost = "".join(f"; worker {peer.name} is lost: {cause}" for peer, cause in causes)
+                raise Unavailable(f"expert {ids.max()} of layer {layer} has no live copy{lost}")
+            with self._changed:
+                self._changed.wait(0.02)  # a local load or a revived peer does not notify
+            refused.clear()
+
+    def _attempt(
+        self,
+        row: int,
+        x: np.ndarray,
+        ids: np.ndarray,
+        weights: np.ndarray,
+        total: np.ndarray,
+        refused: dict[Peer, np.ndarray],
+    ) -> np.ndarray:
+        """One round of calls. Returns the pairs still owed: `ids` itself if there was nobody to ask."""
+        share = self.store.compute(row, x, ids, weights)
+        rest, calls, asked = share.rest, {}, {}
+        for peer, held in self._routes[row]:
+            if peer in self._channel.lost:
+                self.turn_from(peer)
+                continue
+            theirs = (rest >= 0) & (held & ~refused[peer] if peer in refused else held)[rest]
+            if len(tokens := theirs.any(1).nonzero()[0]):
+                wanted = np.where(theirs, rest, -1)
+                rest = np.where(theirs, -1, rest)
+                asked[peer] = tokens, wanted
+                calls[peer] = self._call(row, len(tokens), ids.shape[1]), (x[tokens], wanted[tokens], weights[tokens])
+                self._used.add(peer)
+        flight = self._channel.send(calls)
+        try:
+            share.add_to(total)
+        finally:
+            outcomes = flight.wait()
+        for peer, (tokens, wanted) in asked.items():  # in a fixed order, whoever answered first
+            if self._accept(peer, outcomes[peer], 4 * len(tokens) * x.shape[1], refused):
+                total[tokens] += np.frombuffer(outcomes[peer].payload, np.float32).reshape(len(tokens), -1)
+            else:
+                rest = np.maximum(rest, wanted)
+        return rest
+
+    def _accept(self, peer: Peer, outcome: Outcome, size: int, refused: dict[Peer, np.ndarray]) -> bool:
+        answer, experts = outcome.answer, self.store.spec.experts
+        if not answer.error and not answer.missing and len(outcome.payload) == size:
+            return True
+        missing = np.isin(np.arange(experts), answer.missing) & ~refused.get(peer, np.False_)
+        refused[peer] = missing | refused.get(peer, np.False_) if missing.any() else np.ones(experts, bool)
+        if not answer.missing:
+            self._channel.mark_lost(peer, answer.error or "its answer has the wrong size")
+            self.turn_from(peer)
+        return False
+
+    def _call(self, row: int, tokens: int, top_k: int) -> Call:
+        spec, size = self.store.spec, self.store.expert_bytes
+        pairs = tokens * top_k
+        seconds = min(pairs, spec.experts) * size / _SLOW_READS + pairs * size / _SLOW_FLOPS
+        return Call(
+            protocol=PROTOCOL,
+            model=self._model,
+            fingerprint=self._fingerprint,
+            row=row,
+            tokens=tokens,
+            top_k=top_k,
+            patience=_PATIENCE_SECONDS + seconds + 8 * tokens * spec.hidden / _SLOW_LINK,
+        )

@@ -1,0 +1,29 @@
+"""Byte counts as people write and read them."""
+
+import re
+from decimal import Decimal
+
+from gpud.errors import Invalid
+
+LARGEST = 2**60
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?))?(b?)", re.IGNORECASE | re.ASCII)
+
+
+def parse_size(size: str | int) -> int:
+    """`4GB` is decimal. `4GiB` is binary, and so is `4G`, as in systemd."""
+    match = _SIZE.fullmatch(str(size).strip())
+    if not match:
+        raise Invalid(f"{size!r} is not a size; write it like 4GiB, 1.5GB or 1048576")
+    number, prefix, binary, suffix = match.groups()
+    base = 1000 if suffix and not binary else 1024
+    count = int(Decimal(number) * base ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0))
+    if count > LARGEST:
+        raise Invalid(f"{size!r} is larger than any memory")
+    return count
+
+
+def format_size(count: float) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.{2 if count < 10 * scale else 1}f} {unit}"
+    return f"{count:.0f} B"

@@ -1,0 +1,191 @@
+"""The exchange: a worker sends a `Report`, and the controller answers with a `Reply` that may hold a new `Target`."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from gpud.errors import Conflict, Invalid
+from gpud.expert_set import NONE, ExpertSet
+
+PROTOCOL = 1
+
+Name = Annotated[str, Meta(pattern=r"^[^\W_][\w.+-]*(?![\s\S])", max_length=128)]
+"""Letters, digits and `._+-`, starting with a letter or digit."""
+Labels = Annotated[
+    dict[Annotated[str, Meta(min_length=1, max_length=128)], Annotated[str, Meta(max_length=1024)]], Meta(max_length=64)
+]
+Bytes = Annotated[int, Meta(ge=0, le=2**60)]
+T = TypeVar("T")
+
+
+class DeviceOffer(Struct, frozen=True, kw_only=True):
+    name: Annotated[str, Meta(pattern=r"^(cpu|cuda:[0-9]{1,3})$")]
+    uuid: str = ""
+    product: str = ""
+    budget_bytes: Bytes
+    failure: str = ""
+
+
+class Endpoint(Struct, frozen=True, kw_only=True):
+    """How to reach a worker's expert channel. `kind` leaves room for other transports."""
+
+    kind: Literal["zeromq"] = "zeromq"
+    address: Annotated[str, Meta(pattern=r"^tcp://[^\s/;]+:[0-9]+$")]
+    curve_key: Annotated[str, Meta(min_length=40, max_length=40)] | None = None
+
+
+class Introduction(Struct, frozen=True, kw_only=True):
+    """What stays the same while a worker's process lives."""
+
+    name: Name
+    cluster: Name = "default"
+    labels: Labels = {}
+    version: str
+    address: str
+    endpoint: Endpoint
+    guarded: bool = False
+    """Whether the worker wants tokens, whatever the controller does."""
+    devices: list[DeviceOffer]
+
+
+class Holding(Struct, frozen=True, kw_only=True):
+    """One model's experts on one device."""
+
+    model: int
+    device: str
+    loaded: ExpertSet = NONE
+    loading: int = 0
+    failed: ExpertSet = NONE
+    failure: str = ""
+
+
+class InstanceReport(Struct, frozen=True, kw_only=True):
+    id: int
+    attempt: int
+    state: Literal["starting", "running", "error"]
+    message: str = ""
+    idle: bool = False
+    """Asked to retire, and has no request left."""
+
+
+class Status(Struct, frozen=True, kw_only=True):
+    holdings: list[Holding] = []
+    instances: list[InstanceReport] = []
+    used_bytes: dict[str, int] = {}
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    protocol: int = PROTOCOL
+    boot: str
+    """Random, and new with each process."""
+    target_version: str = ""
+    introduction: Introduction | None = None
+    status: Status | None = None
+    """Both are left out once the controller has them."""
+    suspects: list[int] = []
+    """Workers that this one's routers cannot reach."""
+    goodbye: bool = False
+
+
+class Peer(Struct, frozen=True, kw_only=True):
+    """A worker as one caller sees it."""
+
+    id: int
+    name: str
+    boot: str
+    endpoint: Endpoint
+    key: bytes = b""
+    """Signs the messages between these two. Empty while tokens are off."""
+
+
+class InstanceTarget(Struct, frozen=True, kw_only=True):
+    id: int
+    name: str
+    attempt: int
+    """A higher one restarts the instance."""
+    device: str
+    context: int
+    kv_pages: int
+    step_tokens: int
+    claim_bytes: int
+    retiring: bool = False
+
+
+class ModelTarget(Struct, frozen=True, kw_only=True):
+    id: int
+    name: str
+    fingerprint: str
+    folder: str
+    experts: dict[str, ExpertSet] = {}
+    """By device."""
+    instances: list[InstanceTarget] = []
+    routes: dict[int, ExpertSet] = {}
+    """What the other workers can serve, by their ids."""
+
+
+class Credentials(Struct, frozen=True, kw_only=True):
+    """What a daemon needs to judge callers without asking the controller. Tokens appear only as hashes."""
+
+    guarded: bool = False
+    roles: dict[str, str] = {}
+    """A token's hash -> its role."""
+
+
+class Target(Struct, frozen=True, kw_only=True):
+    version: str = ""
+    worker_id: int = 0
+    models: list[ModelTarget] = []
+    peers: list[Peer] = []
+    callers: list[int] = []
+    """The workers that may call this one's channel. The controller always may."""
+    channel_secret: bytes = b""
+    credentials: Credentials = Credentials()
+
+
+class Reply(Struct, frozen=True, kw_only=True):
+    interval: float
+    target: Target | None = None
+    """None means no change."""
+    resend: bool = False
+    """The controller lacks the introduction or the status."""
+
+
+class Enrolment(Struct, frozen=True, kw_only=True):
+    protocol: int = PROTOCOL
+    identity: Annotated[str, Meta(min_length=16, max_length=128)]
+    """Random, and kept in the worker's data folder."""
+    boot: str
+    introduction: Introduction
+
+
+class Admission(Struct, frozen=True, kw_only=True):
+    credential: str
+
+
+class _Versioned(Struct):
+    protocol: int = PROTOCOL
+
+
+def check_protocol(theirs: int) -> None:
+    if theirs != PROTOCOL:
+        raise Conflict(f"the sender speaks protocol {theirs} and the receiver {PROTOCOL}; run matching gpud releases")
+
+
+def encode(message: object) -> bytes:
+    return msgspec.json.encode(message, enc_hook=lambda experts: format(experts.bits, "x"))
+
+
+def decode(data: bytes | str, kind: type[T]) -> T:
+    try:
+        if kind in (Report, Enrolment):  # before the other fields, which another version may name differently
+            check_protocol(msgspec.json.decode(data, type=_Versioned).protocol)
+        return msgspec.json.decode(data, type=kind, dec_hook=_expert_set)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise Invalid(str(error)) from None
+
+
+def _expert_set(_: type, text: Any) -> ExpertSet:
+    if (bits := int(text, 16)) < 0:
+        raise ValueError("a set of experts cannot be negative")
+    return ExpertSet(bits)

@@ -1,0 +1,179 @@
+"""Each operation of each device against plain NumPy in float64, on sizes that no tile divides."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from gpud.checkpoint.layout import Weight
+from gpud.checkpoint.rope import Rope
+from gpud.checkpoint.shards import DTYPES, Span
+from gpud.device import open_device
+from gpud.device.batch import Packer, Run
+from gpud.device.interface import PAGE_TOKENS, Attention, Bank
+from gpud.errors import BadCheckpoint
+
+BF16, F32 = DTYPES["BF16"], DTYPES["F32"]
+every_dtype = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
+
+
+@pytest.fixture
+def normal():
+    rng = np.random.default_rng(0)
+    return lambda *shape, dtype=F32, scale=1.0: (rng.standard_normal(shape) * scale).astype(dtype)
+
+
+def check(device, result, expected, dtype=F32):
+    """Row by row, so that one wrong token cannot hide among many."""
+    found = device.download(result).astype(np.float64).reshape(expected.shape)
+    limit = 1e-2 if dtype == BF16 else 2e-5 if device.name == "cpu" and dtype == F32 else 3e-3
+    assert (np.linalg.norm(found - expected, axis=-1) <= limit * np.linalg.norm(expected, axis=-1)).all()
+
+
+def rms_norm(x, gain):
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * gain
+
+
+def test_load_joins_spans_larger_than_a_staging_piece(device, tmp_path, normal):
+    data = normal(2_600_000)
+    (path := tmp_path / "shard").write_bytes(b"odd" + data.tobytes())
+    spans = (Span(str(path), 3 + 4 * 100, 4 * 2_500_000), Span(str(path), 3, 4 * 10))
+    loaded = device.download(device.load(Weight(spans, "F32", (2_500_010,))))
+    assert np.array_equal(loaded, np.concatenate([data[100:2_500_100], data[:10]]))
+
+
+def test_load_past_the_end_of_a_file_fails(device, tmp_path):
+    (path := tmp_path / "shard").write_bytes(bytes(100))
+    with pytest.raises(BadCheckpoint, match="ends at byte 100"):
+        device.load(Weight((Span(str(path), 40, 80),), "F32", (20,)))
+
+
+@every_dtype
+def test_gather(device, normal, dtype):
+    table, rows = normal(9, 1100, dtype=dtype), np.array([8, 0, 3, 3], np.int32)
+    check(device, device.gather(device.upload(table), device.upload(rows), 12.0), 12 * table[rows].astype(float))
+
+
+@pytest.mark.parametrize("with_delta", [False, True])
+def test_add_norm(device, normal, with_delta):
+    x, delta, gain = normal(3, 77), normal(3, 77), normal(77)
+    stream = device.upload(x)
+    normed = device.add_norm(stream, device.upload(delta) if with_delta else None, 0.5, device.upload(gain), 1e-5, F32)
+    expected = x.astype(float) + 0.5 * with_delta * delta
+    check(device, stream, expected)
+    check(device, normed, rms_norm(expected, gain))
+
+
+@every_dtype
+@pytest.mark.parametrize(("tokens", "rows", "depth"), [(1, 37, 300), (7, 5, 64), (41, 301, 77), (150, 270, 1030)])
+def test_linear(device, normal, dtype, tokens, rows, depth):
+    x, weight, bias = normal(tokens, depth), normal(rows, depth, dtype=dtype), normal(rows)
+    result = device.linear(device.upload(x), device.upload(weight), device.upload(bias))
+    check(device, result, x.astype(float) @ weight.astype(float).T + bias, dtype)
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "normalised", "sigmoid"])
+@pytest.mark.parametrize(("experts", "top_k"), [(1, 1), (6, 6), (60, 3)])
+def test_route(device, normal, scoring, experts, top_k):
+    logits = normal(5, experts, scale=4)
+    ids, weights = device.route(device.upload(logits), top_k, scoring)
+    best = np.argsort(-logits, axis=1)[:, :top_k]
+    powers = np.exp(np.take_along_axis(logits.astype(float), best, 1))
+    totals = {"softmax": np.exp(logits).sum(1)[:, None], "normalised": powers.sum(1)[:, None], "sigmoid": 1 + powers}
+    assert np.array_equal(device.download(ids), best)
+    check(device, weights, powers / totals[scoring])
+
+
+def test_route_keeps_ids_in_range_among_nans_and_ties(device):
+    logits = np.array([[np.nan] * 5, [-np.nan] * 5, [-np.inf] * 5, [1, 1, 1, 1, 1]], np.float32)
+    ids = device.download(device.route(device.upload(logits), 3, "softmax")[0])
+    assert all(len(set(row)) == 3 and set(row) <= set(range(5)) for row in ids.tolist())
+    assert ids[3].tolist() == [0, 1, 2]
+
+
+def expert_case(device, normal, dtype, tokens, hidden, width):
+    """Five experts, of which one is elsewhere. Ids repeat within a token, and some are -1."""
+    blocks = normal(5, 3, width * hidden, dtype=dtype, scale=hidden**-0.5)
+    x, weights, plus = normal(tokens, hidden), normal(tokens, 3), normal(tokens, hidden, scale=0.01)
+    ids = np.random.default_rng(tokens).integers(-1, 5, (tokens, 3)).astype(np.int32)
+    ids[0] = 4, 2, -1
+    expected = plus.astype(float)
+    for expert in (0, 1, 3, 4):
+        gate, up, down = blocks[expert].astype(float)
+        inner = x @ gate.reshape(width, hidden).T
+        inner = inner / (1 + np.exp(-inner)) * (x @ up.reshape(width, hidden).T)
+        expected += (weights * (ids == expert)).sum(1, dtype=float)[:, None] * (inner @ down.reshape(hidden, width).T)
+    held = [device.upload(block) for block in blocks]
+    table = np.array([0 if n == 2 else device.address(block) for n, block in enumerate(held)])
+    inputs = (*map(device.upload, (x, ids, weights)), Bank(device.upload(table), width, dtype), device.upload(plus))
+    return inputs, expected, held
+
+
+@every_dtype
+@pytest.mark.parametrize(("tokens", "hidden", "width"), [(1, 300, 41), (9, 64, 48), (70, 90, 130), (330, 77, 50)])
+def test_experts(device, normal, dtype, tokens, hidden, width):
+    inputs, expected, _held = expert_case(device, normal, dtype, tokens, hidden, width)
+    check(device, device.experts(*inputs), expected, dtype)
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 600])
+def test_cpu_experts_in_many_pieces_from_many_threads(normal, tokens):
+    device = open_device("cpu", 2)
+    inputs, expected, _held = expert_case(device, normal, BF16, tokens, 1100, 700)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: device.experts(*inputs), range(8)))
+    check(device, results[0], expected, BF16)
+    assert all(np.array_equal(result, results[0]) for result in results)
+
+
+def test_a_recording_sees_new_inputs(device, normal):
+    x, weight = device.upload(normal(1, 64)), normal(20, 64)
+    stored = device.upload(weight)
+    replay = device.record(lambda: device.linear(x, stored))
+    for _ in range(2):
+        device.upload(fresh := normal(1, 64), into=x)
+        assert np.allclose(replay(), fresh @ weight.T, atol=0.05)
+
+
+def plain_attention(qkv, layer, rope, norms):
+    heads, kv_heads, depth, length = layer.heads, layer.kv_heads, layer.head_dim, len(qkv)
+    q, k, v = np.split(qkv.astype(float), [heads * depth, (heads + kv_heads) * depth], axis=1)
+    if norms:
+        q, k = (rms_norm(x.reshape(length, -1, len(gain)), gain) for x, gain in zip((q, k), norms, strict=True))
+    q, k, v = (np.clip(x, -layer.clip, layer.clip).reshape(length, -1, depth) for x in (q, k, v))
+    turn = rope.gain * np.exp(1j * np.arange(length)[:, None, None] * np.array(rope.frequencies))
+    q, k = ((x[..., : depth // 2] + 1j * x[..., depth // 2 :]) * turn for x in (q, k))
+    scores = layer.scale * np.einsum("thd,shd->hts", q, k.repeat(heads // kv_heads, 1).conj()).real
+    age = np.arange(length)[:, None] - np.arange(length)
+    shares = np.exp(scores) * ((age >= 0) & (age < (layer.window or length)))
+    return np.einsum("hts,shd->thd", shares / shares.sum(2, keepdims=True), v.repeat(heads // kv_heads, 1))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "kv_heads", "depth", "window", "clip", "norm"),
+    [
+        ("BF16", 4, 2, 64, 0, math.inf, None),
+        ("F16", 6, 2, 20, 40, math.inf, "head"),
+        ("F32", 3, 3, 80, 0, 1.5, "whole"),
+        ("BF16", 18, 1, 32, 1, math.inf, "head"),
+    ],
+)
+def test_attention_over_scattered_pages(device, normal, dtype, heads, kv_heads, depth, window, clip, norm):
+    rope = Rope(tuple(100.0 ** -np.linspace(0, 1, depth // 2)), 1.1, 4096)
+    norms = norm and [1 + normal(depth * (1 if norm == "head" else count), scale=0.1) for count in (heads, kv_heads)]
+    gains = map(device.upload, norms) if norms else (None, None)
+    layer = Attention(heads, kv_heads, depth, depth**-0.5, window, clip, *gains, 1e-5)
+    texts = [normal(length, (heads + 2 * kv_heads) * depth) for length in (140, 35)]
+    expected = [plain_attention(text, layer, rope, norms) for text in texts]
+    pages = [np.array([5, 0, 3, 7, 1], np.int32), np.array([6, 2], np.int32)]
+    assert all(len(own) * PAGE_TOKENS >= len(text) for own, text in zip(pages, texts, strict=True))
+
+    cache, packer = device.cache(8, kv_heads, depth, DTYPES[dtype]), Packer(rope)
+    # A first chunk, then one beside a decoding sequence, then decoding alone.
+    for step in ([(0, 70), (0, 32)], [(70, 138), (32, 33)], [(138, 139), (33, 34)], [(139, 140), (34, 35)]):
+        runs = [Run([0] * (end - start), start, pages[n]) for n, (start, end) in enumerate(step)]
+        batch = packer.unpack(device, device.upload(packer.pack(runs)), runs)
+        qkv, wanted = (np.concatenate([of[n][slice(*run)] for n, run in enumerate(step)]) for of in (texts, expected))
+        result = device.attend(device.upload(qkv), layer, cache, batch)
+        check(device, result, wanted.reshape(len(qkv), -1), DTYPES[dtype])

@@ -1,0 +1,98 @@
+"""Stand-ins for a GPU. Triton chooses between interpreting and compiling when it is imported, so a process has one."""
+
+import ctypes
+
+import ml_dtypes
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+from gpud.device.cuda.launch import TYPE_NAMES, Buffer, Chip, compile_variant
+
+
+def _bytes_at(address, size):
+    return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+
+
+class HostDriver:
+    def __init__(self, chip=None):
+        self.chip = chip or Chip(90, 232448, 6)
+
+    def reserve(self, size):
+        memory = np.full(size, 0xFF, np.uint8)  # NaN in every float type, so that reading what nobody wrote shows
+        return memory.ctypes.data, memory
+
+    scratch = reserve
+
+    def read_files(self, spans, address):
+        for span in spans:
+            span.read_into(_bytes_at(address, span.size).data)
+            address += span.size
+
+    def write(self, host, address):
+        ctypes.memmove(address, host.ctypes.data, host.nbytes)
+
+    def read(self, buffer):
+        return _bytes_at(buffer.address, buffer.nbytes).view(buffer.dtype).reshape(buffer.shape).copy()
+
+    def record(self, work):
+        return lambda: self.read(work())
+
+
+class Compiler(HostDriver):
+    """Compiles each kernel that is launched, and runs none."""
+
+    def __init__(self, chip):
+        super().__init__(chip)
+        self.binaries = []
+
+    def launch(self, variant, grid, *arguments):
+        self.binaries.append(compile_variant(variant, arguments, self.chip))
+
+
+class Interpreter(HostDriver):
+    """Needs TRITON_INTERPRET=1."""
+
+    def __init__(self):
+        super().__init__()
+        _teach_bfloat16(interpreter.interpreter_builder)
+
+    def launch(self, variant, grid, *arguments):
+        with np.errstate(all="ignore"):
+            variant.kernel[grid](*map(_as_triton, arguments), *variant.constants)
+
+
+def _as_triton(argument):
+    if isinstance(argument, Buffer):
+        kind = tl.str_to_ty("*" + TYPE_NAMES[argument.dtype], None)
+        return tl.tensor(interpreter.TensorHandle(np.array([argument.address], np.uint64), kind), kind)
+    return argument
+
+
+def _teach_bfloat16(builder):
+    """The interpreter keeps bf16 as uint16: it multiplies those as integers, and truncates where a GPU rounds."""
+    plain = interpreter.InterpreterBuilder
+
+    def cast(source, kind):
+        if tl.bfloat16 not in (source.dtype.scalar, kind.scalar):
+            return plain.cast_impl(builder, source, kind)
+        if kind.scalar == tl.bfloat16:
+            return interpreter.TensorHandle(source.data.astype(ml_dtypes.bfloat16).view(np.uint16), kind.scalar)
+        return interpreter.TensorHandle(source.data.view(ml_dtypes.bfloat16).astype(np.float32), kind.scalar)
+
+    def dot(a, b, *rest):
+        return plain.create_dot(builder, cast(a, tl.float32), cast(b, tl.float32), *rest)
+
+    builder.cast_impl, builder.create_dot = cast, dot
+
+
+_patch_tensor = interpreter._patch_lang_tensor
+
+
+def _patch_tensor_for_numpy_2(tensor, scope):
+    """The interpreter calls int() on one-element arrays, which NumPy 2.4 refuses."""
+    _patch_tensor(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
+interpreter._patch_lang_tensor = _patch_tensor_for_numpy_2
