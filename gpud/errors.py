@@ -52,10 +52,16 @@ class Unavailable(GpudError):
     type = "unavailable_error"
 
 
-def from_status(status: int, message: str) -> GpudError:
+class NoLiveCopy(Unavailable):
+    """Another instance would fare no better, since all of a model's instances share its experts."""
+
+    type = "no_live_copy_error"
+
+
+def from_reply(kind: str, status: int, message: str) -> GpudError:
     """The error that another daemon's reply stands for."""
     kinds = {kind.status: kind for kind in GpudError.__subclasses__()}
-    return kinds.get(status, GpudError)(message)
+    return (NoLiveCopy if kind == NoLiveCopy.type else kinds.get(status, GpudError))(message)
 
 
 def describe(error: BaseException) -> str:

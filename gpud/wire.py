@@ -47,6 +47,8 @@ class Introduction(Struct, frozen=True, kw_only=True):
     guarded: bool = False
     """Whether the worker wants tokens, whatever the controller does."""
     devices: list[DeviceOffer]
+    chosen_devices: bool = False
+    """The devices were named in the settings, so one that is left out is not missing."""
 
 
 class Holding(Struct, frozen=True, kw_only=True):
@@ -85,6 +87,8 @@ class Report(Struct, frozen=True, kw_only=True):
     """Both are left out once the controller has them."""
     suspects: list[int] = []
     """Workers that this one's routers cannot reach."""
+    tokens: dict[int, dict[int, int]] = {}
+    """By model and expert number: the tokens routed since the last report."""
     goodbye: bool = False
 
 
@@ -137,6 +141,8 @@ class Target(Struct, frozen=True, kw_only=True):
     worker_id: int = 0
     models: list[ModelTarget] = []
     peers: list[Peer] = []
+    lost: list[int] = []
+    """Workers that held some of these models' experts."""
     callers: list[int] = []
     """The workers that may call this one's channel. The controller always may."""
     channel_secret: bytes = b""
@@ -180,12 +186,12 @@ def decode(data: bytes | str, kind: type[T]) -> T:
     try:
         if kind in (Report, Enrolment):  # before the other fields, which another version may name differently
             check_protocol(msgspec.json.decode(data, type=_Versioned).protocol)
-        return msgspec.json.decode(data, type=kind, dec_hook=_expert_set)
+        return msgspec.json.decode(data, type=kind, dec_hook=decode_expert_set)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise Invalid(str(error)) from None
 
 
-def _expert_set(_: type, text: Any) -> ExpertSet:
+def decode_expert_set(_: type, text: Any) -> ExpertSet:
     if (bits := int(text, 16)) < 0:
         raise ValueError("a set of experts cannot be negative")
     return ExpertSet(bits)

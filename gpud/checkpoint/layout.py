@@ -1,6 +1,9 @@
 """Finds a model's weights among a checkpoint's tensors, by their names and shapes."""
 
+import hashlib
 import re
+from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -20,6 +23,18 @@ class Weight(Struct, frozen=True, array_like=True):
     @property
     def size(self) -> int:
         return sum(span.size for span in self.spans)
+
+    def under(self, folder: Path) -> "Weight":
+        return Weight(tuple(span.under(folder) for span in self.spans), self.dtype, self.shape)
+
+    def chunks(self) -> Iterator[bytearray]:
+        return (piece.read() for span in self.spans for piece in span.pieces(2**20))
+
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        for chunk in self.chunks():
+            digest.update(chunk)
+        return digest.hexdigest()
 
 
 class Layout(Struct, frozen=True):

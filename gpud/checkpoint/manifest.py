@@ -7,10 +7,10 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from gpud.checkpoint.layout import Layout, find_layout
+from gpud.checkpoint.layout import Layout, Weight, find_layout
 from gpud.checkpoint.shards import Span, missing_weights, read_tensors
 from gpud.checkpoint.spec import ModelSpec, parse_spec
-from gpud.errors import BadCheckpoint
+from gpud.errors import BadCheckpoint, NotFound
 
 TEXT_FILES = (
     "tokenizer.json",
@@ -47,6 +47,14 @@ class Manifest(Struct, frozen=True):
     def dense_bytes(self) -> int:
         """In memory, where vectors are float32."""
         return sum(4 * w.shape[0] if len(w.shape) == 1 else w.size for w in self.layout.dense.values())
+
+    def weight(self, name: str) -> Weight:
+        """A dense weight by its name, or `expert.NUMBER`."""
+        kind, _, number = name.partition(".")
+        try:
+            return self.layout.experts[int(number)] if kind == "expert" else self.layout.dense[name]
+        except (ValueError, LookupError):
+            raise NotFound(f"the checkpoint has no weight named {name!r}") from None
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -5,6 +5,7 @@ The safetensors library does not reveal byte offsets, and gpud reads single expe
 
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Annotated
 
@@ -53,6 +54,9 @@ class Span(Struct, frozen=True, array_like=True):
 
     def under(self, folder: Path) -> "Span":
         return Span(f"{folder}/{self.file}", self.offset, self.size)
+
+    def pieces(self, size: int) -> Iterator["Span"]:
+        return (Span(self.file, self.offset + done, min(size, self.size - done)) for done in range(0, self.size, size))
 
 
 class Tensor(Struct, frozen=True, array_like=True):
@@ -134,7 +138,11 @@ def _read_header(folder: Path, file: str) -> dict[str, Tensor]:
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
         start, end = entry.data_offsets
         dtype = DTYPES.get(entry.dtype)
-        if start < position or end < start or (dtype is not None and end - start != math.prod(entry.shape) * dtype.itemsize):
+        if (
+            start < position
+            or end < start
+            or (dtype is not None and end - start != math.prod(entry.shape) * dtype.itemsize)
+        ):
             raise BadCheckpoint(f"{file} has a broken safetensors header: the byte range of {name} is wrong")
         tensors[name] = Tensor(Span(file, 8 + length + start, end - start), entry.dtype, entry.shape)
         position = end

@@ -3,24 +3,24 @@
 import functools
 import threading
 
-from gpud.device.interface import Device
+from gpud.device.interface import CpuOptions, Device
 from gpud.errors import GpudError
 
 _opening = threading.Lock()
 
 
-def open_device(name: str, cpu_threads: int) -> Device:
+def open_device(name: str, cpu: CpuOptions) -> Device:
     """The process's one handle on `cpu` or `cuda:N`. Numba, CuPy and Triton are imported here, on first use."""
     with _opening:
-        return _open(name, cpu_threads)
+        return _open(name, cpu)
 
 
 @functools.cache
-def _open(name: str, cpu_threads: int) -> Device:
+def _open(name: str, cpu: CpuOptions) -> Device:
     if name == "cpu":
         from gpud.device.cpu.device import CpuDevice
 
-        return CpuDevice(cpu_threads)
+        return CpuDevice(cpu)
     try:
         from gpud.device.cuda.device import CudaDevice
         from gpud.device.cuda.driver import CupyDriver

@@ -42,7 +42,9 @@ class Packer:
             page_count += len(run.pages)
         sequences, places = np.array(rows), np.array(positions)
         pages = np.concatenate([run.pages for run in runs])
-        slots = pages[sequences[:, 3].repeat(sequences[:, 1]) + places // PAGE_TOKENS] * PAGE_TOKENS + places % PAGE_TOKENS
+        slots = (
+            pages[sequences[:, 3].repeat(sequences[:, 1]) + places // PAGE_TOKENS] * PAGE_TOKENS + places % PAGE_TOKENS
+        )
         angles = places.astype(np.float32)[:, None] * self._frequencies  # in float32, as the models were trained
         rotation = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self._gain
         parts = [rotation.view(np.int32), tokens, slots, sequences[:, 0] + sequences[:, 1] - 1, sequences, pages]

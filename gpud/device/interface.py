@@ -17,6 +17,12 @@ Scoring = Literal["softmax", "normalised", "sigmoid"]
 PAGE_TOKENS = 32
 
 
+class CpuOptions(NamedTuple):
+    threads: int
+    bf16_prefill: bool = False
+    """Round a prompt's activations to bf16 where the processor multiplies those twice as fast."""
+
+
 class Bank(NamedTuple):
     """Feed-forward blocks of one shape. Kernels reach them through a table, so that they can lie anywhere."""
 
@@ -108,8 +114,8 @@ class Device(Protocol):
     def attend(self, qkv: Array, layer: Attention, cache: Array, batch: Batch) -> Array:
         """Normalise, clip and rotate qkv, store keys and values, and attend causally: [T, heads * head_dim]."""
 
-    def route(self, logits: Array, top_k: int, scoring: Scoring) -> tuple[Array, Array]:
-        """The best of logits [T,E]: int32 ids [T,K] and float32 weights [T,K]."""
+    def route(self, logits: Array, top_k: int, scoring: Scoring, tally: Array | None = None) -> tuple[Array, Array]:
+        """The best of logits [T,E]: int32 ids [T,K] and float32 weights [T,K]. int64 tally [E] counts the picks."""
 
     def experts(self, x: Array, ids: Array, weights: Array, bank: Bank, plus: Array | None = None) -> Array:
         """float32 [T,H]: `plus` and the weighted sum over those of ids[:T] that the bank holds. An id may be -1."""

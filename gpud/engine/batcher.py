@@ -19,6 +19,7 @@ from gpud.loop import Loop
 
 log = logging.getLogger(__name__)
 
+Decode = Callable[[Sequence[Run]], np.ndarray]
 Finish = Literal["stop", "length"]
 
 
@@ -52,12 +53,13 @@ class Job:
 
 
 class Batcher:
-    def __init__(self, name: str, decode: Callable[[Sequence[Run]], np.ndarray], limits: Limits) -> None:
+    def __init__(self, name: str, decode: Decode, limits: Limits) -> None:
         self.loop = Loop(f"batcher-{name}", self.step, 5.0)
         self.pages = Pages(limits.kv_pages)
         self.failure = ""
         """Why the decoder can no longer be trusted."""
-        self._decode, self._limits = decode, limits
+        self._decode: Decode | None = decode
+        self._limits = limits
         self._lock = threading.Lock()
         self._arrivals: list[Job] = []
         self._closed: GpudError | None = None
@@ -75,21 +77,22 @@ class Batcher:
         """End every job with an error, even while a step is under way."""
         with self._lock:
             self._closed = Unavailable(reason)
+            self._decode = None  # the decoder's memory goes now, or when a step under way ends
             _fail([*self._arrivals, *self._waiting, *self._running], self._closed)
 
     def step(self) -> float | None:
         with self._lock:
             self._waiting += self._arrivals
             self._arrivals = []
-            chosen = self._schedule()
-        if not chosen:
+            chosen, decode = self._schedule(), self._decode
+        if not chosen or not decode:
             return None
         runs = [
             Run(job.tokens[job.computed : job.computed + count], job.computed, np.array(job.lease.pages, np.int32))
             for job, count in chosen
         ]
         try:
-            logits = self._decode(runs)
+            logits = decode(runs)
         except Unavailable as error:
             # The jobs that wait have waited as long for this expert as the ones that run.
             with self._lock:
@@ -134,7 +137,10 @@ class Batcher:
         if not self._waiting or len(self._running) >= self._limits.sequences:
             return None
         job = self._waiting[0]
-        if any(other.steps is job.steps and other.computed < len(job.tokens) - 1 and other.tokens == job.tokens for other in self._running):
+        if any(
+            other.steps is job.steps and other.computed < len(job.tokens) - 1 and other.tokens == job.tokens
+            for other in self._running
+        ):
             return None  # another choice of its request is computing this very prompt
         job.computed = self.pages.reuse(job.lease, job.tokens)
         if not self.pages.grow(job.lease, len(job.tokens)):

@@ -43,6 +43,8 @@ class Decoder:
         self._ones = device.upload(np.ones((limits.step_tokens, 1), np.float32))
         pages = limits.sequences * -(-limits.context // PAGE_TOKENS)
         self._input = device.upload(np.zeros(self._packer.size(limits.sequences, limits.sequences, pages), np.int32))
+        self._tally = device.upload(np.zeros(spec.expert_count, np.int64))
+        self._tallies = device.split(self._tally, [((spec.experts,), np.dtype(np.int64))] * len(spec.moe_layers))
         self._recordings: dict[int, Callable[[], np.ndarray]] = {}
         self._recorded_version = 0
 
@@ -54,6 +56,10 @@ class Decoder:
                 return self._replay(runs, shelf.version, shelf.banks)
             del shelf
         return self._run(runs, self._router.run)
+
+    def tally(self) -> np.ndarray:
+        """int64 [expert number]: the tokens routed so far."""
+        return self._device.download(self._tally).copy()
 
     def warm_up(self) -> None:
         """Compile every kernel, with no experts. Only the cache's first page is touched."""
@@ -67,6 +73,7 @@ class Decoder:
         for count, length in shapes:
             if count * length <= limits.step_tokens:
                 self._run([Run([0] * length, 0, page)] * count, _from_banks(banks * len(spec.moe_layers)))
+        self._device.upload(np.zeros(spec.expert_count, np.int64), into=self._tally)
 
     def _run(self, runs: Sequence[Run], experts: Experts) -> np.ndarray:
         batch = self._packer.unpack(self._device, self._device.upload(self._packer.pack(runs)), runs)
@@ -89,11 +96,15 @@ class Decoder:
         for layer in self._layers:
             weights = layer.weights
             x = device.add_norm(stream, delta, scale, weights["attention_norm"], eps, dtype)
-            x = device.attend(device.linear(x, weights["qkv"], weights.get("qkv_bias")), layer.attention, layer.cache, batch)
+            x = device.attend(
+                device.linear(x, weights["qkv"], weights.get("qkv_bias")), layer.attention, layer.cache, batch
+            )
             if layer is self._layers[-1] and batch.longest_run > 1:  # from here on, only the last tokens matter
                 stream, x = (device.gather(array, batch.last_rows, 1.0) for array in (stream, x))
             delta = device.linear(x, weights["output"], weights.get("output_bias"))
-            delta = self._feed_forward(layer, device.add_norm(stream, delta, scale, weights["mlp_norm"], eps, dtype), experts)
+            delta = self._feed_forward(
+                layer, device.add_norm(stream, delta, scale, weights["mlp_norm"], eps, dtype), experts
+            )
         x = device.add_norm(stream, delta, scale, self._weights["norm"], eps, dtype)
         return device.linear(x, self._weights.get("head", self._weights["embedding"]))
 
@@ -101,12 +112,16 @@ class Decoder:
         device, spec, dense = self._device, self._spec, None
         if layer.mlp:
             gate = layer.weights.get("mlp_gate")
-            ids, weights = (self._zeros, self._ones) if gate is None else device.route(device.linear(x, gate), 1, "sigmoid")
+            ids, weights = (
+                (self._zeros, self._ones) if gate is None else device.route(device.linear(x, gate), 1, "sigmoid")
+            )
             dense = device.experts(x, ids, weights, layer.mlp)
         if layer.row is None:
             return dense
         logits = device.linear(x, layer.weights["router"])
-        ids, weights = device.route(logits, spec.top_k, "normalised" if spec.normalise_top_k else "softmax")
+        ids, weights = device.route(
+            logits, spec.top_k, "normalised" if spec.normalise_top_k else "softmax", self._tallies[layer.row]
+        )
         return experts(device, layer.row, x, ids, weights, dense)
 
     def _layer(self, n: int) -> _Layer:

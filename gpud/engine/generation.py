@@ -30,7 +30,8 @@ class Order:
     choices: int = 1
     """For each prompt."""
     max_tokens: int | None = None
-    """None runs to the checkpoint's own limit, or the end of the context."""
+    """Must fit in the context. Without it, the checkpoint's own limit holds, then the next field, then the context."""
+    default_max_tokens: int | None = None
     seed: int | None = None
     stops: Sequence[str] = ()
     stop_tokens: Collection[int] = ()
@@ -57,7 +58,7 @@ class Generation:
         self._jobs: list[Job] = []
         self._transcripts: list[Transcript] = []
         stop_tokens = {*order.stop_tokens, *(() if order.ignore_eos else engine.text.eos_tokens)}
-        most = order.max_tokens or engine.text.defaults.max_new_tokens or engine.context
+        most = order.max_tokens or engine.text.defaults.max_new_tokens or order.default_max_tokens or engine.context
         decode = partial(engine.text.decode, skip_special_tokens=order.skip_special_tokens)
         for prompt in order.prompts:
             for n in range(order.choices):

@@ -186,7 +186,9 @@ class Flight:
             ready = {socket for socket, _ in zmq.zmq_poll([(socket, _READABLE) for socket in sockets], 20)}
             for pending in self._pending[:]:
                 try:
-                    outcome = pending.link.receive() if pending.link.socket in ready else self._watch(pending, ready, waited)
+                    outcome = (
+                        pending.link.receive() if pending.link.socket in ready else self._watch(pending, ready, waited)
+                    )
                 except (GpudError, zmq.ZMQError) as error:
                     outcome = Outcome(Answer(error=str(error)))
                 if outcome:

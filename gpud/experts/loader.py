@@ -150,7 +150,9 @@ class Loader:
 
     def _fail(self, job: Job, number: int, failure: str) -> None:
         if failure != job.failure:
-            log.warning("%s: layer %d, expert %d failed to load: %s", job.title, *job.store.spec.locate(number), failure)
+            log.warning(
+                "%s: layer %d, expert %d failed to load: %s", job.title, *job.store.spec.locate(number), failure
+            )
         job.failed.add(number)
         job.failure = failure
         job.retry_at = self._clock() + backoff(job.rounds + 1, FIRST_RETRY, LONGEST_RETRY)
@@ -165,4 +167,10 @@ class Loader:
             job.began, job.rounds, job.failure = None, 0, ""
         elif now - job.logged_at >= (LONGEST_RETRY if job.rounds > 3 else LOG_SECONDS):
             job.logged_at, counts = now, self._counts(job)
-            log.info("%s: %d loaded, %d loading, %d failed", job.title, len(counts.loaded), counts.loading, len(counts.failed))
+            log.info(
+                "%s: %d loaded, %d loading, %d failed",
+                job.title,
+                len(counts.loaded),
+                counts.loading,
+                len(counts.failed),
+            )

@@ -42,7 +42,7 @@ class Answer(Struct, kw_only=True, omit_defaults=True):
     boot: str = ""
     error: str = ""
     missing: list[int] = []
-    digests: dict[str, dict[int, bytes]] = {}
+    digests: dict[str, dict[int, str]] = {}
 
 
 Header = TypeVar("Header", Call, Answer)
@@ -88,7 +88,9 @@ def check_signature(frame: bytes, key: bytes) -> None:
 def call_arrays(header: Call, payload: memoryview, hidden: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     tokens, top_k = header.tokens, header.top_k
     if not tokens or not top_k or len(payload) != 4 * tokens * (hidden + 2 * top_k):
-        raise Invalid(f"malformed channel message: {len(payload)} bytes are not {tokens} tokens with {top_k} experts each")
+        raise Invalid(
+            f"malformed channel message: {len(payload)} bytes are not {tokens} tokens with {top_k} experts each"
+        )
     words = np.frombuffer(payload, np.float32)
     x, ids, weights = words[: tokens * hidden], words[tokens * hidden : -tokens * top_k], words[-tokens * top_k :]
     return x.reshape(tokens, hidden), ids.view(np.int32).reshape(tokens, top_k), weights.reshape(tokens, top_k)

@@ -2,13 +2,13 @@
 
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 from prometheus_client import Counter
 
 from gpud.device.interface import Array, Device
-from gpud.errors import Unavailable
+from gpud.errors import NoLiveCopy
 from gpud.expert_set import ExpertSet
 from gpud.experts.channel import Channel, Outcome
 from gpud.experts.messages import MAX_TOKENS, Call
@@ -32,7 +32,11 @@ class Router:
         self._changed = threading.Condition()
         self._closed = False
 
-    def set_routes(self, routes: Mapping[Peer, ExpertSet]) -> None:
+    def set_routes(self, routes: Mapping[Peer, ExpertSet], lost: Collection[int] = ()) -> None:
+        """`lost` has the ids of the workers that the controller has lost."""
+        for peer in self._peers:
+            if peer.id in lost:
+                self._turn_from(peer)
         if routes == self._peers:
             return
         spec = self.store.spec
@@ -44,11 +48,12 @@ class Router:
         for options in table:  # the fewest messages
             options.sort(key=lambda option: -option[1].sum())
         with self._changed:
+            self._used = {peer for peer in routes if peer in self._used or peer not in self._peers}
             self._routes, self._peers = table, routes
             self._changed.notify_all()
 
-    def turn_from(self, peer: Peer) -> None:
-        """Count a failover, once for each loss of a peer that was in use."""
+    def _turn_from(self, peer: Peer) -> None:
+        """Count a failover, once for each loss of a peer that it could have called."""
         with self._changed:
             if peer in self._used:
                 self._used.remove(peer)
@@ -92,7 +97,7 @@ class Router:
             if self._closed or time.monotonic() > deadline:
                 layer, causes = self.store.spec.moe_layers[row], self._channel.lost.items()
                 lost = "".join(f"; worker {peer.name} is lost: {cause}" for peer, cause in causes)
-                raise Unavailable(f"expert {ids.max()} of layer {layer} has no live copy{lost}")
+                raise NoLiveCopy(f"expert {ids.max()} of layer {layer} has no live copy{lost}")
             with self._changed:
                 self._changed.wait(0.02)  # a local load or a revived peer does not notify
             refused.clear()
@@ -111,7 +116,7 @@ class Router:
         rest, calls, asked = share.rest, {}, {}
         for peer, held in self._routes[row]:
             if peer in self._channel.lost:
-                self.turn_from(peer)
+                self._turn_from(peer)
                 continue
             theirs = (rest >= 0) & (held & ~refused[peer] if peer in refused else held)[rest]
             if len(tokens := theirs.any(1).nonzero()[0]):
@@ -140,7 +145,7 @@ class Router:
         refused[peer] = missing | refused.get(peer, np.False_) if missing.any() else np.ones(experts, bool)
         if not answer.missing:
             self._channel.mark_lost(peer, answer.error or "its answer has the wrong size")
-            self.turn_from(peer)
+            self._turn_from(peer)
         return False
 
     def _call(self, row: int, tokens: int, top_k: int) -> Call:

@@ -28,7 +28,9 @@ Result = tuple[Answer, list[np.ndarray]]
 
 
 class ChannelServer:
-    def __init__(self, host: str, port: int, curve_secret: bytes | None, boot: str, on_nudge: Callable[[], None]) -> None:
+    def __init__(
+        self, host: str, port: int, curve_secret: bytes | None, boot: str, on_nudge: Callable[[], None]
+    ) -> None:
         self.stores: Mapping[tuple[int, str], Store] = {}
         """By model id and fingerprint."""
         self.loop = Loop("channel", self._serve, 1.0)

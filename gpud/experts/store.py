@@ -86,11 +86,11 @@ class Store:
                 rest = np.where(mine, -1, rest)
         return Share(row, x, weights, tasks, rest)
 
-    def digests(self, row: int) -> dict[str, dict[int, bytes]]:
+    def digests(self, row: int) -> dict[str, dict[int, str]]:
         """SHA-256 of each resident expert of an MoE layer, by device and index."""
         return {
             name: {
-                index: hashlib.sha256(_bytes(shelf, row * self.spec.experts + index)).digest()
+                index: hashlib.sha256(_bytes(shelf, row * self.spec.experts + index)).hexdigest()
                 for index in np.flatnonzero(shelf.held[row]).tolist()
             }
             for name, shelf in self.shelves().items()

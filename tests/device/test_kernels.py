@@ -11,7 +11,7 @@ from gpud.checkpoint.rope import Rope
 from gpud.checkpoint.shards import DTYPES, Span
 from gpud.device import open_device
 from gpud.device.batch import Packer, Run
-from gpud.device.interface import PAGE_TOKENS, Attention, Bank
+from gpud.device.interface import PAGE_TOKENS, Attention, Bank, CpuOptions
 from gpud.errors import BadCheckpoint
 
 BF16, F32 = DTYPES["BF16"], DTYPES["F32"]
@@ -24,10 +24,10 @@ def normal():
     return lambda *shape, dtype=F32, scale=1.0: (rng.standard_normal(shape) * scale).astype(dtype)
 
 
-def check(device, result, expected, dtype=F32):
+def check(device, result, expected, dtype=F32, limit=None):
     """Row by row, so that one wrong token cannot hide among many."""
     found = device.download(result).astype(np.float64).reshape(expected.shape)
-    limit = 1e-2 if dtype == BF16 else 2e-5 if device.name == "cpu" and dtype == F32 else 3e-3
+    limit = limit or (2e-5 if device.name == "cpu" else 1e-2 if dtype == BF16 else 3e-3)
     assert (np.linalg.norm(found - expected, axis=-1) <= limit * np.linalg.norm(expected, axis=-1)).all()
 
 
@@ -77,11 +77,13 @@ def test_linear(device, normal, dtype, tokens, rows, depth):
 @pytest.mark.parametrize(("experts", "top_k"), [(1, 1), (6, 6), (60, 3)])
 def test_route(device, normal, scoring, experts, top_k):
     logits = normal(5, experts, scale=4)
-    ids, weights = device.route(device.upload(logits), top_k, scoring)
+    tally = device.upload(np.ones(experts, np.int64))
+    ids, weights = device.route(device.upload(logits), top_k, scoring, tally)
     best = np.argsort(-logits, axis=1)[:, :top_k]
     powers = np.exp(np.take_along_axis(logits.astype(float), best, 1))
     totals = {"softmax": np.exp(logits).sum(1)[:, None], "normalised": powers.sum(1)[:, None], "sigmoid": 1 + powers}
     assert np.array_equal(device.download(ids), best)
+    assert np.array_equal(device.download(tally), 1 + np.bincount(best.ravel(), minlength=experts))
     check(device, weights, powers / totals[scoring])
 
 
@@ -119,12 +121,18 @@ def test_experts(device, normal, dtype, tokens, hidden, width):
 
 @pytest.mark.parametrize("tokens", [1, 5, 600])
 def test_cpu_experts_in_many_pieces_from_many_threads(normal, tokens):
-    device = open_device("cpu", 2)
+    device = open_device("cpu", CpuOptions(2))
     inputs, expected, _held = expert_case(device, normal, BF16, tokens, 1100, 700)
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda _: device.experts(*inputs), range(8)))
     check(device, results[0], expected, BF16)
     assert all(np.array_equal(result, results[0]) for result in results)
+
+
+def test_cpu_bf16_prefill_is_as_close_as_bf16_allows(normal):
+    device = open_device("cpu", CpuOptions(2, bf16_prefill=True))
+    inputs, expected, _held = expert_case(device, normal, BF16, 70, 300, 210)
+    check(device, device.experts(*inputs), expected, limit=1e-2)
 
 
 def test_a_recording_sees_new_inputs(device, normal):
@@ -176,4 +184,5 @@ def test_attention_over_scattered_pages(device, normal, dtype, heads, kv_heads, 
         batch = packer.unpack(device, device.upload(packer.pack(runs)), runs)
         qkv, wanted = (np.concatenate([of[n][slice(*run)] for n, run in enumerate(step)]) for of in (texts, expected))
         result = device.attend(device.upload(qkv), layer, cache, batch)
-        check(device, result, wanted.reshape(len(qkv), -1), DTYPES[dtype])
+        half_cache = 3e-3 if device.name == "cpu" and dtype != "F32" else None
+        check(device, result, wanted.reshape(len(qkv), -1), DTYPES[dtype], half_cache)

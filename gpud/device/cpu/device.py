@@ -11,20 +11,22 @@ from gpud.checkpoint.layout import Weight
 from gpud.checkpoint.shards import DTYPES
 from gpud.device.cpu import attention, matmul, rowwise, simd
 from gpud.device.cpu.team import Team
-from gpud.device.interface import PAGE_TOKENS, Attention, Bank, Batch, Scoring, padded_head
+from gpud.device.interface import PAGE_TOKENS, Attention, Bank, Batch, CpuOptions, Scoring, padded_head
 
 _KINDS = {DTYPES["BF16"]: simd.BF16, DTYPES["F16"]: simd.F16, DTYPES["F32"]: simd.F32}
 _SCORINGS = {"softmax": rowwise.SOFTMAX, "normalised": rowwise.NORMALISED, "sigmoid": rowwise.SIGMOID}
-_NO_NORM = np.empty(0, np.float32)
-PAIR_FROM = 32
+_NO_NORM, _NO_TALLY = np.empty(0, np.float32), np.empty(0, np.int64)
+_PAIR_FROM_TOKENS = 32
+"""Below this, memory is the limit and rounding would gain nothing."""
 
 
 class CpuDevice:
     name = "cpu"
     replays = False
 
-    def __init__(self, threads: int) -> None:
-        self._team = Team(threads)
+    def __init__(self, options: CpuOptions) -> None:
+        self._team = Team(options.threads)
+        self._pairs = options.bf16_prefill and simd.PAIRED
 
     def load(self, weight: Weight) -> np.ndarray:
         memory, done = _map(weight.size), 0
@@ -72,7 +74,7 @@ class CpuDevice:
 
     def linear(self, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
         out = np.empty((len(x), len(weight)), np.float32)
-        kind = _kind(weight.dtype, len(x) if len(weight) > 256 else 0)
+        kind = self._kind(weight.dtype, len(x))
         matmul.linear(self._team.board, matmul.linear_piece.address, kind, x, weight.ctypes.data, out)
         if bias is not None:
             out += bias
@@ -89,9 +91,11 @@ class CpuDevice:
         attention.attend(board, piece, qkv, layer.scale, layer.window, kind, cache, batch.sequences, batch.pages, out)
         return out.reshape(tokens, -1)
 
-    def route(self, logits: np.ndarray, top_k: int, scoring: Scoring) -> tuple[np.ndarray, np.ndarray]:
+    def route(
+        self, logits: np.ndarray, top_k: int, scoring: Scoring, tally: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         ids, weights = np.empty((len(logits), top_k), np.int32), np.empty((len(logits), top_k), np.float32)
-        rowwise.route(logits, _SCORINGS[scoring], ids, weights)
+        rowwise.route(logits, _SCORINGS[scoring], ids, weights, _NO_TALLY if tally is None else tally)
         return ids, weights
 
     def experts(
@@ -99,13 +103,12 @@ class CpuDevice:
     ) -> np.ndarray:
         out = np.zeros_like(x) if plus is None else plus.copy()
         board, piece = self._team.board, matmul.expert_piece.address
-        matmul.experts(board, piece, _kind(bank.dtype, len(x)), x, ids, weights, bank.table, bank.width, out)
+        matmul.experts(board, piece, self._kind(bank.dtype, len(x)), x, ids, weights, bank.table, bank.width, out)
         return out
 
-
-def _kind(dtype: np.dtype, tokens: int) -> int:
-    kind = _KINDS[dtype]
-    return simd.BF16_PAIRS if kind == simd.BF16 and simd.PAIRED and tokens >= PAIR_FROM else kind
+    def _kind(self, dtype: np.dtype, tokens: int) -> int:
+        kind = _KINDS[dtype]
+        return simd.BF16_PAIRS if kind == simd.BF16 and self._pairs and tokens >= _PAIR_FROM_TOKENS else kind
 
 
 def _map(size: int) -> np.ndarray:

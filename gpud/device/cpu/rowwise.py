@@ -43,7 +43,7 @@ def add_norm(x: np.ndarray, delta: np.ndarray, scale: float, gain: np.ndarray, e
 
 
 @kernel
-def route(logits: np.ndarray, scoring: int, ids: np.ndarray, weights: np.ndarray) -> None:
+def route(logits: np.ndarray, scoring: int, ids: np.ndarray, weights: np.ndarray, tally: np.ndarray) -> None:
     count, top_k = logits.shape[1], ids.shape[1]
     for t in range(len(logits)):
         row, best = logits[t], ids[t]
@@ -67,3 +67,5 @@ def route(logits: np.ndarray, scoring: int, ids: np.ndarray, weights: np.ndarray
             total = weights[t].sum() if scoring == NORMALISED else f32(1)
         for k in range(top_k):
             weights[t, k] /= total
+            if len(tally):
+                tally[best[k]] += 1

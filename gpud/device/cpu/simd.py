@@ -17,6 +17,8 @@ from numba.extending import intrinsic
 
 BF16, F16, F32 = KINDS = range(3)
 """How an array is stored."""
+BF16_PAIRS = 3
+"""For `dot_tile` alone: bf16 weights, with inputs rounded to bf16 too."""
 
 _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 _AVX512 = "+avx512bw" in _FEATURES
@@ -79,10 +81,14 @@ class _Emitter:
         return self.invoke(f"llvm.masked.load.v{lanes}{code}.p0", vector, source, _I32(size), mask, vector(None))
 
     def widen(self, stored: Any, kind: int) -> Any:
-        if kind == BF16:
-            words = ir.VectorType(_I32, LANES)
-            return self.b.bitcast(self.b.shl(self.b.zext(stored, words), words([16] * LANES)), _FLOATS)
         return self.b.fpext(stored, _FLOATS) if kind == F16 else stored
+
+    def alternate(self, halves: Any, odd: int) -> Any:
+        """The even or odd elements of a bf16 vector, as floats. Either takes one instruction."""
+        words = ir.VectorType(_I32, LANES)
+        pairs = self.b.bitcast(halves, words)
+        bits = self.b.and_(pairs, words([-0x10000] * LANES)) if odd else self.b.shl(pairs, words([16] * LANES))
+        return self.b.bitcast(bits, _FLOATS)
 
     def fma(self, total: Any, first: Any, second: Any) -> Any:
         return self.invoke(f"llvm.fmuladd.v{LANES}f32", _FLOATS, first, second, total)
@@ -137,54 +143,64 @@ def _wide(context: Any, builder: Any) -> _Emitter:
     return _Emitter(builder)
 
 
-BF16_PAIRS = 3
-"""A kind for `dot_tile` alone: x is bf16 as well as the weights."""
+def _dot_turn(e: _Emitter, kind: int, inputs: list[Any], rows: list[Any], sums: list[list[Any]], count: Any) -> None:
+    """Add the products of one vector's worth of stored weights at each of `rows` with those at each of `inputs`."""
+    stored = BF16 if kind == BF16_PAIRS else kind
+    raw = [e.load(row, stored, _turn_length(kind), count) for row in rows]
+    for half in range(2 if kind == BF16 else 1):
+        if kind == BF16:
+            weights = [e.alternate(vector, half) for vector in raw]
+        else:
+            weights = [vector if kind == BF16_PAIRS else e.widen(vector, kind) for vector in raw]
+        for address, totals in zip(inputs, sums, strict=True):
+            x = e.load(e.at(address, half, 4 * LANES), F32)
+            for total, w in zip(totals, weights, strict=True):
+                e.accumulate(total, e.pair_fma if kind == BF16_PAIRS else e.fma, w, x)
+
+
+def _turn_length(kind: int) -> int:
+    return 2 * LANES if kind in (BF16, BF16_PAIRS) else LANES
 
 
 @intrinsic
-def dot_tile(_: Any, kind: Any, tokens: Any, x: Any, x_stride: Any, w: Any, depth: Any, rows: Any, out: Any, out_stride: Any, ahead: Any, ahead_step: Any) -> Any:  # fmt: skip
-    """out[t, r] = x[t] . w[r], for t below `tokens` and the DOT_ROWS numbers r in `rows`.
+def dot_tile(
+    _: Any, kind: Any, tokens: Any, x: Any, w: Any, depth: Any, rows: Any, out: Any, stride: Any, ahead: Any, pace: Any
+) -> Any:
+    """float32 out[t, r] = x[t] . w[r], for t below `tokens` and the DOT_ROWS numbers r in `rows`.
 
-    x and out are float32, and the rows of x are padded with zeros to whole vectors. Each turn of the loop also
-    prefetches from `ahead`, `ahead_step` bytes further on. A sum does not depend on the tile that it is part of.
+    `x` points to the addresses of the inputs. These are float32 and padded with zeros to a multiple of 2 * LANES.
+    For BF16, each such run has its even elements first; for BF16_PAIRS, the inputs are bf16 too.
+    Meanwhile `pace` / 64 bytes are prefetched from `ahead` for each byte that is read of w.
+    A sum does not depend on the tile that it is part of, so results do not change with the batch.
     """
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        kind, tokens, x, x_stride, w, depth, rows, out, out_stride, ahead, ahead_step = args
+        kind, tokens, x, w, depth, rows, out, stride, ahead, pace = args
         e, rows = _wide(context, builder), cgutils.unpack_tuple(builder, rows)
         for case, height in e.cases(kind, tokens, [*KINDS, BF16_PAIRS] if PAIRED else KINDS, DOT_TOKENS):
-            paired = case == BF16_PAIRS
-            stored, lanes = (BF16, 2 * LANES) if paired else (case, LANES)
-            size = _STORED[stored][2]
+            length, size = _turn_length(case), 4 if case == F32 else 2
+            inputs = [builder.load(builder.inttoptr(e.at(x, t, 8), _I64.as_pointer())) for t in range(height)]
             starts = [e.at(w, builder.mul(row, depth), size) for row in rows]
             sums = [e.sums(DOT_ROWS) for _ in range(height)]
-
-            def step(turn: Any, count: Any = None) -> None:
-                inputs = [
-                    e.load(e.at(e.at(x, t, x_stride), turn, 4 * LANES), BF16 if paired else F32, lanes)
-                    for t in range(height)
-                ]
-                for r, start in enumerate(starts):
-                    weights = e.load(e.at(start, turn, lanes * size), stored, lanes, count)
-                    weights = weights if paired else e.widen(weights, stored)
-                    for t in range(height):
-                        e.accumulate(sums[t][r], e.pair_fma if paired else e.fma, weights, inputs[t])
-
-            turns, rest = builder.udiv(depth, _I64(lanes)), builder.urem(depth, _I64(lanes))
+            x_step, lines = length * (2 if case == BF16_PAIRS else 4), max(DOT_ROWS * length * size // 64, 1)
+            turns, rest = builder.udiv(depth, _I64(length)), builder.urem(depth, _I64(length))
             with e.loop(turns) as turn:
-                e.prefetch(e.at(ahead, turn, ahead_step))
-                step(turn)
+                for line in range(lines):
+                    e.prefetch(e.at(ahead, e.at(_I64(line), turn, lines), pace))
+                at = [e.at(address, turn, x_step) for address in inputs], [e.at(a, turn, length * size) for a in starts]
+                _dot_turn(e, case, *at, sums, None)
             with builder.if_then(builder.icmp_signed("!=", rest, _I64(0)), likely=False):
-                step(turns, rest)
+                at = [e.at(a, turns, x_step) for a in inputs], [e.at(a, turns, length * size) for a in starts]
+                _dot_turn(e, case, *at, sums, rest)
             for t in range(height):
                 totals = e.reduce([builder.load(total) for total in sums[t]])
                 for r, row in enumerate(rows):
-                    target = builder.inttoptr(e.at(e.at(out, t, out_stride), row, 4), ir.FloatType().as_pointer())
+                    target = builder.inttoptr(e.at(e.at(out, t, stride), row, 4), ir.FloatType().as_pointer())
                     builder.store(builder.extract_element(totals, _I32(r)), target)
         return context.get_dummy_value()
 
     word = types.int64
-    return types.void(*[word] * 6, types.UniTuple(word, DOT_ROWS), *[word] * 4), emit
+    return types.void(*[word] * 5, types.UniTuple(word, DOT_ROWS), *[word] * 4), emit
 
 
 @intrinsic
@@ -206,9 +222,13 @@ def span_tile(_: Any, kind: Any, rows: Any, a: Any, a_stride: Any, b: Any, depth
                     builder.store(e.load(place, F32), sums[r][v])
             with e.loop(depth) as k:
                 e.prefetch(e.at(ahead, k, SPAN * size))
-                line = [e.widen(e.load(e.at(e.at(b, k, SPAN * size), v, LANES * size), stored), stored) for v in vectors]
+                line = [
+                    e.widen(e.load(e.at(e.at(b, k, SPAN * size), v, LANES * size), stored), stored) for v in vectors
+                ]
                 for r in range(height):
-                    factor = builder.load(builder.inttoptr(e.at(e.at(a, r, a_stride), k, 4), ir.FloatType().as_pointer()))
+                    factor = builder.load(
+                        builder.inttoptr(e.at(e.at(a, r, a_stride), k, 4), ir.FloatType().as_pointer())
+                    )
                     for v in vectors:
                         e.accumulate(sums[r][v], e.fma, e.splat(factor), line[v])
             for (r, v), place in places.items():

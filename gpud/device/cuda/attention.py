@@ -145,6 +145,8 @@ def merge(parts, log_sums, splits, out, DEPTH: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     s, d = tl.arange(0, MAX_SPLITS), tl.arange(0, triton.next_power_of_2(DEPTH))
     logs = tl.load(log_sums + row * splits + s, s < splits, float("-inf"))
-    values = tl.load(parts + (row * splits + s)[:, None] * DEPTH + d[None, :], (s < splits)[:, None] & (d < DEPTH)[None, :], 0.0)
+    values = tl.load(
+        parts + (row * splits + s)[:, None] * DEPTH + d[None, :], (s < splits)[:, None] & (d < DEPTH)[None, :], 0.0
+    )
     shares = tl.exp2(logs - tl.max(logs))
     tl.store(out + row * DEPTH + d, tl.sum(values * shares[:, None], 0) / tl.sum(shares), d < DEPTH)

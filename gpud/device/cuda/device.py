@@ -105,11 +105,11 @@ class CudaDevice:
             self._launch(Variant(attention.merge, (depth,)), (tokens * heads,), parts, log_sums, splits, out)
         return out
 
-    def route(self, logits: Buffer, top_k: int, scoring: Scoring) -> tuple[Buffer, Buffer]:
+    def route(self, logits: Buffer, top_k: int, scoring: Scoring, tally: Buffer | None = None) -> tuple[Buffer, Buffer]:
         tokens, experts = logits.shape
         ids, weights = self._empty(_I32, tokens, top_k), self._empty(_F32, tokens, top_k)
         variant = Variant(rowwise.route, (experts, top_k, scoring, max(_cover(experts), 2)), 1)
-        self._launch(variant, (tokens,), logits, ids, weights)
+        self._launch(variant, (tokens,), logits, ids, weights, tally)
         return ids, weights
 
     def experts(self, x: Buffer, ids: Buffer, weights: Buffer, bank: Bank, plus: Buffer | None = None) -> Buffer:
@@ -120,14 +120,18 @@ class CudaDevice:
         if tokens > 1:
             order, ranges = self._empty(_I32, pairs), self._empty(_I32, experts, 2)
             blocks = min(pairs, pairs // first.tokens + experts)
-            variant = Variant(matmul.sort_pairs, (512,), 4) if first.tokens <= 16 else Variant(matmul.sort_pairs, (4096,), 16)
+            variant = (
+                Variant(matmul.sort_pairs, (512,), 4) if first.tokens <= 16 else Variant(matmul.sort_pairs, (4096,), 16)
+            )
             self._launch(variant, (experts,), ids, bank.table, pairs, order, ranges)
         routing = (ids, bank.table, order, ranges)
 
         inner = self._empty(bank.dtype, pairs, width)
         constants = (experts, top_k, hidden, width, *first.sizes(hidden, bank.dtype.itemsize))
         variant = Variant(matmul.expert_inner, constants, first.warps, first.stages)
-        self._launch(variant, (_blocks(2 * width, first.outputs), blocks), self._converted(x, bank.dtype), *routing, inner)
+        self._launch(
+            variant, (_blocks(2 * width, first.outputs), blocks), self._converted(x, bank.dtype), *routing, inner
+        )
 
         parts = self._empty(bank.dtype, pairs, hidden)
         sizes = (experts, hidden, width, *second.sizes(width, bank.dtype.itemsize))
@@ -149,5 +153,7 @@ class CudaDevice:
     def _gather(self, table: Buffer, rows: Buffer | None, scale: float, dtype: np.dtype) -> Buffer:
         tokens, width = (rows or table).shape[0], table.shape[1]
         out = self._empty(dtype, tokens, width)
-        self._launch(Variant(rowwise.gather, (width, 1024)), (tokens, _blocks(width, 1024)), table, rows, float(scale), out)
+        self._launch(
+            Variant(rowwise.gather, (width, 1024)), (tokens, _blocks(width, 1024)), table, rows, float(scale), out
+        )
         return out

@@ -33,13 +33,14 @@ class _Lane:
         self.pieces = [(cupy.cuda.alloc_pinned_memory(PIECE_BYTES), cupy.cuda.Event(disable_timing=True)) for _ in "ab"]
 
     def copy(self, span: Span, address: int) -> None:
-        for done in range(0, span.size, PIECE_BYTES):
+        for piece in span.pieces(PIECE_BYTES):
             self.pieces.reverse()
-            (memory, sent), size = self.pieces[0], min(PIECE_BYTES, span.size - done)
+            memory, sent = self.pieces[0]
             sent.synchronize()
-            Span(span.file, span.offset + done, size).read_into(np.frombuffer(memory, np.uint8, size).data)
-            runtime.memcpyAsync(address + done, memory.ptr, size, runtime.memcpyHostToDevice, self.stream.ptr)
+            piece.read_into(np.frombuffer(memory, np.uint8, piece.size).data)
+            runtime.memcpyAsync(address, memory.ptr, piece.size, runtime.memcpyHostToDevice, self.stream.ptr)
             sent.record(self.stream)
+            address += piece.size
 
 
 class _Reservation:

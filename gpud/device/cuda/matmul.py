@@ -27,7 +27,16 @@ def _product(x, x_rows, live, w, w_rows, DEPTH: tl.constexpr, BK: tl.constexpr):
 
 @triton.jit
 def linear(
-    x, w, bias, out, tokens, ROWS: tl.constexpr, DEPTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr
+    x,
+    w,
+    bias,
+    out,
+    tokens,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
 ):
     n = tl.program_id(0) * BN + tl.arange(0, BN)
     t = tl.program_id(1) * BM + tl.arange(0, BM)

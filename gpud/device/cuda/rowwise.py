@@ -27,7 +27,9 @@ def add_norm(x, delta, scale, gain, eps, out, WIDTH: tl.constexpr, BLOCK: tl.con
 
 
 @triton.jit
-def route(logits, ids, weights, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SCORING: tl.constexpr, BLOCK: tl.constexpr):
+def route(
+    logits, ids, weights, tally, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SCORING: tl.constexpr, BLOCK: tl.constexpr
+):
     t, expert = tl.program_id(0), tl.arange(0, BLOCK)
     row = tl.load(logits + t * EXPERTS + expert, expert < EXPERTS, float("-inf"))
     # Integers in the order of the floats. Even among NaNs, each pick is then a distinct, valid expert.
@@ -45,3 +47,5 @@ def route(logits, ids, weights, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SCOR
         scores /= tl.sum(scores if SCORING == "softmax" else tl.where(rank < TOP_K, scores, 0.0))
     tl.store(ids + t * TOP_K + rank, expert, rank < TOP_K)
     tl.store(weights + t * TOP_K + rank, scores, rank < TOP_K)
+    if tally is not None:
+        tl.atomic_add(tally + expert, 1, rank < TOP_K, sem="relaxed")

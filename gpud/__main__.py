@@ -1,0 +1,3 @@
+from gpud.cli import main
+
+main(prog_name="gpud")

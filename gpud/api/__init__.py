@@ -1,0 +1,1 @@
+"""Flask routes: parse, call, render."""

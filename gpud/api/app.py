@@ -1,0 +1,138 @@
+"""The Flask application: which routes a daemon has, who may call them, and how errors look."""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import flask
+import prometheus_client
+from msgspec import Struct
+from werkzeug.exceptions import HTTPException
+
+from gpud import __version__
+from gpud.api.access import Access
+from gpud.api.exchange import add_exchange
+from gpud.api.forward import add_forward
+from gpud.api.gate import Gate
+from gpud.api.openai import Inference, add_openai
+from gpud.api.openapi import describe_api
+from gpud.api.relay import Relay
+from gpud.api.resources import add_resources
+from gpud.api.routing import PUBLIC, Routes, error_body, respond
+from gpud.config import Settings
+from gpud.control.controller import Controller
+from gpud.errors import GpudError, Invalid, NotFound, Unavailable
+from gpud.loop import Loop
+from gpud.metrics import registry_of
+from gpud.tokens import INFER, SCRAPE, token_hash
+from gpud.worker.worker import Worker
+
+log = logging.getLogger(__name__)
+
+MAX_BODY_BYTES = 64 * 2**20
+_ANY_TOKEN = [INFER, SCRAPE]
+
+
+class Health(Struct):
+    status: str = "ok"
+
+
+class About(Struct):
+    version: str
+    routes: list[str]
+
+
+def build_app(
+    settings: Settings,
+    controller: Controller | None,
+    worker: Worker | None,
+    relay: Relay | None,
+    loops: Callable[[], Sequence[Loop]],
+) -> flask.Flask:
+    app = flask.Flask("gpud", static_folder=None)
+    app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES
+    app.url_map.strict_slashes = app.url_map.merge_slashes = False
+    route, gate = Routes(app), Gate(settings.max_requests, "inference requests")
+    _add_basics(route, controller, worker, loops)
+    add_openai(route, Inference(controller, worker, relay), gate)
+    if controller:
+        add_resources(route, controller)
+        add_forward(route, controller.gateway, gate)
+        add_exchange(route, controller)
+        access = Access(lambda: settings.guarded, controller.role_of)
+    else:
+        assert worker
+        access = Access(
+            lambda: settings.guarded or worker.target.credentials.guarded,
+            lambda token: worker.target.credentials.roles.get(token_hash(token)),
+        )
+
+    @app.before_request
+    def admit() -> None:
+        declared = route.declared.get(flask.request.endpoint or "")
+        access.check(declared.roles if declared else _ANY_TOKEN)
+        if not declared and not controller and flask.request.path.startswith("/api/"):
+            raise NotFound(f"this daemon is a worker; its controller is at {settings.join}")
+
+    app.register_error_handler(Exception, _render_error)
+    return app
+
+
+def _add_basics(
+    route: Routes, controller: Controller | None, worker: Worker | None, loops: Callable[[], Sequence[Loop]]
+) -> None:
+    registry = registry_of(loops, lambda: controller.state.liveness.mass_silence if controller else None)
+    description = functools.cache(lambda: describe_api(route.declared.values()))
+
+    @route("GET /healthz", Health, roles=[PUBLIC])
+    def health() -> Health:
+        """Whether every thread makes progress"""
+        if stalled := [loop.name for loop in loops() if loop.stalled]:
+            raise Unavailable(f"these threads have stalled: {', '.join(stalled)}")
+        return Health()
+
+    @route("GET /readyz", Health, roles=[PUBLIC])
+    def ready() -> Health:
+        """Whether the daemon takes requests. A model has a state of its own"""
+        if worker and not worker.target.version:
+            raise Unavailable("the worker has not joined its controller yet")
+        return Health()
+
+    @route("GET /", About, roles=_ANY_TOKEN)
+    def about() -> About:
+        """The version and the routes"""
+        return About(__version__, list(description()["paths"]))
+
+    @route("GET /openapi.json", dict[str, Any], roles=_ANY_TOKEN)
+    def openapi() -> dict[str, Any]:
+        """This description"""
+        return description()
+
+    @route("GET /metrics", "text/plain", roles=[SCRAPE])
+    def metrics() -> flask.Response:
+        """Prometheus metrics"""
+        return flask.Response(
+            prometheus_client.generate_latest(registry), content_type="text/plain; version=0.0.4; charset=utf-8"
+        )
+
+
+def _render_error(error: Exception) -> flask.Response:
+    request, headers = flask.request, {}
+    if isinstance(error, GpudError):
+        status, kind, message = error.status, error.type, str(error)
+    elif isinstance(error, HTTPException):
+        status, kind = error.code or 500, NotFound.type if error.code == 404 else Invalid.type
+        reason = f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB" if status == 413 else error.name.lower()
+        message = f"{request.method} {request.path}: {reason}"
+        headers = {name: value for name, value in error.get_headers() if name == "Allow"}
+    else:
+        log.error("%s %r failed", request.method, request.path, exc_info=error)
+        status, kind, message = 500, GpudError.type, f"internal error ({type(error).__name__}); see the daemon's log"
+    response = respond(error_body(message.encode(errors="replace").decode(), kind), status)
+    response.headers.update(headers)
+    if status in (429, 503):
+        response.headers["Retry-After"] = "1" if status == 429 else "5"
+    elif status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response

@@ -1,0 +1,48 @@
+"""The routes that workers call."""
+
+from collections.abc import Callable
+
+import flask
+
+from gpud import wire
+from gpud.api.access import bearer_token
+from gpud.api.gate import Gate
+from gpud.api.routing import Routes, respond
+from gpud.control.controller import Controller
+from gpud.tokens import JOIN, WORKER
+
+TRANSFERS = 16
+
+
+def add_exchange(route: Routes, controller: Controller) -> None:
+    fleet, catalog = controller.fleet, controller.catalog
+    gate = Gate(TRANSFERS, "transfers of weights")
+
+    def transfer(model: int, answer: Callable[[], flask.Response]) -> flask.Response:
+        fleet.check_assigned(bearer_token(), model)
+        return gate.through(answer)
+
+    @route("POST /api/v1/enrol", roles=[JOIN])
+    def enrol() -> wire.Admission:
+        return fleet.enrol(wire.decode(flask.request.get_data(), wire.Enrolment))
+
+    @route("POST /api/v1/exchange", roles=[WORKER])
+    def exchange() -> wire.Reply:
+        return fleet.exchange(bearer_token(), wire.decode(flask.request.get_data(), wire.Report))
+
+    @route("GET /api/v1/checkpoints/<int:model>/manifest", roles=[WORKER])
+    def manifest(model: int) -> flask.Response:
+        return transfer(model, lambda: respond(catalog.manifest(model)))
+
+    @route("GET /api/v1/checkpoints/<int:model>/digests/<name>", roles=[WORKER])
+    def digest(model: int, name: str) -> flask.Response:
+        return transfer(model, lambda: respond(catalog.digest(model, name)))
+
+    @route("GET /api/v1/checkpoints/<int:model>/weights/<name>", roles=[WORKER])
+    def weight(model: int, name: str) -> flask.Response:
+        def send() -> flask.Response:
+            found = catalog.weight(model, name)
+            headers = {"Content-Length": str(found.size)}
+            return flask.Response(map(bytes, found.chunks()), headers=headers, content_type="application/octet-stream")
+
+        return transfer(model, send)

@@ -1,0 +1,84 @@
+"""The `forward` route: one layer's routed experts, for a client that runs the rest of the model itself."""
+
+from typing import Annotated
+
+import flask
+import numpy as np
+import safetensors
+import safetensors.numpy
+from msgspec import Meta, Struct
+
+from gpud.api.gate import Gate
+from gpud.api.routing import Routes, read_body, respond
+from gpud.checkpoint.shards import DTYPES
+from gpud.control.gateway import Gateway
+from gpud.errors import Invalid
+from gpud.records import Body
+from gpud.tokens import INFER
+
+BINARY = "application/octet-stream"
+_FLOATS = DTYPES | {"F64": np.dtype(np.float64)}
+_INTEGERS = {f"{sign.upper()}{8 * size}": np.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8)}
+_INPUTS = {"hidden_states": _FLOATS, "topk_ids": _INTEGERS, "topk_weights": _FLOATS}
+
+
+class ForwardRequest(Body, kw_only=True):
+    """Also taken as a safetensors file with these three tensors, sent as application/octet-stream."""
+
+    hidden_states: list[list[float]]
+    topk_ids: list[list[Annotated[int, Meta(ge=-(2**62), le=2**62)]]]
+    topk_weights: list[list[float]]
+
+
+class ForwardReply(Struct):
+    output: list[list[float]]
+
+
+def add_forward(route: Routes, gateway: Gateway, gate: Gate) -> None:
+    path = "POST /api/v1/models/<name>/layers/<int:layer>/forward"
+
+    @route(path, (ForwardReply, BINARY), body=ForwardRequest, roles=[INFER])
+    def forward(name: str, layer: int) -> flask.Response:
+        """The weighted sum over each token's routed experts"""
+        return gate.through(lambda: _answer(gateway, name, layer))
+
+
+def _answer(gateway: Gateway, name: str, layer: int) -> flask.Response:
+    # A safetensors file starts with a length that has zero bytes, and JSON has none.
+    binary = flask.request.mimetype == BINARY and b"\0" in flask.request.get_data()[:8]
+    arrays = _from_safetensors(flask.request.get_data()) if binary else _from_json(read_body(ForwardRequest))
+    x, weights = (_finite(key, arrays[key]) for key in ("hidden_states", "topk_weights"))
+    output = _finite("the output", gateway.forward(name, layer, x, arrays["topk_ids"], weights))
+    if binary:
+        return flask.Response(safetensors.numpy.save({"output": output}), content_type=BINARY)
+    return respond(ForwardReply(output.tolist()))
+
+
+def _from_json(request: ForwardRequest) -> dict[str, np.ndarray]:
+    for key in _INPUTS:
+        if len({len(row) for row in getattr(request, key)}) > 1:
+            raise Invalid(f"{key}: its rows differ in length")
+    return {key: np.array(getattr(request, key)) for key in _INPUTS}
+
+
+def _from_safetensors(data: bytes) -> dict[str, np.ndarray]:
+    try:
+        tensors = dict(safetensors.deserialize(data))
+    except safetensors.SafetensorError as error:
+        raise Invalid(f"the body is not a safetensors file: {error}") from None
+    if tensors.keys() != _INPUTS.keys():
+        raise Invalid(f"the body must have the tensors {', '.join(_INPUTS)}, but has {', '.join(tensors) or 'none'}")
+    for key, dtypes in _INPUTS.items():
+        if tensors[key]["dtype"] not in dtypes:
+            raise Invalid(f"{key} has dtype {tensors[key]['dtype']}; send one of {', '.join(dtypes)}")
+        if len(tensors[key]["shape"]) != 2:
+            raise Invalid(f"{key} must have two dimensions")
+    return {key: np.frombuffer(t["data"], _INPUTS[key][t["dtype"]]).reshape(t["shape"]) for key, t in tensors.items()}
+
+
+def _finite(name: str, array: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        floats = np.ascontiguousarray(array, np.float32)
+    if not np.isfinite(floats).all():
+        raise Invalid(f"{name} has values that are not finite in float32")
+    return floats

@@ -1,0 +1,104 @@
+"""A route is declared once. Its access rule, its body's validation and its OpenAPI entry follow from that."""
+
+import difflib
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import flask
+import msgspec
+
+from gpud import wire
+from gpud.errors import Invalid
+
+T = TypeVar("T")
+View = Callable[..., Any]
+PUBLIC = "public"
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str
+    view: View
+    roles: Collection[str]
+    """Beside admin."""
+    body: type | None
+    replies: Mapping[int, Any]
+    """Status -> a record type, a media type, both in a tuple, or None."""
+    query: type | None
+
+
+@dataclass
+class Routes:
+    app: flask.Flask
+    declared: dict[str, Route] = field(default_factory=dict)
+    """By Flask's endpoint name."""
+
+    def __call__(
+        self,
+        line: str,
+        reply: Any = None,
+        *,
+        status: int = 200,
+        also: Mapping[int, Any] | None = None,
+        body: type | None = None,
+        query: type | None = None,
+        roles: Collection[str] = (),
+    ) -> Callable[[View], View]:
+        """The view returns a record, None or a whole response. Its docstring is the route's summary."""
+        method, path = line.split()
+
+        def register(view: View) -> View:
+            def handle(**arguments: Any) -> flask.Response:
+                result = view(**arguments)
+                return result if isinstance(result, flask.Response) else respond(result, status)
+
+            self.declared[line] = Route(method, path, view, roles, body, {status: reply, **(also or {})}, query)
+            self.app.add_url_rule(path, line, handle, methods=[method], provide_automatic_options=False)
+            return view
+
+        return register
+
+
+def respond(record: object, status: int = 200) -> flask.Response:
+    if record is None:
+        return flask.Response(status=status)
+    return flask.Response(wire.encode(record) + b"\n", status, content_type="application/json")
+
+
+def error_body(message: str, kind: str) -> dict[str, dict[str, str]]:
+    return {"error": {"message": message, "type": kind}}
+
+
+def read_json() -> dict[str, Any]:
+    """Whatever the Content-Type says. No body is an empty object."""
+    try:
+        return msgspec.json.decode(flask.request.get_data().decode("utf-8-sig").strip() or "{}", type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise Invalid(f"the body is not a JSON object: {error}") from None
+
+
+def read_body(kind: type[T], keep_nulls: bool = False) -> T:
+    return validate(read_json(), kind, keep_nulls)
+
+
+def read_query(kind: type[T]) -> T:
+    return validate(flask.request.args.to_dict(), kind, strict=False)
+
+
+def validate(fields: Mapping[str, Any], kind: type[T], keep_nulls: bool = False, strict: bool = True) -> T:
+    """A null counts as a field that was left out, except where it resets one."""
+    known: tuple[str, ...] = kind.__struct_encode_fields__  # type: ignore[attr-defined]
+    given = {name: value for name, value in fields.items() if value is not None or keep_nulls or name not in known}
+    try:
+        return msgspec.convert(given, kind, strict=strict)
+    except (msgspec.ValidationError, RecursionError) as error:
+        message = str(error).replace("`$.", "`").replace("Object contains unknown", "unknown")
+        if unknown := re.fullmatch(r"unknown field `(.*)`", message):
+            close = difflib.get_close_matches(unknown[1][:64], known, 1)
+            message += f"; did you mean `{close[0]}`?" if close else ", which cannot be set here"
+        if message.endswith("at `name`") and "regex" in message:
+            message = "name must start with a letter or digit, and have only those and . _ + -"
+        raise Invalid(message) from None

@@ -1,0 +1,151 @@
+"""Commands on models."""
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gpud.cli.connection import path_of, with_client
+from gpud.cli.output import json_option, print_json, print_moves, print_table, progress_bar
+from gpud.errors import GpudError, Invalid
+from gpud.http import Client
+from gpud.sizes import format_size
+
+_SETTLE_SECONDS = 1.0
+
+
+@click.command()
+@click.argument("source")
+@click.option("--name", help="[default: the source's last part]")
+@click.option("--replicas", type=int, help="Instances.  [default: 1]")
+@click.option("--expert-copies", type=int, help="Of each expert, on distinct workers.  [default: 1]")
+@click.option("--backend", help="builtin, or experts for the pool alone.  [default: builtin]")
+@click.option("--cluster", help="[default: default]")
+@click.option("--selector", "selectors", metavar="LABEL=VALUE", multiple=True, help="Use only workers with this label.")
+@click.option("--max-context", type=int, help="In tokens.  [default: what fits]")
+@click.option("--kv-cache-bytes", metavar="SIZE", help="For each instance.  [default: enough for one full context]")
+@click.option("--dry-run", is_flag=True, help="Print the memory split, and deploy nothing.")
+@json_option
+@with_client
+def deploy(client: Client, source: str, selectors: tuple[str, ...], as_json: bool, **fields: Any) -> None:
+    """Serve a folder on the controller's disk, or a Hugging Face id, and wait until it is ready."""
+    if wrong := [selector for selector in selectors if "=" not in selector]:
+        raise Invalid(f"--selector {wrong[0]!r} is not LABEL=VALUE")
+    if os.path.exists(folder := os.path.expanduser(source)):
+        source = os.path.abspath(folder)  # the daemon has a working folder of its own
+    selector = dict(selector.split("=", 1) for selector in selectors)
+    reply = client.call("POST", "/api/v1/models", {"source": source, "worker_selector": selector, **fields})
+    if not fields["dry_run"]:
+        reply = wait_for_model(client, reply["name"])
+    if as_json:
+        print_json(reply)
+    elif fields["dry_run"]:
+        print_table(
+            ("worker", "device", "experts", "size", "instances", "size", "context"), map(_portion, reply["devices"])
+        )
+    else:
+        click.echo(f"{reply['name']} is {reply['state']}" + (reply["state_message"] and f": {reply['state_message']}"))
+
+
+def _portion(portion: dict[str, Any]) -> list[object]:
+    experts = [portion["experts"], format_size(portion["expert_bytes"])]
+    instances = [portion["instances"], format_size(portion["instance_bytes"]), portion["max_context"]]
+    return [portion["worker"], portion["device"], *experts, *instances]
+
+
+def wait_for_model(client: Client, name: str) -> dict[str, Any]:
+    """Until nothing more will happen by itself. Raises unless the model then serves, or is meant not to."""
+    moving_at = time.monotonic()
+    with progress_bar() as bar:
+        task = bar.add_task(name, total=1)
+        while True:
+            model: dict[str, Any] = client.call("GET", path_of("models", name))
+            state = model["state"]
+            bar.update(task, completed=model["progress"], description=f"{name}: {model['state_message'] or state}")
+            instances = (
+                client.call("GET", "/api/v1/instances", model=name, state="starting")["items"]
+                if state == "degraded"
+                else []
+            )
+            if state == "loading" or (state == "degraded" and (instances or model["experts"]["loading"])):
+                moving_at = time.monotonic()
+            if state in ("ready", "stopped") or time.monotonic() - moving_at > _SETTLE_SECONDS:
+                break
+            time.sleep(0.1)
+    if state in ("error", "pending"):
+        raise GpudError(f"{model['state_message']}\ngpud keeps trying; `gpud remove {name}` gives up.")
+    return model
+
+
+@click.command()
+@click.argument("model")
+@with_client
+def remove(client: Client, model: str) -> None:
+    """Stop serving a model and free its memory. Its files stay."""
+    client.call("DELETE", path_of("models", model))
+    click.echo(f"Removed {model}.")
+
+
+@click.command()
+@click.argument("source")
+@json_option
+def inspect(source: str, as_json: bool) -> None:
+    """Describe a checkpoint, or say why it is unsupported. Needs no daemon and no network."""
+    from gpud.checkpoint.families import FAMILIES
+    from gpud.checkpoint.manifest import read_manifest
+    from gpud.checkpoint.source import cached_folder, parse_source
+
+    origin = parse_source(source)
+    manifest = read_manifest(origin if isinstance(origin, Path) else cached_folder(origin))
+    spec = manifest.spec
+    facts = {
+        "family": spec.family,
+        "layout": manifest.layout.name,
+        "dtype": manifest.dtype,
+        "layers": spec.layers,
+        "expert_layers": len(spec.moe_layers),
+        "experts_per_layer": spec.experts,
+        "experts_per_token": spec.top_k,
+        "experts": spec.expert_count,
+        "bytes_per_expert": manifest.expert_bytes,
+        "expert_bytes": manifest.expert_bytes * spec.expert_count,
+        "dense_bytes": manifest.dense_bytes,
+        "max_context": spec.rope.max_context,
+    }
+    if as_json:
+        print_json(facts)
+        return
+    facts["family"] = f"{spec.family} ({FAMILIES[spec.family].title})"
+    for key, value in facts.items():
+        size = f" ({format_size(value)})" if "bytes" in key and isinstance(value, int) else ""
+        click.echo(f"{key.replace('_', ' '):19}{value}{size}")
+
+
+@click.command()
+@click.argument("model")
+@with_client
+def verify(client: Client, model: str) -> None:
+    """Compare every resident copy of a model's experts with the checkpoint."""
+    layers = client.call("GET", path_of("models", model))["expert_layers"]
+    with progress_bar() as bar:
+        verdicts = [
+            client.send("POST", path_of("models", model, "layers", layer, "verify"), timeout=(3, None)).json()
+            for layer in bar.track(layers, description=f"verifying {model}")
+        ]
+    checked = sum(verdict["checked"] for verdict in verdicts)
+    if faults := [fault for verdict in verdicts for fault in verdict["faults"]]:
+        raise GpudError("\n".join([f"{len(faults)} faults, in {checked} copies checked:", *faults]))
+    if not checked:
+        raise GpudError(f"{model} has no resident copy to verify")
+    click.echo(f"All {checked} resident copies match the checkpoint.")
+
+
+@click.command()
+@click.argument("model")
+@click.option("--dry-run", is_flag=True, help="Print the moves, and make none.")
+@with_client
+def rebalance(client: Client, model: str, dry_run: bool) -> None:
+    """Spread a model's experts over its workers, in proportion to their room. It serves meanwhile."""
+    print_moves(client.call("POST", path_of("models", model, "rebalance"), {"dry_run": dry_run}))

@@ -1,0 +1,49 @@
+"""gpud serve"""
+
+import logging
+import os
+import sys
+from typing import Any
+
+import click
+
+from gpud.config import DEFAULT_LISTEN, load_settings
+from gpud.errors import GpudError
+
+
+@click.command()
+@click.option("--model", metavar="SOURCE", help="Deploy this folder or Hugging Face id, unless it is deployed already.")
+@click.option(
+    "--listen", metavar="HOST:PORT", help=f"Any address but loopback turns tokens on.  [default: {DEFAULT_LISTEN}]"
+)
+@click.option("--data-dir", metavar="DIR", help="[default: ~/.local/state/gpud-moe]")
+@click.option("--config", metavar="FILE", envvar="GPUD_CONFIG", help="A TOML file like conf/gpud.toml.")
+@click.option("--name", help="The worker's name.  [default: the host's]")
+@click.option(
+    "--device", "devices", metavar="NAME[=SIZE]", multiple=True, help="Such as cuda:0 or cpu=4GiB.  [default: all]"
+)
+@click.option("--no-worker", is_flag=True, help="Run the controller alone.")
+@click.option("--join", metavar="URL", help="Run a worker alone, for the controller at this address.")
+@click.option("--token-file", metavar="FILE", help="The controller's join.token.")
+@click.option("--advertise", metavar="HOST", help="Where other machines reach this one.")
+def serve(config: str | None, no_worker: bool, **flags: Any) -> None:
+    """Run the daemon: a controller and a worker."""
+    given = {name: value for name, value in flags.items() if value} | ({"worker": False} if no_worker else {})
+    settings = load_settings(config, os.environ, given)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("gpud").setLevel(settings.log_level.upper())
+    logging.getLogger("waitress.queue").setLevel(logging.ERROR)
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # gpud has kernels of its own
+
+    from gpud import daemon
+
+    status = 0
+    try:
+        daemon.serve(settings)
+    except GpudError as error:
+        click.echo(f"Error: {error}", err=True)
+        status = 1
+    # All that matters is on disk. A download, a compiler or a stuck read must not hold up the exit.
+    sys.stderr.flush()
+    os._exit(status)

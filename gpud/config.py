@@ -1,0 +1,153 @@
+"""The daemon's settings. Flags beat GPUD_* variables, which beat the TOML file. conf/gpud.toml explains each."""
+
+import difflib
+import ipaddress
+import os
+import re
+import socket
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec import Meta, Struct
+
+from gpud.errors import Invalid
+from gpud.sizes import parse_size
+from gpud.wire import Labels, Name
+
+DEFAULT_LISTEN = "127.0.0.1:8620"
+Seconds = Annotated[float, Meta(ge=0, le=86400)]
+
+
+class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    listen: str = DEFAULT_LISTEN
+    data_dir: str = ""
+    model: str = ""
+    require_token: bool = False
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    worker: bool = True
+    name: Name | None = None
+    devices: list[str] = []
+    cpu_threads: Annotated[int, Meta(ge=0, le=1024)] = 0
+    cpu_bf16_prefill: bool = False
+    max_loads: Annotated[int, Meta(ge=1, le=1024)] = 64
+    max_batch: Annotated[int, Meta(ge=1, le=256)] = 64
+    max_requests: Annotated[int, Meta(ge=1, le=4096)] = 256
+
+    join: str = ""
+    token_file: str = ""
+    advertise: str = ""
+    cluster: Name = "default"
+    labels: Labels = {}
+    channel_port: Annotated[int, Meta(ge=0, le=65535)] = 0
+    encrypt_channel: bool = True
+    local_weights: bool = True
+    weight_cache: str | int = "100GB"
+
+    heartbeat_seconds: Annotated[float, Meta(ge=0.05, le=3600)] = 1.0
+    missed_heartbeats: Annotated[int, Meta(ge=2, le=1000)] = 5
+    grace_seconds: Seconds = 10.0
+    heal_seconds: Seconds = 30.0
+    drain_seconds: Seconds = 120.0
+    settle_seconds: Seconds = 30.0
+
+    def __post_init__(self) -> None:
+        _ = self.address, self.budgets, parse_size(self.weight_cache)
+        if self.join and not self.worker:
+            raise Invalid("`join` runs a worker alone, so it cannot go with --no-worker")
+        if self.join and self.model:
+            raise Invalid("a worker that joins deploys nothing; run `gpud deploy` against its controller")
+
+    @property
+    def address(self) -> tuple[str, int]:
+        try:
+            parts = urlsplit("//" + self.listen)
+            if parts.hostname and parts.port is not None and not parts.path:
+                return "127.0.0.1" if parts.hostname == "localhost" else parts.hostname, parts.port
+        except ValueError:
+            pass
+        raise Invalid(f"listen: {self.listen!r} is not HOST:PORT, such as 127.0.0.1:8620 or [::1]:8620")
+
+    @property
+    def guarded(self) -> bool:
+        """Whether callers need tokens."""
+        return self.require_token or not is_loopback(self.address[0])
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.data_dir).expanduser().absolute() if self.data_dir else default_data_dir()
+
+    @property
+    def worker_name(self) -> str:
+        return self.name or socket.gethostname()
+
+    @property
+    def budgets(self) -> dict[str, int | None]:
+        """The devices that were named. None leaves the budget to gpud."""
+        budgets: dict[str, int | None] = {}
+        for entry in self.devices:
+            name, sized, size = (part.strip() for part in entry.partition("="))
+            name = {"cuda": "cuda:0"}.get(name.lower(), name.lower())
+            if not re.fullmatch(r"cpu|cuda:(0|[1-9][0-9]{0,2})", name):
+                raise Invalid(f"devices: {entry!r} is not a device; write cpu, cuda:0 or cpu=4GiB")
+            if name in budgets:
+                raise Invalid(f"devices: {name} is named twice")
+            budgets[name] = parse_size(size) if sized else None
+        return budgets
+
+
+def default_data_dir() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser() / "gpud-moe"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def join_host(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def load_settings(file: str | None, environment: Mapping[str, str], flags: Mapping[str, Any]) -> Settings:
+    values = (_from_file(Path(file).expanduser()) if file else {}) | _from_environment(environment) | dict(flags)
+    try:
+        return msgspec.convert(values, Settings, strict=False)
+    except msgspec.ValidationError as error:
+        raise Invalid(f"bad setting: {error}") from None
+
+
+def _from_file(path: Path) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(path.read_text("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise Invalid(f"{path} is not UTF-8; save it in that encoding") from None
+    except (OSError, tomllib.TOMLDecodeError) as error:
+        raise Invalid(f"{path}: {error}") from None
+    for key in values.keys() - Settings.__struct_fields__:
+        close = difflib.get_close_matches(key, Settings.__struct_fields__, 1)
+        raise Invalid(f"{path}: unknown setting `{key}`" + (f"; did you mean `{close[0]}`?" if close else ""))
+    return values
+
+
+def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for variable, text in environment.items():
+        key = variable.removeprefix("GPUD_").lower()
+        if not variable.startswith("GPUD_") or not text:
+            continue
+        if key == "devices":
+            values[key] = text.split(",")
+        elif key == "labels":
+            values[key] = {name.strip(): value for name, _, value in (pair.partition("=") for pair in text.split(","))}
+        elif key in Settings.__struct_fields__:
+            values[key] = text
+        elif close := difflib.get_close_matches(key, Settings.__struct_fields__, 1, 0.8):
+            raise Invalid(f"unknown variable {variable}; did you mean GPUD_{close[0].upper()}?")
+    return values

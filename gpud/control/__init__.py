@@ -1,0 +1,1 @@
+"""The controller: owns the SQLite state and decides."""

@@ -1,0 +1,91 @@
+"""Changes to a placement that already works. Pure."""
+
+from collections.abc import Iterator, Mapping
+
+from gpud.control.board import Board, Demand, Shares, Slot
+from gpud.control.footprint import USEFUL_CONTEXT
+from gpud.control.placement import fill, seat_options
+from gpud.expert_set import NONE, ExpertSet
+
+
+def better_seat(board: Board, demand: Demand) -> int | None:
+    """Which of the model's seats to give up, if there is one apart from the other replicas, or on a GPU."""
+    seats = board.seats[demand.id]
+    workers = [seat.slot.worker for seat in seats]
+    for n, seat in reversed(list(enumerate(seats))):
+        now = (workers.count(seat.slot.worker) - 1, not seat.slot.gpu)
+        if now == (0, False) or board.standing(demand, seat.slot) != "up":
+            continue
+        trial = board.fork()
+        trial.seats[demand.id] = seats[:n] + seats[n + 1 :]
+        best = next(seat_options(trial, demand, 1), None)
+        if best and best.room.context >= min(seat.room.context, USEFUL_CONTEXT):
+            then = ((workers[:n] + workers[n + 1 :]).count(best.slot.worker), not best.slot.gpu)
+            if then < now and board.free[best.slot] >= best.room.claim_bytes:
+                return n
+    return None
+
+
+def better_shares(board: Board, demand: Demand) -> Shares | None:
+    """A fresh placement of the experts, if that gathers them beside an instance, or puts clearly more on GPUs."""
+    trial = board.fork()
+    for slot in board.open_slots(demand):
+        trial.assign(demand, slot, NONE)
+    for copies in range(1, demand.copies + 1):
+        fill(trial, demand, copies)
+    if any(len(trial.covered(demand, n)) < len(board.covered(demand, n)) for n in (1, demand.copies)):
+        return None
+    gathered = len(_whole_boxes(trial, demand)) - len(_whole_boxes(board, demand))
+    gained = _on_gpus(trial, demand) - _on_gpus(board, demand)
+    return (
+        trial.shares[demand.id] if gathered > 0 or (gathered == 0 and gained > len(demand.everything) // 50) else None
+    )
+
+
+def spread(board: Board, demand: Demand) -> Shares:
+    """Even out the experts over the GPUs, and over the hosts' memory, in proportion to the room on each.
+
+    A box that has an instance and every expert keeps them: nothing is faster than that.
+    """
+    board, size = board.fork(), demand.expert_bytes
+    whole = _whole_boxes(board, demand)
+    for gpu in (True, False):
+        slots = [slot for slot in board.open_slots(demand) if slot.gpu == gpu and slot.worker not in whole]
+        held = {slot: len(board.held(demand, slot)) for slot in slots}
+        room = {slot: min(held[slot] + max(board.free[slot] // size - 1, 0), len(demand.everything)) for slot in slots}
+        total, capacity = sum(held.values()), sum(room.values()) or 1
+        quota = {slot: -(-total * room[slot] // capacity) for slot in slots}
+        for giver in (slot for slot in slots if held[slot] > quota[slot]):
+            for taker in slots:
+                given, has = board.held(demand, giver), board.held(demand, taker)
+                movable = given if taker.worker == giver.worker else given - board.on_worker(demand, taker.worker)
+                count = max(min(len(given) - quota[giver], quota[taker] - len(has), len(movable)), 0)
+                moved = movable - movable.first(len(movable) - count)
+                board.assign(demand, giver, given - moved)
+                board.assign(demand, taker, has | moved)
+    return board.shares[demand.id]
+
+
+def transfers(
+    before: Mapping[Slot, ExpertSet], after: Mapping[Slot, ExpertSet]
+) -> Iterator[tuple[Slot | None, Slot | None, int]]:
+    """(from, to, how many experts). None stands for a copy that is new, or gone."""
+    dropped = {slot: experts - after.get(slot, NONE) for slot, experts in before.items()}
+    for target, experts in after.items():
+        added = experts - before.get(target, NONE)
+        for source in dropped:
+            if moved := added & dropped[source]:
+                yield source, target, len(moved)
+                added, dropped[source] = added - moved, dropped[source] - moved
+        if added:
+            yield None, target, len(added)
+    yield from ((source, None, len(experts)) for source, experts in dropped.items() if experts)
+
+
+def _whole_boxes(board: Board, demand: Demand) -> set[int]:
+    boxes = {seat.slot.worker for seat in board.seats[demand.id]}
+    return {worker for worker in boxes if board.on_worker(demand, worker) == demand.everything}
+
+
+def _on_gpus(board: Board, demand: Demand) -> int:
+    return len(ExpertSet.union(experts for slot, experts in board.counted(demand).items() if slot.gpu))

@@ -1,0 +1,175 @@
+"""The pool's memory with what is assigned to it, and the small moves from which placement is made."""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from gpud.control.footprint import Room, Sizing
+from gpud.expert_set import NONE, ExpertSet
+
+Standing = Literal["up", "held", "leaving", "lost"]
+"""Only `up` takes new work. `held` keeps what it has. What `leaving` and `lost` have does not count as a copy."""
+
+
+class Slot(NamedTuple):
+    worker: int
+    device: str
+
+    @property
+    def gpu(self) -> bool:
+        return self.device != "cpu"
+
+
+class Host(NamedTuple):
+    id: int
+    name: str
+    cluster: str
+    labels: Mapping[str, str]
+    standing: Standing
+    budgets: Mapping[str, int]
+    """Of the devices that work."""
+
+
+class Seat(NamedTuple):
+    """Where an instance runs."""
+
+    slot: Slot
+    room: Room
+
+
+Shares = dict[Slot, ExpertSet]
+
+
+class Demand(NamedTuple):
+    """What one model wants, and has."""
+
+    id: int
+    name: str
+    cluster: str
+    selector: Mapping[str, str]
+    sizing: Sizing
+    copies: int
+    shares: Mapping[Slot, ExpertSet] = {}
+    loaded: Mapping[Slot, ExpertSet] = {}
+    seats: Sequence[Seat] = ()
+    outgoing: Sequence[Seat] = ()
+    """Of instances that are being replaced. They only take memory."""
+    unseated: Sequence[int] = ()
+    """Ids of the instances that need a seat."""
+
+    @property
+    def everything(self) -> ExpertSet:
+        return ExpertSet.below(self.sizing.footprint.experts)
+
+    @property
+    def expert_bytes(self) -> int:
+        return self.sizing.footprint.expert_bytes
+
+    def allows(self, host: Host) -> bool:
+        return host.cluster == self.cluster and self.selector.items() <= host.labels.items()
+
+    def standing(self, host: Host, device: str | None = None) -> Standing:
+        if host.standing == "lost" or (device and device not in host.budgets):
+            return "lost"
+        return host.standing if self.allows(host) or host.standing == "held" else "leaving"
+
+
+def coverage(sets: Iterable[ExpertSet], depth: int) -> list[ExpertSet]:
+    """Item n has the experts that are in more than n of the sets."""
+    levels = [NONE] * depth
+    for experts in sets:
+        for n in range(depth):
+            levels[n], experts = levels[n] | experts, levels[n] & experts
+    return levels
+
+
+class Board:
+    def __init__(self, hosts: Iterable[Host], demands: Iterable[Demand]) -> None:
+        self.hosts = {host.id: host for host in hosts}
+        self.demands = {demand.id: demand for demand in demands}
+        self.free = {Slot(host.id, name): size for host in self.hosts.values() for name, size in host.budgets.items()}
+        self.shares: dict[int, Shares] = {model: {} for model in self.demands}
+        self.seats: dict[int, tuple[Seat, ...]] = dict.fromkeys(self.demands, ())
+        for demand in self.demands.values():
+            for seat in demand.seats:
+                self.sit(demand, seat)
+            for seat in demand.outgoing:
+                self._spend(seat.slot, seat.room.claim_bytes)
+            for slot, experts in demand.shares.items():
+                if slot in self.free:
+                    self.assign(demand, slot, experts)
+
+    def fork(self) -> "Board":
+        other = copy.copy(self)
+        other.free, other.seats = dict(self.free), dict(self.seats)
+        other.shares = {model: dict(shares) for model, shares in self.shares.items()}
+        return other
+
+    def sit(self, demand: Demand, seat: Seat) -> None:
+        self.seats[demand.id] += (seat,)
+        self._spend(seat.slot, seat.room.claim_bytes)
+
+    def assign(self, demand: Demand, slot: Slot, experts: ExpertSet) -> None:
+        shares = self.shares[demand.id]
+        self._spend(slot, (len(experts) - len(shares.get(slot, NONE))) * demand.expert_bytes)
+        shares[slot] = experts
+        if not experts:
+            del shares[slot]
+
+    def held(self, demand: Demand, slot: Slot) -> ExpertSet:
+        return self.shares[demand.id].get(slot, NONE)
+
+    def on_worker(self, demand: Demand, worker: int) -> ExpertSet:
+        return ExpertSet.union(self.held(demand, Slot(worker, name)) for name in self.hosts[worker].budgets)
+
+    def standing(self, demand: Demand, slot: Slot) -> Standing:
+        return demand.standing(self.hosts[slot.worker], slot.device)
+
+    def counted(self, demand: Demand) -> Shares:
+        return {
+            s: experts for s, experts in self.shares[demand.id].items() if self.standing(demand, s) in ("up", "held")
+        }
+
+    def covered(self, demand: Demand, copies: int) -> ExpertSet:
+        """The experts that have at least so many copies."""
+        return coverage(self.counted(demand).values(), copies)[-1]
+
+    def open_slots(self, demand: Demand) -> list[Slot]:
+        """Where the model may get more, best first: its instances' boxes, then as few other workers as can be."""
+        homes = [seat.slot for seat in self.seats[demand.id]]
+        boxes = {slot.worker: n for n, slot in reversed(list(enumerate(homes)))}
+        ranks = {}
+        for host in self.hosts.values():
+            if demand.standing(host) == "up":
+                slots = [Slot(host.id, name) for name in host.budgets]
+                room = {s: self.free[s] + len(self.held(demand, s)) * demand.expert_bytes for s in slots}
+                used = any(self.held(demand, slot) for slot in slots)
+                box = (
+                    boxes.get(host.id, len(homes)),
+                    -sum(room[s] for s in slots if s.gpu),
+                    not used,
+                    -sum(room.values()),
+                )
+                ranks |= {s: (*box, host.id, not s.gpu, s not in homes, -room[s], s.device) for s in slots}
+        return sorted(ranks, key=ranks.__getitem__)
+
+    def spare_bytes(self) -> dict[Slot, int]:
+        """For each device, about how much dropping its spare copies would free."""
+        spare = dict.fromkeys(self.free, 0)
+        for demand in self.demands.values():
+            twice = self.covered(demand, 2)
+            for slot, experts in self.shares[demand.id].items():
+                spare[slot] += len(experts & twice) * demand.expert_bytes
+        return spare
+
+    def clear(self, slot: Slot, size: int, demands: Iterable[Demand], spare_only: bool) -> None:
+        """Drop copies of those models from a device until `size` bytes are free there, if that can be."""
+        for demand in demands:
+            if self.free[slot] < size and (held := self.held(demand, slot)):
+                candidates = held & self.covered(demand, 2) if spare_only else held
+                keep = len(candidates) + (self.free[slot] - size) // demand.expert_bytes
+                self.assign(demand, slot, held - candidates | candidates.first(max(keep, 0)))
+
+    def _spend(self, slot: Slot, size: int) -> None:
+        if slot in self.free:
+            self.free[slot] -= size

@@ -1,0 +1,92 @@
+"""The controller's parts, put together."""
+
+import time
+
+from gpud.config import Settings
+from gpud.control import views
+from gpud.control.catalog import Catalog
+from gpud.control.fleet import Fleet
+from gpud.control.gateway import Gateway
+from gpud.control.rows import WorkerRow
+from gpud.control.scheduler import Scheduler
+from gpud.control.state import State
+from gpud.control.store import Store
+from gpud.errors import Invalid, NotFound, Unavailable
+from gpud.experts.channel import Channel
+from gpud.loop import Loop
+from gpud.tokens import ADMIN, INFER, JOIN, SCRAPE, WORKER, ensure_token, token_hash
+
+
+class Controller:
+    def __init__(self, settings: Settings) -> None:
+        roles = {token_hash(ensure_token(settings.folder / f"{role}.token")): role for role in (ADMIN, JOIN, SCRAPE)}
+        self.state = state = State(Store(settings.folder / "gpud.db"), settings, roles, time.monotonic)
+        channel = Channel(lambda: self.fleet.suspect(peer.id for peer in channel.lost))
+        self.fleet: Fleet = Fleet(state, channel)
+        self.catalog = Catalog(state)
+        self.gateway = Gateway(state, self.catalog, channel)
+        self._scheduler = Scheduler(state)
+        self._reconciler = Loop("reconciler", self._reconcile, 0.5)
+        self._cleaner = Loop("cleaner", self._clean, min(settings.heartbeat_seconds, 0.5))
+        state.on_change = self._on_change
+        self.loops = [self._reconciler, self._cleaner, self.fleet.heartbeats, self.fleet.prober]
+        self.loops += [self.catalog.downloader, channel.loop]
+
+    def stop(self) -> None:
+        for loop in self.loops:
+            loop.stop()
+        self.fleet.stop()
+
+    def role_of(self, token: str) -> str | None:
+        digest = token_hash(token)
+        if self.fleet.worker_of(token):
+            return WORKER
+        return INFER if any(key.key_hash == digest for key in self.state.store.keys) else self.state.roles.get(digest)
+
+    def is_lost(self, worker: WorkerRow) -> bool:
+        """One that said goodbye ends its own requests."""
+        presence = self.state.liveness.presences.get(worker.id)
+        return presence is None or (presence.health != "ready" and not presence.said_goodbye)
+
+    def served_models(self) -> dict[str, int]:
+        """The names that the OpenAI routes take, with their times of creation."""
+        return {
+            row.name: int(row.created_at.timestamp()) for row in self.state.store.models if row.backend == "builtin"
+        }
+
+    def servers(self, name: str) -> list[list[WorkerRow]]:
+        """The workers to try for a request, in tiers: those with a running instance, then those that may be healing."""
+        with self.state.lock:
+            model, world, notes = self.state.store.models.by_name.get(name), self.state.world(), self.state.notes()
+            if model is None:
+                raise NotFound(
+                    f"there is no model named {name!r}; these are served: {', '.join(self.served_models()) or 'none'}"
+                )
+            if model.backend != "builtin":
+                raise Invalid(f"{name} has the {model.backend} backend, which serves only the forward route")
+            running, unheard = [], []
+            for instance in world.instances[model.id]:
+                if instance.seat and not instance.retiring:
+                    worker = world.workers[instance.seat.slot.worker]
+                    if world.runs(instance):
+                        running.append(worker)
+                    elif world.alive(worker.id) and world.presences[worker.id].status is None:
+                        unheard.append(worker)
+            if not running and not unheard:
+                record = views.model(world, notes, model)
+                raise Unavailable(f"{name} is {record.state}" + (record.state_message and f": {record.state_message}"))
+            return [running, unheard]
+
+    def _on_change(self) -> None:
+        self._cleaner.wake()
+        self._reconciler.wake()
+
+    def _reconcile(self) -> float | None:
+        changed = self._scheduler.reconcile()
+        self.gateway.refresh()
+        self.fleet.nudge(changed)
+        return 0.05 if changed else None  # with no router to acknowledge it, the next step of a move is due at once
+
+    def _clean(self) -> None:
+        if self._scheduler.clean():
+            self._reconciler.wake()

@@ -1,0 +1,90 @@
+"""How much memory a model's experts and instances take."""
+
+from bisect import bisect_right
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from gpud.checkpoint.manifest import Manifest
+from gpud.checkpoint.shards import DTYPES
+from gpud.device.interface import PAGE_TOKENS, kv_token_bytes
+from gpud.errors import Invalid
+from gpud.sizes import format_size
+
+SMALLEST_CONTEXT = 256
+USEFUL_CONTEXT = 4096
+"""An automatic context gives way to spare copies and later models down to this, and to first copies below it."""
+_LOGIT_ROWS = 64
+
+
+class Footprint(Struct, frozen=True):
+    expert_layers: tuple[int, ...]
+    layer_experts: int
+    expert_bytes: int
+    fixed_bytes: int
+    """An instance's dense weights and logits."""
+    step_token_bytes: int
+    kv_token_bytes: int
+    max_context: int
+
+    @property
+    def experts(self) -> int:
+        return len(self.expert_layers) * self.layer_experts
+
+
+class Room(NamedTuple):
+    """An instance's memory."""
+
+    context: int
+    kv_pages: int
+    step_tokens: int
+    claim_bytes: int
+
+
+class Sizing(NamedTuple):
+    """A model's footprint, and what its user asked of its instances."""
+
+    footprint: Footprint
+    max_context: int | None = None
+    kv_cache_bytes: int | None = None
+
+    def check(self) -> None:
+        limit = self.footprint.max_context
+        if self.max_context and self.max_context > limit:
+            raise Invalid(f"max_context is {self.max_context}, but the model's own limit is {limit} tokens")
+        needed = -(-(self.max_context or 1) // PAGE_TOKENS) * PAGE_TOKENS * self.footprint.kv_token_bytes
+        if self.kv_cache_bytes is not None and self.kv_cache_bytes < needed:
+            purpose = "max_context" if self.max_context else "one page"
+            raise Invalid(f"kv_cache_bytes is too small: {purpose} needs {needed} bytes ({format_size(needed)})")
+
+    def room(self, device: str, context: int) -> Room:
+        """`context` counts only where the user set neither limit."""
+        sizes = self.footprint
+        pages = (self.kv_cache_bytes or 0) // (PAGE_TOKENS * sizes.kv_token_bytes)
+        context = self.max_context or min(pages * PAGE_TOKENS or context, sizes.max_context)
+        pages = pages or -(-context // PAGE_TOKENS)
+        step = min(512 if device == "cpu" else 2048, pages * PAGE_TOKENS)
+        claim = sizes.fixed_bytes + step * sizes.step_token_bytes + pages * PAGE_TOKENS * sizes.kv_token_bytes
+        return Room(context, pages, step, claim)
+
+    def largest(self, device: str, size: float) -> Room:
+        """Within `size` bytes if that can be, and else the smallest."""
+        contexts = range(SMALLEST_CONTEXT, self.footprint.max_context + PAGE_TOKENS, PAGE_TOKENS)
+        fitting = bisect_right(contexts, size, key=lambda context: self.room(device, context).claim_bytes)
+        return self.room(device, contexts[fitting - 1] if fitting else SMALLEST_CONTEXT)
+
+
+def measure(manifest: Manifest) -> Footprint:
+    spec = manifest.spec
+    attention = 2 * (spec.heads + spec.kv_heads) * spec.head_dim
+    dense = max(spec.shared_width, spec.dense_width if len(spec.moe_layers) < spec.layers else 0)
+    feed_forward = max(spec.top_k * (spec.hidden + spec.expert_width), spec.hidden + dense)
+    return Footprint(
+        expert_layers=spec.moe_layers,
+        layer_experts=spec.experts,
+        expert_bytes=manifest.expert_bytes,
+        fixed_bytes=manifest.dense_bytes + 4 * _LOGIT_ROWS * spec.vocab,
+        step_token_bytes=4 * (5 * spec.hidden + attention + feed_forward),
+        kv_token_bytes=spec.layers * kv_token_bytes(spec.kv_heads, spec.head_dim, DTYPES[manifest.dtype]),
+        max_context=spec.rope.max_context,
+    )

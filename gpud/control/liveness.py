@@ -1,0 +1,100 @@
+"""Which workers are alive. This lives in memory only, and every time here is of the controller's monotonic clock."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+from gpud.config import Settings
+from gpud.wire import Status
+
+BEATS_PER_SECOND = 200
+"""The most that a fleet sends by default. In a larger one the interval stretches."""
+
+
+@dataclass
+class Presence:
+    beat_at: float
+    since: float
+    """When `health` last changed, or the controller last came back."""
+    health: Literal["ready", "not_ready", "unreachable"] = "ready"
+    cause: str = ""
+    interval: float = 0.0
+    """What the worker was last told."""
+    said_goodbye: bool = False
+    heartbeat_at: datetime | None = None
+    status: Status | None = None
+    """None until this process of the worker has reported to this process of the controller."""
+    target_version: str = ""
+    probe_at: float = 0.0
+
+
+class Liveness:
+    def __init__(self, settings: Settings, workers: Iterable[int], now: float) -> None:
+        self.presences = {worker: Presence(now, now) for worker in workers}
+        self._settings = settings
+        self._checked_at = now
+
+    @property
+    def interval(self) -> float:
+        return self._settings.heartbeat_seconds * max(len(self.presences) / BEATS_PER_SECOND, 1)
+
+    def beat(self, worker: int, now: float) -> bool:
+        """Returns whether the worker was given up for silent."""
+        presence = self.presences.setdefault(worker, Presence(now, now))
+        presence.beat_at, presence.interval = now, self.interval
+        if returned := presence.health == "not_ready":
+            presence.health, presence.cause, presence.since = "ready", "", now
+            presence.said_goodbye, presence.probe_at = False, now
+        return returned
+
+    def leave(self, worker: int, now: float) -> None:
+        presence = self.presences[worker]
+        presence.health, presence.cause, presence.since = "not_ready", "it was stopped", now
+        presence.said_goodbye, presence.status = True, Status()
+
+    def probed(self, worker: int, failure: str, now: float) -> bool:
+        """Record a probe of the worker's channel. Returns whether that changed its health."""
+        presence = self.presences.get(worker)
+        if presence is None or presence.health == "not_ready":
+            return False
+        presence.probe_at = now + (self.interval if failure else 5 * self.interval)
+        if (presence.health == "unreachable") == bool(failure):
+            return False
+        presence.health, presence.since = "unreachable" if failure else "ready", now
+        presence.cause = failure and f"its channel does not answer: {failure}"
+        return True
+
+    def check(self, now: float) -> list[int]:
+        """Mark the workers that have fallen silent, and return them."""
+        self._notice_absence(now)
+        silent = []
+        for worker, presence in self.presences.items():
+            limit = self._settings.missed_heartbeats * max(presence.interval, self.interval)
+            if presence.health != "not_ready" and now - presence.beat_at > limit:
+                presence.health, presence.cause, presence.since = "not_ready", f"no heartbeat for {limit:g} s", now
+                silent.append(worker)
+        return silent
+
+    def past_grace(self, now: float) -> set[int]:
+        self._notice_absence(now)
+        return {
+            worker
+            for worker, presence in self.presences.items()
+            if presence.said_goodbye
+            or (presence.health != "ready" and now - presence.since >= self._settings.grace_seconds)
+        }
+
+    @property
+    def mass_silence(self) -> bool:
+        """Most workers are lost at once, which says more about the controller's own network than about them."""
+        staying = [presence for presence in self.presences.values() if not presence.said_goodbye]
+        lost = sum(presence.health != "ready" for presence in staying)
+        return lost >= 3 and 2 * lost > len(staying)
+
+    def _notice_absence(self, now: float) -> None:
+        """If the controller itself has stood still, every timer starts again."""
+        if now - self._checked_at > 2 * self._settings.heartbeat_seconds:
+            for presence in self.presences.values():
+                presence.beat_at = presence.since = now
+        self._checked_at = now

@@ -1,0 +1,172 @@
+"""Where instances and experts go. Pure: hosts and demands in, a plan out, with as few changes as will do."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from gpud.control.board import Board, Demand, Host, Seat, Shares, Slot
+from gpud.control.footprint import SMALLEST_CONTEXT, USEFUL_CONTEXT
+from gpud.expert_set import NONE
+from gpud.sizes import format_size
+
+_SEATS_TO_TRY = 8
+
+
+class Plan(NamedTuple):
+    shares: dict[int, Shares]
+    """By model."""
+    seats: dict[int, Seat]
+    """For the instances that had none."""
+    shortfalls: dict[int, str]
+    """Why a model lacks an instance, or a first copy of some expert."""
+
+
+def place(hosts: Sequence[Host], demands: Sequence[Demand]) -> Plan:
+    board = Board(hosts, demands)
+    for demand in demands:
+        _trim(board, demand)
+    for slot in [slot for slot, free in board.free.items() if free < 0]:  # a worker came back with a smaller budget
+        board.clear(slot, 0, demands[::-1], spare_only=True)
+        board.clear(slot, 0, demands[::-1], spare_only=False)
+
+    seats, shortfalls = {}, {}
+    # Healing goes before new models, and every model's first copies before any spare ones.
+    for demand in sorted((demand for demand in demands if demand.copies), key=lambda demand: not demand.shares):
+        for n, instance in enumerate(demand.unseated):
+            if not (seated := _seat(board, demand, len(demand.unseated) - n)):
+                shortfalls[demand.id] = _shortfall(board, demand, instance=True)
+                break
+            board, seats[instance] = seated
+        if board.covered(demand, 1) != demand.everything and (demand.shares or demand.id not in shortfalls):
+            trial = board.fork()
+            if not fill(trial, demand, 1):
+                shortfalls.setdefault(demand.id, _shortfall(board, demand, instance=False))
+            if demand.shares or demand.id not in shortfalls:  # a part of a new model would be of no use
+                board = trial
+    for demand in demands:
+        if board.shares[demand.id]:
+            for copies in range(2, demand.copies + 1):
+                fill(board, demand, copies)
+            _release_leavers(board, demand)
+    return Plan(board.shares, seats, shortfalls)
+
+
+def fill(board: Board, demand: Demand, copies: int) -> bool:
+    """Add a copy of each expert that has fewer than `copies`. Returns whether all got one."""
+    needy = demand.everything - board.covered(demand, copies)
+    if not needy:
+        return True
+    slots, size = board.open_slots(demand), demand.expert_bytes
+    homes = {seat.slot for seat in board.seats[demand.id]}
+    # First with room left for moving one expert, then without, and last by displacing spare copies.
+    for spare, displace in ((size, False), (0, False), (0, True))[: 3 if copies == 1 else 2]:
+        for slot in slots:
+            if not (wanted := needy - board.on_worker(demand, slot.worker)):
+                continue
+            if displace:
+                board.clear(slot, len(wanted) * size, board.demands.values(), spare_only=True)
+            # That room is not worth splitting a model that would just fit beside its instance.
+            whole = slot in homes and board.free[slot] >= len(needy) * size
+            taken = wanted.first(max(board.free[slot] - (0 if whole else spare), 0) // size)
+            board.assign(demand, slot, board.held(demand, slot) | taken)
+            needy -= taken
+        if not needy:
+            return True
+    # Workers with room hold these experts already. They take others off a full worker, which then takes these.
+    for roomy in (slot for slot in slots if board.free[slot] >= size):
+        for full in slots:
+            wanted = needy - board.on_worker(demand, full.worker)
+            moved = board.held(demand, full) - board.on_worker(demand, roomy.worker)
+            count = min(len(wanted), len(moved), board.free[roomy] // size)
+            board.assign(demand, roomy, board.held(demand, roomy) | moved.first(count))
+            board.assign(demand, full, board.held(demand, full) - moved.first(count) | wanted.first(count))
+            needy -= wanted.first(count)
+    return not needy
+
+
+def _trim(board: Board, demand: Demand) -> None:
+    """Drop the copies beyond those wanted: first the ones not yet loaded, then those on the worst devices."""
+    if not demand.copies:
+        for slot in list(board.shares[demand.id]):
+            board.assign(demand, slot, NONE)
+    elif board.covered(demand, demand.copies + 1):
+        worst_first = [slot for slot in board.open_slots(demand)[::-1] if board.held(demand, slot)]
+        for spared in (demand.loaded, {}):
+            for slot in worst_first:
+                surplus = board.covered(demand, demand.copies + 1) - spared.get(slot, NONE)
+                board.assign(demand, slot, board.held(demand, slot) - surplus)
+
+
+def _release_leavers(board: Board, demand: Demand) -> None:
+    """A worker that is leaving stays assigned only the experts that have no other place."""
+    for slot, experts in list(board.shares[demand.id].items()):
+        if board.standing(demand, slot) == "leaving":
+            board.assign(demand, slot, experts - board.covered(demand, 1))
+
+
+def _seat(board: Board, demand: Demand, waiting: int) -> tuple[Board, Seat] | None:
+    """Seat one of `waiting` instances so that every expert still has a place."""
+    for seat, _ in zip(seat_options(board, demand, waiting), range(_SEATS_TO_TRY), strict=False):
+        trial = board.fork()
+        trial.sit(demand, seat)
+        trial.clear(seat.slot, 0, trial.demands.values(), spare_only=True)
+        trial.clear(seat.slot, 0, [demand], spare_only=False)
+        if trial.free[seat.slot] >= 0 and fill(trial, demand, 1):
+            return trial, seat
+    return None
+
+
+def seat_options(board: Board, demand: Demand, waiting: int) -> Iterator[Seat]:
+    """Best first: apart from the other replicas, on a GPU, and where the whole model fits."""
+    slots, spare, size = board.open_slots(demand), board.spare_bytes(), demand.expert_bytes
+    own = {slot: len(board.held(demand, slot)) * size for slot in slots}
+    twice = board.covered(demand, 2)
+    firsts = {slot: len(board.held(demand, slot) - twice) * size for slot in slots}
+    usable = {slot: board.free[slot] + spare[slot] + firsts[slot] for slot in slots}
+    boxes: dict[int, int] = {}
+    for slot in slots:
+        boxes[slot.worker] = boxes.get(slot.worker, 0) + usable[slot]
+    weights = len(demand.everything) * size
+    taken = [seat.slot.worker for seat in board.seats[demand.id]]
+
+    def least(slot: Slot) -> int:
+        return demand.sizing.room(slot.device, SMALLEST_CONTEXT).claim_bytes
+
+    def rank(slot: Slot) -> tuple[object, ...]:
+        whole = weights + least(slot)
+        fits = (usable[slot] < whole, boxes[slot.worker] < whole)
+        return taken.count(slot.worker), not slot.gpu, *fits, -own[slot], -usable[slot], slot
+
+    # What is left over in the pool once the experts are in, less a part of one that each device may waste.
+    pool = sum(board.free[slot] + own[slot] for slot in slots) - size * len(slots)
+    ample, tight = ((pool - weights * copies) / waiting for copies in (min(demand.copies, len(boxes)), 1))
+    for slot in sorted((slot for slot in slots if usable[slot] >= least(slot)), key=rank):
+        beside = usable[slot] - weights - size
+        local = beside if beside + size >= least(slot) else usable[slot]
+        useful = demand.sizing.room(slot.device, USEFUL_CONTEXT).claim_bytes
+        # Half of what is to spare, so that a long context does not keep the next model out.
+        generous = (least(slot) + min(local, ample)) / 2
+        yield Seat(slot, demand.sizing.largest(slot.device, max(generous, min(useful, local, tight))))
+
+
+def _shortfall(board: Board, demand: Demand, instance: bool) -> str:
+    cluster, slots = f"cluster {demand.cluster}", board.open_slots(demand)
+    if demand.selector:
+        selector = ",".join(f"{key}={value}" for key, value in demand.selector.items())
+        cluster += f" with worker_selector {selector}"
+    if not slots:
+        return f"{demand.name} has no ready worker with a usable device in {cluster}. Join or resume one."
+    spare = board.spare_bytes()
+    free = {slot: board.free[slot] + spare[slot] for slot in slots}
+    experts = len(demand.everything - board.covered(demand, 1)) * demand.expert_bytes
+    seat = (
+        demand.sizing.room("cpu" if any(not s.gpu for s in slots) else "cuda", SMALLEST_CONTEXT).claim_bytes * instance
+    )
+    needs = [f"{format_size(size)} for {what}" for size, what in ((experts, "experts"), (seat, "an instance")) if size]
+    has = f"{format_size(sum(free.values()))} free"
+    if len(free) > 1:
+        has += f", at most {format_size(max(free.values()))} on one device"
+    hint = ", lower max_context or kv_cache_bytes," if seat and any(demand.sizing[1:]) else ""
+    return (
+        f"{demand.name} does not fit in memory: it needs {' and '.join(needs)}; {cluster} has {has}. "
+        f"Join a worker{hint} or raise a device's budget."
+    )

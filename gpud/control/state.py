@@ -1,0 +1,76 @@
+"""What the controller's parts share, under one lock."""
+
+import secrets
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+from gpud.config import Settings
+from gpud.control.board import Shares
+from gpud.control.liveness import Liveness
+from gpud.control.rows import DismissalRow, ModelRow, ShareRow, WorkerRow
+from gpud.control.store import Store
+from gpud.control.targets import Targets
+from gpud.control.views import Download, Notes
+from gpud.control.world import World
+from gpud.tokens import INFER, JOIN
+from gpud.wire import Credentials
+
+
+class State:
+    def __init__(self, store: Store, settings: Settings, roles: Mapping[str, str], clock: Callable[[], float]) -> None:
+        self.store, self.settings, self.clock = store, settings, clock
+        self.lock = store.lock
+        self.roles = roles
+        """Of the token files, by hash."""
+        self.liveness = Liveness(settings, store.workers.by_id, clock())
+        self.targets = Targets(secrets.token_hex(4))
+        self.shortfalls: dict[int, str] = {}
+        self.downloads: dict[int, Download] = {}
+        self.tokens: dict[int, Counter[int]] = {}
+        """By model and expert number: how many tokens were routed there since the controller started."""
+        self.on_change: Callable[[], None] = lambda: None
+
+    def world(self) -> World:
+        store = self.store
+        return World(store.workers, self.liveness.presences, store.models, store.instances, store.shares)
+
+    def notes(self) -> Notes:
+        return Notes(self.shortfalls, self.downloads, self.settings.worker and len(self.store.workers.by_id) == 1)
+
+    def credentials(self) -> Credentials:
+        """For the workers, which have no use for the join token."""
+        roles = {digest: role for digest, role in self.roles.items() if role != JOIN}
+        return Credentials(
+            guarded=self.settings.guarded, roles=roles | {key.key_hash: INFER for key in self.store.keys}
+        )
+
+    def count_tokens(self, number: int, counts: Mapping[int, int]) -> None:
+        with self.lock:
+            if (model := self.store.models.by_id.get(number)) and model.pinned:
+                totals = self.tokens.setdefault(number, Counter())
+                totals.update(
+                    {expert: n for expert, n in counts.items() if 0 <= expert < model.pinned.footprint.experts}
+                )
+
+    def assign(self, model: ModelRow, before: Shares, after: Shares) -> None:
+        table = self.store.shares
+        for slot in before.keys() | after.keys():
+            name = f"{model.id}/{slot.worker}/{slot.device}"
+            if slot not in after:
+                table.remove(table.named(name))
+            elif slot not in before:
+                table.add(ShareRow(name=name, model=model.id, slot=slot, experts=after[slot]))
+            else:
+                table.change(table.named(name), experts=after[slot])
+
+    def remove_worker(self, worker: WorkerRow) -> None:
+        store = self.store
+        for instance in store.instances:
+            if instance.seat and instance.seat.slot.worker == worker.id:
+                store.instances.remove(instance)
+        for share in store.shares:
+            if share.slot.worker == worker.id:
+                store.shares.remove(share)
+        store.workers.remove(worker)
+        if worker.boot not in store.dismissals.by_name:
+            store.dismissals.add(DismissalRow(name=worker.boot))

@@ -1,0 +1,138 @@
+"""The SQLite file, with every row also in memory so that reading costs no query."""
+
+import contextlib
+import json
+import sqlite3
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from sqlite_utils import Database, Migrations
+
+from gpud import wire
+from gpud.control import rows
+from gpud.control.migrations import migrations
+from gpud.errors import Conflict, GpudError, NotFound, Unavailable
+
+R = TypeVar("R", bound=rows.Row)
+
+
+class Table(Generic[R]):
+    """A column for each field of the row. One that is no plain value holds JSON."""
+
+    def __init__(self, db: Database, noun: str, kind: type[R]) -> None:
+        self._table, self._noun, self._kind = db.table(noun + "s"), noun, kind
+        self._nested = {field.name for field in msgspec.inspect.type_info(kind).fields if _is_nested(field.type)}  # type: ignore[attr-defined]
+        self.by_id: dict[int, R] = {}
+        self.by_name: dict[str, R] = {}
+        self.reload()
+
+    def __iter__(self) -> Iterator[R]:
+        """Oldest first."""
+        return iter(list(self.by_id.values()))
+
+    def named(self, name: str) -> R:
+        if (row := self.by_name.get(name)) is None:
+            raise NotFound(f"there is no {self._noun} named {name!r}")
+        return row
+
+    def add(self, row: R) -> R:
+        if row.name in self.by_name:
+            raise Conflict(f"a {self._noun} named {row.name!r} already exists")
+        number = self._table.insert(self._columns(row)).last_rowid
+        return self._remember(msgspec.structs.replace(row, id=number))
+
+    def change(self, row: R, **fields: Any) -> R:
+        row = self.by_id[row.id]
+        if all(getattr(row, name) == value for name, value in fields.items()):
+            return row
+        changed = msgspec.structs.replace(row, updated_at=rows.wall_time(), **fields)
+        self._table.update(row.id, self._columns(changed))
+        del self.by_name[row.name]
+        return self._remember(changed)
+
+    def remove(self, row: R) -> None:
+        self._table.delete(row.id)
+        del self.by_id[row.id], self.by_name[row.name]
+
+    def reload(self) -> None:
+        self.by_id, self.by_name = {}, {}
+        for columns in self._table.rows_where(order_by="id"):
+            values = {key: json.loads(text) if key in self._nested and text else text for key, text in columns.items()}
+            self._remember(msgspec.convert(values, self._kind, strict=False, dec_hook=wire.decode_expert_set))
+
+    def _remember(self, row: R) -> R:
+        self.by_id[row.id] = self.by_name[row.name] = row
+        return row
+
+    def _columns(self, row: R) -> dict[str, Any]:
+        columns: dict[str, Any] = json.loads(wire.encode(row))
+        del columns["id"]
+        return columns
+
+
+def _is_nested(kind: msgspec.inspect.Type) -> bool:
+    types = msgspec.inspect
+    if isinstance(kind, types.UnionType):
+        return any(map(_is_nested, kind.types))
+    return isinstance(kind, types.StructType | types.DictType | types.NamedTupleType)
+
+
+class Store:
+    def __init__(self, path: Path, steps: Migrations = migrations) -> None:
+        self.lock = threading.RLock()
+        """Held for every use of the store, and of the controller's other state."""
+        try:
+            self._db = db = Database(sqlite3.connect(path, check_same_thread=False), execute_plugins=False)
+            _migrate(db, path, steps)
+        except sqlite3.Error as error:
+            raise GpudError(f"cannot open the database {path}: {error}") from None
+        self.clusters = Table(db, "cluster", rows.ClusterRow)
+        self.workers = Table(db, "worker", rows.WorkerRow)
+        self.models = Table(db, "model", rows.ModelRow)
+        self.instances = Table(db, "instance", rows.InstanceRow)
+        self.shares = Table(db, "share", rows.ShareRow)
+        self.keys = Table(db, "key", rows.KeyRow)
+        self.dismissals = Table(db, "dismissal", rows.DismissalRow)
+        if "default" not in self.clusters.by_name:
+            with self.transaction():
+                self.clusters.add(rows.ClusterRow(name="default", provider="bare-metal"))
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """All changes inside reach the disk and the memory, or neither."""
+        with self.lock:
+            changes = self._db.conn.total_changes
+            try:
+                with self._db.atomic():
+                    yield
+            except BaseException as error:
+                if self._db.conn.total_changes != changes:
+                    for table in vars(self).values():
+                        if isinstance(table, Table):
+                            table.reload()
+                if isinstance(error, sqlite3.OperationalError):
+                    raise Unavailable(f"the database cannot be written, so nothing was changed: {error}") from None
+                raise
+
+    def close(self) -> None:
+        with self.lock:
+            self._db.close()
+
+
+def _migrate(db: Database, path: Path, steps: Migrations) -> None:
+    applied = {step.name for step in steps.applied(db)}
+    known = {step.name for step in steps.pending(Database(memory=True))}
+    if unknown := sorted(applied - known):
+        raise GpudError(
+            f"{path} was written by a newer gpud (migration {unknown[-1]}); upgrade gpud, or restore a copy"
+        )
+    db.enable_wal()
+    db.execute("PRAGMA synchronous = FULL")
+    if applied and (pending := steps.pending(db)):
+        with contextlib.closing(sqlite3.connect(path.with_name(f"{path.name}.before-{pending[0].name}"))) as copy:
+            db.conn.backup(copy)
+    steps.apply(db)
+    db.execute("PRAGMA foreign_keys = ON")

@@ -1,0 +1,213 @@
+"""The API's records, with their states, worked out from the world. Pure."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from gpud import records
+from gpud.control.board import coverage
+from gpud.control.rows import ClusterRow, InstanceRow, ModelRow, Row, WorkerRow
+from gpud.control.world import World
+from gpud.expert_set import NONE, ExpertSet
+from gpud.sizes import format_size
+from gpud.wire import Holding, Status
+
+
+class Download(NamedTuple):
+    done: int = 0
+    total: int = 0
+    failure: str = ""
+
+
+class Notes(NamedTuple):
+    """What a model's state needs beside the world. Both are by model."""
+
+    shortfalls: Mapping[int, str]
+    downloads: Mapping[int, Download]
+    alone: bool
+    """The daemon's own worker is the only one, so a model that does not fit has nothing to wait for."""
+
+
+def common(row: Row) -> dict[str, Any]:
+    return {"id": row.id, "name": row.name, "created_at": row.created_at, "updated_at": row.updated_at}
+
+
+def cluster(world: World, row: ClusterRow) -> records.Cluster:
+    members = (w for w in world.workers.values() if w.cluster == row.name and not w.maintenance)
+    lost = ", ".join(worker.name for worker in members if not world.alive(worker.id))
+    return records.Cluster(
+        **common(row),
+        provider=row.provider,
+        state="degraded" if lost else "ready",
+        state_message=lost and f"lost: {lost}",
+    )
+
+
+def worker(world: World, row: WorkerRow) -> records.Worker:
+    presence, introduction = world.presences[row.id], row.introduction
+    status = presence.status or Status()
+    state: records.WorkerState = presence.health
+    if row.maintenance and not row.draining:
+        state = "maintenance"
+    elif row.draining and state == "ready":
+        state = "draining"
+    devices = [
+        records.Device(
+            name=device.name,
+            product=device.product,
+            state="failed" if device.failure else "ready",
+            state_message=device.failure,
+            budget_bytes=device.budget_bytes,
+            used_bytes=status.used_bytes.get(device.name, 0),
+        )
+        for device in introduction.devices
+    ]
+    left = (
+        f"{sum(len(holding.loaded) for holding in status.holdings)} experts and {len(status.instances)} instances left"
+    )
+    return records.Worker(
+        **common(row),
+        state=state,
+        state_message=left if state == "draining" else presence.cause,
+        cluster=row.cluster,
+        labels=row.labels,
+        maintenance=row.maintenance,
+        proxy_mode=row.proxy_mode,
+        address=introduction.address,
+        version=introduction.version,
+        devices=devices,
+        experts=_counts(status.holdings),
+        heartbeat_at=presence.heartbeat_at,
+    )
+
+
+def instance_state(world: World, notes: Notes, row: InstanceRow) -> tuple[records.InstanceState, str]:
+    if row.seat is None:
+        return "pending", notes.shortfalls.get(row.model, "waiting to be placed")
+    host = world.workers[row.seat.slot.worker]
+    if not world.alive(host.id):
+        return "unreachable", f"worker {host.name} is lost: {world.presences[host.id].cause}"
+    report = world.report(row)
+    if report is None:
+        return "starting", f"waiting for worker {host.name}"
+    if report.state != "running":
+        return report.state, report.message
+    if row.retiring:
+        return "paused", "finishing its requests"
+    if uncovered := world.uncovered(world.models[row.model]):
+        return "paused", f"{len(uncovered)} experts have no live copy"
+    return "running", ""
+
+
+def instance(world: World, notes: Notes, row: InstanceRow) -> records.Instance:
+    state, message = instance_state(world, notes, row)
+    home = row.seat.slot.worker if row.seat else None
+    holders = {slot.worker for slot in world.loaded(row.model)} - {home}
+    return records.Instance(
+        **common(row),
+        state=state,
+        state_message=message,
+        model=world.models[row.model].name,
+        worker=world.workers[home].name if home else None,
+        device=row.seat.slot.device if row.seat else None,
+        max_context=row.seat.room.context if row.seat else None,
+        subordinate_workers=sorted(world.workers[holder].name for holder in holders) if home else [],
+        restart_count=row.restart_count,
+        last_restart_at=row.last_restart_at,
+    )
+
+
+def model(world: World, notes: Notes, row: ModelRow) -> records.Model:
+    states = [instance_state(world, notes, instance) for instance in world.instances[row.id]]
+    state, message, progress = _model_state(world, notes, row, states)
+    return records.Model(
+        **common(row),
+        state=state,
+        state_message=message,
+        progress=round(progress, 4),
+        source=row.source,
+        revision=Path(row.folder).name if row.repository and row.folder else None,
+        cluster=row.cluster,
+        backend=row.backend,
+        replicas=row.replicas,
+        ready_replicas=sum(state == "running" for state, _ in states),
+        expert_copies=row.expert_copies,
+        worker_selector=row.worker_selector,
+        max_context=row.max_context,
+        kv_cache_bytes=row.kv_cache_bytes,
+        restart_on_error=row.restart_on_error,
+        experts=_counts(holding for slot, holding in world.holdings[row.id].items() if world.alive(slot.worker)),
+        expert_layers=list(row.pinned.footprint.expert_layers) if row.pinned else [],
+    )
+
+
+def _model_state(
+    world: World, notes: Notes, row: ModelRow, instances: list[tuple[records.InstanceState, str]]
+) -> tuple[records.ModelState, str, float]:
+    if row.pinned is None:
+        done, total, failure = notes.downloads.get(row.id, Download())
+        message = f"downloading: {format_size(done)} of {format_size(total)}" if total else "downloading"
+        return "error" if failure else "loading", failure or message, done / (total or 1)
+    if not row.replicas:
+        return "stopped", "", 0.0
+
+    count, loaded, shortfall = row.pinned.footprint.experts, world.loaded(row.id), notes.shortfalls.get(row.id)
+    by_worker: dict[int, ExpertSet] = {}
+    for slot, experts in loaded.items():
+        by_worker[slot.worker] = by_worker.get(slot.worker, NONE) | experts
+    levels = coverage(by_worker.values(), row.expert_copies)
+    shares = {slot: experts for slot, experts in world.shares[row.id].items() if world.alive(slot.worker)}
+    arriving = sum(len(experts - loaded.get(slot, NONE)) for slot, experts in shares.items())
+    progress = 1 - arriving / sum(map(len, shares.values())) if shares else 0.0
+    holdings = [holding for slot, holding in world.holdings[row.id].items() if world.alive(slot.worker)]
+    failures = [f"{len(h.failed)} experts failed to load: {h.failure}" for h in holdings if h.failed]
+    failures += [message for state, message in instances if state == "error"]
+    waits = [message for state, message in instances if state != "running"]
+    running = sum(state == "running" for state, _ in instances)
+
+    if len(levels[0]) == count and (running or row.backend == "experts"):
+        if row.backend == "builtin" and running < row.replicas:
+            cause = next(iter(failures + waits), "more are being created")
+            return "degraded", f"{running} of {row.replicas} replicas run: {cause}", progress
+        if short := count - len(levels[-1]):
+            cause = next(iter(failures), "loading" if arriving else "join a worker with room, or lower expert_copies")
+            return "degraded", f"{short} experts have fewer than {row.expert_copies} copies: {cause}", progress
+        return "ready", "", 1.0
+    if failures:
+        return "error", failures[0], progress
+    if shortfall:
+        return "error" if notes.alone and "does not fit" in shortfall else "pending", shortfall, progress
+    if lost := [message for state, message in instances if state == "unreachable"]:
+        if len(lost) == len(instances):
+            return "pending", lost[0], progress
+    if not shares:
+        return "pending", "waiting to be placed", 0.0
+    return "loading", f"{len(levels[0])} of {count} experts loaded" if arriving else next(iter(waits), ""), progress
+
+
+def experts(world: World, row: ModelRow, tokens: Mapping[int, int]) -> records.Experts:
+    if row.pinned is None:
+        return records.Experts([])
+    footprint, shares, holdings = row.pinned.footprint, world.shares[row.id], world.holdings[row.id]
+    found = [
+        records.Expert(layer, index, tokens.get(n * footprint.layer_experts + index, 0), [])
+        for n, layer in enumerate(footprint.expert_layers)
+        for index in range(footprint.layer_experts)
+    ]
+    for slot in sorted(shares.keys() | holdings.keys()):
+        holding = holdings.get(slot) or Holding(model=row.id, device=slot.device)
+        assigned = shares.get(slot, NONE)
+        groups: dict[Literal["loaded", "loading", "failed", "lost"], ExpertSet] = {"lost": assigned}
+        if world.alive(slot.worker):
+            loading = assigned - holding.loaded - holding.failed
+            groups = {"loaded": holding.loaded, "failed": holding.failed, "loading": loading}
+        for state, members in groups.items():
+            copy = records.Copy(world.workers[slot.worker].name, slot.device, state)
+            for number in members & ExpertSet.below(len(found)):
+                found[number].copies.append(copy)
+    return records.Experts(found)
+
+
+def _counts(holdings: Iterable[Holding]) -> records.ExpertCounts:
+    counts = [(len(holding.loaded), holding.loading, len(holding.failed)) for holding in holdings]
+    return records.ExpertCounts(*(sum(count[n] for count in counts) for n in range(3)))

@@ -1,0 +1,111 @@
+"""The controller's knowledge at one moment, indexed for the pure functions that decide and describe."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+
+from gpud.control.board import Demand, Host, Shares, Slot, Standing
+from gpud.control.liveness import Presence
+from gpud.control.rows import InstanceRow, ModelRow, ShareRow, WorkerRow
+from gpud.expert_set import ExpertSet
+from gpud.wire import Holding, InstanceReport
+
+
+class World:
+    def __init__(
+        self,
+        workers: Iterable[WorkerRow],
+        presences: Mapping[int, Presence],
+        models: Iterable[ModelRow],
+        instances: Iterable[InstanceRow],
+        shares: Iterable[ShareRow],
+    ) -> None:
+        self.workers = {worker.id: worker for worker in workers}
+        self.presences = presences
+        self.models = {model.id: model for model in models}
+        self.instances: dict[int, list[InstanceRow]] = defaultdict(list)
+        """By model, as are `shares` and `holdings`."""
+        self.shares: dict[int, Shares] = defaultdict(dict)
+        self.holdings: dict[int, dict[Slot, Holding]] = defaultdict(dict)
+        self._reports: dict[tuple[int, int], InstanceReport] = {}
+        for instance in instances:
+            self.instances[instance.model].append(instance)
+        for share in shares:
+            self.shares[share.model][share.slot] = share.experts
+        for worker in self.workers:
+            if status := presences[worker].status:
+                self._reports |= {(worker, report.id): report for report in status.instances}
+                for holding in status.holdings:
+                    self.holdings[holding.model][Slot(worker, holding.device)] = holding
+
+    @cached_property
+    def hosts(self) -> dict[int, Host]:
+        return {
+            worker.id: Host(
+                worker.id,
+                worker.name,
+                worker.cluster,
+                worker.labels,
+                self._standing(worker),
+                {device.name: device.budget_bytes for device in worker.introduction.devices if not device.failure},
+            )
+            for worker in self.workers.values()
+        }
+
+    def alive(self, worker: int) -> bool:
+        return self.presences[worker].health == "ready"
+
+    def report(self, instance: InstanceRow) -> InstanceReport | None:
+        """What its worker says of its current attempt."""
+        report = self._reports.get((instance.seat.slot.worker, instance.id)) if instance.seat else None
+        return report if report and report.attempt == instance.restart_count else None
+
+    def runs(self, instance: InstanceRow) -> bool:
+        report = self.report(instance)
+        return bool(instance.seat and report and report.state == "running" and self.alive(instance.seat.slot.worker))
+
+    def loaded(self, model: int) -> Shares:
+        """As living workers have reported it."""
+        return {
+            s: holding.loaded for s, holding in self.holdings[model].items() if self.alive(s.worker) and holding.loaded
+        }
+
+    def uncovered(self, model: ModelRow) -> ExpertSet:
+        """The experts with no live copy."""
+        return ExpertSet.below(model.sizing.footprint.experts) - ExpertSet.union(self.loaded(model.id).values())
+
+    def outgoing(self, instance: InstanceRow) -> bool:
+        """Whether it is to be replaced, and so does not count as a replica."""
+        if instance.seat is None:
+            return False
+        model, host = self.models[instance.model], self.hosts[instance.seat.slot.worker]
+        worker = self.workers[host.id]
+        welcome = host.cluster == model.cluster and model.worker_selector.items() <= host.labels.items()
+        return instance.moving or instance.retiring or worker.draining or not (welcome or worker.maintenance)
+
+    def demand(self, model: ModelRow) -> Demand:
+        instances = self.instances[model.id]
+        return Demand(
+            model.id,
+            model.name,
+            model.cluster,
+            model.worker_selector,
+            model.sizing,
+            model.expert_copies if model.replicas or instances else 0,
+            self.shares[model.id],
+            self.loaded(model.id),
+            [instance.seat for instance in instances if instance.seat and not self.outgoing(instance)],
+            [instance.seat for instance in instances if instance.seat and self.outgoing(instance)],
+            [instance.id for instance in instances if instance.seat is None],
+        )
+
+    def demands(self) -> list[Demand]:
+        return [self.demand(model) for model in self.models.values() if model.pinned]
+
+    def _standing(self, worker: WorkerRow) -> Standing:
+        if not self.alive(worker.id):
+            return "lost"
+        if worker.draining:
+            return "leaving"
+        # One that has not reported yet may be dead, so it gets nothing new.
+        return "held" if worker.maintenance or self.presences[worker.id].status is None else "up"

@@ -1,0 +1,205 @@
+"""Builds the parts, starts and stops the threads, and handles signals."""
+
+import fcntl
+import logging
+import os
+import queue
+import resource
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+from urllib.parse import urlsplit
+
+import waitress
+
+from gpud import __version__
+from gpud.api.app import MAX_BODY_BYTES, build_app
+from gpud.api.exchange import TRANSFERS
+from gpud.api.relay import Relay
+from gpud.checkpoint.manifest import Manifest
+from gpud.config import Settings, join_host
+from gpud.control.controller import Controller
+from gpud.errors import GpudError, Invalid
+from gpud.loop import Loop
+from gpud.sizes import format_size
+from gpud.tokens import read_token
+from gpud.wire import Admission, Enrolment, Reply, Report
+from gpud.worker.hardware import offer_devices
+from gpud.worker.link import HttpLink, Link
+from gpud.worker.worker import Worker
+
+log = logging.getLogger(__name__)
+
+SPARE_THREADS = 16
+"""For heartbeats, health checks and the rest of the API, whatever the streams and transfers take."""
+
+
+class LocalLink:
+    """The daemon's own worker makes the same calls as a remote one, without HTTP."""
+
+    def __init__(self, controller: Controller) -> None:
+        self.credential = ""
+        self._fleet, self._catalog = controller.fleet, controller.catalog
+
+    def enrol(self, enrolment: Enrolment) -> Admission:
+        return self._fleet.enrol(enrolment)
+
+    def exchange(self, report: Report) -> Reply:
+        return self._fleet.exchange(self.credential, report)
+
+    def manifest(self, model: int) -> Manifest:
+        return self._catalog.manifest(model)
+
+    def digest(self, model: int, weight: str) -> str:
+        return self._catalog.digest(model, weight)
+
+    def fetch(self, model: int, weight: str) -> Iterator[bytearray]:
+        return self._catalog.weight(model, weight).chunks()
+
+
+class Daemon:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._lock = _lock_folder(settings.folder)
+        self._socket = _listen(*settings.address)
+        port = self._socket.getsockname()[1]
+        self.url = f"http://{join_host(settings.address[0], port)}"
+        (settings.folder / "url").write_text(self.url + "\n")
+        self.controller = None if settings.join else Controller(settings)
+        self.worker = self._build_worker(port) if settings.worker else None
+        self._relay = Relay(self.controller.is_lost) if self.controller else None
+        self._loops = [loop for part in (self.controller, self.worker) if part for loop in part.loops]
+        self._loops += [self._relay.loop] if self._relay else []
+        self._server = waitress.create_server(
+            build_app(settings, self.controller, self.worker, self._relay, self.loops),
+            sockets=[self._socket],
+            ident="gpud",
+            threads=settings.max_requests + TRANSFERS + SPARE_THREADS,
+            connection_limit=max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2, 100),
+            backlog=4096,
+            asyncore_use_poll=True,  # select() fails at descriptor 1024
+            channel_request_lookahead=1,  # or a client that leaves goes unnoticed
+            clear_untrusted_proxy_headers=False,  # the access rules look at them
+            max_request_body_size=2 * MAX_BODY_BYTES,  # waitress reads a body before the application can refuse it
+            recv_bytes=2**18,
+            inbuf_overflow=8 * 2**20,
+            outbuf_overflow=8 * 2**20,
+            outbuf_high_watermark=4 * 2**20,
+        )
+
+    def loops(self) -> list[Loop]:
+        return self._loops + (self.worker.batchers() if self.worker else [])
+
+    def start(self) -> None:
+        if self.controller and self._settings.model:
+            self.controller.catalog.ensure(self._settings.model)
+        for loop in self._loops:
+            loop.start()
+        threading.Thread(target=self._server.run, name="http", daemon=True).start()
+        tokens = (
+            f"; tokens are on, and lie in {self._settings.folder}" if self._settings.guarded and self.controller else ""
+        )
+        log.info("gpud %s listens on %s%s", __version__, self.url, tokens)
+
+    def stop(self) -> None:
+        if self.worker:
+            self.worker.stop()
+        if self.controller:
+            self.controller.stop()
+        # Open requests have been told; give their threads a moment to pass that on.
+        deadline = time.monotonic() + 1.0
+        while self._server.task_dispatcher.active_count > 0 and time.monotonic() < deadline:
+            time.sleep(0.02)
+        if self.controller:
+            self.controller.state.store.close()
+
+    def _build_worker(self, port: int) -> Worker:
+        settings = self._settings
+        link: Link
+        if self.controller:
+            link = LocalLink(self.controller)
+        else:
+            token = (
+                read_token(Path(settings.token_file).expanduser())
+                if settings.token_file
+                else os.environ.get("GPUD_TOKEN", "")
+            )
+            link = HttpLink(settings.join, token.strip())
+        devices = offer_devices(settings.budgets)
+        summary = ", ".join(f"{d.name} ({format_size(d.budget_bytes)})" for d in devices if not d.failure)
+        log.info("worker %s has %s", settings.worker_name, summary or "no usable device")
+        return Worker(settings, link, devices, _advertised_host(settings), port)
+
+
+def serve(settings: Settings) -> None:
+    """Run until SIGTERM or SIGINT."""
+    endings: queue.SimpleQueue[GpudError | None] = queue.SimpleQueue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: endings.put(None))
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (min(hard := resource.getrlimit(resource.RLIMIT_NOFILE)[1], 65536), hard)
+    )
+    # A step takes the interpreter lock back after each kernel. Beside a busy thread, the default wait is 5 ms each time.
+    sys.setswitchinterval(0.0002)
+    daemon = Daemon(settings)
+    if daemon.worker:
+        daemon.worker.sync.on_refusal = endings.put
+    daemon.start()
+    while True:
+        try:
+            refusal = endings.get(timeout=0.5)  # a signal that reaches another thread does not interrupt this wait
+            break
+        except queue.Empty:
+            continue
+    daemon.stop()
+    if refusal:
+        raise GpudError(f"the controller refused this worker: {refusal}")
+    log.info("stopped")
+
+
+def _lock_folder(folder: Path) -> IO[str]:
+    """The kernel lets go of the lock however the process ends."""
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        lock = (folder / "lock").open("a+")
+    except OSError as error:
+        raise GpudError(f"cannot use the data folder {folder}: {error.strerror}") from None
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        lock.close()
+        raise GpudError(f"the data folder {folder} is in use by another gpud; give each its own --data-dir") from None
+    return lock
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=4096, dualstack_ipv6=host == "::")
+    except OSError as error:
+        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror
+        raise GpudError(f"cannot listen on {join_host(host, port)}: {cause}") from None
+
+
+def _advertised_host(settings: Settings) -> str:
+    """By default the listen address or, for a wildcard, the one that leads to the controller."""
+    host = settings.advertise.strip("[]") or settings.address[0]
+    if host.count(":") == 1 or "/" in host:
+        raise Invalid(f"advertise: {host!r} must be a host's name or address, with no port")
+    if host not in ("0.0.0.0", "::"):
+        return host
+    if not settings.join:
+        return socket.gethostname()
+    controller = urlsplit(settings.join if "://" in settings.join else f"//{settings.join}").hostname
+    try:
+        family, _, _, _, address = socket.getaddrinfo(controller, 1, socket.AF_INET if host == "0.0.0.0" else 0)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(address)  # which picks a route, and sends nothing
+            return str(probe.getsockname()[0])
+    except OSError:
+        return socket.gethostname()

@@ -1,0 +1,1 @@
+"""A worker: owns devices, and makes them hold what the controller asks for."""

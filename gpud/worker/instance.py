@@ -1,0 +1,132 @@
+"""One serving replica: its dense weights, KV cache and batcher."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
+
+import numpy as np
+
+from gpud.device.batch import Run
+from gpud.device.interface import Device
+from gpud.engine.batcher import Batcher
+from gpud.engine.decoder import Decoder, Limits
+from gpud.engine.generation import Engine
+from gpud.engine.text import Text
+from gpud.engine.weights import load_dense
+from gpud.errors import GpudError, Unavailable, describe
+from gpud.experts.budget import Budget, Claim
+from gpud.experts.router import Router
+from gpud.sizes import format_size
+from gpud.wire import InstanceReport, InstanceTarget
+from gpud.worker.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+ROOM_SECONDS = 600.0
+"""How long to wait for what is moving out of the device."""
+
+
+class Instance:
+    def __init__(self, target: InstanceTarget, max_batch: int, on_change: Callable[[], None]) -> None:
+        self.target = target
+        self.engine: Engine | None = None
+        self.requests = 0
+        self._limits = Limits(target.context, target.kv_pages, target.step_tokens, max_batch)
+        self._on_change = on_change
+        self._lock = threading.Lock()
+        self._stopped = threading.Event()
+        self._decoder: Decoder | None = None
+        self._tally: np.ndarray | int = 0
+        self._doing, self._failure = "starting", ""
+
+    def start(self, checkpoint: Checkpoint, router: Router, budget: Budget, open_device: Callable[[], Device]) -> None:
+        arguments = (checkpoint, router, budget, open_device)
+        threading.Thread(target=self._start, args=arguments, name=f"start-{self.target.name}", daemon=True).start()
+
+    def stop(self, reason: str) -> None:
+        with self._lock:
+            self._stopped.set()
+            engine, self.engine, self._decoder = self.engine, None, None
+        if engine:
+            engine.batcher.close(reason)
+            engine.batcher.loop.stop(0)
+
+    def report(self) -> InstanceReport:
+        engine = self.engine
+        failure = self._failure or (engine.batcher.failure if engine else "")
+        state: Literal["starting", "running", "error"] = "error" if failure else "running" if engine else "starting"
+        with self._lock:
+            idle = self.target.retiring and not self.requests
+        message = failure or ("" if engine else self._doing)
+        return InstanceReport(id=self.target.id, attempt=self.target.attempt, state=state, message=message, idle=idle)
+
+    @property
+    def serving(self) -> bool:
+        return self.report().state == "running" and not self.target.retiring
+
+    @contextlib.contextmanager
+    def serve(self) -> Iterator[Engine]:
+        """For the length of one request, which a retiring instance waits for."""
+        with self._lock:
+            if (engine := self.engine) is None or self.target.retiring:
+                raise Unavailable(f"instance {self.target.name} is stopping")
+            self.requests += 1
+        try:
+            yield engine
+        finally:
+            with self._lock:
+                self.requests -= 1
+            if self.target.retiring:
+                self._on_change()
+
+    def new_tokens(self) -> dict[int, int]:
+        """Tokens routed to each expert since the last call."""
+        if (decoder := self._decoder) is None:
+            return {}
+        before, self._tally = self._tally, decoder.tally()
+        counts = self._tally - before
+        return {number: int(counts[number]) for number in np.flatnonzero(counts).tolist()}
+
+    def _start(self, checkpoint: Checkpoint, router: Router, budget: Budget, open_device: Callable[[], Device]) -> None:
+        began, manifest = time.monotonic(), checkpoint.manifest
+        try:
+            claim = self._claim(budget)
+            text = Text(manifest.texts, manifest.spec.eos_tokens)
+            self._doing = "compiling kernels"
+            device = open_device()
+            self._doing = "loading dense weights"
+            decoder = Decoder(device, load_dense(manifest, device, checkpoint.locate), router, self._limits)
+            self._doing = "compiling kernels"
+            decoder.warm_up()
+        except Exception as error:
+            if not self._stopped.is_set():
+                self._failure = describe(error)
+                log.error(
+                    "%s failed to start: %s", self.target.name, self._failure, exc_info=not isinstance(error, GpudError)
+                )
+                self._on_change()
+            return
+
+        def decode(runs: Sequence[Run], _claim: Claim = claim) -> np.ndarray:
+            """Holds the claim for exactly as long as the decoder's memory."""
+            return decoder.step(runs)
+
+        with self._lock:
+            if self._stopped.is_set():
+                return
+            batcher = Batcher(self.target.name, decode, self._limits)
+            batcher.loop.start()
+            self._decoder, self.engine = decoder, Engine(text, batcher, manifest.spec.vocab, self.target.context)
+        log.info("%s runs on %s after %.2f s", self.target.name, device.name, time.monotonic() - began)
+        self._on_change()
+
+    def _claim(self, budget: Budget) -> Claim:
+        size, deadline = self.target.claim_bytes, time.monotonic() + ROOM_SECONDS
+        while (claim := budget.claim(size)) is None:
+            self._doing = f"waiting for {format_size(size)} of {self.target.device} to become free"
+            if self._stopped.wait(0.02) or time.monotonic() > deadline:
+                raise Unavailable(f"gave up {self._doing}")
+        return claim

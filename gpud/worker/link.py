@@ -1,0 +1,72 @@
+"""A worker's way to its controller."""
+
+import threading
+import time
+from collections.abc import Iterator
+from typing import Protocol
+
+import requests
+
+from gpud import wire
+from gpud.checkpoint.manifest import Manifest
+from gpud.errors import Busy
+from gpud.http import Client, Unreachable
+from gpud.wire import Admission, Enrolment, Reply, Report
+
+FETCHES = 4
+"""At once, from one worker."""
+
+
+class Link(Protocol):
+    """Over HTTP, or by direct calls where both are one process."""
+
+    credential: str
+
+    def enrol(self, enrolment: Enrolment) -> Admission: ...
+
+    def exchange(self, report: Report) -> Reply: ...
+
+    def manifest(self, model: int) -> Manifest: ...
+
+    def digest(self, model: int, weight: str) -> str:
+        """SHA-256, in hex."""
+
+    def fetch(self, model: int, weight: str) -> Iterator[bytes | bytearray]: ...
+
+
+class HttpLink:
+    def __init__(self, url: str, join_token: str) -> None:
+        self._joining, self._client = Client(url, join_token), Client(url)
+        self._fetches = threading.BoundedSemaphore(FETCHES)
+        self.credential = ""
+
+    def enrol(self, enrolment: Enrolment) -> Admission:
+        return wire.decode(self._joining.send("POST", "/api/v1/enrol", data=wire.encode(enrolment)).content, Admission)
+
+    def exchange(self, report: Report) -> Reply:
+        self._client.token = self.credential
+        return wire.decode(
+            self._client.send("POST", "/api/v1/exchange", data=wire.encode(report), timeout=3).content, Reply
+        )
+
+    def manifest(self, model: int) -> Manifest:
+        return wire.decode(self._get(f"{model}/manifest").content, Manifest)
+
+    def digest(self, model: int, weight: str) -> str:
+        with self._fetches:
+            return wire.decode(self._get(f"{model}/digests/{weight}").content, str)
+
+    def fetch(self, model: int, weight: str) -> Iterator[bytes]:
+        with self._fetches, self._get(f"{model}/weights/{weight}", stream=True) as response:
+            try:
+                yield from response.iter_content(2**20)
+            except requests.RequestException as error:
+                raise Unreachable(f"the transfer of {weight} from the controller broke off: {error}") from None
+
+    def _get(self, path: str, stream: bool = False) -> requests.Response:
+        self._client.token = self.credential
+        while True:
+            try:
+                return self._client.send("GET", f"/api/v1/checkpoints/{path}", stream=stream)
+            except Busy:  # with other workers' transfers, each of which ends
+                time.sleep(0.1)

@@ -1,0 +1,147 @@
+"""One model on one worker: its experts, its instances, and the router between them."""
+
+import logging
+import threading
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gpud.config import Settings
+from gpud.device import open_device
+from gpud.device.interface import CpuOptions, Device
+from gpud.errors import GpudError, describe
+from gpud.experts.budget import Budget
+from gpud.experts.channel import Channel
+from gpud.experts.loader import FIRST_RETRY, LONGEST_RETRY, Job, Loader
+from gpud.experts.router import Router
+from gpud.experts.store import Store
+from gpud.loop import backoff
+from gpud.wire import Holding, InstanceReport, ModelTarget, Peer
+from gpud.worker.cache import WeightCache
+from gpud.worker.checkpoint import Checkpoint
+from gpud.worker.instance import Instance
+from gpud.worker.link import Link
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """What all models on a worker share."""
+
+    settings: Settings
+    cpu: CpuOptions
+    link: Link
+    cache: WeightCache
+    budgets: Mapping[str, Budget]
+    loader: Loader
+    channel: Channel
+    on_change: Callable[[], None]
+
+
+class HeldModel:
+    def __init__(self, target: ModelTarget, shop: Workshop, saved_manifest: Path | None) -> None:
+        self.target = target
+        self.router: Router | None = None
+        self.instances: dict[int, Instance] = {}
+        """Replaced, never changed."""
+        self._shop, self._saved_manifest = shop, saved_manifest
+        self._checkpoint: Checkpoint | None = None
+        self._failure = ""
+        self._closed = threading.Event()
+        self._warm: set[str] = set()
+        self._warming = {name: threading.Lock() for name in shop.budgets}
+        threading.Thread(target=self._open, name=f"open-{target.name}", daemon=True).start()
+
+    def follow(self, target: ModelTarget, peers: Mapping[int, Peer], lost: Collection[int]) -> None:
+        """Compare the target with what is held: load and start what is new, evict and stop what is stale."""
+        before, self.target = self.target, target
+        if self._checkpoint is None:
+            return
+        shop, manifest = self._shop, self._checkpoint.manifest
+        first = self.router is None
+        if self.router is None:
+            store = Store(manifest.spec, manifest.dtype)
+            self.router = Router(target.id, target.fingerprint, store, shop.channel, shop.settings.heal_seconds)
+        self.router.set_routes({peers[worker]: experts for worker, experts in target.routes.items()}, lost)
+        self._follow_instances(self._checkpoint, self.router)
+        if first or target.experts != before.experts:
+            wanted = {device: experts for device, experts in target.experts.items() if device in shop.budgets}
+            shop.loader.want(self.router.store, wanted, partial(self._job, self._checkpoint, self.router.store))
+
+    def close(self, reason: str) -> None:
+        self._closed.set()
+        for instance in self.instances.values():
+            instance.stop(reason)
+        if self.router:
+            self.router.close()
+            self._shop.loader.want(self.router.store, {}, partial(self._job, self._checkpoint, self.router.store))
+
+    def holdings(self) -> list[Holding]:
+        model = self.target.id
+        if self.router:
+            counts = self._shop.loader.counts(self.router.store)
+            return [Holding(model=model, device=device, **count._asdict()) for device, count in counts.items()]
+        if self._failure:
+            return [
+                Holding(model=model, device=d, failed=e, failure=self._failure) for d, e in self.target.experts.items()
+            ]
+        return [
+            Holding(model=model, device=device, loading=len(experts)) for device, experts in self.target.experts.items()
+        ]
+
+    def instance_reports(self) -> list[InstanceReport]:
+        if self.router is None:
+            message = self._failure or "reading the checkpoint"
+            return [
+                InstanceReport(id=i.id, attempt=i.attempt, state="starting", message=message)
+                for i in self.target.instances
+            ]
+        return [instance.report() for instance in self.instances.values()]
+
+    def _follow_instances(self, checkpoint: Checkpoint, router: Router) -> None:
+        shop, kept = self._shop, {}
+        wanted = {target.id: target for target in self.target.instances if target.device in shop.budgets}
+        for number, instance in self.instances.items():
+            if (target := wanted.get(number)) and replace(instance.target, retiring=target.retiring) == target:
+                instance.target, kept[number] = target, instance
+            else:
+                instance.stop(f"instance {instance.target.name} was stopped")
+        for target in (target for number, target in wanted.items() if number not in kept):
+            kept[target.id] = instance = Instance(target, shop.settings.max_batch, shop.on_change)
+            instance.start(
+                checkpoint, router, shop.budgets[target.device], partial(self._device, router.store, target.device)
+            )
+        self.instances = kept
+
+    def _job(self, checkpoint: Checkpoint, store: Store, device: str) -> Job:
+        title = f"{self.target.name} on {device}"
+        return Job(title, store, device, partial(self._device, store, device), checkpoint.load_expert)
+
+    def _device(self, store: Store, name: str) -> Device:
+        """With its kernels compiled, so that no call on a loaded expert waits for a compiler."""
+        device = open_device(name, self._shop.cpu)
+        with self._warming[name]:
+            if name not in self._warm:
+                store.warm_up(device)
+                self._warm.add(name)
+        return device
+
+    def _open(self) -> None:
+        shop, failures = self._shop, 0
+        while not self._closed.is_set():
+            try:
+                local = shop.settings.local_weights
+                self._checkpoint = Checkpoint(self.target, shop.link, shop.cache, self._saved_manifest, local)
+                self._failure = ""
+                return
+            except Exception as error:
+                if describe(error) != self._failure:
+                    log.error("%s: %s", self.target.name, describe(error), exc_info=not isinstance(error, GpudError))
+                self._failure, failures = describe(error), failures + 1
+            finally:
+                shop.on_change()
+            self._closed.wait(backoff(failures, FIRST_RETRY, LONGEST_RETRY))

@@ -1,0 +1,119 @@
+"""The worker's side of the exchange. Each one is also its heartbeat."""
+
+import contextlib
+import logging
+import random
+import threading
+from collections.abc import Callable
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from gpud import wire
+from gpud.config import Settings
+from gpud.errors import Conflict, Forbidden, Gone, GpudError, Invalid, NotFound, Unauthorized
+from gpud.loop import Loop, backoff
+from gpud.tokens import read_token, write_private
+from gpud.wire import Enrolment, Introduction, Reply, Report, Status, Target
+from gpud.worker.link import Link
+
+log = logging.getLogger(__name__)
+
+_REFUSALS = (Conflict, Forbidden, Invalid, NotFound, Unauthorized)
+
+
+class Follower(Protocol):
+    introduction: Introduction
+    target: Target
+
+    def aim(self, target: Target) -> None: ...
+
+    def status(self) -> Status: ...
+
+    def suspects(self) -> list[int]: ...
+
+    def take_tokens(self) -> dict[int, dict[int, int]]: ...
+
+
+class Sync:
+    def __init__(self, settings: Settings, link: Link, follower: Follower, identity: str, boot: str) -> None:
+        self.loop = Loop("sync", self._step, settings.heartbeat_seconds)
+        self.admitted = threading.Event()
+        """Set once there is a target, from the controller or from disk."""
+        self.on_refusal: Callable[[GpudError], None] = lambda _: None
+        """For a worker that is turned away before it has served."""
+        self._link, self._follower, self._identity, self._boot = link, follower, identity, boot
+        self._remote, self._interval = bool(settings.join), settings.heartbeat_seconds
+        self._credential_path, self._target_path = settings.folder / "worker.token", settings.folder / "target.json"
+        self._known: Status | None = None
+        """The status that the controller has. None also makes the worker introduce itself."""
+        self._received = ""
+        self._failures, self._failure = 0, ""
+        if self._credential_path.exists():
+            link.credential = read_token(self._credential_path)
+
+    def stop(self) -> None:
+        """A worker that stops with its own controller says no goodbye, so that its placement outlasts the restart."""
+        self.loop.stop()
+        if self._remote and self._known:
+            with contextlib.suppress(GpudError):
+                self._link.exchange(Report(boot=self._boot, goodbye=True))
+
+    def _step(self) -> float:
+        try:
+            reply = self._exchange()
+        except Gone as error:
+            self._target_path.unlink(missing_ok=True)
+            self._follower.aim(replace(self._follower.target, models=[], peers=[], callers=[]))
+            return self._fail(error)
+        except GpudError as error:
+            if not self.admitted.is_set():
+                self.on_refusal(error) if isinstance(error, _REFUSALS) else self._resume()
+            return self._fail(error)
+        if self._failures:
+            log.info("in touch with the controller again")
+        self._failures, self._failure, self._interval = 0, "", reply.interval
+        if reply.resend:
+            self._known = None
+            return 0.01
+        if reply.target and reply.target.version != self._received:
+            self._received = reply.target.version
+            self._follower.aim(reply.target)
+            self.admitted.set()
+            if self._remote:
+                write_private(self._target_path, wire.encode(reply.target))
+        return reply.interval if self.admitted.is_set() else 0.05  # without a target it admits no nudge
+
+    def _exchange(self) -> Reply:
+        follower, status = self._follower, self._follower.status()
+        report = Report(
+            boot=self._boot,
+            target_version=follower.target.version,
+            introduction=None if self._known else follower.introduction,
+            status=None if status == self._known else status,
+            suspects=follower.suspects(),
+            tokens=follower.take_tokens(),
+        )
+        self._known = None
+        try:
+            reply = self._link.exchange(report)
+        except Unauthorized:
+            enrolment = Enrolment(identity=self._identity, boot=self._boot, introduction=follower.introduction)
+            self._link.credential = self._link.enrol(enrolment).credential
+            write_private(self._credential_path, self._link.credential.encode())
+            return Reply(interval=self._interval, resend=True)
+        self._known = status
+        return reply
+
+    def _resume(self) -> None:
+        """Serve on the stored target while the controller is away."""
+        with contextlib.suppress(OSError, Invalid):
+            self._follower.aim(wire.decode(self._target_path.read_bytes(), Target))
+            self.admitted.set()
+
+    def _fail(self, error: GpudError) -> float:
+        if str(error) != self._failure:
+            log.warning("no exchange with the controller: %s", error)
+        self._failures, self._failure = self._failures + 1, str(error)
+        # Never so long that a controller that has just restarted would give this worker up.
+        return backoff(self._failures, 0.1, 1.5 * self._interval) * random.uniform(0.7, 1)

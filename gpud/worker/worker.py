@@ -1,0 +1,153 @@
+"""A worker's parts, put together: it follows its target, and says what it holds."""
+
+import hashlib
+import secrets
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import zmq
+from zmq.utils import z85
+
+from gpud import __version__
+from gpud.config import Settings, is_loopback, join_host
+from gpud.device.interface import CpuOptions
+from gpud.errors import NotFound, Unavailable
+from gpud.experts.budget import Budget
+from gpud.experts.channel import Channel
+from gpud.experts.loader import Loader
+from gpud.experts.server import ChannelServer
+from gpud.loop import Loop
+from gpud.sizes import parse_size
+from gpud.tokens import ensure_token
+from gpud.wire import DeviceOffer, Endpoint, Introduction, Status, Target
+from gpud.worker.cache import WeightCache
+from gpud.worker.hardware import usable_cores
+from gpud.worker.instance import Instance
+from gpud.worker.link import Link
+from gpud.worker.model import HeldModel, Workshop
+from gpud.worker.sync import Sync
+
+
+class Worker:
+    def __init__(self, settings: Settings, link: Link, devices: Sequence[DeviceOffer], host: str, port: int) -> None:
+        """Other machines reach it at `host`, and its HTTP routes at `port`."""
+        identity, boot = ensure_token(settings.folder / "worker.identity"), secrets.token_hex(8)
+        encrypted = settings.encrypt_channel and not is_loopback(settings.address[0])
+        curve_secret = z85.encode(hashlib.sha256(f"curve {identity}".encode()).digest()) if encrypted else None
+        self.sync = Sync(settings, link, self, identity, boot)
+        self._server = ChannelServer(
+            settings.address[0], settings.channel_port, curve_secret, boot, self.sync.loop.wake
+        )
+        self.introduction = Introduction(
+            name=settings.worker_name,
+            cluster=settings.cluster,
+            labels=settings.labels,
+            version=__version__,
+            address=join_host(host, port),
+            endpoint=Endpoint(
+                address=f"tcp://{join_host(host, self._server.port)}",
+                curve_key=zmq.curve_public(curve_secret).decode() if curve_secret else None,
+            ),
+            guarded=settings.guarded,
+            devices=list(devices),
+            chosen_devices=bool(settings.devices),
+        )
+        self.target = Target()
+        """The one in force."""
+        self._next = self.target
+        self._models: dict[tuple[int, str], HeldModel] = {}
+        self._tokens: dict[int, Counter[int]] = defaultdict(Counter)
+        self._tokens_lock = threading.Lock()
+        # Following has its own thread, since freeing memory can take longer than a heartbeat may.
+        self._follower = Loop("follower", self._follow, 1.0)
+        budgets = {d.name: Budget(d.budget_bytes, lambda: loader.loop.wake()) for d in devices if not d.failure}
+        loader: Loader = Loader(budgets, settings.max_loads, self.sync.loop.wake)
+        channel = Channel(self.sync.loop.wake)
+        cpu = CpuOptions(settings.cpu_threads or usable_cores(), settings.cpu_bf16_prefill)
+        cache = WeightCache(settings.folder / "weights", parse_size(settings.weight_cache))
+        self._shop = Workshop(settings, cpu, link, cache, budgets, loader, channel, self._on_change)
+        self.loops = [self._server.loop, self._follower, loader.loop, channel.loop, self.sync.loop]
+
+    def aim(self, target: Target) -> None:
+        self._next = target
+        self._follower.wake()
+
+    def status(self) -> Status:
+        models = self._models.values()
+        return Status(
+            holdings=[holding for model in models for holding in model.holdings()],
+            instances=[report for model in models for report in model.instance_reports()],
+            used_bytes={name: budget.used for name, budget in self._shop.budgets.items()},
+        )
+
+    def suspects(self) -> list[int]:
+        return [peer.id for peer in self._shop.channel.lost]
+
+    def take_tokens(self) -> dict[int, dict[int, int]]:
+        with self._tokens_lock:
+            counts, self._tokens = self._tokens, defaultdict(Counter)
+        return {model: dict(counter) for model, counter in counts.items() if counter}
+
+    def served_models(self) -> list[str]:
+        return [model.target.name for model in self._models.values() if model.target.instances]
+
+    def instance_of(self, name: str) -> Instance:
+        """The least busy one that serves."""
+        model = next((model for model in self._models.values() if model.target.name == name), None)
+        if model is None or not model.target.instances:
+            raise NotFound(f"worker {self.introduction.name} has no instance of a model named {name!r}")
+        if serving := [instance for instance in model.instances.values() if instance.serving]:
+            return min(serving, key=lambda instance: instance.requests)
+        cause = next((report.message for report in model.instance_reports() if report.message), "it is stopping")
+        raise Unavailable(f"{name} does not run on worker {self.introduction.name} at present: {cause}")
+
+    def batchers(self) -> list[Loop]:
+        engines = (instance.engine for model in self._models.values() for instance in model.instances.values())
+        return [engine.batcher.loop for engine in engines if engine]
+
+    def stop(self) -> None:
+        self.sync.stop()
+        self._follower.stop()
+        for model in self._models.values():
+            for instance in model.instances.values():
+                instance.stop(f"worker {self.introduction.name} is stopping")
+        self._shop.loader.stop()
+        self._shop.channel.loop.stop()
+        self._server.stop()
+
+    def _manifest_path(self, model: int, fingerprint: str) -> Path:
+        return self._shop.settings.folder / f"manifest-{model}-{fingerprint}.json"
+
+    def _on_change(self) -> None:
+        self._follower.wake()
+        self.sync.loop.wake()
+
+    def _follow(self) -> None:
+        target, shop = self._next, self._shop
+        if target.version:
+            self._server.admit(target.channel_secret, target.callers)
+        shop.channel.caller = target.worker_id
+        shop.channel.set_peers(target.peers)
+        wanted = {(model.id, model.fingerprint): model for model in target.models}
+        for key in self._models.keys() - wanted.keys():
+            self._models[key].close(f"{self._models[key].target.name} was removed from worker {self.introduction.name}")
+            self._manifest_path(*key).unlink(missing_ok=True)
+        self._models = {
+            key: self._models.get(key)
+            or HeldModel(model, shop, self._manifest_path(*key) if shop.settings.join else None)
+            for key, model in wanted.items()
+        }
+        peers = {peer.id: peer for peer in target.peers}
+        for key, model in self._models.items():
+            model.follow(wanted[key], peers, target.lost)
+        self._server.stores = {key: model.router.store for key, model in self._models.items() if model.router}
+        followed, self.target = self.target, target
+        if followed is not target:
+            self.sync.loop.wake()
+        for (number, _), model in self._models.items():
+            for instance in model.instances.values():
+                counts = instance.new_tokens()
+                with self._tokens_lock:
+                    self._tokens[number].update(counts)
