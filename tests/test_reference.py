@@ -1,0 +1,15 @@
+"""The small checkpoints give transformers' answers, through HTTP."""
+
+import pytest
+
+from tests.support.daemons import DEVICE, expected
+
+SUPPORTED = ["granitemoe", "qwen3_moe", "qwen3_moe_fused", "qwen2_moe", "mixtral", "olmoe"]
+
+
+@pytest.mark.parametrize("checkpoint", SUPPORTED)
+def test_checkpoint_matches_its_reference(daemon, checkpoint):
+    daemon.deploy(checkpoint)
+    assert daemon.record("instances", f"{checkpoint}-0")["device"] == DEVICE
+    daemon.check_greedy(checkpoint, expected(checkpoint)["greedy"])
+    daemon.check_forward(checkpoint, expected(checkpoint)["forward"])
