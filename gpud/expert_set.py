@@ -1,4 +1,4 @@
-"""A set of one model's expert numbers, as the bits of an integer: 14,848 experts are 2 kB and unite in a microsecond."""
+"""A set of one model's expert numbers, as the bits of an integer: 14,848 are 2 kB and unite in a microsecond."""
 
 from collections.abc import Iterable, Iterator
 

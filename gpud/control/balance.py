@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from gpud.control.board import Board, Demand, Shares, Slot
 from gpud.control.footprint import USEFUL_CONTEXT
-from gpud.control.placement import fill, seat_options
+from gpud.control.placement import fill, seat_one
 from gpud.expert_set import NONE, ExpertSet
 
 
@@ -18,10 +18,11 @@ def better_seat(board: Board, demand: Demand) -> int | None:
             continue
         trial = board.fork()
         trial.seats[demand.id] = seats[:n] + seats[n + 1 :]
-        best = next(seat_options(trial, demand, 1), None)
-        if best and best.room.context >= min(seat.room.context, USEFUL_CONTEXT):
+        # Placement's own choice, or the replacement could land somewhere no better, again and again.
+        if seated := seat_one(trial, demand, 1):
+            best = seated[1]
             then = ((workers[:n] + workers[n + 1 :]).count(best.slot.worker), not best.slot.gpu)
-            if then < now and board.free[best.slot] >= best.room.claim_bytes:
+            if then < now and best.room.context >= min(seat.room.context, USEFUL_CONTEXT):
                 return n
     return None
 
@@ -35,6 +36,10 @@ def better_shares(board: Board, demand: Demand) -> Shares | None:
         fill(trial, demand, copies)
     if any(len(trial.covered(demand, n)) < len(board.covered(demand, n)) for n in (1, demand.copies)):
         return None
+    for slot, new in trial.shares[demand.id].items():
+        old = board.held(demand, slot)
+        if new - old and old - new and trial.free[slot] < demand.expert_bytes:
+            return None  # full devices that trade experts could each wait for the other to let go
     gathered = len(_whole_boxes(trial, demand)) - len(_whole_boxes(board, demand))
     gained = _on_gpus(trial, demand) - _on_gpus(board, demand)
     return (

@@ -33,7 +33,7 @@ class Liveness:
     def __init__(self, settings: Settings, workers: Iterable[int], now: float) -> None:
         self.presences = {worker: Presence(now, now) for worker in workers}
         self._settings = settings
-        self._checked_at = now
+        self._checked_at = self._awake_since = now
 
     @property
     def interval(self) -> float:
@@ -44,7 +44,7 @@ class Liveness:
         presence = self.presences.setdefault(worker, Presence(now, now))
         presence.beat_at, presence.interval = now, self.interval
         if returned := presence.health == "not_ready":
-            presence.health, presence.cause, presence.since = "ready", "", now
+            self._welcome(presence, now)
             presence.said_goodbye, presence.probe_at = False, now
         return returned
 
@@ -61,8 +61,11 @@ class Liveness:
         presence.probe_at = now + (self.interval if failure else 5 * self.interval)
         if (presence.health == "unreachable") == bool(failure):
             return False
-        presence.health, presence.since = "unreachable" if failure else "ready", now
-        presence.cause = failure and f"its channel does not answer: {failure}"
+        if failure:
+            presence.health, presence.since = "unreachable", now
+            presence.cause = f"its channel does not answer: {failure}"
+        else:
+            self._welcome(presence, now)
         return True
 
     def check(self, now: float) -> list[int]:
@@ -85,6 +88,11 @@ class Liveness:
             or (presence.health != "ready" and now - presence.since >= self._settings.grace_seconds)
         }
 
+    def awake_since(self, now: float) -> float:
+        """When the controller started, or last came back from a stall. No timer counts from before then."""
+        self._notice_absence(now)
+        return self._awake_since
+
     @property
     def mass_silence(self) -> bool:
         """Most workers are lost at once, which says more about the controller's own network than about them."""
@@ -92,9 +100,18 @@ class Liveness:
         lost = sum(presence.health != "ready" for presence in staying)
         return lost >= 3 and 2 * lost > len(staying)
 
+    def _welcome(self, presence: Presence, now: float) -> None:
+        """After a mass silence the workers come back one by one, so the grace of the others starts again."""
+        if self.mass_silence:
+            for other in self.presences.values():
+                if other.health != "ready":
+                    other.since = now
+        presence.health, presence.cause, presence.since = "ready", "", now
+
     def _notice_absence(self, now: float) -> None:
         """If the controller itself has stood still, every timer starts again."""
         if now - self._checked_at > 2 * self._settings.heartbeat_seconds:
+            self._awake_since = now
             for presence in self.presences.values():
                 presence.beat_at = presence.since = now
         self._checked_at = now

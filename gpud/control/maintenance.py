@@ -21,7 +21,7 @@ def drain(state: State, name: str, dry_run: bool) -> Moves:
         worker = state.store.workers.named(name)
         moves = _drain_moves(state.world(), worker)
         if not dry_run:
-            state.store.workers.change(worker, draining=True)
+            state.store.workers.change(worker, draining=True, drain_failure="")
             log.info("draining worker %s", name)
     state.on_change()
     return Moves(moves, dry_run)
@@ -29,6 +29,8 @@ def drain(state: State, name: str, dry_run: bool) -> Moves:
 
 def change_worker(state: State, name: str, change: WorkerChange) -> None:
     fields = {key: value for key, value in structs.asdict(change).items() if value is not UNSET}
+    if change.maintenance is not UNSET:
+        fields["drain_failure"] = ""
     if change.maintenance is False:  # which also calls off a drain
         fields |= {"draining": False, "deleting": False}
     with state.store.transaction():
@@ -42,8 +44,9 @@ def delete_worker(state: State, name: str) -> bool:
     """Returns whether it is gone already. A living worker that holds something is drained first."""
     with state.store.transaction():
         worker, world = state.store.workers.named(name), state.world()
-        if busy := world.alive(worker.id) and bool(_drain_moves(world, worker)):
-            state.store.workers.change(worker, draining=True, deleting=True)
+        if busy := world.alive(worker.id) and not world.vacant(worker.id):
+            _drain_moves(world, worker)
+            state.store.workers.change(worker, draining=True, deleting=True, drain_failure="")
         else:
             state.remove_worker(worker)
     log.info("draining worker %s, to delete it" if busy else "deleted worker %s", name)

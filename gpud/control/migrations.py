@@ -21,7 +21,7 @@ def initial(db: Database) -> None:
         "workers",
         "identity_hash TEXT UNIQUE, credential_hash TEXT, secret TEXT, boot TEXT, introduction TEXT, "
         "cluster TEXT REFERENCES clusters (name), labels TEXT, proxy_mode TEXT, "
-        "maintenance INTEGER, draining INTEGER, deleting INTEGER",
+        "maintenance INTEGER, draining INTEGER, deleting INTEGER, drain_failure TEXT",
     )
     _create(
         db,

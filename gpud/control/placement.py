@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gpud.control.board import Board, Demand, Host, Seat, Shares, Slot
+from gpud.control.board import Board, Demand, Host, Seat, Shares, Slot, coverage
 from gpud.control.footprint import SMALLEST_CONTEXT, USEFUL_CONTEXT
 from gpud.expert_set import NONE
 from gpud.sizes import format_size
@@ -32,7 +32,7 @@ def place(hosts: Sequence[Host], demands: Sequence[Demand]) -> Plan:
     # Healing goes before new models, and every model's first copies before any spare ones.
     for demand in sorted((demand for demand in demands if demand.copies), key=lambda demand: not demand.shares):
         for n, instance in enumerate(demand.unseated):
-            if not (seated := _seat(board, demand, len(demand.unseated) - n)):
+            if not (seated := seat_one(board, demand, len(demand.unseated) - n)):
                 shortfalls[demand.id] = _shortfall(board, demand, instance=True)
                 break
             board, seats[instance] = seated
@@ -66,7 +66,9 @@ def fill(board: Board, demand: Demand, copies: int) -> bool:
                 board.clear(slot, len(wanted) * size, board.demands.values(), spare_only=True)
             # That room is not worth splitting a model that would just fit beside its instance.
             whole = slot in homes and board.free[slot] >= len(needy) * size
-            taken = wanted.first(max(board.free[slot] - (0 if whole else spare), 0) // size)
+            count = max(board.free[slot] - (0 if whole else spare), 0) // size
+            taken = (wanted & demand.loaded.get(slot, NONE)).first(count)  # these cost no load
+            taken |= (wanted - taken).first(count - len(taken))
             board.assign(demand, slot, board.held(demand, slot) | taken)
             needy -= taken
         if not needy:
@@ -90,9 +92,12 @@ def _trim(board: Board, demand: Demand) -> None:
             board.assign(demand, slot, NONE)
     elif board.covered(demand, demand.copies + 1):
         worst_first = [slot for slot in board.open_slots(demand)[::-1] if board.held(demand, slot)]
+        # A worker that has not reported since the controller started may be long dead.
+        held = {s: e & demand.loaded.get(s, NONE) for s, e in board.counted(demand).items() if s not in worst_first}
         for spared in (demand.loaded, {}):
             for slot in worst_first:
-                surplus = board.covered(demand, demand.copies + 1) - spared.get(slot, NONE)
+                copies = [*held.values(), *(board.held(demand, other) for other in worst_first)]
+                surplus = coverage(copies, demand.copies + 1)[-1] - spared.get(slot, NONE)
                 board.assign(demand, slot, board.held(demand, slot) - surplus)
 
 
@@ -103,9 +108,9 @@ def _release_leavers(board: Board, demand: Demand) -> None:
             board.assign(demand, slot, experts - board.covered(demand, 1))
 
 
-def _seat(board: Board, demand: Demand, waiting: int) -> tuple[Board, Seat] | None:
+def seat_one(board: Board, demand: Demand, waiting: int) -> tuple[Board, Seat] | None:
     """Seat one of `waiting` instances so that every expert still has a place."""
-    for seat, _ in zip(seat_options(board, demand, waiting), range(_SEATS_TO_TRY), strict=False):
+    for seat, _ in zip(_seat_options(board, demand, waiting), range(_SEATS_TO_TRY), strict=False):
         trial = board.fork()
         trial.sit(demand, seat)
         trial.clear(seat.slot, 0, trial.demands.values(), spare_only=True)
@@ -115,7 +120,7 @@ def _seat(board: Board, demand: Demand, waiting: int) -> tuple[Board, Seat] | No
     return None
 
 
-def seat_options(board: Board, demand: Demand, waiting: int) -> Iterator[Seat]:
+def _seat_options(board: Board, demand: Demand, waiting: int) -> Iterator[Seat]:
     """Best first: apart from the other replicas, on a GPU, and where the whole model fits."""
     slots, spare, size = board.open_slots(demand), board.spare_bytes(), demand.expert_bytes
     own = {slot: len(board.held(demand, slot)) * size for slot in slots}

@@ -3,30 +3,48 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Literal, NamedTuple
 
+from gpud.config import Settings
+from gpud.control.board import Slot
 from gpud.control.rows import InstanceRow, ModelRow
 from gpud.control.world import World
+from gpud.expert_set import ExpertSet
 from gpud.loop import backoff
+from gpud.wire import Status
 
 FIRST_RESTART, LONGEST_RESTART = 1.0, 60.0
+STABLE_SECONDS = 300.0
+"""An instance that has run this long starts its backoff afresh."""
+STUCK_SECONDS = 600.0
+"""A drain that stands still this much longer than requests may take is given up, even with no cause in sight."""
 
 
 class Action(NamedTuple):
-    verb: Literal["create", "delete", "replace", "retire", "restart", "hold", "dismiss"]
+    verb: Literal["create", "delete", "replace", "keep", "retire", "restart", "hold", "dismiss", "abandon"]
     ids: tuple[int, ...]
-    """Of instances; but of a model for `create`, and of a worker for `hold` and `dismiss`."""
+    """Of instances; but of a model for `create`, and of a worker for `hold`, `dismiss` and `abandon`."""
     reason: str
+
+
+class History(NamedTuple):
+    """What the world of one moment does not show."""
+
+    ages: Mapping[int, float]
+    """By instance: the seconds since it began to retire, or else came into its state."""
+    restarts: Mapping[int, int]
+    """By instance: since it last ran for `STABLE_SECONDS`."""
+    stalls: Mapping[int, float]
+    """By draining worker: the seconds since its `drain_progress` changed."""
+    shortfalls: Mapping[int, str]
+    """By model, from the last placement."""
 
 
 def clean(world: World, past_grace: Collection[int], mass_silence: bool) -> Iterator[Action]:
     """The instances of a worker that stays lost go, and are scheduled again."""
-    stranded: dict[int, list[InstanceRow]] = {}
-    for instances in world.instances.values():
-        for instance in instances:
-            if instance.seat and instance.seat.slot.worker in past_grace:
-                stranded.setdefault(instance.seat.slot.worker, []).append(instance)
-    for number, instances in stranded.items():
+    for number in sorted(past_grace):
+        if not (instances := world.seated_on(number)):
+            continue
         worker, presence = world.workers[number], world.presences[number]
-        if worker.maintenance:
+        if worker.maintenance and not worker.draining:
             continue
         beat = (
             f"{presence.heartbeat_at:%Y-%m-%dT%H:%M:%SZ}" if presence.heartbeat_at else "before the controller started"
@@ -40,32 +58,66 @@ def clean(world: World, past_grace: Collection[int], mass_silence: bool) -> Iter
             )
 
 
-def reconcile(world: World, ages: Mapping[int, float], drain_seconds: float) -> Iterator[Action]:
-    """`ages` has, for each instance that has failed or is retiring, the seconds since."""
+def reconcile(world: World, history: History, settings: Settings) -> Iterator[Action]:
     for model in world.models.values():
         if model.pinned:
-            yield from _count(world, model)
+            yield from _count(world, model, model.id in history.shortfalls)
             for instance in world.instances[model.id]:
-                yield from _tend(world, model, instance, ages.get(instance.id, 0.0), drain_seconds)
+                yield from _tend(world, model, instance, history, settings.drain_seconds)
 
 
-def finish_drains(world: World) -> Iterator[Action]:
-    seated = {instance.seat.slot.worker for group in world.instances.values() for instance in group if instance.seat}
-    assigned = {slot.worker for shares in world.shares.values() for slot in shares}
+def finish_drains(world: World, history: History, settings: Settings) -> Iterator[Action]:
     for worker in (worker for worker in world.workers.values() if worker.draining):
-        status = world.presences[worker.id].status
-        empty = status and not status.holdings and not status.instances and worker.id not in seated | assigned
-        if empty or not world.alive(worker.id):
-            how = "is drained" if empty else "was lost while draining"
+        only, vacant = (worker.id,), world.vacant(worker.id)
+        if vacant or not world.alive(worker.id):
+            how = "is drained" if vacant else "was lost while draining"
             if worker.deleting:
-                yield Action("dismiss", (worker.id,), f"worker {worker.name} {how}, and is deleted")
-            elif empty or worker.id not in seated:  # in maintenance, its instances would never be cleaned up
-                yield Action("hold", (worker.id,), f"worker {worker.name} {how}, and is now in maintenance")
+                yield Action("dismiss", only, f"worker {worker.name} {how}, and is deleted")
+            elif not world.seated_on(worker.id):  # in maintenance, its instances would never be cleaned up
+                yield Action("hold", only, f"worker {worker.name} {how}, and is now in maintenance")
+            continue
+        stall, patience = history.stalls[worker.id], settings.drain_seconds + STUCK_SECONDS
+        cause = next(_obstacles(world, worker.id, history.shortfalls), "")
+        if stall >= (settings.heal_seconds if cause else patience):
+            cause = cause or f"nothing has moved for {patience:g} s"
+            yield Action("abandon", only, f"the drain of worker {worker.name} was given up, because {cause}")
 
 
-def _count(world: World, model: ModelRow) -> Iterator[Action]:
+def drain_progress(world: World, worker: int, shortfalls: Mapping[int, str]) -> tuple[int, ...]:
+    """Changes when something leaves the worker, and when an obstacle comes or goes."""
+    status = world.presences[worker].status or Status()
+    experts = sum(len(holding.loaded) for holding in status.holdings)
+    serving = sum(not instance.retiring for instance in world.seated_on(worker))
+    return experts, serving, any(_obstacles(world, worker, shortfalls))
+
+
+def _obstacles(world: World, worker: int, shortfalls: Mapping[int, str]) -> Iterator[str]:
+    """What keeps a draining worker's experts and instances from going elsewhere."""
+    waiting = {instance.model for instance in world.seated_on(worker) if not instance.retiring}
+    for model in world.models.values():
+        assigned = any(slot.worker == worker for slot in world.shares[model.id])
+        if model.id in shortfalls and (assigned or model.id in waiting):
+            yield shortfalls[model.id]
+        here = ExpertSet.union(experts for slot, experts in world.loaded(model.id).items() if slot.worker == worker)
+        for slot, holding in world.holdings[model.id].items():
+            if holding.failed & here and world.alive(slot.worker):
+                yield f"{model.name}'s experts fail to load on {world.workers[slot.worker].name}: {holding.failure}"
+        for instance in world.instances[model.id] if model.id in waiting else ():
+            report = world.report(instance)
+            # One that is starting again counts too, or every restart would look like progress.
+            failing = report.state == "error" if report else False
+            if (failing or instance.restart_count) and not (world.runs(instance) or world.outgoing(instance)):
+                yield f"{instance.name} does not start: {report.message if report else 'it is restarting'}"
+
+
+def _count(world: World, model: ModelRow, short: bool) -> Iterator[Action]:
     wanted = model.replicas if model.backend == "builtin" else 0
     staying = [instance for instance in world.instances[model.id] if not world.outgoing(instance)]
+    if short and any(instance.seat is None for instance in staying):
+        for instance in world.instances[model.id]:
+            if instance.moving and not instance.retiring and world.runs(instance):
+                yield Action("keep", (instance.id,), f"{instance.name} stays, as its replacement has no place")
+                return
     for _ in range(wanted - len(staying)):
         yield Action("create", (model.id,), f"{model.name} has {len(staying)} of {wanted} instances")
     staying.sort(key=lambda instance: (not world.runs(instance), instance.seat is None, instance.id))
@@ -79,13 +131,19 @@ def _count(world: World, model: ModelRow) -> Iterator[Action]:
             yield Action("retire", (instance.id,), f"{instance.name} retires, as its replacement runs")
 
 
-def _tend(world: World, model: ModelRow, instance: InstanceRow, age: float, drain_seconds: float) -> Iterator[Action]:
-    report, seat, only = world.report(instance), instance.seat, (instance.id,)
+def _tend(
+    world: World, model: ModelRow, instance: InstanceRow, history: History, drain_seconds: float
+) -> Iterator[Action]:
+    report, seat, only, age = world.report(instance), instance.seat, (instance.id,), history.ages[instance.id]
+    wait = backoff(history.restarts.get(instance.id, 0) + 1, FIRST_RESTART, LONGEST_RESTART)
     if seat and not world.alive(seat.slot.worker):
         return
     if seat and seat.slot.device not in world.hosts[seat.slot.worker].budgets:
         yield Action("delete", only, f"{instance.name} is deleted, as its device {seat.slot.device} has failed")
-    elif seat and seat.room.claim_bytes > world.hosts[seat.slot.worker].budgets[seat.slot.device]:
+    elif (
+        seat
+        and _claimed_through(world, instance.id, seat.slot) > world.hosts[seat.slot.worker].budgets[seat.slot.device]
+    ):
         yield Action("delete", only, f"{instance.name} is deleted, as the budget of {seat.slot.device} has shrunk")
     elif instance.retiring:
         unheard = seat and world.presences[seat.slot.worker].status is None
@@ -93,9 +151,14 @@ def _tend(world: World, model: ModelRow, instance: InstanceRow, age: float, drai
             yield Action("delete", only, f"{instance.name} has retired")
         elif age >= drain_seconds:
             yield Action("delete", only, f"{instance.name} is deleted, as its requests outlasted {drain_seconds:g} s")
-    elif report and report.state == "error" and model.restart_on_error:
-        if age >= backoff(instance.restart_count + 1, FIRST_RESTART, LONGEST_RESTART):
-            yield Action("restart", only, f"{instance.name} restarts after an error: {report.message}")
+    elif report and report.state == "error" and model.restart_on_error and age >= wait:
+        yield Action("restart", only, f"{instance.name} restarts after an error: {report.message}")
+
+
+def _claimed_through(world: World, last: int, slot: Slot) -> int:
+    """The bytes that one instance and the older ones take on a device."""
+    seats = (i.seat for i in world.seated_on(slot.worker) if i.id <= last)
+    return sum(seat.room.claim_bytes for seat in seats if seat and seat.slot == slot)
 
 
 def _ids(instances: list[InstanceRow]) -> tuple[int, ...]:

@@ -42,6 +42,8 @@ class WorkerRow(Row, frozen=True, kw_only=True):
     draining: bool = False
     deleting: bool = False
     """Once it is drained."""
+    drain_failure: str = ""
+    """Why its last drain was given up."""
 
 
 class Pinned(Struct, frozen=True):

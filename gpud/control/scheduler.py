@@ -1,12 +1,12 @@
 """Carries out what the pure functions decide: cleaning, reconciling, placing, and the workers' targets."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Mapping
 
 from gpud.control import balance, reconcile
 from gpud.control.board import Board
 from gpud.control.placement import place
-from gpud.control.reconcile import Action
+from gpud.control.reconcile import Action, History
 from gpud.control.rows import InstanceRow, wall_time
 from gpud.control.state import State
 from gpud.control.world import World
@@ -14,10 +14,21 @@ from gpud.control.world import World
 log = logging.getLogger(__name__)
 
 
+class _Stopwatches:
+    def __init__(self) -> None:
+        self._started: dict[tuple[int, Hashable], float] = {}
+
+    def read(self, values: Mapping[int, Hashable], now: float, earliest: float) -> dict[int, float]:
+        """For each id, how long its value has stayed the same."""
+        self._started = {item: max(self._started.get(item, now), earliest) for item in values.items()}
+        return {number: now - started for (number, _), started in self._started.items()}
+
+
 class Scheduler:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._since: dict[tuple[int, int, bool], float] = {}
+        self._instances, self._drains = _Stopwatches(), _Stopwatches()
+        self._restarts: dict[int, int] = {}
         self._improved_at = state.clock()
 
     def clean(self) -> bool:
@@ -36,8 +47,8 @@ class Scheduler:
             with state.store.transaction():
                 world = state.world()
                 for _ in range(3):  # an action can call for another: an instance retires, goes, and is replaced
-                    actions = reconcile.reconcile(world, self._ages(world, now), state.settings.drain_seconds)
-                    if not (self._apply(actions) or self._apply(reconcile.finish_drains(world))):
+                    facts = world, self._history(world, now), state.settings
+                    if not (self._apply(reconcile.reconcile(*facts)) or self._apply(reconcile.finish_drains(*facts))):
                         break
                     world = state.world()
                 if self._improve(world, now):
@@ -47,25 +58,28 @@ class Scheduler:
             state.liveness.presences = {worker: world.presences[worker] for worker in world.workers}
             return state.targets.update(world, state.credentials(), now)
 
-    def _ages(self, world: World, now: float) -> dict[int, float]:
-        timed = [
-            (instance.id, instance.restart_count, instance.retiring)
-            for instances in world.instances.values()
-            for instance in instances
-            if instance.retiring or ((report := world.report(instance)) and report.state == "error")
-        ]
-        self._since = {key: self._since.get(key, now) for key in timed}
-        return {key[0]: now - since for key, since in self._since.items()}
+    def _history(self, world: World, now: float) -> History:
+        shortfalls, earliest = self._state.shortfalls, self._state.liveness.awake_since(now)
+        instances = [instance for group in world.instances.values() for instance in group]
+        phases = {
+            i.id: i.retiring or (i.restart_count, (report := world.report(i)) and report.state) for i in instances
+        }
+        ages = self._instances.read(phases, now, earliest)
+        unproven = {i.id for i in instances if not world.runs(i) or ages[i.id] < reconcile.STABLE_SECONDS}
+        self._restarts = {number: count for number, count in self._restarts.items() if number in unproven}
+        drains = {w.id: reconcile.drain_progress(world, w.id, shortfalls) for w in world.workers.values() if w.draining}
+        return History(ages, self._restarts, self._drains.read(drains, now, earliest), shortfalls)
 
     def _apply(self, actions: Iterable[Action]) -> bool:
         todo = list(actions)
         for action in todo:
-            log.log(logging.WARNING if action.verb in ("replace", "restart") else logging.INFO, "%s", action.reason)
+            alarming = action.verb in ("replace", "restart", "abandon")
+            log.log(logging.WARNING if alarming else logging.INFO, "%s", action.reason)
             for number in action.ids:
-                self._do(action.verb, number)
+                self._do(action.verb, number, action.reason)
         return bool(todo)
 
-    def _do(self, verb: str, number: int) -> None:
+    def _do(self, verb: str, number: int, reason: str) -> None:
         store = self._state.store
         if verb == "create":
             model = store.models.by_id[number]
@@ -73,6 +87,9 @@ class Scheduler:
             store.models.change(model, instances_made=model.instances_made + 1)
         elif verb == "hold":
             store.workers.change(store.workers.by_id[number], draining=False, maintenance=True)
+        elif verb == "abandon":
+            worker = store.workers.by_id[number]
+            store.workers.change(worker, draining=False, deleting=False, maintenance=False, drain_failure=reason)
         elif verb == "dismiss":
             self._state.remove_worker(store.workers.by_id[number])
         elif (instance := store.instances.by_id.get(number)) is None:
@@ -81,8 +98,11 @@ class Scheduler:
             store.instances.remove(instance)
         elif verb == "restart":
             store.instances.change(instance, restart_count=instance.restart_count + 1, last_restart_at=wall_time())
+            self._restarts[number] = self._restarts.get(number, 0) + 1
+        elif verb == "retire":
+            store.instances.change(instance, retiring=True)
         else:
-            store.instances.change(instance, **{"retiring" if verb == "retire" else "moving": True})
+            store.instances.change(instance, moving=verb == "replace")
 
     def _place(self, world: World) -> bool:
         state, hosts = self._state, world.hosts

@@ -50,7 +50,8 @@ class Table(Generic[R]):
             return row
         changed = msgspec.structs.replace(row, updated_at=rows.wall_time(), **fields)
         self._table.update(row.id, self._columns(changed))
-        del self.by_name[row.name]
+        if changed.name != row.name:
+            del self.by_name[row.name]
         return self._remember(changed)
 
     def remove(self, row: R) -> None:
@@ -58,10 +59,12 @@ class Table(Generic[R]):
         del self.by_id[row.id], self.by_name[row.name]
 
     def reload(self) -> None:
-        self.by_id, self.by_name = {}, {}
+        """Replaces the indexes whole, since some look-ups take no lock."""
+        found = []
         for columns in self._table.rows_where(order_by="id"):
             values = {key: json.loads(text) if key in self._nested and text else text for key, text in columns.items()}
-            self._remember(msgspec.convert(values, self._kind, strict=False, dec_hook=wire.decode_expert_set))
+            found.append(msgspec.convert(values, self._kind, strict=False, dec_hook=wire.decode_expert_set))
+        self.by_id, self.by_name = {row.id: row for row in found}, {row.name: row for row in found}
 
     def _remember(self, row: R) -> R:
         self.by_id[row.id] = self.by_name[row.name] = row

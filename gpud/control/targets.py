@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpud.control.board import Shares
+from gpud.control.board import Board, Shares, Slot
 from gpud.control.rows import InstanceRow, ModelRow, WorkerRow
 from gpud.control.world import World
 from gpud.expert_set import NONE, ExpertSet
@@ -27,20 +27,34 @@ class Routing(NamedTuple):
     """Copies that are no longer assigned, but whose replacements are not loaded yet."""
 
 
-def route(world: World, model: int) -> Routing:
-    shares, loaded = world.shares[model], world.loaded(model)
-    living = {slot: experts for slot, experts in shares.items() if world.alive(slot.worker)}
-    arriving = ExpertSet.union(experts - loaded.get(slot, NONE) for slot, experts in living.items())
-    settled = ExpertSet.union(experts & loaded.get(slot, NONE) for slot, experts in living.items())
-    needed: Shares = {}
-    if shares:
-        for slot, experts in loaded.items():
-            old = experts - shares.get(slot, NONE)
-            # A copy that was displaced must make room. Waiting only for some other copy, it cannot hold that up.
-            patient = world.hosts[slot.worker].standing == "leaving"
-            if old := old - (settled - arriving if patient else settled):
-                needed[slot] = old
+def route(world: World, loaded: Mapping[int, Shares]) -> dict[int, Routing]:
+    """By model, as is `loaded`: the copies that can be relied on."""
+    needed: dict[int, Shares] = {model: {} for model in loaded}
+    spare: list[tuple[int, Slot, ExpertSet]] = []
+    for model, held in loaded.items():
+        living = {slot: experts for slot, experts in world.shares[model].items() if world.alive(slot.worker)}
+        arriving = ExpertSet.union(experts - held.get(slot, NONE) for slot, experts in living.items())
+        settled = ExpertSet.union(experts & held.get(slot, NONE) for slot, experts in living.items())
+        for slot, experts in held.items() if world.shares[model] else ():
+            old = experts - living.get(slot, NONE)
+            if last := old - settled:
+                needed[model][slot] = last
+            if awaited := old & settled & arriving:
+                spare.append((model, slot, awaited))
+    if spare:
+        # A spare copy waits for its replacement too, but only in room that nothing else has been given.
+        free = Board(world.hosts.values(), world.demands()).free
+        sizes = {model: world.models[model].sizing.footprint.expert_bytes for model in loaded}
+        for model, slot, experts in spare:
+            taken = sum(len(needed[other].get(slot, NONE)) * size for other, size in sizes.items())
+            if staying := experts.first(max(free.get(slot, 0) - taken, 0) // sizes[model]):
+                needed[model][slot] = needed[model].get(slot, NONE) | staying
+    return {model: Routing(_routes(world, model, loaded[model], needed[model]), needed[model]) for model in loaded}
 
+
+def _routes(world: World, model: int, loaded: Shares, needed: Shares) -> dict[int, ExpertSet]:
+    shares = world.shares[model]
+    living = {slot: experts for slot, experts in shares.items() if world.alive(slot.worker)}
     routes: dict[int, ExpertSet] = defaultdict(ExpertSet)
     for slot, experts in loaded.items():
         routes[slot.worker] |= experts & shares.get(slot, NONE) | needed.get(slot, NONE)
@@ -52,7 +66,7 @@ def route(world: World, model: int) -> Routing:
     for slot, experts in shares.items():
         if slot not in living and not world.presences[slot.worker].said_goodbye:
             routes[slot.worker] |= experts - served
-    return Routing({worker: experts for worker, experts in routes.items() if experts}, needed)
+    return {worker: experts for worker, experts in routes.items() if experts}
 
 
 def peer_of(worker: WorkerRow, caller: int, guarded: bool) -> Peer:
@@ -67,20 +81,25 @@ class Targets:
         """By model and worker."""
         self._epoch, self._serial = epoch, 0
         self._rerouted_at: dict[int, float] = {}
+        self._evicting: dict[tuple[int, Slot], ExpertSet] = {}
+        """By model and device: told to go by a target that is not acknowledged, so reports of these may be stale."""
 
     def update(self, world: World, credentials: Credentials, now: float) -> list[int]:
         """Returns the workers whose target has changed."""
         models: dict[int, list[ModelTarget]] = defaultdict(list)
         peers: dict[int, set[int]] = defaultdict(set)
         callers: dict[int, set[int]] = defaultdict(set)
-        routings = {model.id: route(world, model.id) for model in world.models.values() if model.pinned}
+        self._evicting = {key: gone for key, gone in self._evicting.items() if self._behind(world, key[1].worker)}
+        loaded = {model.id: self._reliable(world, model.id) for model in world.models.values() if model.pinned}
+        routings = route(world, loaded)
         self._rerouted_at = {
             model: self._rerouted_at[model] if routing.routes == self.routes.get(model) else now
             for model, routing in routings.items()
         }
         self.routes = {model: routing.routes for model, routing in routings.items()}
         for number, routing in routings.items():
-            for worker, target in self._model_targets(world, world.models[number], routing, now).items():
+            kept = routing.needed if self._acknowledged(world, number, now) else loaded[number]
+            for worker, target in _model_targets(world, world.models[number], routing, kept).items():
                 models[worker].append(target)
                 peers[worker].update(target.routes)
                 # Ahead of the routes, so that a worker knows its callers before they call.
@@ -110,43 +129,59 @@ class Targets:
                 self._serial += 1
                 target = replace(target, version=f"{self._epoch}.{self._serial}")
                 changed.append(worker.id)
+                self._note_evictions(old or target, target)
             self.current[worker.id] = target
         return changed
 
-    def _model_targets(self, world: World, model: ModelRow, routing: Routing, now: float) -> Mapping[int, ModelTarget]:
-        assert model.pinned and model.folder
-        experts: dict[int, dict[str, ExpertSet]] = defaultdict(dict)
-        kept = routing.needed if self._acknowledged(world, model.id, now) else world.loaded(model.id)
-        for slot in sorted(world.shares[model.id].keys() | kept.keys()):
-            experts[slot.worker][slot.device] = world.shares[model.id].get(slot, NONE) | kept.get(slot, NONE)
-        instances: dict[int, list[InstanceTarget]] = defaultdict(list)
-        for instance in world.instances[model.id]:
-            if instance.seat:
-                instances[instance.seat.slot.worker].append(_instance_target(instance))
-        return {
-            worker: ModelTarget(
-                id=model.id,
-                name=model.name,
-                fingerprint=model.pinned.fingerprint,
-                folder=model.folder,
-                experts=experts[worker],
-                instances=instances[worker],
-                routes={other: held for other, held in routing.routes.items() if other != worker}
-                if instances[worker]
-                else {},
-            )
-            for worker in experts.keys() | instances.keys()
-        }
+    def _reliable(self, world: World, model: int) -> Shares:
+        loaded = world.loaded(model).items()
+        return {slot: sure for slot, held in loaded if (sure := held - self._evicting.get((model, slot), NONE))}
+
+    def _note_evictions(self, old: Target, new: Target) -> None:
+        staying = {(model.id, device): experts for model in new.models for device, experts in model.experts.items()}
+        for model in old.models:
+            for device, experts in model.experts.items():
+                if gone := experts - staying.get((model.id, device), NONE):
+                    key = model.id, Slot(new.worker_id, device)
+                    self._evicting[key] = self._evicting.get(key, NONE) | gone
+
+    def _behind(self, world: World, worker: int) -> bool:
+        """Whether it has yet to acknowledge its target."""
+        target, presence = self.current.get(worker), world.presences.get(worker)
+        return presence is not None and (target is None or presence.target_version != target.version)
 
     def _acknowledged(self, world: World, model: int, now: float) -> bool:
         """Whether every router has the model's current routes, or has had its time."""
         if (age := now - self._rerouted_at[model]) >= ACK_SECONDS:
             return True
-        return age > 0 and all(
-            worker in self.current and world.presences[worker].target_version == self.current[worker].version
-            for worker in _routers(world, model)
-            if world.alive(worker)
+        return age > 0 and not any(self._behind(world, w) for w in _routers(world, model) if world.alive(w))
+
+
+def _model_targets(world: World, model: ModelRow, routing: Routing, kept: Shares) -> Mapping[int, ModelTarget]:
+    assert model.pinned and model.folder
+    experts: dict[int, dict[str, ExpertSet]] = defaultdict(dict)
+    # What a lost worker has may be a last copy by the time it returns.
+    kept = kept | {s: h.loaded for s, h in world.holdings[model.id].items() if h.loaded and not world.alive(s.worker)}
+    for slot in sorted(world.shares[model.id].keys() | kept.keys()):
+        experts[slot.worker][slot.device] = world.shares[model.id].get(slot, NONE) | kept.get(slot, NONE)
+    instances: dict[int, list[InstanceTarget]] = defaultdict(list)
+    for instance in world.instances[model.id]:
+        if instance.seat:
+            instances[instance.seat.slot.worker].append(_instance_target(instance))
+    return {
+        worker: ModelTarget(
+            id=model.id,
+            name=model.name,
+            fingerprint=model.pinned.fingerprint,
+            folder=model.folder,
+            experts=experts[worker],
+            instances=instances[worker],
+            routes={other: held for other, held in routing.routes.items() if other != worker}
+            if instances[worker]
+            else {},
         )
+        for worker in experts.keys() | instances.keys()
+    }
 
 
 def _routers(world: World, model: int) -> set[int]:

@@ -68,7 +68,7 @@ def worker(world: World, row: WorkerRow) -> records.Worker:
     return records.Worker(
         **common(row),
         state=state,
-        state_message=left if state == "draining" else presence.cause,
+        state_message=left if state == "draining" else presence.cause or row.drain_failure,
         cluster=row.cluster,
         labels=row.labels,
         maintenance=row.maintenance,
@@ -159,8 +159,7 @@ def _model_state(
     shares = {slot: experts for slot, experts in world.shares[row.id].items() if world.alive(slot.worker)}
     arriving = sum(len(experts - loaded.get(slot, NONE)) for slot, experts in shares.items())
     progress = 1 - arriving / sum(map(len, shares.values())) if shares else 0.0
-    holdings = [holding for slot, holding in world.holdings[row.id].items() if world.alive(slot.worker)]
-    failures = [f"{len(h.failed)} experts failed to load: {h.failure}" for h in holdings if h.failed]
+    failures = world.load_failures(row.id)
     failures += [message for state, message in instances if state == "error"]
     waits = [message for state, message in instances if state != "running"]
     running = sum(state == "running" for state, _ in instances)
@@ -177,9 +176,8 @@ def _model_state(
         return "error", failures[0], progress
     if shortfall:
         return "error" if notes.alone and "does not fit" in shortfall else "pending", shortfall, progress
-    if lost := [message for state, message in instances if state == "unreachable"]:
-        if len(lost) == len(instances):
-            return "pending", lost[0], progress
+    if instances and all(state == "unreachable" for state, _ in instances):
+        return "pending", instances[0][1], progress
     if not shares:
         return "pending", "waiting to be placed", 0.0
     return "loading", f"{len(levels[0])} of {count} experts loaded" if arriving else next(iter(waits), ""), progress

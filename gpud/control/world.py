@@ -28,8 +28,11 @@ class World:
         self.shares: dict[int, Shares] = defaultdict(dict)
         self.holdings: dict[int, dict[Slot, Holding]] = defaultdict(dict)
         self._reports: dict[tuple[int, int], InstanceReport] = {}
+        self._seated: dict[int, list[InstanceRow]] = {}
         for instance in instances:
             self.instances[instance.model].append(instance)
+            if instance.seat:
+                self._seated.setdefault(instance.seat.slot.worker, []).append(instance)
         for share in shares:
             self.shares[share.model][share.slot] = share.experts
         for worker in self.workers:
@@ -73,6 +76,23 @@ class World:
     def uncovered(self, model: ModelRow) -> ExpertSet:
         """The experts with no live copy."""
         return ExpertSet.below(model.sizing.footprint.experts) - ExpertSet.union(self.loaded(model.id).values())
+
+    def load_failures(self, model: int) -> list[str]:
+        return [
+            f"{len(holding.failed)} experts failed to load: {holding.failure}"
+            for slot, holding in self.holdings[model].items()
+            if holding.failed and self.alive(slot.worker)
+        ]
+
+    def seated_on(self, worker: int) -> list[InstanceRow]:
+        return self._seated.get(worker, [])
+
+    def vacant(self, worker: int) -> bool:
+        """Nothing is assigned to it, and it holds nothing that is still on its way elsewhere."""
+        assigned = {slot.worker for shares in self.shares.values() for slot in shares}
+        status = self.presences[worker].status
+        may_hold = status.holdings or status.instances if status else assigned
+        return not (may_hold or worker in assigned or self.seated_on(worker))
 
     def outgoing(self, instance: InstanceRow) -> bool:
         """Whether it is to be replaced, and so does not count as a replica."""

@@ -11,10 +11,14 @@ class Budget:
         self._on_release = on_release
         self._lock = threading.RLock()  # a collection inside `claim` may finalise another claim
 
+    @property
+    def free(self) -> int:
+        return self.total - self.used
+
     def claim(self, size: int) -> "Claim | None":
         """None if there is no room now."""
         with self._lock:
-            if self.used + size > self.total:
+            if size > self.free:
                 return None
             self.used += size
         return Claim(self, size)

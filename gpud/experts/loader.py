@@ -142,7 +142,8 @@ class Loader:
                 job.done += 1
             elif number in job.wanted:
                 self._fail(job, number, failure)
-            settled = not job.running and not job.queue
+            # With the device full, the next load waits for an eviction, which waits for this report.
+            settled = not job.running and not (job.queue and self._budgets[job.device].free >= job.store.expert_bytes)
         self._slots.release()
         self.loop.wake()
         if settled:

@@ -29,8 +29,9 @@ class WeightCache:
         for path in sorted(folder.iterdir(), key=lambda path: path.stat().st_mtime):
             if "@" in path.name:
                 self._enter(path.name.partition("@")[0], Span(str(path), 0, path.stat().st_size))
-            else:
+            elif path.name.startswith("draft-"):
                 path.unlink()
+        self._shrink()
 
     @contextlib.contextmanager
     def use(self, key: str, like: Weight, fetch: Fetch) -> Iterator[Weight]:
@@ -46,11 +47,12 @@ class WeightCache:
         finally:
             with self._lock:
                 self._readers -= Counter([key])
-                while self._size > self._limit and (
-                    old := next((k for k in self._files if k not in self._readers), None)
-                ):
-                    self._size -= (evicted := self._files.pop(old)).size
-                    Path(evicted.file).unlink(missing_ok=True)
+                self._shrink()
+
+    def _shrink(self) -> None:
+        while self._size > self._limit and (old := next((k for k in self._files if k not in self._readers), None)):
+            self._size -= (evicted := self._files.pop(old)).size
+            Path(evicted.file).unlink(missing_ok=True)
 
     def _download(self, key: str, size: int, fetch: Fetch) -> Span:
         draft, digest = self._folder / f"draft-{secrets.token_hex(8)}", hashlib.sha256()

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 PROBE_SECONDS = 10.0
 GIB = 2**30
-CGROUPS = Path("/sys/fs/cgroup")
+CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def find_gpus() -> list[DeviceOffer]:
@@ -74,11 +74,11 @@ def offer_devices(
     return offers
 
 
-def free_host_memory() -> int:
+def free_host_memory(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
     free: int = psutil.virtual_memory().available
     for folder, limit, used in (
-        *((folder, "memory.max", "anon") for folder in _own_cgroups()),
-        (CGROUPS / "memory", "memory.limit_in_bytes", "total_rss"),
+        *((folder, "memory.max", "anon") for folder in _own_cgroups(cgroups, membership)),
+        (cgroups / "memory", "memory.limit_in_bytes", "total_rss"),
     ):
         if (words := _words(folder / limit)) and words[0].isdigit():
             stats = _words(folder / "memory.stat")
@@ -90,7 +90,7 @@ def usable_cores() -> int:
     """Physical ones, since a second thread on a core adds neither memory bandwidth nor multipliers."""
     topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = len({tuple(_words(Path(topology.format(cpu)))) or cpu for cpu in os.sched_getaffinity(0)})
-    for folder in _own_cgroups():
+    for folder in _own_cgroups(CGROUPS, MEMBERSHIP):
         if (words := _words(folder / "cpu.max")) and words[0].isdigit():
             cores = min(cores, max(int(words[0]) // int(words[1]), 1))
     return cores
@@ -130,10 +130,10 @@ def _probe_aside(probe: Callable[[], list[DeviceOffer]], patience: float) -> tup
         return [], f"the GPU driver did not answer in {patience:g} s"
 
 
-def _own_cgroups() -> list[Path]:
+def _own_cgroups(cgroups: Path, membership: Path) -> list[Path]:
     """This process's cgroup (version 2) and those above it."""
-    paths = [Path(line[3:].lstrip("/")) for line in _words(Path("/proc/self/cgroup")) if line.startswith("0::")]
-    return [CGROUPS / folder for path in paths for folder in (path, *path.parents)]
+    paths = [Path(line[3:].lstrip("/")) for line in _words(membership) if line.startswith("0::")]
+    return [cgroups / folder for path in paths for folder in (path, *path.parents)]
 
 
 def _words(path: Path) -> list[str]:
