@@ -56,7 +56,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     settle_seconds: Seconds = 30.0
 
     def __post_init__(self) -> None:
-        _ = self.address, self.budgets, parse_size(self.weight_cache)
+        _ = self.address, self.budgets, _size("weight_cache", self.weight_cache)
         if self.join and not self.worker:
             raise Invalid("`join` runs a worker alone, so it cannot go with --no-worker")
         if self.join and self.model:
@@ -96,7 +96,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                 raise Invalid(f"devices: {entry!r} is not a device; write cpu, cuda:0 or cpu=4GiB")
             if name in budgets:
                 raise Invalid(f"devices: {name} is named twice")
-            budgets[name] = parse_size(size) if sized else None
+            budgets[name] = _size("devices", size) if sized else None
         return budgets
 
 
@@ -123,6 +123,13 @@ def load_settings(file: str | None, environment: Mapping[str, str], flags: Mappi
         raise Invalid(f"bad setting: {error}") from None
 
 
+def _size(setting: str, value: str | int) -> int:
+    try:
+        return parse_size(value)
+    except Invalid as error:
+        raise Invalid(f"{setting}: {error}") from None
+
+
 def _from_file(path: Path) -> dict[str, Any]:
     try:
         values = tomllib.loads(path.read_text("utf-8-sig"))
@@ -145,6 +152,8 @@ def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
         if key == "devices":
             values[key] = text.split(",")
         elif key == "labels":
+            if wrong := [pair for pair in text.split(",") if "=" not in pair]:
+                raise Invalid(f"{variable}: {wrong[0]!r} is not LABEL=VALUE")
             values[key] = {name.strip(): value for name, _, value in (pair.partition("=") for pair in text.split(","))}
         elif key in Settings.__struct_fields__:
             values[key] = text

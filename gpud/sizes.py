@@ -24,6 +24,6 @@ def parse_size(size: str | int) -> int:
 
 def format_size(count: float) -> str:
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:.{2 if count < 10 * scale else 1}f} {unit}"
+        if count >= 0.99995 * scale:  # what would round to 1000.0 of the next unit
+            return f"{count / scale:.{2 if count < 9.995 * scale else 1}f} {unit}"
     return f"{count:.0f} B"

@@ -37,7 +37,7 @@ class ForwardReply(Struct):
 def add_forward(route: Routes, gateway: Gateway, gate: Gate) -> None:
     path = "POST /api/v1/models/<name>/layers/<int:layer>/forward"
 
-    @route(path, (ForwardReply, BINARY), body=ForwardRequest, roles=[INFER])
+    @route(path, (ForwardReply, BINARY), body=(ForwardRequest, BINARY), roles=[INFER])
     def forward(name: str, layer: int) -> flask.Response:
         """The weighted sum over each token's routed experts"""
         return gate.through(lambda: _answer(gateway, name, layer))

@@ -92,7 +92,7 @@ class Writer:
     def _choice(self, pieces: Sequence[Piece], first: bool) -> Choice:
         request, text = self._request, "".join(piece.text for piece in pieces)
         choice = Choice(index=pieces[0].choice, finish_reason=pieces[-1].finish)
-        prompt = self._order.prompts[choice.index // self._order.choices]
+        prompt = self._generation.prompts[choice.index // self._order.choices]
         if isinstance(request, CompletionRequest):
             choice.text = (
                 self._text.decode(prompt, request.skip_special_tokens) + text if request.echo and first else text

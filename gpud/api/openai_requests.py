@@ -71,7 +71,7 @@ class Request(Body, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions | None = None
 
-    def _order(self, text: Text, prompts: list[list[int]], max_tokens: int | None, logprobs: int | None) -> Order:
+    def _order(self, text: Text, prompts: list[str | list[int]], max_tokens: int | None, logprobs: int | None) -> Order:
         defaults = text.defaults
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         if len(prompts) * self.n > MAX_CHOICES:
@@ -114,9 +114,8 @@ class CompletionRequest(Request, kw_only=True):
         prompts: list[Any] = [self.prompt] if single else list(self.prompt)
         if any(isinstance(prompt, int) for prompt in prompts):
             raise Invalid("prompt mixes token ids with whole prompts")
-        tokens = [text.encode(prompt) if isinstance(prompt, str) else prompt for prompt in prompts[: MAX_CHOICES + 1]]
         logprobs = None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
-        order = self._order(text, tokens, self.max_tokens, logprobs)
+        order = self._order(text, prompts, self.max_tokens, logprobs)
         return dataclasses.replace(order, default_max_tokens=16)
 
 
@@ -131,19 +130,22 @@ class Message(Struct, omit_defaults=True):
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: list[Any] | None = None
+    function_call: Any = None
+    audio: Any = None
 
     def for_template(self) -> dict[str, Any]:
         content = self.content
-        if self.tool_calls:
-            raise Invalid("messages: tool_calls is not supported")
+        for field in ("tool_calls", "function_call", "audio"):
+            if getattr(self, field):
+                raise Invalid(f"messages: {field} is not supported")
         if isinstance(content, list):
             if other := next((part for part in content if part.type != "text" or part.text is None), None):
                 raise Invalid(f"messages: a content part of type {other.type!r} is not supported, only one with text")
             content = "\n".join(part.text or "" for part in content)
-        if content is None and self.role != "assistant":
-            raise Invalid(f"messages: a {self.role} message needs `content`")
+        if content is None:
+            raise Invalid(f"messages: a message with the role {self.role} needs `content`")
         extras = {key: value for key in ("name", "tool_call_id") if (value := getattr(self, key))}
-        return {"role": "system" if self.role == "developer" else self.role, "content": content or "", **extras}
+        return {"role": "system" if self.role == "developer" else self.role, "content": content, **extras}
 
 
 class ChatRequest(Request, kw_only=True):
@@ -161,10 +163,9 @@ class ChatRequest(Request, kw_only=True):
         prompt = text.render_chat(
             [message.for_template() for message in self.messages], variables | self.chat_template_kwargs
         )
-        tokens = text.encode(prompt, add_special_tokens=False)
-        return self._order(
-            text, [tokens], self.max_completion_tokens or self.max_tokens, self.top_logprobs if self.logprobs else None
-        )
+        logprobs = self.top_logprobs if self.logprobs else None
+        order = self._order(text, [prompt], self.max_completion_tokens or self.max_tokens, logprobs)
+        return dataclasses.replace(order, add_special_tokens=False)
 
 
 R = TypeVar("R", CompletionRequest, ChatRequest)

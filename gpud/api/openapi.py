@@ -26,9 +26,9 @@ class Error(Struct):
 def describe_api(routes: Collection[Route]) -> dict[str, Any]:
     """Leaves out the routes between daemons, which change with the protocol version."""
     routes = [route for route in routes if not {JOIN, WORKER} & set(route.roles)]
-    kinds = [Error, *(route.body for route in routes)]
-    kinds += [kind for route in routes for reply in route.replies.values() for kind in _alternatives(reply)]
-    records = list(dict.fromkeys(kind for kind in kinds if kind and not isinstance(kind, str)))
+    bodies = [Error, *(body for route in routes for body in (route.body, *route.replies.values()))]
+    kinds = [kind for body in bodies for kind in _alternatives(body)]
+    records = list(dict.fromkeys(kind for kind in kinds if not isinstance(kind, str)))
     references, components = msgspec.json.schema_components(records, ref_template="#/components/schemas/{name}")
     schemas = dict(zip(records, references, strict=True))
 

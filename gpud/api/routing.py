@@ -24,7 +24,8 @@ class Route:
     view: View
     roles: Collection[str]
     """Beside admin."""
-    body: type | None
+    body: Any
+    """A record type, that and a media type in a tuple, or None."""
     replies: Mapping[int, Any]
     """Status -> a record type, a media type, both in a tuple, or None."""
     query: type | None
@@ -43,7 +44,7 @@ class Routes:
         *,
         status: int = 200,
         also: Mapping[int, Any] | None = None,
-        body: type | None = None,
+        body: Any = None,
         query: type | None = None,
         roles: Collection[str] = (),
     ) -> Callable[[View], View]:

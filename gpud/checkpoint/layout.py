@@ -123,7 +123,7 @@ def find_layout(spec: ModelSpec, tensors: dict[str, Tensor]) -> Layout:
         "embedding": source.weight("model.embed_tokens.weight", spec.vocab, spec.hidden),
         "norm": source.weight("model.norm.weight", spec.hidden),
     }
-    if not spec.tied_embeddings:
+    if not spec.tied_embeddings or "lm_head.weight" in tensors:  # a fine-tune may untie it, and keep the config
         dense["head"] = source.weight("lm_head.weight", spec.vocab, spec.hidden)
     for n in range(spec.layers):
         dense |= {f"{n}.{name}": weight for name, weight in _layer(spec, source, n).items()}

@@ -34,6 +34,7 @@ class _Config(Struct, kw_only=True):
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
     partial_rotary_factor: float | None = None
+    original_max_position_embeddings: int | None = None
     eos_token_id: int | list[int] | None = None
     attention_bias: bool
     attention_multiplier: float | None
@@ -191,9 +192,12 @@ def _rope_config(config: _Config) -> rope.RopeConfig:
     keys = {
         "rope_theta": config.rope_theta,
         "partial_rotary_factor": config.partial_rotary_factor or 1.0,
-        **(config.rope_parameters or {}),
-        **(config.rope_scaling or {}),
+        **{key: value for key, value in (config.rope_parameters or {}).items() if key == "rope_theta"},
+        # Model cards say to add `rope_scaling`, so it wins over the `rope_parameters` that are there already.
+        **(config.rope_scaling or config.rope_parameters or {}),
     }
+    if config.original_max_position_embeddings:
+        keys["original_max_position_embeddings"] = config.original_max_position_embeddings
     kind = keys.get("rope_type") or keys.get("type") or "default"
     if kind not in rope.KINDS:
         raise BadCheckpoint(f"config.json: rope_type {kind!r} is not supported, only {', '.join(rope.KINDS)}")

@@ -14,6 +14,8 @@ from gpud.http import Client
 from gpud.sizes import format_size
 
 _SETTLE_SECONDS = 1.0
+_PENDING_SECONDS = 10.0
+"""A new model is pending until the scheduler has seen it, which takes a while on a busy controller."""
 
 
 @click.command()
@@ -71,7 +73,8 @@ def wait_for_model(client: Client, name: str) -> dict[str, Any]:
             )
             if state == "loading" or (state == "degraded" and (instances or model["experts"]["loading"])):
                 moving_at = time.monotonic()
-            if state in ("ready", "stopped") or time.monotonic() - moving_at > _SETTLE_SECONDS:
+            patience = _PENDING_SECONDS if model["state_message"] == "waiting to be placed" else _SETTLE_SECONDS
+            if state in ("ready", "stopped") or time.monotonic() - moving_at > patience:
                 break
             time.sleep(0.1)
     if state in ("error", "pending"):

@@ -1,7 +1,7 @@
 """One request's way through the engine: prompts in, pieces of text out."""
 
 import queue
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -25,7 +25,7 @@ class Engine:
 
 @dataclass(frozen=True)
 class Order:
-    prompts: Sequence[list[int]]
+    prompts: Sequence[str | list[int]]
     sampling: Sampling
     choices: int = 1
     """For each prompt."""
@@ -37,6 +37,8 @@ class Order:
     stop_tokens: Collection[int] = ()
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    add_special_tokens: bool = True
+    """To a prompt that is text. A chat template writes its own."""
 
 
 class Piece(NamedTuple):
@@ -50,8 +52,10 @@ class Piece(NamedTuple):
 
 class Generation:
     def __init__(self, engine: Engine, order: Order) -> None:
-        _check(engine, order)
-        self.prompt_tokens = sum(map(len, order.prompts))
+        _check_range(engine, "logit_bias", order.sampling.logit_bias)
+        _check_range(engine, "stop_token_ids", order.stop_tokens)
+        self.prompts = [_tokens(engine, order, prompt) for prompt in order.prompts]
+        self.prompt_tokens = sum(map(len, self.prompts))
         self.completion_tokens = 0
         self._order = order
         self._steps = Steps()
@@ -60,7 +64,7 @@ class Generation:
         stop_tokens = {*order.stop_tokens, *(() if order.ignore_eos else engine.text.eos_tokens)}
         most = order.max_tokens or engine.text.defaults.max_new_tokens or order.default_max_tokens or engine.context
         decode = partial(engine.text.decode, skip_special_tokens=order.skip_special_tokens)
-        for prompt in order.prompts:
+        for prompt in self.prompts:
             for n in range(order.choices):
                 rng = np.random.default_rng(None if order.seed is None else [order.seed % 2**64, n])
                 sampler, length = Sampler(order.sampling, prompt, rng), min(len(prompt) + most, engine.context)
@@ -101,16 +105,25 @@ class Generation:
             job.ended = True
 
 
-def _check(engine: Engine, order: Order) -> None:
-    named = [("logit_bias", order.sampling.logit_bias), ("stop_token_ids", order.stop_tokens)]
-    for field, tokens in named + [("prompt", prompt) for prompt in order.prompts]:
-        if wrong := [token for token in tokens if not 0 <= token < engine.vocab]:
-            raise Invalid(f"{field}: token id {wrong[0]} is out of range; the vocabulary has {engine.vocab} tokens")
-    for prompt in order.prompts:
-        if not prompt:
-            raise Invalid("prompt is empty")
-        if len(prompt) + (order.max_tokens or 1) > engine.context:
-            asked = f" and max_tokens is {order.max_tokens}" if order.max_tokens else ""
-            raise Invalid(
-                f"the prompt has {len(prompt)} tokens{asked}, but this model's context is {engine.context} tokens"
-            )
+def _tokens(engine: Engine, order: Order, prompt: str | list[int]) -> list[int]:
+    limit = f"this model's context is {engine.context} tokens"
+    if isinstance(prompt, str):
+        # Tokenising takes a hundred times a text's size in memory, so a huge one is judged by its start.
+        size = 16 * engine.context
+        while size < len(prompt):
+            if len(engine.text.encode(prompt[:size])) > 2 * engine.context:
+                raise Invalid(f"the prompt has more than {2 * engine.context} tokens, but {limit}")
+            size *= 2
+        prompt = engine.text.encode(prompt, order.add_special_tokens)
+    if not prompt:
+        raise Invalid("prompt is empty")
+    if len(prompt) + (order.max_tokens or 1) > engine.context:
+        asked = f" and max_tokens is {order.max_tokens}" if order.max_tokens else ""
+        raise Invalid(f"the prompt has {len(prompt)} tokens{asked}, but {limit}")
+    _check_range(engine, "prompt", prompt)
+    return prompt
+
+
+def _check_range(engine: Engine, field: str, tokens: Iterable[int]) -> None:
+    if wrong := [token for token in tokens if not 0 <= token < engine.vocab]:
+        raise Invalid(f"{field}: token id {wrong[0]} is out of range; the vocabulary has {engine.vocab} tokens")

@@ -14,8 +14,8 @@ class Transcript:
         """In characters, with those held back."""
         self._decode, self._stops = decode, stops
         # A token's text can depend on the one before it: SentencePiece drops a leading space at the start.
-        context = prompt[-_CONTEXT_TOKENS:]
-        self._context = [] if REPLACEMENT in decode(context) else list(context)
+        ends = (list(prompt[-count:]) for count in range(_CONTEXT_TOKENS, 0, -1))
+        self._context = next((end for end in ends if REPLACEMENT not in decode(end)), [])
         self._pending: list[int] = []
         self._held = ""
 

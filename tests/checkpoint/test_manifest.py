@@ -1,0 +1,132 @@
+import json
+
+import pytest
+import safetensors
+
+from gpud.checkpoint.manifest import changed_shard, read_manifest
+from gpud.checkpoint.shards import INDEX, SINGLE
+from gpud.errors import BadCheckpoint
+from tests.support.checkpoints import altered
+from tests.support.daemons import CHECKPOINTS
+
+SHARD = (CHECKPOINTS / "mixtral" / SINGLE).read_bytes()
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
+NORM = "model.norm.weight"
+
+
+def with_header(change):
+    end = 8 + int.from_bytes(SHARD[:8], "little")
+    header = json.loads(SHARD[8:end])
+    change(header)
+    text = json.dumps(header).encode()
+    return {SINGLE: len(text).to_bytes(8, "little") + text + SHARD[end:]}
+
+
+def extra(name):
+    return with_header(lambda header: header.update({name: {"dtype": "F32", "shape": [0], "data_offsets": [0, 0]}}))
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "layout", "names"),
+    [
+        ("mixtral", "per expert", ["block_sparse_moe.experts.{}.w" + n + ".weight" for n in "132"]),
+        ("qwen3_moe", "per expert", ["mlp.experts.{}." + n + "_proj.weight" for n in ("gate", "up", "down")]),
+        ("qwen3_moe_fused", "fused", ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]),
+        ("granitemoe", "fused", [f"block_sparse_moe.{n}_linear.weight" for n in ("input", "output")]),
+    ],
+)
+def test_an_expert_is_its_own_bytes_and_no_others(checkpoint, layout, names):
+    folder = CHECKPOINTS / checkpoint
+    manifest = read_manifest(folder)
+    shards = (safetensors.deserialize(path.read_bytes()) for path in folder.glob("*.safetensors"))
+    tensors = {name: bytes(tensor["data"]) for shard in shards for name, tensor in shard}
+    assert manifest.layout.name == layout
+    for number in range(manifest.spec.expert_count):
+        layer, index = manifest.spec.locate(number)
+        parts = [tensors[f"model.layers.{layer}." + name.format(index)] for name in names]
+        if layout == "fused":
+            parts = [part[index * (size := len(part) // manifest.spec.experts) :][:size] for part in parts]
+        assert [span.read() for span in manifest.weight(f"expert.{number}").under(folder).spans] == parts
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "cause"),
+    [
+        ("awq_unsupported", "quantisation 'awq'"),
+        ("gpt_oss_mxfp4", "quantisation 'mxfp4'"),
+        ("qwen3_moe_fp8", "quantisation 'fp8'"),
+        ("deepseek_v3", "'deepseek_v3' is not supported"),
+        ("glm4_moe", "'glm4_moe' is not supported"),
+        ("absent", "no such folder"),
+        ("mixtral/config.json", "not a folder"),
+    ],
+)
+def test_an_unsupported_checkpoint_is_refused_by_name(checkpoint, cause):
+    with pytest.raises(BadCheckpoint, match=cause):
+        read_manifest(CHECKPOINTS / checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"files": {SINGLE: SHARD[:-1]}}, f"truncated: it has {len(SHARD) - 1} of {len(SHARD)} bytes"),
+        ({"files": {SINGLE: SHARD[:100]}}, "truncated inside its header"),
+        ({"files": {SINGLE: b""}}, "truncated"),
+        ({"files": {SINGLE: b"<!doctype html>"}}, "not a safetensors file"),
+        ({"files": {SINGLE: POINTER}}, "Git LFS pointer"),
+        ({"files": {"tokenizer.json": POINTER}}, "tokenizer.json is a Git LFS pointer"),
+        ({"files": {SINGLE: None, "pytorch_model.bin": b""}}, "pickled"),
+        ({"files": {SINGLE: None, "config.json": None, "model.gguf": b""}}, "GGUF"),
+        ({"files": {"config.json": None}}, "config.json is missing"),
+        ({"files": {"config.json": b"{"}}, "config.json"),
+        ({"files": {"config.json": {"model_type": "llama"}}}, "dense model"),
+        ({"files": {INDEX: {"weight_map": {NORM: "../other/model.safetensors"}}}}, "outside"),
+        ({"files": {INDEX: {"weight_map": {NORM: str(CHECKPOINTS / "mixtral" / SINGLE)}}}}, "outside"),
+        ({"files": {INDEX: {"weight_map": {NORM: "part-2.safetensors"}}}}, "part-2.safetensors is missing"),
+        ({"files": {INDEX: {"weight_map": {"stray": SINGLE}}}}, "does not hold it"),
+        ({"files": with_header(lambda header: header.pop(NORM))}, f"{NORM} is missing"),
+        ({"files": with_header(lambda header: header[NORM].update(shape=[65]))}, "byte range"),
+        ({"files": with_header(lambda header: header[NORM].update(dtype="I16"))}, "dtype I16"),
+        ({"files": extra("model.layers.0.self_attn.sinks")}, "sinks has no part"),
+        ({"checkpoint": "awq_unsupported", "quantization_config": None}, "AWQ or GPTQ"),
+        ({"checkpoint": "qwen3_moe_fp8", "quantization_config": None}, "block FP8"),
+        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ({"intermediate_size": 113}, r"has shape \[112, 64\], but config.json implies \[113, 64\]"),
+        ({"num_local_experts": 9}, "experts.8.w1.weight is missing"),
+        ({"num_experts_per_tok": 9}, "num_experts_per_tok"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"rope_type": "linear"}}, "needs `factor`"),
+        ({"rope_scaling": {"rope_type": "yarn", "mrope_section": [1]}}, "mrope_section"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_broken_checkpoint_is_refused_with_its_cause(tmp_path, changes, cause):
+    folder = altered(tmp_path / "model", **changes)
+    with pytest.raises(BadCheckpoint) as caught:
+        read_manifest(folder)
+    assert str(caught.value).startswith(f"{folder}: ") and caught.match(f"/model: .*{cause}")
+
+
+@pytest.mark.parametrize("name", ["mtp.fc.weight", "model.layers.2.x", "model.layers.0.self_attn.rotary_emb.inv_freq"])
+def test_tensors_that_decoding_never_uses_are_skipped(tmp_path, name):
+    assert read_manifest(altered(tmp_path / "model", files=extra(name))).spec.expert_count == 16
+
+
+def test_the_index_wins_over_a_second_copy(tmp_path):
+    folder = altered(tmp_path / "model", "qwen3_moe", files={SINGLE: SHARD})
+    assert read_manifest(folder).layout == read_manifest(CHECKPOINTS / "qwen3_moe").layout
+
+
+def test_changed_weights_are_noticed(tmp_path):
+    folder = altered(tmp_path / "model")
+    before = read_manifest(folder)
+    assert changed_shard(folder, before.stamps) is None
+    (folder / SINGLE).write_bytes(SHARD[:-1] + b"x")
+    assert read_manifest(folder).fingerprint != before.fingerprint
+    (folder / SINGLE).write_bytes(SHARD[:9000])
+    assert changed_shard(folder, before.stamps) == SINGLE
+    with pytest.raises(BadCheckpoint, match="inside a tensor"):
+        before.weight("expert.15").under(folder).sha256()

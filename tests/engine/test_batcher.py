@@ -1,0 +1,142 @@
+"""The batcher and its pages, over a decoder whose answer depends on every token that its pages hold."""
+
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpud.device.interface import PAGE_TOKENS
+from gpud.engine.batcher import Batcher, Job, Steps
+from gpud.engine.decoder import Limits
+from gpud.engine.pages import Lease, Pages
+from gpud.engine.sampling import Sampler, Sampling
+from gpud.errors import Unavailable
+
+VOCAB = 50
+
+
+def successor(tokens):
+    return zlib.crc32(bytes(list(tokens))) % VOCAB
+
+
+def continued(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(successor(tokens))
+    return tokens[len(prompt) :]
+
+
+class Rig:
+    def __init__(self, pages=8, step_tokens=20, sequences=4):
+        self.cache = np.zeros((pages, PAGE_TOKENS), int)
+        self.steps, self.failure = [], None
+        self.batcher = Batcher("test", self.decode, Limits(pages * PAGE_TOKENS, pages, step_tokens, sequences))
+
+    def decode(self, runs):
+        if self.failure:
+            raise self.failure
+        self.steps.append([(run.start, len(run.tokens)) for run in runs])
+        for run in runs:
+            for position, token in enumerate(run.tokens, run.start):
+                self.cache[run.pages[position // PAGE_TOKENS], position % PAGE_TOKENS] = token
+        held = (self.cache[run.pages].ravel()[: run.start + len(run.tokens)] for run in runs)
+        return np.eye(VOCAB, dtype=np.float32)[list(map(successor, held))]
+
+    def submit(self, prompt, count, steps=None):
+        sampler = Sampler(Sampling(temperature=0), prompt, np.random.default_rng())
+        job = Job(0, list(prompt), len(prompt) + count, (), sampler, steps or Steps())
+        self.batcher.submit([job])
+        return job
+
+    def finish(self):
+        assert any(self.batcher.step() is None for _ in range(5000))
+        assert self.batcher.pages.free == len(self.cache)
+
+
+def received(job):
+    return [job.steps.get().pick.token for _ in range(job.steps.qsize())]
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(
+    st.lists(st.tuples(st.integers(0, 2), st.integers(1, 80), st.integers(1, 48), st.integers(0, 9)), max_size=8),
+    st.integers(4, 9),
+    st.integers(3, 70),
+    st.integers(1, 5),
+)
+def test_a_sequence_gets_its_own_answer_whatever_runs_beside_it(requests, pages, step_tokens, sequences):
+    rig, wanted = Rig(pages, step_tokens, sequences), {}
+    for theme, length, count, pause in requests:
+        prompt = continued([theme], length)
+        wanted[rig.submit(prompt, count)] = continued(prompt, count)
+        for _ in range(pause):
+            rig.batcher.step()
+    rig.finish()
+    assert {job: received(job) for job in wanted} == wanted
+    assert all(len(step) <= sequences and sum(count for _, count in step) <= step_tokens for step in rig.steps)
+
+
+def test_a_long_prompt_comes_in_chunks_beside_decoding():
+    rig = Rig()
+    rig.submit([1], 5)
+    rig.batcher.step()
+    rig.submit([2] * 45, 1)
+    rig.finish()
+    assert rig.steps == [[(0, 1)], [(1, 1), (0, 19)], [(2, 1), (19, 19)], [(3, 1), (38, 7)], [(4, 1)]]
+
+
+def test_the_youngest_gives_way_when_pages_run_out():
+    rig = Rig(pages=2, step_tokens=100)
+    old, young = rig.submit([1] * 31, 4), rig.submit([2] * 20, 4)
+    rig.finish()
+    assert rig.steps == [[(0, 31), (0, 20)], [(31, 1), (20, 1)], [(32, 1)], [(33, 1)], [(0, 22)], [(22, 1)]]
+    assert (received(old), received(young)) == (continued([1] * 31, 4), continued([2] * 20, 4))
+
+
+def test_choices_and_later_requests_reuse_a_prompt():
+    rig, steps = Rig(step_tokens=200), Steps()
+    jobs = [rig.submit([3] * 70, 1, steps) for _ in range(3)]
+    rig.finish()
+    jobs += [rig.submit([3] * 64, 1), rig.submit([4] + [3] * 69, 1)]
+    rig.finish()
+    assert [job.reused for job in jobs] == [0, 64, 64, 32, 0]
+
+
+def test_a_job_that_is_given_up_frees_its_place():
+    rig = Rig(sequences=1)
+    running, waiting, last = (rig.submit([n], 100) for n in range(3))
+    rig.batcher.step()
+    running.ended = waiting.ended = True
+    rig.finish()
+    assert [len(received(job)) for job in (running, waiting, last)] == [1, 0, 100]
+
+
+def test_a_missing_expert_fails_requests_and_any_other_error_the_instance():
+    rig = Rig(sequences=1)
+    jobs, rig.failure = [rig.submit([1] * 40, 3) for _ in range(2)], Unavailable("no copy")
+    rig.finish()
+    assert [str(job.steps.get_nowait()) for job in jobs] == ["no copy"] * 2
+    job, rig.failure = rig.submit([1] * 40, 3), None
+    rig.finish()
+    assert received(job) == continued([1] * 40, 3)
+
+    job, rig.failure = rig.submit([1], 3), MemoryError("gone")
+    rig.finish()
+    assert str(job.steps.get_nowait()) == "the instance failed: MemoryError: gone"
+    with pytest.raises(Unavailable, match="gone"):
+        rig.submit([1], 3)
+
+
+def test_pages_forget_the_oldest_prefix_from_its_end():
+    pages, length = Pages(4), 2 * PAGE_TOKENS
+    for token in (1, 2):
+        lease = Lease()
+        assert pages.grow(lease, length)
+        pages.publish(lease, [token] * length, length)
+        pages.release(lease)
+    assert not pages.grow(Lease(), 2 * length + 1) and pages.free == 4
+    assert pages.grow(Lease(), 1)
+    assert [pages.reuse(Lease(), [token] * (length + 1)) for token in (1, 2)] == [PAGE_TOKENS, length]
+    assert pages.free == 0

@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+
+from gpud.engine.sampling import Sampler, Sampling
+from gpud.errors import GpudError
+
+LOGITS = np.random.default_rng(0).normal(scale=3, size=1003).astype(np.float32)
+LOGITS[-1] = LOGITS.max() - 0.5  # in the last, partial block
+
+
+def sampler(prompt=(), **options):
+    return Sampler(Sampling(**options), prompt, np.random.default_rng(1))
+
+
+def probabilities(temperature=1.0, top_k=None, top_p=1.0, min_p=0.0):
+    odds = np.exp(LOGITS.astype(float) / temperature)
+    ranking = np.argsort(-odds)[:top_k]
+    ranked = odds[ranking] / odds[ranking].sum()
+    kept = ranking[(ranked.cumsum() - ranked < top_p) & (ranked >= min_p * ranked[0])]
+    return np.bincount(kept, odds[kept] / odds[kept].sum(), len(odds))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"temperature": 2}, {"top_k": 3}, {"top_k": 9}, {"top_p": 0.6}, {"min_p": 0.2}, {"top_k": 20, "top_p": 0.7}],
+    ids=str,
+)
+def test_draws_follow_the_plain_definition(options):
+    draws, one, wanted = 4000, sampler(**options), probabilities(**options)
+    counts = np.bincount([one.pick(LOGITS).token for _ in range(draws)], minlength=len(LOGITS))
+    assert not counts[wanted == 0].any()
+    assert (np.abs(counts - draws * wanted) <= 4 * np.sqrt(draws * wanted) + 3).all()
+
+
+def test_penalties_follow_the_plain_definition_and_leave_logprobs_alone():
+    logits, prompt = LOGITS[:12].copy(), [0, 6, 9]
+    options = {"presence_penalty": 0.7, "frequency_penalty": 0.3, "repetition_penalty": 1.4, "logit_bias": {4: 2.5}}
+    one, counts = sampler(prompt, temperature=0, logprobs=5, **options), np.zeros(12)
+    logprobs = logits - np.log(np.exp(logits).sum())
+    for _ in range(100):
+        scores = logits + 2.5 * (np.arange(12) == 4)
+        seen = (counts > 0) | np.isin(np.arange(12), prompt)
+        scores = np.where(seen, np.minimum(scores / 1.4, scores * 1.4), scores) - 0.7 * (counts > 0) - 0.3 * counts
+        pick = one.pick(logits)
+        assert pick.token == scores.argmax() and pick.logprob == pytest.approx(logprobs[pick.token], abs=1e-5)
+        assert [token for token, _ in pick.likeliest] == list(np.argsort(-logprobs)[:5])
+        counts[pick.token] += 1
+    assert (logits == LOGITS[:12]).all()
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_logits_that_are_not_finite_are_an_error(value):
+    with pytest.raises(GpudError, match="not finite"):
+        sampler().pick(np.array([0, value, 1], np.float32))

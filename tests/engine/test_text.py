@@ -1,0 +1,67 @@
+"""Text, and the transcript that streams it."""
+
+import itertools
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
+
+from gpud.engine.text import Text
+from gpud.engine.transcript import Transcript
+from gpud.errors import Invalid
+from tests.support.daemons import CHECKPOINTS
+
+TOKENIZER = {"tokenizer.json": (CHECKPOINTS / "mixtral" / "tokenizer.json").read_text()}
+LETTERS = "ab é€🙂"
+
+
+@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@given(st.text(LETTERS, min_size=1), st.lists(st.text(LETTERS, min_size=1, max_size=3), max_size=3), st.data())
+def test_the_text_does_not_depend_on_how_tokens_cut_it(text, stops, data):
+    raw = text.encode()
+    cuts = sorted({0, len(raw)} | data.draw(st.sets(st.integers(0, len(raw)))))
+    pieces = [raw[start:end] for start, end in itertools.pairwise(cuts)]
+    transcript = Transcript(lambda tokens: b"".join(pieces[n] for n in tokens).decode(errors="replace"), [], stops)
+    written = ""
+    for n in range(len(pieces)):
+        written += transcript.add(n, last=n == len(pieces) - 1)
+        if transcript.stopped:
+            break
+    found = [(text.index(stop) + len(stop), text.index(stop)) for stop in stops if stop in text]
+    assert (written, transcript.stopped) == (text[: min(found)[1]] if found else text, bool(found))
+
+
+@pytest.mark.parametrize("prompt", ["▁a", "<0xE2> <0x82> <0xAC> <0xE2> <0x82> <0xAC>"])
+def test_sentencepiece_keeps_the_space_after_the_prompt(prompt):
+    vocabulary = {piece: n for n, piece in enumerate(["▁a", "<0xE2>", "<0x82>", "<0xAC>"])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    text = Text({"tokenizer.json": tokenizer.to_str()}, ())
+    transcript = Transcript(text.decode, [vocabulary[piece] for piece in prompt.split()], ())
+    assert [transcript.add(token, last=False) for token in (0, 1, 2, 3, 0)] == [" a", "", "", "€", " a"]
+    assert b"".join(map(text.token_bytes, range(4))) == " a€".encode()
+
+
+def test_every_file_may_name_an_end_token():
+    files = {"generation_config.json": '{"eos_token_id": [1, 2]}'}
+    files["tokenizer_config.json"] = '{"eos_token": {"content": "<|end|>"}, "model_max_length": Infinity}'
+    assert Text(TOKENIZER | files, [3]).eos_tokens == {1, 2, 3, 258}
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        (None, "no chat template"),
+        ("{{ raise_exception('roles must alternate') }}", "refuses these messages: roles must alternate"),
+        ([{"name": "default", "template": "{% if %}"}], "the chat template failed"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+    ],
+)
+def test_a_template_runs_in_a_sandbox_and_its_failure_is_explained(template, cause):
+    text = Text(TOKENIZER | {"tokenizer_config.json": json.dumps({"chat_template": template})}, ())
+    with pytest.raises(Invalid, match=cause):
+        text.render_chat([], {})

@@ -1,0 +1,70 @@
+"""As much of the Hugging Face hub as a download needs, on loopback."""
+
+import hashlib
+import threading
+from collections import Counter
+
+import flask
+from werkzeug.serving import make_server
+
+
+class Hub:
+    def __init__(self):
+        self.downloads = Counter()
+        self.held = None
+        """The name of a file whose download waits for `release`."""
+        self._commits = {}
+        self._released = threading.Event()
+        app = flask.Flask("hub")
+        app.add_url_rule("/<owner>/<name>/resolve/<revision>/<path:file>", view_func=self._resolve)
+        app.add_url_rule("/api/models/<owner>/<name>/revision/<revision>", view_func=self._info)
+        app.add_url_rule("/api/models/<owner>/<name>/tree/<revision>", view_func=self._tree)
+        self._server = make_server("127.0.0.1", 0, app, threaded=True)
+        self.url = f"http://127.0.0.1:{self._server.port}"
+
+    def publish(self, repository, commit, folder):
+        """Also moves `main` to it."""
+        files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        self._commits[repository, commit] = self._commits[repository, "main"] = commit, files
+
+    def release(self):
+        self._released.set()
+
+    def close(self):
+        self.release()
+        self._server.shutdown()
+        self._server.server_close()
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def _find(self, owner, name, revision):
+        if (found := self._commits.get((f"{owner}/{name}", revision))) is None:
+            flask.abort(flask.Response(status=404, headers={"X-Error-Code": "RepoNotFound"}))
+        return found
+
+    def _info(self, **where):
+        commit, files = self._find(**where)
+        return {"id": "{owner}/{name}".format(**where), "sha": commit, "siblings": [{"rfilename": n} for n in files]}
+
+    def _tree(self, **where):
+        _, files = self._find(**where)
+        return [{"type": "file", "path": n, "size": len(data), "oid": _digest(data)} for n, data in files.items()]
+
+    def _resolve(self, file, **where):
+        commit, files = self._find(**where)
+        if file not in files:
+            return "", 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
+        if flask.request.method == "GET":
+            self.downloads[file] += 1
+            if file == self.held:
+                self._released.wait()
+        return files[file], {"X-Repo-Commit": commit, "ETag": f'"{_digest(files[file])}"'}
+
+
+def _digest(data):
+    return hashlib.sha1(data).hexdigest()

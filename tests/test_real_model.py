@@ -1,0 +1,52 @@
+"""The default model gives transformers' answers. The first run downloads its 2.7 GB."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from tests.support.daemons import DATA, DEVICE, GRANITE, Daemons
+
+pytestmark = pytest.mark.slow
+
+NAME = GRANITE.split("/")[1]
+CASES = json.loads((DATA / "granite" / "greedy.json").read_text())["cases"]
+
+
+@pytest.fixture(scope="module")
+def granite(tmp_path_factory):
+    with Daemons(tmp_path_factory.mktemp("granite")) as made:
+        daemon = made.start(devices=f"{DEVICE}=4GiB")
+        assert len(daemon.deploy(GRANITE)["revision"]) == 40
+        yield daemon
+
+
+def check(granite, case):
+    choice = granite.check_greedy(NAME, case)
+    assert choice["text"] == case["completion"]
+    print(
+        f"worst logprob error: {np.abs(np.subtract(choice['logprobs']['token_logprobs'], case['logprobs'])).max():.4f}"
+    )
+
+
+def test_alone(granite):
+    for case in CASES:
+        check(granite, case)
+
+
+def test_in_a_batch_with_other_requests(granite):
+    endless = {"prompt": "Once upon a time", "n": 3, "max_tokens": 2000, "ignore_eos": True, "stream": True}
+    long = {"prompt": list(range(1000, 1600)), "max_tokens": 2}
+    with granite.post("/v1/completions", endless, stream=True) as stream, ThreadPoolExecutor(len(CASES) + 1) as pool:
+        assert stream.ok
+        other = pool.submit(granite.call, "POST", "/v1/completions", long)
+        list(pool.map(lambda case: check(granite, case), CASES))
+        assert other.result()["usage"]["prompt_tokens"] == 600
+
+
+def test_a_chat_ends_by_itself(granite):
+    messages = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
+    body = {"messages": messages, "temperature": 0, "max_tokens": 100}
+    (choice,) = granite.call("POST", "/v1/chat/completions", body)["choices"]
+    assert "Paris" in choice["message"]["content"] and choice["finish_reason"] == "stop"
