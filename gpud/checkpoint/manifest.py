@@ -75,13 +75,16 @@ def changed_shard(folder: Path, stamps: Stamps) -> str | None:
     return None
 
 
+def missing_config(names: list[str]) -> str:
+    gguf = [name for name in names if name.endswith(".gguf")]
+    return missing_weights(gguf) if gguf else "config.json is missing"
+
+
 def _read(folder: Path) -> Manifest:
     if not folder.is_dir():
         raise BadCheckpoint("this is not a folder" if folder.exists() else "there is no such folder")
     if not (folder / "config.json").is_file():
-        names = os.listdir(folder)
-        gguf = any(name.endswith(".gguf") for name in names)
-        raise BadCheckpoint(missing_weights(names) if gguf else "config.json is missing")
+        raise BadCheckpoint(missing_config(os.listdir(folder)))
     spec = parse_spec((folder / "config.json").read_bytes())
     tensors = read_tensors(folder)
     layout = find_layout(spec, tensors)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpud.checkpoint.manifest import TEXT_FILES
+from gpud.checkpoint.manifest import TEXT_FILES, missing_config
 from gpud.checkpoint.shards import INDEX, SINGLE, missing_weights, parse_index
 from gpud.checkpoint.spec import parse_spec
 from gpud.errors import BadCheckpoint, GpudError
@@ -59,10 +59,13 @@ def download_config(repository: Repository) -> Path:
 
     Returns the folder of the commit that the repository is at. Its name is that commit.
     """
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import errors, hf_hub_download, list_repo_files
 
     with _hub_errors(repository):
-        folder = Path(hf_hub_download(repository.id, "config.json", revision=repository.revision)).parent
+        try:
+            folder = Path(hf_hub_download(repository.id, "config.json", revision=repository.revision)).parent
+        except errors.RemoteEntryNotFoundError:
+            raise BadCheckpoint(missing_config(list_repo_files(repository.id, revision=repository.revision))) from None
     parse_spec((folder / "config.json").read_bytes())
     return folder
 
@@ -106,7 +109,10 @@ def _hub_errors(repository: Repository) -> Iterator[None]:
         raise BadCheckpoint(f"{repository} is gated; accept its terms and give the daemon HF_TOKEN") from None
     except errors.RepositoryNotFoundError:
         raise BadCheckpoint(f"{repository} is neither a folder nor a model that the Hugging Face hub shows") from None
+    except errors.RevisionNotFoundError:
+        raise BadCheckpoint(f"{repository.id} has no branch, tag or commit named {repository.revision!r}") from None
     except GpudError:
         raise
     except Exception as error:  # from the hub's HTTP library, the disk, or the hub itself
-        raise BadCheckpoint(f"{repository} is no folder, and downloading it failed: {error}") from None
+        cause = " ".join(str(error).split())
+        raise BadCheckpoint(f"{repository} is no folder, and downloading it failed: {cause}") from None

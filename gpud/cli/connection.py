@@ -59,7 +59,7 @@ def list_all(client: Client, collection: str) -> list[dict[str, Any]]:
 def _local_token(url: str) -> str:
     """A token goes only to the address of the daemon that it belongs to, which that daemon wrote beside it."""
     wanted = urlsplit(url)
-    for folder in filter(None, (os.environ.get("GPUD_DATA_DIR"), default_data_dir(), SYSTEM_DATA_DIR)):
+    for folder in filter(None, (os.environ.get("GPUD_DATA_DIR"), str(default_data_dir()), SYSTEM_DATA_DIR)):
         with contextlib.suppress(OSError, ValueError, Invalid):
             own = urlsplit((Path(folder).expanduser() / "url").read_text().strip())
             if own.port == wanted.port and (own.hostname == wanted.hostname or is_loopback(wanted.hostname or "")):

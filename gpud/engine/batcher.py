@@ -108,10 +108,10 @@ class Batcher:
         return 0
 
     def _schedule(self) -> list[tuple[Job, int]]:
-        for job in self._running:
-            if job.ended:
-                self.pages.release(job.lease)
-        self._running = [job for job in self._running if not job.ended]
+        # `ended` is read once for each job: a caller that set it between two reads would leak that job's pages.
+        for ended in [job for job in self._running if job.ended]:
+            self.pages.release(ended.lease)
+            self._running.remove(ended)
         self._make_room()
         # Decoding comes first, so that a long prompt slows the other streams by no more than one chunk.
         room, chosen = self._limits.step_tokens, []

@@ -110,6 +110,6 @@ def _nucleus(odds: np.ndarray, top_p: float) -> np.ndarray:
     total = float(odds.sum())
     # All tokens below this bound together have less than the mass that is to be cut, so they need no sorting.
     ranked = np.sort(odds[odds >= min((1 - top_p) * total / len(odds), 1)])[::-1]
-    last = min(ranked.cumsum(dtype=np.float64).searchsorted(top_p * total), len(ranked) - 1)
+    last = min(int(ranked.cumsum(dtype=np.float64).searchsorted(top_p * total)), len(ranked) - 1)
     mask: np.ndarray = odds >= ranked[last]
     return mask

@@ -31,7 +31,10 @@ def hub():
 
 @pytest.fixture
 def environment(hub, tmp_path):
-    return {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_CACHE": str(tmp_path / "hf" / "hub")} | {
+    return {
+        "HF_ENDPOINT": hub.url,
+        "HF_HOME": str(tmp_path / "hf"),
+        "HF_HUB_CACHE": str(tmp_path / "hf" / "hub"),
         "HF_HUB_OFFLINE": "0",
         "HF_TOKEN": "",
         "no_proxy": "127.0.0.1",
@@ -71,8 +74,8 @@ def test_a_model_that_cannot_be_had_says_why_and_fetches_no_weights(daemons, hub
     hub.publish("org/gguf", FIRST, altered(tmp_path / "gguf", files={"config.json": None, "model.gguf": b"x"}))
     daemon = daemons.start(env=environment)
     causes = {"absent": "neither a folder nor a model", "awq": "'awq'", "pickled": "pickled .bin", "gguf": "GGUF"}
-    for name, cause in causes.items():
-        result = daemon.cli("deploy", f"org/{name}")
+    for n, (name, cause) in enumerate((causes | {"awq@v9": "no branch, tag or commit named 'v9'"}).items()):
+        result = daemon.cli("deploy", f"org/{name}", "--name", n)
         assert result.returncode == 1 and cause in result.stderr
     assert all(name.endswith(".json") for name in hub.downloads)
     assert "has not been downloaded" in gpud("inspect", "org/absent", **environment).stderr

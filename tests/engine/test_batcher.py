@@ -1,5 +1,6 @@
 """The batcher and its pages, over a decoder whose answer depends on every token that its pages hold."""
 
+import itertools
 import zlib
 
 import numpy as np
@@ -111,6 +112,16 @@ def test_a_job_that_is_given_up_frees_its_place():
     running.ended = waiting.ended = True
     rig.finish()
     assert [len(received(job)) for job in (running, waiting, last)] == [1, 0, 100]
+
+
+@pytest.mark.parametrize("reads", range(1, 12))
+def test_a_caller_may_leave_at_any_moment(reads):
+    class Leaving(Job):
+        ended = property(lambda _: next(looks) >= reads, lambda *_: None)
+
+    rig, looks = Rig(), itertools.count()
+    rig.batcher.submit([Leaving(0, [1], 100, (), Sampler(Sampling(), [], np.random.default_rng(0)), Steps())])
+    rig.finish()
 
 
 def test_a_missing_expert_fails_requests_and_any_other_error_the_instance():

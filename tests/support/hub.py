@@ -44,7 +44,8 @@ class Hub:
 
     def _find(self, owner, name, revision):
         if (found := self._commits.get((f"{owner}/{name}", revision))) is None:
-            flask.abort(flask.Response(status=404, headers={"X-Error-Code": "RepoNotFound"}))
+            code = "RevisionNotFound" if (f"{owner}/{name}", "main") in self._commits else "RepoNotFound"
+            flask.abort(flask.Response(status=404, headers={"X-Error-Code": code}))
         return found
 
     def _info(self, **where):
