@@ -52,8 +52,15 @@ def spread(board: Board, demand: Demand) -> Shares:
 
     A box that has an instance and every expert keeps them: nothing is faster than that.
     """
-    board, size = board.fork(), demand.expert_bytes
-    whole = _whole_boxes(board, demand)
+    board, before = board.fork(), None
+    while board.shares[demand.id] != before:  # one move can allow another, as no worker may have an expert twice
+        before = dict(board.shares[demand.id])
+        _even_out(board, demand)
+    return board.shares[demand.id]
+
+
+def _even_out(board: Board, demand: Demand) -> None:
+    size, whole = demand.expert_bytes, _whole_boxes(board, demand)
     for gpu in (True, False):
         slots = [slot for slot in board.open_slots(demand) if slot.gpu == gpu and slot.worker not in whole]
         held = {slot: len(board.held(demand, slot)) for slot in slots}
@@ -68,7 +75,6 @@ def spread(board: Board, demand: Demand) -> Shares:
                 moved = movable - movable.first(len(movable) - count)
                 board.assign(demand, giver, given - moved)
                 board.assign(demand, taker, has | moved)
-    return board.shares[demand.id]
 
 
 def transfers(

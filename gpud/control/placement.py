@@ -1,6 +1,7 @@
 """Where instances and experts go. Pure: hosts and demands in, a plan out, with as few changes as will do."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from gpud.control.board import Board, Demand, Host, Seat, Shares, Slot, coverage
@@ -39,7 +40,10 @@ def place(hosts: Sequence[Host], demands: Sequence[Demand]) -> Plan:
         if board.covered(demand, 1) != demand.everything and (demand.shares or demand.id not in shortfalls):
             trial = board.fork()
             if not fill(trial, demand, 1):
-                shortfalls.setdefault(demand.id, _shortfall(board, demand, instance=False))
+                if _has_neighbours(board, demand) and _push_in(pushed := trial.fork(), demand, board):
+                    trial = pushed
+                else:
+                    shortfalls.setdefault(demand.id, _shortfall(board, demand, instance=False))
             if demand.shares or demand.id not in shortfalls:  # a part of a new model would be of no use
                 board = trial
     for demand in demands:
@@ -110,23 +114,42 @@ def _release_leavers(board: Board, demand: Demand) -> None:
 
 def seat_one(board: Board, demand: Demand, waiting: int) -> tuple[Board, Seat] | None:
     """Seat one of `waiting` instances so that every expert still has a place."""
-    for seat, _ in zip(_seat_options(board, demand, waiting), range(_SEATS_TO_TRY), strict=False):
-        trial = board.fork()
-        trial.sit(demand, seat)
-        trial.clear(seat.slot, 0, trial.demands.values(), spare_only=True)
-        trial.clear(seat.slot, 0, [demand], spare_only=False)
-        if trial.free[seat.slot] >= 0 and fill(trial, demand, 1):
-            return trial, seat
+    for pushing in (False, True)[: 1 + _has_neighbours(board, demand)]:
+        for seat in islice(_seat_options(board, demand, waiting, pushing), _SEATS_TO_TRY):
+            trial = board.fork()
+            trial.sit(demand, seat)
+            trial.clear(seat.slot, 0, trial.demands.values(), spare_only=True)
+            trial.clear(seat.slot, 0, [demand, *(trial.demands.values() if pushing else ())], spare_only=False)
+            if trial.free[seat.slot] >= 0 and (_push_in(trial, demand, board) if pushing else fill(trial, demand, 1)):
+                return trial, seat
     return None
 
 
-def _seat_options(board: Board, demand: Demand, waiting: int) -> Iterator[Seat]:
+def _has_neighbours(board: Board, demand: Demand) -> bool:
+    return any(shares for model, shares in board.shares.items() if model != demand.id)
+
+
+def _push_in(board: Board, demand: Demand, before: Board) -> bool:
+    """The last resort: take room from other models' first copies. Returns whether those all found another place."""
+    others = [other for other in board.demands.values() if other.id != demand.id]
+    for slot in () if fill(board, demand, 1) else board.open_slots(demand):
+        needy = demand.everything - board.covered(demand, 1)
+        board.clear(slot, len(needy) * demand.expert_bytes, others, spare_only=False)
+        board.assign(demand, slot, board.held(demand, slot) | needy.first(board.free[slot] // demand.expert_bytes))
+    pushed = [other for other in others if before.covered(other, 1) - board.covered(other, 1)]
+    return board.covered(demand, 1) == demand.everything and all(fill(board, other, 1) for other in pushed)
+
+
+def _seat_options(board: Board, demand: Demand, waiting: int, pushing: bool) -> Iterator[Seat]:
     """Best first: apart from the other replicas, on a GPU, and where the whole model fits."""
     slots, spare, size = board.open_slots(demand), board.spare_bytes(), demand.expert_bytes
     own = {slot: len(board.held(demand, slot)) * size for slot in slots}
     twice = board.covered(demand, 2)
     firsts = {slot: len(board.held(demand, slot) - twice) * size for slot in slots}
     usable = {slot: board.free[slot] + spare[slot] + firsts[slot] for slot in slots}
+    if pushing:
+        models = board.demands.values()
+        usable = {s: board.free[s] + sum(len(board.held(m, s)) * m.expert_bytes for m in models) for s in slots}
     boxes: dict[int, int] = {}
     for slot in slots:
         boxes[slot.worker] = boxes.get(slot.worker, 0) + usable[slot]

@@ -63,8 +63,8 @@ def _routes(world: World, model: int, loaded: Shares, needed: Shares) -> dict[in
             routes[slot.worker] |= experts
     # A worker that the controller has lost stays a last resort: the routers may still reach it.
     served = ExpertSet.union(routes.values())
-    for slot, experts in shares.items():
-        if slot not in living and not world.presences[slot.worker].said_goodbye:
+    for slot, experts in [*shares.items(), *((s, h.loaded) for s, h in world.holdings[model].items())]:
+        if not world.alive(slot.worker) and not world.presences[slot.worker].said_goodbye:
             routes[slot.worker] |= experts - served
     return {worker: experts for worker, experts in routes.items() if experts}
 

@@ -1,0 +1,377 @@
+"""Cleaning, reconciling, draining and targets, driven together on a virtual clock."""
+
+import contextlib
+import logging
+import random
+import re
+
+import pytest
+
+from gpud.control import maintenance
+from gpud.errors import Conflict
+from gpud.expert_set import NONE, ExpertSet
+from gpud.records import WorkerChange
+from tests.support.pool import MB, TICK, Pool, worker_row
+
+
+@pytest.fixture
+def pool(tmp_path):
+    made = Pool(tmp_path)
+    yield made
+    made.store.close()
+
+
+def serving(pool, budgets, experts=12, **fields):
+    """Workers w1, w2 and so on, with the model `m` ready on them."""
+    machines = [pool.join(budget) for budget in budgets]
+    pool.deploy("m", experts, **fields)
+    pool.run(8)
+    assert pool.model("m").state == "ready"
+    return machines
+
+
+def keeps(pool, copies=1):
+    """A check for each step: every expert has so many copies, and each running instance has a route to one."""
+
+    def check():
+        assert min(pool.copies("m")) >= copies
+        held = {m.id: ExpertSet.union(m.held.values()) for m in pool.machines.values()}
+        routers = [m for m in pool.machines.values() if any(state == "running" for _, state in m.started.values())]
+        assert routers
+        for machine in routers:
+            for model in machine.target.models:
+                reached = ExpertSet.union(experts & held[other] for other, experts in model.routes.items())
+                assert not model.instances or len(reached | held[machine.id]) == len(pool.copies("m"))
+
+    return check
+
+
+def resume(pool, name):
+    maintenance.change_worker(pool.state, name, WorkerChange(maintenance=False))
+
+
+def disturb(pool, rng, faults):
+    name, model = rng.choice(list(pool.store.workers.by_name)), rng.choice(list(pool.store.models.by_name))
+    machine, state = pool.machines[name], pool.state
+    planned = [
+        lambda: pool.join(rng.randint(4, 40), rng.choice([0, 0, 15])),
+        lambda: pool.deploy(f"m{pool.now}", rng.randint(2, 20)) if len(pool.store.models.by_id) < 3 else None,
+        lambda: pool.change(model, replicas=rng.randint(1, 3)),
+        lambda: pool.change(model, expert_copies=rng.randint(1, 3)),
+        lambda: maintenance.drain(state, name, False),
+        lambda: maintenance.drain(state, name, False),
+        lambda: resume(pool, name),
+        lambda: [resume(pool, other) for other in list(pool.store.workers.by_name)],
+        lambda: maintenance.rebalance(state, model, False),
+        lambda: len(pool.store.workers.by_id) > 3 and maintenance.delete_worker(state, name),
+        lambda: setattr(machine, "loads_fail", not machine.loads_fail),
+        pool.restart,
+    ]
+    unplanned = [
+        lambda: machine.power(False),
+        lambda: machine.power(True),
+        lambda: [other.power(True) for other in pool.machines.values() if not other.on],
+        lambda: pool.goodbye(machine),
+        lambda: pool.change(model, replicas=0),
+        lambda: setattr(machine, "connected", not machine.connected),
+        lambda: setattr(machine, "starts_fail", not machine.starts_fail),
+        lambda: setattr(pool, "now", pool.now + 40),
+    ]
+    with contextlib.suppress(Conflict):
+        rng.choice(planned + unplanned * faults)()
+
+
+@pytest.mark.parametrize("faults", [False, True])
+@pytest.mark.parametrize("seed", range(15))
+def test_no_move_drops_a_last_copy_and_all_that_fits_settles(tmp_path, seed, faults):
+    rng, pool = random.Random(seed), Pool(tmp_path, settle_seconds=8, heal_seconds=8, grace_seconds=3)
+    for _ in range(rng.randint(3, 5)):
+        pool.join(rng.randint(6, 30), rng.choice([0, 0, 12]))
+    pool.deploy("m", rng.randint(5, 40), expert_copies=rng.randint(1, 2), backend=rng.choice(["builtin", "experts"]))
+    had = {}
+
+    def no_last_copy_is_dropped():
+        for name in () if faults else pool.store.models.by_name:
+            has = ExpertSet.of(n for n, count in enumerate(pool.copies(name)) if count)
+            assert list(had.get(name, NONE) - has) == []
+            routes = pool.state.targets.routes[pool.store.models.named(name).id]
+            had[name] = had.get(name, NONE) | has & ExpertSet.union(routes.values())  # live from its first route on
+
+    for _ in range(30):
+        pool.run(rng.choice([0.5, 0.5, 1, 2, 9]), no_last_copy_is_dropped, late=lambda: rng.random() < 0.2)
+        disturb(pool, rng, faults)
+    for machine in pool.machines.values():
+        machine.connected, machine.loads_fail, machine.starts_fail = True, False, False
+        if not machine.on:
+            machine.power(True)
+    pool.run(80, no_last_copy_is_dropped)
+
+    assert {pool.worker(name).state for name in pool.store.workers.by_name} <= {"ready", "maintenance"}
+    for row in pool.store.models:
+        states = [instance.state for instance in pool.instances() if instance.model == row.name]
+        assert len(states) == row.replicas * (row.backend == "builtin")
+        if row.id not in pool.state.shortfalls:
+            assert set(states) <= {"running"} and pool.model(row.name).state in ("ready", "degraded", "stopped")
+    world = pool.state.world()
+    assert all(world.loaded(model) == world.shares[model] for model in world.models)
+    before = pool.seats(), dict(pool.state.targets.current)
+    pool.run(5)
+    assert (pool.seats(), pool.state.targets.current) == before
+
+    for _ in range(3):
+        pool.join(200)
+    pool.run(30, no_last_copy_is_dropped)
+    assert all(pool.model(row.name).state == ("ready" if row.replicas else "stopped") for row in pool.store.models)
+    pool.store.close()
+
+
+def test_a_silent_worker_is_not_ready_after_five_beats_and_cleaned_ten_seconds_later(pool, caplog):
+    first, _ = serving(pool, [30, 20])
+    first.power(False)
+    pool.run(5)
+    assert pool.worker("w1").state == "ready"
+    pool.run(TICK)
+    assert (pool.worker("w1").state, pool.worker("w1").state_message) == ("not_ready", "no heartbeat for 5 s")
+    pool.run(10 - TICK)
+    assert pool.seats() == [("m-0", "w1", "unreachable")]
+    assert pool.copies("m") == [1] * 12  # experts wait for no grace
+    with caplog.at_level(logging.INFO):
+        pool.run(TICK)
+    (sentence,) = [message for message in caplog.messages if "m-0" in message]
+    assert re.fullmatch(r"worker w1 is not_ready \(last heartbeat \S+Z\), so its instances are deleted: m-0", sentence)
+    pool.run(2)
+    assert pool.seats() == [("m-1", "w2", "running")]
+
+
+def test_a_goodbye_waits_for_no_timeout(pool):
+    pool.goodbye(serving(pool, [30, 20])[0])
+    pool.run(2.5)
+    assert pool.seats() == [("m-1", "w2", "running")]
+
+
+def test_an_unreachable_worker_loses_its_instance_after_the_grace(pool):
+    first, _ = serving(pool, [30, 20])
+    pool.state.liveness.probed(first.id, "timed out", pool.now)
+    pool.run(10 - TICK)
+    assert (pool.worker("w1").state, pool.seats()) == ("unreachable", [("m-0", "w1", "unreachable")])
+    pool.run(3)
+    assert (pool.seats(), first.started) == ([("m-1", "w2", "running")], {})
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_controller_that_was_away_deletes_and_reloads_nothing(pool, restart):
+    machines = serving(pool, [30, 29, 28, 27], expert_copies=2, replicas=2)
+    pool.goodbye(machines[0])  # its shares are remembered, and must not count after the restart
+    pool.run(5)
+    before = pool.seats(), [machine.loads for machine in machines]
+    pool.now += 60
+    if restart:
+        pool.restart()
+    for machine in machines[1:]:
+        machine.connected = False
+    for machine in machines[1:]:
+        pool.run(1.5, keeps(pool, 2))
+        machine.connected = True
+    pool.run(20, keeps(pool, 2))
+    assert (pool.seats(), [machine.loads for machine in machines]) == before
+
+
+def test_a_mass_silence_deletes_nothing_even_as_the_workers_return_one_by_one(pool):
+    machines = serving(pool, [15, 3, 3, 3], replicas=4)
+    before = pool.seats()
+    for machine in machines:
+        machine.connected = False
+    pool.run(40)
+    assert pool.state.liveness.mass_silence
+    for machine in machines:
+        machine.connected = True
+        pool.run(2, keeps(pool))
+    assert (pool.seats(), pool.state.shortfalls) == (before, {})
+
+
+def test_replacements_start_during_a_mass_silence(pool):
+    for machine in serving(pool, [30, 20, 20, 20])[:3]:
+        machine.connected = False
+    pool.run(20)
+    assert pool.seats() == [("m-0", "w1", "unreachable"), ("m-1", "w4", "running")]
+
+
+def test_a_pending_model_names_its_selector_and_is_placed_as_soon_as_a_worker_joins(pool):
+    pool.join(50)
+    chosen = pool.join(20, rack="a")
+    pool.deploy("m", 12, worker_selector={"rack": "a"})
+    pool.run(5)
+    assert pool.seats() == [("m-0", "w2", "running")]
+    chosen.power(False)
+    pool.run(16)
+    assert pool.model("m").state == "pending" and "worker_selector rack=a" in pool.model("m").state_message
+    pool.join(20, rack="a")
+    pool.run(TICK)
+    assert pool.seats() == [("m-1", "w3", "starting")]
+
+
+def test_a_worker_in_maintenance_gets_no_work_and_is_not_cleaned_unless_drained(pool):
+    first, _ = serving(pool, [90, 30])
+    maintenance.change_worker(pool.state, "w1", WorkerChange(maintenance=True))
+    pool.deploy("other", 4)
+    pool.run(5)
+    first.power(False)
+    pool.run(30)
+    assert pool.seats() == [("m-0", "w1", "unreachable"), ("other-0", "w2", "running")]
+    assert pool.worker("w1").state == "maintenance"
+    maintenance.drain(pool.state, "w1", False)
+    pool.run(3)
+    assert (pool.seats()[1], pool.worker("w1").state) == (("m-1", "w2", "running"), "maintenance")
+
+
+def test_a_drain_keeps_serving_and_lets_requests_finish_up_to_the_deadline(pool):
+    first, *_ = serving(pool, [30, 20, 20], expert_copies=2)
+    first.busy = True
+    maintenance.drain(pool.state, "w1", False)
+    pool.run(119, keeps(pool, 2))
+    assert pool.seats() == [("m-0", "w1", "paused"), ("m-1", "w2", "running")]
+    assert pool.worker("w1").state_message == "0 experts and 1 instances left"
+    pool.run(6, keeps(pool, 2))
+    assert (pool.worker("w1").state, first.used("cpu")) == ("maintenance", 0)
+
+
+@pytest.mark.parametrize("remove", [maintenance.delete_worker, lambda *worker: maintenance.drain(*worker, False)])
+def test_a_drain_below_capacity_is_refused_with_no_change(pool, remove):
+    serving(pool, [12, 10])
+    before = [list(table) for table in (pool.store.workers, pool.store.shares, pool.store.instances)]
+    with pytest.raises(Conflict, match=r"w1 cannot be drained.* it needs .*MB.* has .*MB free"):
+        remove(pool.state, "w1")
+    pool.run(2)
+    assert [list(table) for table in (pool.store.workers, pool.store.shares, pool.store.instances)] == before
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause", "seconds"),
+    [
+        ({"loads_fail": True}, "m's experts fail to load on w2: disk full", 30),
+        ({"starts_fail": True}, "m-1 does not start", 30),
+        ({"on": False}, "m has no ready worker", 35),
+        ({"speed": 0}, "nothing has moved for 720 s", 720),
+    ],
+)
+def test_a_drain_that_cannot_finish_ends_with_its_reason_while_the_old_copies_serve(pool, fault, cause, seconds):
+    _, second = serving(pool, [30, 20])
+    maintenance.drain(pool.state, "w1", False)
+    vars(second).update(fault)
+    pool.run(seconds, keeps(pool))
+    assert pool.worker("w1").state == "draining"
+    pool.run(6, keeps(pool))
+    pool.restart()
+    pool.run(20, keeps(pool))
+    assert pool.worker("w1").state == "ready" and cause in pool.worker("w1").state_message
+    assert pool.model("m").state == "ready"
+    resume(pool, "w1")
+    assert pool.worker("w1").state_message == ""
+
+
+def test_a_worker_keeps_its_last_copies_through_a_silence_and_a_deletion_in_mid_drain(pool):
+    first, second = serving(pool, [30, 20])
+    second.speed = 0
+    assert not maintenance.delete_worker(pool.state, "w1")
+    pool.run(8, keeps(pool))
+    assert not maintenance.delete_worker(pool.state, "w1")
+    resume(pool, "w1")
+    first.connected = False
+    pool.run(7, keeps(pool))
+    first.connected = True
+    pool.run(2, keeps(pool))
+    second.speed = 6
+    assert not maintenance.delete_worker(pool.state, "w1")
+    pool.run(8, keeps(pool))
+    assert list(pool.store.workers.by_name) == ["w2"]
+
+
+def test_a_copy_that_was_told_to_go_is_not_relied_on(pool):
+    first, second = serving(pool, [30, 20], backend="experts")
+    maintenance.drain(pool.state, "w1", False)
+    while first.target.models:
+        pool.run(TICK)
+    first.connected, first.speed = False, 0  # it evicts, and its last report still lists every expert
+    resume(pool, "w1")
+    maintenance.drain(pool.state, "w2", False)
+    pool.run(4)
+    assert (first.used("cpu"), second.used("cpu")) == (0, 12 * MB)
+
+
+def test_a_rebalance_keeps_both_copies_throughout(pool):
+    serving(pool, [14, 14], expert_copies=2, experts=12, backend="experts")
+    third = pool.join(14)
+    third.speed = 1
+    pool.run(1)
+    assert sum(move.experts for move in maintenance.rebalance(pool.state, "m", False).moves) == 8
+    seen = set()
+    pool.run(15, lambda: seen.add(min(pool.copies("m"))))
+    assert (seen, [machine.used("cpu") for machine in pool.machines.values()]) == ({2}, [8 * MB] * 3)
+
+
+def test_a_displaced_spare_copy_does_not_block_what_displaced_it(pool):
+    pool.join(12, rack="a")
+    serving(pool, [12], expert_copies=2, backend="experts")
+    pool.join(2.5).loads_fail = True  # where two of the displaced copies go next
+    pool.deploy("other", 1, replicas=1, worker_selector={"rack": "a"})
+    pool.run(10)
+    assert pool.model("other").state == "ready"
+    assert (min(pool.copies("m")), pool.model("m").experts.failed) == (1, 2)
+
+
+def test_restarts_back_off_and_the_backoff_is_forgotten_after_a_long_run(pool):
+    machine = pool.join(30)
+    machine.starts_fail = True
+    pool.deploy("m", 4)
+
+    def wait_for_restart():
+        while pool.instances()[0].state != "error":
+            pool.run(TICK)
+        began, count = pool.now, pool.instances()[0].restart_count
+        while pool.instances()[0].restart_count == count:
+            pool.run(TICK)
+        return pool.now - began
+
+    def fail_after(seconds):
+        pool.run(seconds)
+        machine.started = {number: (instance, "error") for number, (instance, _) in machine.started.items()}
+        return wait_for_restart()
+
+    pool.run(TICK)
+    assert [wait_for_restart() for _ in range(8)] == [1, 2, 4, 8, 16, 32, 60, 60]
+    machine.starts_fail = False
+    assert [fail_after(10), fail_after(305), fail_after(10)] == [60, 1, 2]
+    assert pool.instances()[0].restart_count == 11
+
+
+def test_without_restart_on_error_a_failed_instance_stays_failed(pool):
+    pool.join(30).starts_fail = True
+    pool.deploy("m", 4, restart_on_error=False)
+    pool.run(70)
+    assert [(i.state, i.restart_count) for i in pool.instances()] == [("error", 0)]
+    assert (pool.model("m").state, pool.model("m").state_message) == ("error", "boom")
+
+
+def test_everything_moves_back_once_a_better_worker_has_stayed_healthy(pool):
+    better = pool.join(5, gpu=20)
+    (other,) = serving(pool, [30])
+    pool.goodbye(better)
+    pool.run(5)
+    better.power(True)
+    pool.run(29, keeps(pool))
+    assert (pool.seats(), better.used("cuda:0")) == ([("m-1", "w2", "running")], 0)
+    pool.run(120, keeps(pool))
+    assert pool.seats() == [("m-2", "w1", "running")]
+    assert (better.used("cuda:0"), other.used("cpu")) == (14_560_000, 0)
+
+
+def test_a_budget_that_has_shrunk_under_two_instances_keeps_the_older(pool):
+    (machine,) = serving(pool, [30], experts=1, replicas=2)
+    machine.budgets["cpu"] = 4 * MB
+    with pool.store.transaction():
+        pool.store.workers.change(
+            pool.store.workers.named("w1"), introduction=worker_row("w1", machine.budgets).introduction
+        )
+    machine.power(True)
+    pool.run(4)
+    assert pool.seats() == [("m-0", "w1", "running"), ("m-2", None, "pending")]

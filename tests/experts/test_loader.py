@@ -1,0 +1,139 @@
+import threading
+import time
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from gpud.checkpoint.spec import parse_spec
+from gpud.device import open_device
+from gpud.device.interface import CpuOptions
+from gpud.expert_set import NONE, ExpertSet
+from gpud.experts.budget import Budget
+from gpud.experts.loader import Job, Loader
+from gpud.experts.store import Store
+
+SPEC = parse_spec((Path(__file__).parents[1] / "data/checkpoints/qwen3_moe/config.json").read_bytes())
+
+
+def until(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+class Rig:
+    """A running loader, with reads that can fail or wait, and a virtual clock for its retries."""
+
+    def __init__(self, room, in_flight):
+        self.store, self.now, self.reads, self.broken, self.arrays = Store(SPEC, "F32"), 0.0, [], set(), {}
+        self.gate, self.reported, self.device = threading.Event(), threading.Event(), open_device("cpu", CpuOptions(2))
+        self.gate.set()
+        self.budget = Budget(room * self.store.expert_bytes, lambda: self.loader.loop.wake())
+        self.loader = Loader({"cpu": self.budget}, in_flight, self.reported.set, lambda: self.now)
+        self.loader.loop.start()
+
+    def read(self, _, number):
+        self.reads.append(number)
+        array = np.full(self.store.expert_bytes // 4, number, np.float32)
+        self.arrays[number] = weakref.ref(array)
+        self.gate.wait()
+        if number in self.broken:
+            raise OSError("the disk is on fire")
+        return array
+
+    def want(self, *numbers):
+        job = Job("m on cpu", self.store, "cpu", lambda: self.device, self.read)
+        self.loader.want(self.store, {"cpu": ExpertSet.of(numbers)} if numbers else {}, lambda _: job)
+
+    def dispatch(self):
+        """Wait for a whole turn of the loader that begins after this call."""
+        for _ in range(2):
+            before = self.loader.loop.progress_at
+            self.loader.loop.wake()
+            until(lambda before=before: self.loader.loop.progress_at != before)
+
+    def settles(self, loaded, claimed):
+        until(lambda: list(self.store.loaded().get("cpu", NONE)) == loaded and self.claimed == claimed)
+
+    @property
+    def claimed(self):
+        return self.budget.used / self.store.expert_bytes
+
+    @property
+    def in_memory(self):
+        return sorted(number for number, array in self.arrays.items() if array() is not None)
+
+
+@pytest.fixture
+def rig():
+    made = Rig(room=4, in_flight=3)
+    yield made
+    made.gate.set()
+    made.loader.stop()
+    assert made.loader.loop.errors == 0
+
+
+def test_a_failed_load_shows_its_reason_frees_its_memory_and_is_retried_with_backoff(rig):
+    rig.broken = {1}
+    rig.want(0, 1, 2)
+    for attempts, wait in enumerate([0.5, 1, 2, 4, 8, 16, 30, 30], 1):
+        until(rig.reported.is_set)
+        rig.settles([0, 2], 2)
+        rig.reported.clear()
+        loaded, loading, failed, failure = rig.loader.counts(rig.store)["cpu"]
+        assert (list(loaded), loading, list(failed), rig.in_memory) == ([0, 2], 0, [1], [0, 2])
+        assert "the disk is on fire" in failure
+        rig.now += wait - 0.25
+        rig.dispatch()
+        assert (rig.reads.count(1), rig.claimed) == (attempts, 2)
+        rig.broken = {1} if attempts < 8 else set()
+        rig.now += 0.25
+        rig.dispatch()
+    rig.settles([0, 1, 2], 3)
+    assert rig.loader.counts(rig.store)["cpu"] == (ExpertSet.below(3), 0, NONE, "")
+
+
+def test_loads_are_bounded_in_number_and_in_bytes_and_a_full_device_is_reported_at_once(rig):
+    rig.gate.clear()
+    rig.want(*range(6))
+    until(lambda: len(rig.reads) == 3)
+    rig.dispatch()
+    assert (sorted(rig.reads), rig.claimed) == ([0, 1, 2], 3)
+    rig.gate.set()
+    rig.settles([0, 1, 2, 3], 4)
+    until(rig.reported.is_set)
+    rig.dispatch()
+    assert (sorted(rig.reads), rig.loader.counts(rig.store)["cpu"].loading) == ([0, 1, 2, 3], 2)
+    rig.want(2, 3, 4, 5)
+    rig.settles([2, 3, 4, 5], 4)
+    assert sorted(rig.reads) == list(range(6))
+
+
+def test_an_evicted_expert_is_freed_but_not_while_a_shelf_is_held(rig):
+    rig.want(0, 1, 2, 3)
+    rig.settles([0, 1, 2, 3], 4)
+    shelf = rig.store.shelves()["cpu"]
+    rig.want(1, 2, 3, 4)
+    rig.dispatch()
+    assert (list(rig.store.loaded()["cpu"]), rig.in_memory, rig.claimed) == ([1, 2, 3], [0, 1, 2, 3], 4)
+    del shelf
+    rig.settles([1, 2, 3, 4], 4)
+    assert rig.in_memory == [1, 2, 3, 4]
+    rig.store.shelves()
+    rig.want()
+    rig.settles([], 0)
+    assert (rig.in_memory, rig.loader.counts(rig.store)) == ([], {})
+
+
+@pytest.mark.parametrize("wanted", [(), (3,)])
+def test_a_load_that_ends_after_its_expert_was_given_up_is_dropped(rig, wanted):
+    rig.gate.clear()
+    rig.want(0, 1)
+    until(lambda: len(rig.reads) == 2)
+    rig.want(*wanted)
+    rig.gate.set()
+    rig.settles(list(wanted), len(wanted))
+    assert rig.in_memory == list(wanted)

@@ -1,0 +1,69 @@
+import threading
+
+import pytest
+
+from gpud.wire import DeviceOffer
+from gpud.worker.hardware import free_host_memory, offer_devices, visible
+
+GPUS = [DeviceOffer(name=f"cuda:{n}", uuid=f"GPU-{end}", budget_bytes=100) for n, end in enumerate(["aa", "ab", "c"])]
+
+
+def summary(offers):
+    return [(offer.name, offer.failure or offer.budget_bytes) for offer in offers]
+
+
+def test_a_hung_gpu_probe_fails_the_gpus_and_leaves_the_cpu(caplog):
+    released = threading.Event()
+    try:
+        offers = offer_devices({"cuda:0": None, "cpu": 5}, released.wait, 0.01)
+        assert summary(offers) == [("cuda:0", "the GPU driver did not answer in 0.01 s"), ("cpu", 5)]
+        assert [offer.name for offer in offer_devices({}, released.wait, 0.01)] == ["cpu"]
+        assert "serving without GPUs: the GPU driver did not answer in 0.01 s" in caplog.messages
+    finally:
+        released.set()
+
+
+def test_a_failing_driver_gives_its_cause():
+    def probe():
+        raise OSError("fell off the bus")
+
+    (offer,) = offer_devices({"cuda:0": 9}, probe)
+    assert offer.budget_bytes == 0 and "fell off the bus" in offer.failure
+
+
+def test_named_devices_get_their_budgets():
+    offers = offer_devices({"cuda:2": None, "cuda:0": 7, "cuda:5": 7}, lambda: GPUS)
+    assert summary(offers) == [("cuda:2", 100), ("cuda:0", 7), ("cuda:5", "there is no such GPU")]
+    assert [offer.name for offer in offer_devices({}, lambda: GPUS)] == ["cuda:0", "cuda:1", "cuda:2", "cpu"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "indices"),
+    [
+        (None, [0, 1, 2]),
+        ("", []),
+        ("-1", []),
+        ("2, 0", [2, 0]),
+        ("1,7,0", [1]),
+        ("GPU-c,GPU-ab", [2, 1]),
+        ("GPU-a", []),
+    ],
+)
+def test_cuda_visible_devices(setting, indices):
+    assert list(visible(GPUS, setting)) == [GPUS[n] for n in indices]
+
+
+@pytest.mark.parametrize(
+    ("files", "free"),
+    [
+        ({"a/b/memory.max": "9000", "a/b/memory.stat": "anon 1000\nfile 5000\n"}, 8000),
+        ({"a/b/memory.max": "max", "a/memory.max": "7000", "a/memory.stat": "anon 3000", "c/memory.max": "1"}, 4000),
+        ({"memory.max": "10", "memory.stat": "anon 30"}, 0),
+        ({"memory/memory.limit_in_bytes": "6000", "memory/memory.stat": "rss 1\ntotal_rss 500"}, 5500),
+    ],
+)
+def test_host_memory_respects_the_tightest_cgroup(tmp_path, files, free):
+    for name, text in (files | {"membership": "0::/a/b\n"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert free_host_memory(tmp_path, tmp_path / "membership") == free
