@@ -8,35 +8,28 @@ import resource
 import signal
 import socket
 import sys
-import threading
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 from urllib.parse import urlsplit
 
-import waitress
-
 from gpud import __version__
-from gpud.api.app import MAX_BODY_BYTES, build_app
-from gpud.api.exchange import TRANSFERS
+from gpud.api.app import build_app
 from gpud.api.relay import Relay
+from gpud.api.server import HttpServer
 from gpud.checkpoint.manifest import Manifest
 from gpud.config import Settings, join_host
 from gpud.control.controller import Controller
 from gpud.errors import GpudError, Invalid
 from gpud.loop import Loop
 from gpud.sizes import format_size
-from gpud.tokens import read_token
+from gpud.tokens import given_token
 from gpud.wire import Admission, Enrolment, Reply, Report
 from gpud.worker.hardware import offer_devices
 from gpud.worker.link import HttpLink, Link
 from gpud.worker.worker import Worker
 
 log = logging.getLogger(__name__)
-
-SPARE_THREADS = 16
-"""For heartbeats, health checks and the rest of the API, whatever the streams and transfers take."""
 
 
 class LocalLink:
@@ -75,22 +68,9 @@ class Daemon:
         self._relay = Relay(self.controller.is_lost) if self.controller else None
         self._loops = [loop for part in (self.controller, self.worker) if part for loop in part.loops]
         self._loops += [self._relay.loop] if self._relay else []
-        self._server = waitress.create_server(
-            build_app(settings, self.controller, self.worker, self._relay, self.loops),
-            sockets=[self._socket],
-            ident="gpud",
-            threads=settings.max_requests + TRANSFERS + SPARE_THREADS,
-            connection_limit=max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2, 100),
-            backlog=4096,
-            asyncore_use_poll=True,  # select() fails at descriptor 1024
-            channel_request_lookahead=1,  # or a client that leaves goes unnoticed
-            clear_untrusted_proxy_headers=False,  # the access rules look at them
-            max_request_body_size=2 * MAX_BODY_BYTES,  # waitress reads a body before the application can refuse it
-            recv_bytes=2**18,
-            inbuf_overflow=8 * 2**20,
-            outbuf_overflow=8 * 2**20,
-            outbuf_high_watermark=4 * 2**20,
-        )
+        app = build_app(settings, self.controller, self.worker, self._relay, self.loops)
+        self._server = HttpServer(app, self._socket, settings.max_requests)
+        self._loops.append(self._server.loop)
 
     def loops(self) -> list[Loop]:
         return self._loops + (self.worker.batchers() if self.worker else [])
@@ -100,21 +80,17 @@ class Daemon:
             self.controller.catalog.ensure(self._settings.model)
         for loop in self._loops:
             loop.start()
-        threading.Thread(target=self._server.run, name="http", daemon=True).start()
-        tokens = (
-            f"; tokens are on, and lie in {self._settings.folder}" if self._settings.guarded and self.controller else ""
-        )
-        log.info("gpud %s listens on %s%s", __version__, self.url, tokens)
+        self._server.start()
+        log.info("gpud %s listens on %s", __version__, self.url)
+        if self._settings.guarded and self.controller:
+            log.info("callers need a token; those for admin, join and scrape are in %s", self._settings.folder)
 
     def stop(self) -> None:
         if self.worker:
             self.worker.stop()
         if self.controller:
             self.controller.stop()
-        # Open requests have been told; give their threads a moment to pass that on.
-        deadline = time.monotonic() + 1.0
-        while self._server.task_dispatcher.active_count > 0 and time.monotonic() < deadline:
-            time.sleep(0.02)
+        self._server.finish(1.0)
         if self.controller:
             self.controller.state.store.close()
 
@@ -124,12 +100,7 @@ class Daemon:
         if self.controller:
             link = LocalLink(self.controller)
         else:
-            token = (
-                read_token(Path(settings.token_file).expanduser())
-                if settings.token_file
-                else os.environ.get("GPUD_TOKEN", "")
-            )
-            link = HttpLink(settings.join, token.strip())
+            link = HttpLink(settings.join, given_token(settings.token_file))
         devices = offer_devices(settings.budgets)
         summary = ", ".join(f"{d.name} ({format_size(d.budget_bytes)})" for d in devices if not d.failure)
         log.info("worker %s has %s", settings.worker_name, summary or "no usable device")
@@ -141,10 +112,9 @@ def serve(settings: Settings) -> None:
     endings: queue.SimpleQueue[GpudError | None] = queue.SimpleQueue()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: endings.put(None))
-    resource.setrlimit(
-        resource.RLIMIT_NOFILE, (min(hard := resource.getrlimit(resource.RLIMIT_NOFILE)[1], 65536), hard)
-    )
-    # A step takes the interpreter lock back after each kernel. Beside a busy thread, the default wait is 5 ms each time.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65536), most_files))
+    # A step takes the interpreter lock back after each kernel. Beside a busy thread, the default wait is 5 ms.
     sys.setswitchinterval(0.0002)
     daemon = Daemon(settings)
     if daemon.worker:
@@ -182,7 +152,7 @@ def _listen(host: str, port: int) -> socket.socket:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=4096, dualstack_ipv6=host == "::")
     except OSError as error:
-        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise GpudError(f"cannot listen on {join_host(host, port)}: {cause}") from None
 
 

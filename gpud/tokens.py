@@ -36,6 +36,11 @@ def read_token(path: Path) -> str:
     return token
 
 
+def given_token(file: str | None) -> str:
+    """From the file if one is named, else from GPUD_TOKEN, else empty."""
+    return read_token(Path(file).expanduser()) if file else os.environ.get("GPUD_TOKEN", "").strip()
+
+
 def ensure_token(path: Path) -> str:
     if not path.exists():
         write_private(path, f"{new_token()}\n".encode())

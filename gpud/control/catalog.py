@@ -104,18 +104,23 @@ class Catalog:
         log.info("removed %s", name)
         state.on_change()
 
+    def as_deployed(self, model: ModelRow) -> Manifest:
+        """What the checkpoint was, whatever has become of its weights since."""
+        assert model.pinned and model.folder
+        if (manifest := self._manifests.get(model.id)) is None:
+            manifest = read_manifest(Path(model.folder))
+            if manifest.fingerprint != model.pinned.fingerprint:
+                raise _changed(model, "its config or weights")
+            self._manifests[model.id] = manifest
+        return manifest
+
     def manifest(self, number: int) -> Manifest:
         """Refuses a checkpoint that is no longer the one that was deployed."""
         model = self._pinned(number)
         assert model.pinned and model.folder
-        if (manifest := self._manifests.get(number)) is None:
-            manifest = read_manifest(Path(model.folder))
-            if manifest.fingerprint != model.pinned.fingerprint:
-                raise _changed(model, "its config or weights")
-            self._manifests[number] = manifest
         if shard := changed_shard(Path(model.folder), model.pinned.stamps):
             raise _changed(model, shard)
-        return manifest
+        return self.as_deployed(model)
 
     def weight(self, number: int, name: str) -> Weight:
         return self.manifest(number).weight(name).under(Path(self._pinned(number).folder or ""))

@@ -87,7 +87,7 @@ class Gateway:
 
     def _router(self, model: ModelRow) -> Router:
         if (router := self._routers.get(model.id)) is None:
-            manifest, heal = self._catalog.manifest(model.id), self._state.settings.heal_seconds
+            manifest, heal = self._catalog.as_deployed(model), self._state.settings.heal_seconds
             router = Router(model.id, manifest.fingerprint, Store(manifest.spec, manifest.dtype), self._channel, heal)
             with self._state.lock:
                 router = self._routers.setdefault(model.id, router)

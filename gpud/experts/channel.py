@@ -186,16 +186,15 @@ class Flight:
             ready = {socket for socket, _ in zmq.zmq_poll([(socket, _READABLE) for socket in sockets], 20)}
             for pending in self._pending[:]:
                 try:
-                    outcome = (
-                        pending.link.receive() if pending.link.socket in ready else self._watch(pending, ready, waited)
-                    )
+                    if pending.link.socket in ready:
+                        self._finish(pending, pending.link.receive())
+                    else:
+                        self._watch(pending, ready, waited)
                 except (GpudError, zmq.ZMQError) as error:
-                    outcome = Outcome(Answer(error=str(error)))
-                if outcome:
-                    self._finish(pending, outcome)
+                    self._finish(pending, Outcome(Answer(error=str(error))))
         return self._outcomes
 
-    def _watch(self, pending: _Pending, ready: set[object], waited: float) -> None:
+    def _watch(self, pending: _Pending, ready: Collection[object], waited: float) -> None:
         if pending.link.monitor in ready:
             raise GpudError(f"the connection to {pending.link.peer.endpoint.address} failed")
         if waited > pending.patience:

@@ -64,7 +64,7 @@ class ChannelServer:
 
     def _serve(self) -> float:
         for source, _ in zmq.zmq_poll([(self._socket, zmq.POLLIN), (self._doorbell, zmq.POLLIN)], 500):
-            if source is self._socket:
+            if source != self._doorbell:
                 sender, *frames = self._socket.recv_multipart()
                 self._receive(sender, frames[0])
                 continue

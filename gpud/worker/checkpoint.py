@@ -1,4 +1,4 @@
-"""Where a worker gets a model's weights: from its own disk if the same checkpoint is there, else from the controller."""
+"""A worker's weights: from its own disk if the same checkpoint is there, else from the controller."""
 
 import contextlib
 from collections.abc import Iterator

@@ -76,7 +76,7 @@ class HeldModel:
         self._closed.set()
         for instance in self.instances.values():
             instance.stop(reason)
-        if self.router:
+        if self.router and self._checkpoint:
             self.router.close()
             self._shop.loader.want(self.router.store, {}, partial(self._job, self._checkpoint, self.router.store))
 

@@ -1,4 +1,4 @@
-"""usage: python -m tests.device.compile_all CAPABILITY. Compiles every kernel with every tile, for Qwen3-30B's sizes."""
+"""usage: python -m tests.device.compile_all CAPABILITY. Compiles each kernel and tile for Qwen3-30B's sizes."""
 
 import json
 import math

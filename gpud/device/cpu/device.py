@@ -63,7 +63,8 @@ class CpuDevice:
         return work
 
     def gather(self, table: np.ndarray, rows: np.ndarray, scale: float) -> np.ndarray:
-        return np.multiply(table[rows], scale, dtype=np.float32)
+        scaled: np.ndarray = np.multiply(table[rows], scale, dtype=np.float32)
+        return scaled
 
     def add_norm(
         self, x: np.ndarray, delta: np.ndarray | None, scale: float, gain: np.ndarray, eps: float, dtype: np.dtype

@@ -44,7 +44,7 @@ def _input_rows(count: int, depth: int) -> tuple[np.ndarray, np.ndarray]:
 
 @kernel
 def _put(kind: int, values: np.ndarray, row: int, start: int) -> None:
-    """Write `values`, then zeros up to a whole RUN, into a row of inputs from column `start`, as `dot_tile` reads it."""
+    """Write `values`, padded to a whole RUN, into a row of inputs from column `start`, as `dot_tile` reads it."""
     count, padded = len(values), -(-len(values) // RUN) * RUN
     if kind == BF16_PAIRS:
         halves = pointer(row + 2 * start, np.uint16)
@@ -152,7 +152,7 @@ def _group(ids: np.ndarray, table: np.ndarray, most: int) -> tuple[np.ndarray, n
             groups[used, 2] = (part + 1) * count // parts - first
             used += 1
         counts[expert] = start
-        start += count
+        start += int(count)
     places = np.empty(len(ids), np.int64)
     for pair, expert in enumerate(ids):
         places[pair] = -1

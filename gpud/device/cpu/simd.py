@@ -36,7 +36,9 @@ _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 
 
-class _BFloat(ir.Type):
+class _BFloat(ir.Type):  # type: ignore[misc]
+    """llvmlite has no bf16 type."""
+
     def _to_string(self) -> str:
         return "bfloat"
 
@@ -204,7 +206,19 @@ def dot_tile(
 
 
 @intrinsic
-def span_tile(_: Any, kind: Any, rows: Any, a: Any, a_stride: Any, b: Any, depth: Any, out: Any, out_stride: Any, keep: Any, ahead: Any) -> Any:  # fmt: skip
+def span_tile(
+    _: Any,
+    kind: Any,
+    rows: Any,
+    a: Any,
+    a_stride: Any,
+    b: Any,
+    depth: Any,
+    out: Any,
+    out_stride: Any,
+    keep: Any,
+    ahead: Any,
+) -> Any:
     """out [rows, SPAN] = a [rows, depth] @ b [depth, SPAN], added to what out holds if `keep`.
 
     a and out are float32. As many bytes as b has are prefetched from `ahead`.

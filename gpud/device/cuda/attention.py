@@ -11,17 +11,17 @@ MAX_SPLITS = tl.constexpr(32)
 
 @triton.jit
 def _move_heads(
-    source,
-    target,
-    norm,
-    rotation,
-    eps,
-    clip,
+    source: tl.tensor,
+    target: tl.tensor,
+    norm: tl.tensor,
+    rotation: tl.tensor,
+    eps: tl.tensor,
+    clip: tl.tensor,
     COUNT: tl.constexpr,
     DEPTH: tl.constexpr,
     STEP: tl.constexpr,
     PER_HEAD: tl.constexpr,
-):
+) -> None:
     """Normalise, clip and rotate a token's COUNT heads on their way to `target`, where they lie STEP apart."""
     HALF: tl.constexpr = DEPTH // 2
     h = tl.arange(0, triton.next_power_of_2(COUNT))[:, None]
@@ -45,21 +45,21 @@ def _move_heads(
 
 @triton.jit
 def prepare(
-    qkv,
-    q_norm,
-    k_norm,
-    rotation,
-    slots,
-    eps,
-    clip,
-    queries,
-    cache,
+    qkv: tl.tensor,
+    q_norm: tl.tensor,
+    k_norm: tl.tensor,
+    rotation: tl.tensor,
+    slots: tl.tensor,
+    eps: tl.tensor,
+    clip: tl.tensor,
+    queries: tl.tensor,
+    cache: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DEPTH: tl.constexpr,
     STRIDE: tl.constexpr,
     PER_HEAD: tl.constexpr,
-):
+) -> None:
     """Three programs for each token: one writes its queries, and the others its keys and values."""
     t, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     qkv += t * (HEADS + 2 * KV_HEADS) * DEPTH
@@ -78,22 +78,22 @@ def prepare(
 
 @triton.jit
 def attend(
-    queries,
-    cache,
-    sequences,
-    pages,
-    scale,
-    window,
-    splits,
-    out,
-    log_sums,
+    queries: tl.tensor,
+    cache: tl.tensor,
+    sequences: tl.tensor,
+    pages: tl.tensor,
+    scale: tl.tensor,
+    window: tl.tensor,
+    splits: tl.tensor,
+    out: tl.tensor,
+    log_sums: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DEPTH: tl.constexpr,
     STRIDE: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
-):
+) -> None:
     """BM query rows (tokens by the heads of a group) of one sequence and KV head, against a split of its context.
 
     out is [T, HEADS, splits, DEPTH]. With several splits, `log_sums` tells `merge` how to weigh them.
@@ -141,7 +141,7 @@ def attend(
 
 
 @triton.jit
-def merge(parts, log_sums, splits, out, DEPTH: tl.constexpr):
+def merge(parts: tl.tensor, log_sums: tl.tensor, splits: tl.tensor, out: tl.tensor, DEPTH: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
     s, d = tl.arange(0, MAX_SPLITS), tl.arange(0, triton.next_power_of_2(DEPTH))
     logs = tl.load(log_sums + row * splits + s, s < splits, float("-inf"))

@@ -8,7 +8,15 @@ import triton.language as tl
 
 
 @triton.jit
-def _product(x, x_rows, live, w, w_rows, DEPTH: tl.constexpr, BK: tl.constexpr):
+def _product(
+    x: tl.tensor,
+    x_rows: tl.tensor,
+    live: tl.tensor,
+    w: tl.tensor,
+    w_rows: tl.tensor,
+    DEPTH: tl.constexpr,
+    BK: tl.constexpr,
+) -> tl.tensor:
     """float32 [BM,BN]: x[x_rows] @ w[w_rows].T, with zeros for the rows that are not `live`."""
     k = tl.arange(0, BK)
     a = x + x_rows.to(tl.int64)[:, None] * DEPTH + k[None, :]
@@ -27,17 +35,17 @@ def _product(x, x_rows, live, w, w_rows, DEPTH: tl.constexpr, BK: tl.constexpr):
 
 @triton.jit
 def linear(
-    x,
-    w,
-    bias,
-    out,
-    tokens,
+    x: tl.tensor,
+    w: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
-):
+) -> None:
     n = tl.program_id(0) * BN + tl.arange(0, BN)
     t = tl.program_id(1) * BM + tl.arange(0, BM)
     total = _product(x, t, t < tokens, w, tl.minimum(n, ROWS - 1), DEPTH, BK)
@@ -47,7 +55,9 @@ def linear(
 
 
 @triton.jit
-def sort_pairs(ids, table, pairs, order, ranges, BLOCK: tl.constexpr):
+def sort_pairs(
+    ids: tl.tensor, table: tl.tensor, pairs: tl.tensor, order: tl.tensor, ranges: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     """One program for each expert e. It lists e's pairs in `order`, and puts their (start, count) in ranges[e]."""
     expert, i = tl.program_id(0), tl.arange(0, BLOCK)
     lower = tl.zeros([BLOCK], tl.int32)
@@ -65,7 +75,9 @@ def sort_pairs(ids, table, pairs, order, ranges, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _find_pairs(ids, table, order, ranges, EXPERTS: tl.constexpr, BM: tl.constexpr):
+def _find_pairs(
+    ids: tl.tensor, table: tl.tensor, order: tl.tensor, ranges: tl.tensor, EXPERTS: tl.constexpr, BM: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     """This program's expert (its address, or 0 for no work), its pairs [BM], and which of those are real."""
     block, i = tl.program_id(1), tl.arange(0, BM)
     if order is None:  # a block for each pair
@@ -87,12 +99,12 @@ def _find_pairs(ids, table, order, ranges, EXPERTS: tl.constexpr, BM: tl.constex
 
 @triton.jit
 def expert_inner(
-    x,
-    ids,
-    table,
-    order,
-    ranges,
-    inner,
+    x: tl.tensor,
+    ids: tl.tensor,
+    table: tl.tensor,
+    order: tl.tensor,
+    ranges: tl.tensor,
+    inner: tl.tensor,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     HIDDEN: tl.constexpr,
@@ -100,7 +112,7 @@ def expert_inner(
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
-):
+) -> None:
     """inner[pair] = silu(gate(x)) * up(x). A tile takes gate and up rows in turn, so that one product gives both."""
     address, pairs, live = _find_pairs(ids, table, order, ranges, EXPERTS, BM)
     if address != 0:
@@ -115,19 +127,19 @@ def expert_inner(
 
 @triton.jit
 def expert_outer(
-    inner,
-    ids,
-    table,
-    order,
-    ranges,
-    parts,
+    inner: tl.tensor,
+    ids: tl.tensor,
+    table: tl.tensor,
+    order: tl.tensor,
+    ranges: tl.tensor,
+    parts: tl.tensor,
     EXPERTS: tl.constexpr,
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
-):
+) -> None:
     """parts[pair] = down(inner[pair])"""
     address, pairs, live = _find_pairs(ids, table, order, ranges, EXPERTS, BM)
     if address != 0:
@@ -139,7 +151,17 @@ def expert_outer(
 
 
 @triton.jit
-def sum_parts(parts, ids, weights, table, plus, out, TOP_K: tl.constexpr, HIDDEN: tl.constexpr, BLOCK: tl.constexpr):
+def sum_parts(
+    parts: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor,
+    table: tl.tensor,
+    plus: tl.tensor,
+    out: tl.tensor,
+    TOP_K: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     t, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     k = tl.arange(0, triton.next_power_of_2(TOP_K))
     pairs = t * TOP_K + k

@@ -5,7 +5,9 @@ import triton.language as tl
 
 
 @triton.jit
-def gather(table, rows, scale, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def gather(
+    table: tl.tensor, rows: tl.tensor, scale: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     """out[t] = scale * table[rows[t]], in out's dtype. Without `rows`, a conversion."""
     t = tl.program_id(0).to(tl.int64)
     row = t if rows is None else tl.load(rows + t).to(tl.int64)
@@ -15,7 +17,16 @@ def gather(table, rows, scale, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def add_norm(x, delta, scale, gain, eps, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def add_norm(
+    x: tl.tensor,
+    delta: tl.tensor,
+    scale: tl.tensor,
+    gain: tl.tensor,
+    eps: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     i = tl.arange(0, BLOCK)
     at, inside = tl.program_id(0).to(tl.int64) * WIDTH + i, i < WIDTH
     gains = tl.load(gain + i, inside)
@@ -28,8 +39,15 @@ def add_norm(x, delta, scale, gain, eps, out, WIDTH: tl.constexpr, BLOCK: tl.con
 
 @triton.jit
 def route(
-    logits, ids, weights, tally, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SCORING: tl.constexpr, BLOCK: tl.constexpr
-):
+    logits: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor,
+    tally: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SCORING: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     t, expert = tl.program_id(0), tl.arange(0, BLOCK)
     row = tl.load(logits + t * EXPERTS + expert, expert < EXPERTS, float("-inf"))
     # Integers in the order of the floats. Even among NaNs, each pick is then a distinct, valid expert.

@@ -1,0 +1,74 @@
+"""waitress, set up for long streams and many connections."""
+
+import resource
+import socket
+import threading
+import time
+from typing import Any
+
+import flask
+from waitress.server import create_server
+from waitress.task import ThreadedTaskDispatcher
+
+from gpud.api.app import MAX_BODY_BYTES
+from gpud.api.exchange import TRANSFERS
+from gpud.loop import Loop
+
+SPARE_THREADS = 16
+"""For heartbeats, health checks and the rest of the API, whatever the streams and transfers take."""
+
+
+class _Threads(ThreadedTaskDispatcher):
+    """As many as there are open requests. waitress takes its threads in turn, so idle ones would all hold memory."""
+
+    def __init__(self, most: int) -> None:
+        super().__init__()
+        self._most = most
+        self._resizing = threading.Lock()
+        self.set_thread_count(SPARE_THREADS)
+
+    def add_task(self, task: Any) -> None:
+        super().add_task(task)
+        with self._resizing:
+            if len(self.threads) - self.stop_count < (needed := self._needed()):
+                self.set_thread_count(needed)
+
+    def trim(self) -> None:
+        with self._resizing:
+            if len(self.threads) - self.stop_count > (enough := self._needed() + SPARE_THREADS):
+                self.set_thread_count(enough)
+
+    def _needed(self) -> int:
+        with self.lock:
+            return min(self.active_count + len(self.queue), self._most)
+
+
+class HttpServer:
+    def __init__(self, app: flask.Flask, listener: socket.socket, max_requests: int) -> None:
+        self._threads = _Threads(max_requests + TRANSFERS + SPARE_THREADS)
+        self.loop = Loop("http-threads", self._threads.trim, 5.0)
+        self._server = create_server(
+            app,
+            _dispatcher=self._threads,
+            sockets=[listener],
+            ident="gpud",
+            connection_limit=max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2, 100),
+            backlog=4096,
+            asyncore_use_poll=True,  # select() fails at descriptor 1024
+            channel_request_lookahead=1,  # or a client that leaves goes unnoticed
+            clear_untrusted_proxy_headers=False,  # the access rules look at them
+            max_request_body_size=2 * MAX_BODY_BYTES,  # waitress reads a body before the application can refuse it
+            recv_bytes=2**18,
+            inbuf_overflow=8 * 2**20,
+            outbuf_overflow=8 * 2**20,
+            outbuf_high_watermark=4 * 2**20,
+        )
+
+    def start(self) -> None:
+        threading.Thread(target=self._server.run, name="http", daemon=True).start()
+
+    def finish(self, seconds: float) -> None:
+        """Give the open requests this long to send their last words."""
+        deadline = time.monotonic() + seconds
+        while self._threads.active_count > 0 and time.monotonic() < deadline:
+            time.sleep(0.02)

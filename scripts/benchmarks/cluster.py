@@ -1,0 +1,151 @@
+"""Stalls when workers fail, and the cost of remote experts. Real daemons on loopback, with default settings."""
+
+import argparse
+import contextlib
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from scripts.benchmarks.timing import decode_rate, fresh_prompt, prefill_rate, spread, token_times
+from tests.support.daemons import GRANITE, Daemon, Daemons, wait_for
+from tests.support.pool import EXPERTS, MODEL, Pool, Traffic, metric
+
+HEAD, ALL, WHOLE = {"instances": 1}, {"experts": EXPERTS + 1}, {"instances": 1, "experts": EXPERTS + 1}
+GRANITE_VOCAB, GRANITE_LAYERS = 49155, 24
+SLOW_LINK = (sys.executable, str(Path(__file__).with_name("slow_link.py")))
+
+
+@contextlib.contextmanager
+def new_pool() -> Iterator[Pool]:
+    with tempfile.TemporaryDirectory() as folder, Daemons(folder) as daemons:
+        yield Pool(daemons)
+
+
+def stall(pool: Pool, strike: Callable[[], None], tokens: int) -> float:
+    """The longest that any of two streams waits for a token, once its answer has begun or after the strike."""
+    waits, struck = [], threading.Event()
+
+    def ask() -> None:
+        gaps = np.diff(token_times(pool.controller, fresh_prompt(4, 256), tokens), prepend=0)
+        if struck.is_set():
+            waits.append(gaps.max())
+
+    with Traffic(ask):
+        time.sleep(0.1)
+        struck.set()
+        strike()
+    return 1000 * max(waits)
+
+
+def expert_losses(copies: int, loss: str, rounds: int) -> list[float]:
+    stalls: list[float] = []
+    with new_pool() as pool:
+        head, *_ = pool.join(head=HEAD, a=ALL, b=ALL, c=ALL)
+        for _ in range(rounds):
+            pool.deploy(expert_copies=copies)
+            # Routers prefer one of two equal copies, so both holders are struck and the worse stall counts.
+            stalls.append(max(strike_holder(pool, head, name, copies, loss) for name in pool.holders()))
+            pool.controller.call("DELETE", f"/api/v1/models/{MODEL}")
+    return stalls
+
+
+def strike_holder(pool: Pool, head: Daemon, name: str, copies: int, loss: str) -> float:
+    victim, failovers = pool.workers[name], metric(head, "gpud_expert_failovers_total")
+
+    def strike() -> None:
+        getattr(victim, loss)()
+        pool.wait_copies(copies, without=name)
+
+    result = stall(pool, strike, 100)
+    assert metric(head, "gpud_expert_failovers_total") > failovers
+    victim.start() if loss == "kill" else victim.thaw()
+    pool.controller.wait_state("workers", name, "ready")
+    pool.wait_copies(copies)
+    return result
+
+
+def instance_loss() -> float:
+    with new_pool() as pool:
+        pool.join(a=WHOLE, b=WHOLE, c=WHOLE)
+        pool.deploy(replicas=2, expert_copies=2)
+        lost, name = next(iter(pool.instances().items()))
+        with Traffic.greedy(pool.controller):
+            began = time.perf_counter()
+            pool.workers[name].kill()
+            wait_for(lambda: lost not in pool.instances())
+            pool.wait_model("ready")
+            return time.perf_counter() - began
+
+
+def small_remote_layer(rounds: int) -> list[float]:
+    """The small checkpoint computes next to nothing, so the difference is the channel's."""
+    with new_pool() as near, new_pool() as far:
+        (whole,), (head, _) = near.join(a=WHOLE), far.join(head=HEAD, a=ALL)
+        near.deploy()
+        far.deploy()
+        return [
+            (1 / decode_rate(head, 4, 120, 256) - 1 / decode_rate(whole, 4, 120, 256)) / 2 * 1000
+            for _ in range(3 * rounds)
+        ]
+
+
+def granite_pool(pool: Pool, names: str, size: str, **options: object) -> None:
+    pool.join(**{name: {"devices": f"cpu={size}", **options} for name in names})
+    pool.deploy(source=GRANITE, max_context=1024)
+
+
+def real_model(rounds: int) -> None:
+    with new_pool() as alone, new_pool() as near, new_pool() as far:
+        granite_pool(alone, "a", "4GB", local_weights=True)
+        granite_pool(near, "abc", "1100MB", local_weights=True)
+        granite_pool(far, "abc", "1100MB", local_weights=True, launcher=SLOW_LINK)
+        pools = {"one worker": alone, "three workers on loopback": near, "three workers at 1 Gbit/s, 0.2 ms": far}
+        decode = np.array(
+            [[decode_rate(p.controller, 8, 32, GRANITE_VOCAB) for p in pools.values()] for _ in range(rounds)]
+        ).T
+        prefill = np.array(
+            [[prefill_rate(p.controller, 128, GRANITE_VOCAB) for p in pools.values()] for _ in range(rounds)]
+        ).T
+        for n, name in enumerate(pools):
+            print(f"Granite, {name}: decode {spread(decode[n])}, prefill {spread(prefill[n])} tokens a second")
+        (home,), copies = near.instances().values(), np.reshape(near.copies(), (GRANITE_LAYERS, -1))
+        remote = (copies != home).any(1).sum()
+        print(
+            f"Granite, added by each of {remote} remote layers: {spread((1 / decode[1] - 1 / decode[0]) / remote * 1000, 2)} ms"
+        )
+    for local in (True, False):
+        with new_pool() as pool:
+            granite_pool(pool, "abcd", "1100MB", local_weights=local)
+            name = max(set(pool.holders()) - set(pool.instances().values()), key=lambda n: pool.copies().count([n]))
+            lost = pool.copies().count([name])
+            seconds = stall(pool, pool.workers[name].kill, 8) / 1000
+            print(
+                f"Granite, one copy, kill -9: {lost} experts {'read from disk' if local else 'fetched'} again, stall {seconds:.1f} s"
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", choices=["small", "real"])
+    options = parser.parse_args()
+    print("Median (least to most). Stalls are with two streams running without pause.")
+    if options.only != "real":
+        for copies, loss in ((2, "kill"), (2, "freeze"), (1, "kill"), (1, "freeze")):
+            print(
+                f"stall, {copies} copies, {loss}: {spread(expert_losses(copies, loss, options.rounds), 0)} ms",
+                flush=True,
+            )
+        print(f"an instance's worker is killed: it runs elsewhere after {instance_loss():.1f} s")
+        print(f"added by a remote layer at one token: {spread(small_remote_layer(options.rounds), 2)} ms", flush=True)
+    if options.only != "small":
+        real_model(options.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,160 @@
+"""The router and the channel, against real servers in this process."""
+
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import zmq
+
+from gpud.checkpoint.manifest import read_manifest
+from gpud.device import open_device
+from gpud.device.interface import CpuOptions
+from gpud.errors import NoLiveCopy
+from gpud.expert_set import ExpertSet
+from gpud.experts import channel as calling
+from gpud.experts import messages, router, server
+from gpud.experts.channel import Channel, context
+from gpud.experts.messages import Answer, Call
+from gpud.experts.router import Router
+from gpud.experts.store import Resident, Share, Store
+from gpud.wire import PROTOCOL, Endpoint, Peer
+from tests.support.daemons import CHECKPOINTS, expected, wait_for
+
+FOLDER = CHECKPOINTS / "qwen3_moe"
+MANIFEST, CASE = read_manifest(FOLDER), expected("qwen3_moe")["forward"]
+X, WEIGHTS = (np.array(CASE[key], np.float32) for key in ("hidden_states", "topk_weights"))
+IDS = np.array(CASE["topk_ids"], np.int32)
+ALL = ExpertSet.below(16)
+
+
+def store_of(numbers, device=None, store=None):
+    store, device = store or Store(MANIFEST.spec, MANIFEST.dtype), device or open_device("cpu", CpuOptions(2))
+    for number in numbers:
+        store.add(device, number, Resident(None, device.load(MANIFEST.layout.experts[number].under(FOLDER))))
+    store.warm_up(device)
+    return store
+
+
+def check(router, copies=1, tolerance=1e-4):
+    """The reference has five tokens, and `copies` times as many are sent."""
+    output = router.forward(CASE["layer"], *(np.tile(array, (copies, 1)) for array in (X, IDS, WEIGHTS)))
+    wanted = np.tile(CASE["output"], (copies, 1))
+    assert (np.linalg.norm(output - wanted, axis=1) <= tolerance * np.linalg.norm(wanted, axis=1)).all()
+
+
+@pytest.fixture
+def net():
+    servers, channel = [], Channel()
+
+    def serve(numbers, secret=b"", curve=(None, None)):
+        servers.append(served := server.ChannelServer("127.0.0.1", 0, curve[1], "boot", lambda: None))
+        served.stores = {(1, "print"): store_of(numbers)}
+        served.admit(secret, [])
+        served.loop.start()
+        endpoint = Endpoint(address=f"tcp://127.0.0.1:{served.port}", curve_key=curve[0] and curve[0].decode())
+        key = messages.pair_key(secret, messages.CONTROLLER)
+        return Peer(id=len(servers), name=f"w{len(servers)}", boot="boot", endpoint=endpoint, key=key)
+
+    def route(routes, store=None, fingerprint="print"):
+        channel.set_peers(routes)
+        made = Router(1, fingerprint, store or store_of([]), channel, heal_seconds=0.1)
+        made.set_routes(routes)
+        return made
+
+    yield SimpleNamespace(serve=serve, route=route, channel=channel)
+    channel.loop.stop()
+    channel.set_peers([])
+    for served in servers:
+        served.stop()
+
+
+@pytest.mark.parametrize("copies", [1, 900])
+def test_pairs_count_once_among_overlapping_copies_and_stale_routes(net, copies):
+    routes = {net.serve(held): ALL for held in ([8, 9, 10, 11], [10, 11, 12], [9, 13, 14, 15])}
+    check(net.route(routes, store_of([11, 12])), copies)
+    assert not net.channel.lost  # "not held" is no failure
+
+
+def test_experts_on_a_gpu_and_in_host_memory_are_summed(net, device):
+    store = store_of(range(11, 16), store=store_of(range(8, 13), device))
+    check(net.route({}, store), tolerance=0.02)
+
+
+def test_another_checkpoint_under_the_same_id_is_not_used(net):
+    with pytest.raises(NoLiveCopy, match="of layer 1 has no live copy"):
+        check(net.route({net.serve(ALL): ALL}, fingerprint="other"))
+
+
+def test_a_hung_call_is_made_elsewhere_and_its_late_reply_counts_for_nothing(net, monkeypatch):
+    slow, spare = net.serve(ALL), net.serve(ALL)
+    release, first, plain = threading.Event(), threading.Lock(), Share.add_to
+
+    def hang_once(share, total):
+        if share.tasks and first.acquire(blocking=False):
+            release.wait()
+        plain(share, total)
+
+    monkeypatch.setattr(Share, "add_to", hang_once)
+    monkeypatch.setattr(server, "INLINE_BYTES", 0)  # so that pings are answered meanwhile
+    monkeypatch.setattr(router, "_PATIENCE_SECONDS", 1.5 * calling.PING_PATIENCE)
+    routed = net.route({slow: ALL, spare: ALL})
+    try:
+        check(routed)
+        assert "no answer in" in net.channel.lost[slow]
+        wait_for(lambda: "past its deadline" in net.channel.ask([slow], messages.call("ping"))[slow].error)
+    finally:
+        release.set()
+    net.channel.loop.start()
+    wait_for(lambda: not net.channel.lost)
+    check(routed, copies=2)
+
+
+def frame(*arrays, key=b"", **fields):
+    fields = {"protocol": PROTOCOL, "model": 1, "fingerprint": "print", "row": 1, "tokens": 5, "top_k": 2} | fields
+    return messages.pack(Call(**fields), arrays or (X, IDS, WEIGHTS), key)
+
+
+def raw_call(peer, data):
+    with context().socket(zmq.DEALER) as socket:
+        socket.connect(peer.endpoint.address)
+        socket.send(data)
+        assert socket.poll(30_000)
+        return messages.unpack(socket.recv(), Answer)[0]
+
+
+def test_malformed_messages_are_refused_and_disturb_nothing(net):
+    peer = net.serve(ALL)
+    for data, cause in [
+        (b"", "malformed"),
+        (b"\xff" * 100, "malformed"),
+        (frame()[:-4], "are not 5 tokens"),
+        (frame(tokens=4), "are not 4 tokens"),
+        (frame(tokens=10**9), "malformed"),
+        (frame(row=2), "no MoE layer"),
+        (frame(row=-1), "malformed"),
+        (frame(X, IDS + 7, WEIGHTS), "out of range"),
+        (frame(X, IDS - 9, WEIGHTS), "out of range"),
+        (frame(protocol=99), "protocol 99 and the receiver 1"),
+    ]:
+        assert cause in raw_call(peer, data).error
+    check(net.route({peer: ALL}))
+
+
+def test_only_signed_messages_of_admitted_callers_are_served(net):
+    peer = net.serve(ALL, b"secret")
+    signed = frame(key=peer.key)
+    assert not raw_call(peer, signed).error
+    assert peer.key not in signed
+    assert "not signed" in raw_call(peer, frame()).error
+    assert "not signed" in raw_call(peer, signed[:-1] + b"\0").error
+    assert "not among" in raw_call(peer, frame(caller=5, key=messages.pair_key(b"secret", 5))).error
+
+
+def test_an_encrypted_channel_needs_the_servers_key(net):
+    peer = net.serve(ALL, b"secret", zmq.curve_keypair())
+    check(net.route({peer: ALL}))
+    for key in (None, zmq.curve_keypair()[0].decode()):
+        endpoint = Endpoint(address=peer.endpoint.address, curve_key=key)
+        stranger = Peer(id=1, name="w1", boot="boot", endpoint=endpoint, key=peer.key)
+        assert net.channel.ask([stranger], messages.call("ping"))[stranger].error

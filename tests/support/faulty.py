@@ -1,0 +1,56 @@
+"""`gpud`, with faults that a test switches on by creating a file of that name in the folder FAULTS."""
+
+import datetime
+import os
+import time
+from pathlib import Path
+
+from gpud.cli import main
+from gpud.control import rows
+from gpud.engine.decoder import Decoder
+from gpud.experts.store import Share, Store
+from gpud.worker.checkpoint import Checkpoint
+
+
+def active(fault):
+    return (Path(os.environ["FAULTS"]) / fault).exists()
+
+
+def inject(owner, method, hangs="-", fails="-"):
+    plain = getattr(owner, method)
+
+    def faulty(*arguments):
+        while active(hangs):
+            time.sleep(0.02)
+        if active(fails):
+            raise OSError(f"injected: {fails}")
+        return plain(*arguments)
+
+    setattr(owner, method, faulty)
+
+
+def shift():
+    return 3600 * (active("clock-ahead") - active("clock-behind"))
+
+
+class ShiftedDatetime(datetime.datetime):
+    @classmethod
+    def now(cls, tz=None):
+        return datetime.datetime.now(tz) + datetime.timedelta(seconds=shift())
+
+
+def load_expert(self, device, number, plain=Checkpoint.load_expert):
+    array = plain(self, device, number)
+    if active("flip-a-bit") and number == 9:
+        array.view("u1")[0, 0] ^= 1
+    return array
+
+
+if __name__ == "__main__":
+    Checkpoint.load_expert = load_expert
+    inject(Share, "add_to", hangs="compute-hangs")
+    inject(Store, "warm_up", hangs="compiler-hangs")
+    inject(Checkpoint, "load_expert", hangs="loads-hang", fails="loads-fail")
+    inject(Decoder, "step", hangs="steps-hang", fails="steps-fail")
+    rows.datetime, time.time = ShiftedDatetime, lambda now=time.time: now() + shift()
+    main()
