@@ -29,22 +29,32 @@ def better_seat(board: Board, demand: Demand) -> int | None:
 
 def better_shares(board: Board, demand: Demand) -> Shares | None:
     """A fresh placement of the experts, if that gathers them beside an instance, or puts clearly more on GPUs."""
+
+    def merit(placed: Board) -> tuple[int, int]:
+        return len(_whole_boxes(placed, demand)), _on_gpus(placed, demand)
+
+    # Judged without regard to what is loaded, or a rebalance could change the verdict and be undone.
+    fresh, (boxes, on_gpus) = _afresh(board, demand._replace(loaded={})), merit(board)
+    if fresh is None or merit(fresh) <= (boxes, on_gpus + len(demand.everything) // 50):
+        return None
+    cheap = _afresh(board, demand)
+    return (cheap if cheap and merit(cheap) >= merit(fresh) else fresh).shares[demand.id]
+
+
+def _afresh(board: Board, demand: Demand) -> Board | None:
+    """The model's experts placed from nothing, unless that loses a copy or cannot be carried out."""
     trial = board.fork()
     for slot in board.open_slots(demand):
         trial.assign(demand, slot, NONE)
     for copies in range(1, demand.copies + 1):
         fill(trial, demand, copies)
-    if any(len(trial.covered(demand, n)) < len(board.covered(demand, n)) for n in (1, demand.copies)):
+    if any(len(trial.covered(demand, n + 1)) < len(board.covered(demand, n + 1)) for n in range(demand.copies)):
         return None
     for slot, new in trial.shares[demand.id].items():
         old = board.held(demand, slot)
         if new - old and old - new and trial.free[slot] < demand.expert_bytes:
             return None  # full devices that trade experts could each wait for the other to let go
-    gathered = len(_whole_boxes(trial, demand)) - len(_whole_boxes(board, demand))
-    gained = _on_gpus(trial, demand) - _on_gpus(board, demand)
-    return (
-        trial.shares[demand.id] if gathered > 0 or (gathered == 0 and gained > len(demand.everything) // 50) else None
-    )
+    return trial
 
 
 def spread(board: Board, demand: Demand) -> Shares:

@@ -1,7 +1,7 @@
 """The pool's memory with what is assigned to it, and the small moves from which placement is made."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from gpud.control.footprint import Room, Sizing
@@ -138,7 +138,7 @@ class Board:
         """Where the model may get more, best first: its instances' boxes, then as few other workers as can be."""
         homes = [seat.slot for seat in self.seats[demand.id]]
         boxes = {slot.worker: n for n, slot in reversed(list(enumerate(homes)))}
-        ranks = {}
+        ranks: dict[Slot, tuple[int | str, ...]] = {}
         for host in self.hosts.values():
             if demand.standing(host) == "up":
                 slots = [Slot(host.id, name) for name in host.budgets]
@@ -161,6 +161,16 @@ class Board:
             for slot, experts in self.shares[demand.id].items():
                 spare[slot] += len(experts & twice) * demand.expert_bytes
         return spare
+
+    def obtainable(self, slots: Collection[Slot]) -> int:
+        """The bytes that these devices have together, once all their spare copies are dropped."""
+        total = sum(self.free[slot] for slot in slots)
+        for demand in self.demands.values():
+            counted = self.counted(demand)
+            inside = [counted.pop(slot, NONE) for slot in slots]
+            firsts = ExpertSet.union(inside) - ExpertSet.union(counted.values())
+            total += (sum(map(len, inside)) - len(firsts)) * demand.expert_bytes
+        return total
 
     def clear(self, slot: Slot, size: int, demands: Iterable[Demand], spare_only: bool) -> None:
         """Drop copies of those models from a device until `size` bytes are free there, if that can be."""

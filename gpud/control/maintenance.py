@@ -5,7 +5,7 @@ import logging
 from msgspec import UNSET, structs
 
 from gpud.control import balance
-from gpud.control.board import Board, Slot
+from gpud.control.board import Board, Demand, Seat, Slot
 from gpud.control.placement import place
 from gpud.control.rows import WorkerRow
 from gpud.control.state import State
@@ -75,7 +75,8 @@ def rebalance(state: State, name: str, dry_run: bool) -> Moves:
 def _drain_moves(world: World, worker: WorkerRow) -> list[Move]:
     """Raises Conflict unless the others can take all that the worker has."""
     hosts = [host._replace(standing="leaving") if host.id == worker.id else host for host in world.hosts.values()]
-    demands, replaced = [], {}
+    demands: list[Demand] = []
+    replaced: dict[int, tuple[str, Seat]] = {}
     for demand in world.demands():
         leaving = [seat for seat in demand.seats if seat.slot.worker == worker.id]
         stand_ins = {-1 - len(replaced) - n: (demand.name, seat) for n, seat in enumerate(leaving)}
@@ -85,8 +86,8 @@ def _drain_moves(world: World, worker: WorkerRow) -> list[Move]:
         demands.append(demand._replace(seats=staying, outgoing=[*demand.outgoing, *leaving], unseated=unseated))
     plan, moves = place(hosts, demands), []
     for demand in demands:
-        unseated = any(n in replaced and n not in plan.seats for n in demand.unseated)
-        if unseated or any(slot.worker == worker.id for slot in plan.shares[demand.id]):
+        homeless = any(n in replaced and n not in plan.seats for n in demand.unseated)
+        if homeless or any(slot.worker == worker.id for slot in plan.shares[demand.id]):
             raise Conflict(f"worker {worker.name} cannot be drained, because without it {plan.shortfalls[demand.id]}")
         if any(slot.worker == worker.id for slot in demand.shares):
             moves += [

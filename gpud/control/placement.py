@@ -37,10 +37,12 @@ def place(hosts: Sequence[Host], demands: Sequence[Demand]) -> Plan:
                 shortfalls[demand.id] = _shortfall(board, demand, instance=True)
                 break
             board, seats[instance] = seated
+        if not demand.shares and demand.id not in shortfalls and _hopeless(board, demand):
+            shortfalls[demand.id] = _shortfall(board, demand, instance=False)
         if board.covered(demand, 1) != demand.everything and (demand.shares or demand.id not in shortfalls):
             trial = board.fork()
             if not fill(trial, demand, 1):
-                if _has_neighbours(board, demand) and _push_in(pushed := trial.fork(), demand, board):
+                if _may_push(board, demand) and _push_in(pushed := trial.fork(), demand, board):
                     trial = pushed
                 else:
                     shortfalls.setdefault(demand.id, _shortfall(board, demand, instance=False))
@@ -114,7 +116,9 @@ def _release_leavers(board: Board, demand: Demand) -> None:
 
 def seat_one(board: Board, demand: Demand, waiting: int) -> tuple[Board, Seat] | None:
     """Seat one of `waiting` instances so that every expert still has a place."""
-    for pushing in (False, True)[: 1 + _has_neighbours(board, demand)]:
+    if _hopeless(board, demand):
+        return None
+    for pushing in (False, True)[: 1 + _may_push(board, demand)]:
         for seat in islice(_seat_options(board, demand, waiting, pushing), _SEATS_TO_TRY):
             trial = board.fork()
             trial.sit(demand, seat)
@@ -125,8 +129,15 @@ def seat_one(board: Board, demand: Demand, waiting: int) -> tuple[Board, Seat] |
     return None
 
 
-def _has_neighbours(board: Board, demand: Demand) -> bool:
-    return any(shares for model, shares in board.shares.items() if model != demand.id)
+def _hopeless(board: Board, demand: Demand) -> bool:
+    """Its first copies exceed the whole cluster's room. Asked first, as a search that fails is long and recurs."""
+    slots = [slot for slot in board.free if board.hosts[slot.worker].cluster == demand.cluster]
+    room = board.obtainable([slot for slot in slots if board.hosts[slot.worker].standing == "up"])
+    return len(demand.everything - board.covered(demand, 1)) * demand.expert_bytes > room
+
+
+def _may_push(board: Board, demand: Demand) -> bool:
+    return any(shares for model, shares in board.shares.items() if model != demand.id) and not _hopeless(board, demand)
 
 
 def _push_in(board: Board, demand: Demand, before: Board) -> bool:
@@ -190,7 +201,7 @@ def _shortfall(board: Board, demand: Demand, instance: bool) -> str:
         demand.sizing.room("cpu" if any(not s.gpu for s in slots) else "cuda", SMALLEST_CONTEXT).claim_bytes * instance
     )
     needs = [f"{format_size(size)} for {what}" for size, what in ((experts, "experts"), (seat, "an instance")) if size]
-    has = f"{format_size(sum(free.values()))} free"
+    has = f"{format_size(board.obtainable(slots))} free"
     if len(free) > 1:
         has += f", at most {format_size(max(free.values()))} on one device"
     hint = ", lower max_context or kv_cache_bytes," if seat and any(demand.sizing[1:]) else ""

@@ -141,7 +141,8 @@ class Scheduler:
         demands = world.demands()
         board = Board(hosts, demands)
         for demand in demands:
-            if demand.unseated or demand.outgoing or not demand.shares or board.counted(demand) != demand.loaded:
+            settled = demand.shares and board.counted(demand) == demand.loaded
+            if not (settled and demand.copies) or demand.unseated or demand.outgoing:
                 continue
             if (n := balance.better_seat(board, demand)) is not None:
                 instance = world.instances[demand.id][n]

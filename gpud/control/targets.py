@@ -99,11 +99,12 @@ class Targets:
         self.routes = {model: routing.routes for model, routing in routings.items()}
         for number, routing in routings.items():
             kept = routing.needed if self._acknowledged(world, number, now) else loaded[number]
-            for worker, target in _model_targets(world, world.models[number], routing, kept).items():
-                models[worker].append(target)
-                peers[worker].update(target.routes)
+            routers = _routers(world, number)
+            for holder, part in _model_targets(world, world.models[number], routing, kept).items():
+                models[holder].append(part)
+                peers[holder].update(part.routes)
                 # Ahead of the routes, so that a worker knows its callers before they call.
-                callers[worker].update(_routers(world, number))
+                callers[holder].update(routers)
 
         before, self.current, changed = self.current, {}, []
         for worker in world.workers.values():

@@ -176,7 +176,9 @@ def test_instances_and_first_copies_displace_spare_copies_and_no_more_of_them_th
     assert Counter(copies(old)) == {1: 13, 2: 7}
     plan, after = carry_out(hosts, [old, new, demand(3, 8)])
     assert after[:2] == [old, new]
-    assert plan.shortfalls[3].startswith("m3 does not fit in memory: it needs 8")
+    assert plan.shortfalls[3].startswith(
+        "m3 does not fit in memory: it needs 8.00 MB for experts; cluster default has 7.44 MB free"
+    )
 
 
 @pytest.mark.parametrize(("replicas", "moved"), [(0, 10), (1, 13)])
@@ -246,7 +248,7 @@ def improve(hosts, demands):
 
 def test_rebalancing_keeps_full_budgets_and_copies_is_idempotent_and_is_not_moved_back():
     moved = Counter()
-    for seed in SEEDS:
+    for seed in (*SEEDS, 1597):
         rng = random.Random(seed)
         hosts, demands = generate(rng, varied=False)
         _, demands = carry_out(hosts[::2], demands)

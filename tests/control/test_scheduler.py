@@ -365,6 +365,14 @@ def test_everything_moves_back_once_a_better_worker_has_stayed_healthy(pool):
     assert (better.used("cuda:0"), other.used("cpu")) == (14_560_000, 0)
 
 
+def test_a_model_scaled_to_nothing_frees_its_memory(tmp_path):
+    pool = Pool(tmp_path, settle_seconds=0)
+    machines = serving(pool, [12, 12])
+    pool.change("m", replicas=0)
+    pool.run(4)
+    assert (pool.model("m").state, [machine.used("cpu") for machine in machines]) == ("stopped", [0, 0])
+
+
 def test_a_budget_that_has_shrunk_under_two_instances_keeps_the_older(pool):
     (machine,) = serving(pool, [30], experts=1, replicas=2)
     machine.budgets["cpu"] = 4 * MB
