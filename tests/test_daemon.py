@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from gpud.config import Settings, load_settings
+from tests.support.cluster import GREEDY, MODEL
 from tests.support.daemons import CHECKPOINTS, expected, wait_for
-from tests.support.pool import GREEDY, MODEL
 
 EXAMPLE = Path(__file__).parent.parent / "conf" / "gpud.toml"
 

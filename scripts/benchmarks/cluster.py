@@ -12,10 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from scripts.benchmarks.timing import decode_rate, fresh_prompt, prefill_rate, spread, token_times
+from tests.support.cluster import ALL, HEAD, MODEL, WHOLE, Pool, Traffic, metric
 from tests.support.daemons import GRANITE, Daemon, Daemons, wait_for
-from tests.support.pool import EXPERTS, MODEL, Pool, Traffic, metric
 
-HEAD, ALL, WHOLE = {"instances": 1}, {"experts": EXPERTS + 1}, {"instances": 1, "experts": EXPERTS + 1}
 GRANITE_VOCAB, GRANITE_LAYERS = 49155, 24
 SLOW_LINK = (sys.executable, str(Path(__file__).with_name("slow_link.py")))
 

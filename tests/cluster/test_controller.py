@@ -6,9 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.cluster.test_healing import ALL, HEAD, WHOLE, wait_beats
+from tests.support.cluster import ALL, FORWARD, GREEDY, HEAD, MODEL, QUICK, WHOLE, Pool, Traffic, fault
 from tests.support.daemons import CHECKPOINTS, wait_for
-from tests.support.pool import FORWARD, GREEDY, MODEL, QUICK, Pool, Traffic, fault
 
 ABSENCE = 2 * (5 * QUICK["heartbeat_seconds"] + QUICK["grace_seconds"])
 
@@ -23,7 +22,7 @@ def test_nothing_is_deleted_or_reloaded_when_the_controller_is_away(daemons):
             leave()
             time.sleep(ABSENCE)
             come_back()
-            wait_beats(pool, head, 3)
+            pool.wait_beats(head, 3)
             pool.wait_model("ready")
             assert pool.instances() == instances
     assert holder.log.count("experts (") == head.log.count(" runs on ") == 1
@@ -45,7 +44,7 @@ def test_the_wall_clock_decides_nothing(daemons):
     for daemon in (pool.controller, worker):
         for shift in ("clock-ahead", "clock-behind"):
             with fault(daemon, shift):
-                wait_beats(pool, worker, 3)
+                pool.wait_beats(worker, 3)
                 assert pool.controller.record("models", MODEL)["state"] == "ready"
     assert pool.controller.log == log
 

@@ -5,10 +5,8 @@ import re
 
 import pytest
 
+from tests.support.cluster import ALL, GREEDY, HEAD, MODEL, QUICK, WHOLE, Pool, Traffic, fault, metric
 from tests.support.daemons import wait_for
-from tests.support.pool import EXPERTS, GREEDY, MODEL, QUICK, Pool, Traffic, fault, metric
-
-HEAD, ALL, WHOLE = {"instances": 1}, {"experts": EXPERTS + 1}, {"instances": 1, "experts": EXPERTS + 1}
 
 
 def test_with_two_copies_no_loss_fails_a_request_and_redundancy_returns(daemons):
@@ -125,19 +123,8 @@ def test_slow_compilers_and_slow_or_failing_loads_stop_no_heartbeat(daemons):
         with fault(worker, "loads-hang"):
             with fault(worker, "compiler-hangs"):
                 pool.deploy("loading", backend="experts")
-                wait_beats(pool, worker, 6)
-            wait_beats(pool, worker, 6)
+                pool.wait_beats(worker, 6)
+            pool.wait_beats(worker, 6)
         assert "injected: loads-fail" in pool.wait_model("error")["state_message"]
     pool.wait_model("ready")
     assert "not_ready" not in pool.controller.log
-
-
-def wait_beats(pool, worker, count):
-    seen = set()
-
-    def enough():
-        seen.add(pool.controller.record("workers", worker.name)["heartbeat_at"])
-        assert worker.get("/metrics").ok
-        return len(seen) > count
-
-    wait_for(enough)

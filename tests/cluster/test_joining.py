@@ -8,9 +8,8 @@ import stat
 
 import pytest
 
-from tests.cluster.test_healing import ALL, HEAD, WHOLE
+from tests.support.cluster import ALL, EXPERT_BYTES, EXPERTS, FORWARD, GREEDY, HEAD, MODEL, WHOLE, Pool, fault
 from tests.support.daemons import CHECKPOINTS, wait_for
-from tests.support.pool import EXPERT_BYTES, EXPERTS, FORWARD, GREEDY, MODEL, Pool, fault
 
 
 def refusal(worker):

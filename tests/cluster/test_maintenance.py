@@ -2,9 +2,8 @@
 
 import json
 
-from tests.cluster.test_healing import ALL, HEAD, WHOLE
+from tests.support.cluster import ALL, EXPERTS, FORWARD, HEAD, MODEL, QUICK, WHOLE, Pool, Traffic, fault
 from tests.support.daemons import wait_for
-from tests.support.pool import EXPERTS, FORWARD, MODEL, QUICK, Pool, Traffic, fault
 
 
 def test_a_rolling_restart_fails_no_request(daemons):

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
+from tests.support.cluster import ALL, FAULTY, HEAD, MODEL, Pool, Traffic
 from tests.support.daemons import Daemons
-from tests.support.pool import EXPERTS, FAULTY, MODEL, Pool, Traffic
 
 HOSTS = ("head", "a", "b", "c")
 
@@ -47,7 +47,7 @@ def scenario(prefix, folder):
         controller = pool.controller
         assert controller.get("/api/v1/workers").status_code == 401
         controller.token = (controller.folder / "admin.token").read_text().strip()
-        rooms = {host: {"instances": 1} if host == "head" else {"experts": EXPERTS + 1} for host in HOSTS}
+        rooms = {host: dict(HEAD if host == "head" else ALL) for host in HOSTS}
         for n, host in enumerate(HOSTS, 2):
             rooms[host] |= {
                 "listen": f"10.86.20.{n}:8620",

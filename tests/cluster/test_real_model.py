@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from tests.support.cluster import MODEL, Pool
 from tests.support.daemons import DATA, GRANITE
-from tests.support.pool import MODEL, Pool
 
 
 @pytest.mark.slow
