@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpud.control.board import Board, Demand, Host, Seat, Shares, Slot, coverage
 from gpud.control.footprint import SMALLEST_CONTEXT, USEFUL_CONTEXT
-from gpud.expert_set import NONE
+from gpud.expert_set import NONE, ExpertSet
 from gpud.sizes import format_size
 
 _SEATS_TO_TRY = 8
@@ -99,12 +99,18 @@ def _trim(board: Board, demand: Demand) -> None:
     elif board.covered(demand, demand.copies + 1):
         worst_first = [slot for slot in board.open_slots(demand)[::-1] if board.held(demand, slot)]
         # A worker that has not reported since the controller started may be long dead.
-        held = {s: e & demand.loaded.get(s, NONE) for s, e in board.counted(demand).items() if s not in worst_first}
+        others = board.counted(demand).keys() - set(worst_first)
+        held = [board.held(demand, slot) & demand.loaded.get(slot, NONE) for slot in others]
+
+        def surplus() -> ExpertSet:
+            return coverage([*held, *(board.held(demand, s) for s in worst_first)], demand.copies + 1)[-1]
+
+        extra = surplus()
         for spared in (demand.loaded, {}):
             for slot in worst_first:
-                copies = [*held.values(), *(board.held(demand, other) for other in worst_first)]
-                surplus = coverage(copies, demand.copies + 1)[-1] - spared.get(slot, NONE)
-                board.assign(demand, slot, board.held(demand, slot) - surplus)
+                if dropped := board.held(demand, slot) & extra - spared.get(slot, NONE):
+                    board.assign(demand, slot, board.held(demand, slot) - dropped)
+                    extra = surplus()
 
 
 def _release_leavers(board: Board, demand: Demand) -> None:

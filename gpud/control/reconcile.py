@@ -95,18 +95,18 @@ def _obstacles(world: World, worker: int, shortfalls: Mapping[int, str]) -> Iter
     """What keeps a draining worker's experts and instances from going elsewhere."""
     waiting = {instance.model for instance in world.seated_on(worker) if not instance.retiring}
     for model in world.models.values():
-        assigned = any(slot.worker == worker for slot in world.shares[model.id])
-        if model.id in shortfalls and (assigned or model.id in waiting):
-            yield shortfalls[model.id]
         here = ExpertSet.union(experts for slot, experts in world.loaded(model.id).items() if slot.worker == worker)
+        assigned = any(slot.worker == worker for slot in world.shares[model.id])
+        if model.id in shortfalls and (here or assigned or model.id in waiting):
+            yield shortfalls[model.id]
         for slot, holding in world.holdings[model.id].items():
             if holding.failed & here and world.alive(slot.worker):
                 yield f"{model.name}'s experts fail to load on {world.workers[slot.worker].name}: {holding.failure}"
         for instance in world.instances[model.id] if model.id in waiting else ():
             report = world.report(instance)
             # One that is starting again counts too, or every restart would look like progress.
-            failing = report.state == "error" if report else False
-            if (failing or instance.restart_count) and not (world.runs(instance) or world.outgoing(instance)):
+            failing = instance.restart_count or (report and report.state == "error")
+            if failing and not (world.runs(instance) or world.outgoing(instance)):
                 yield f"{instance.name} does not start: {report.message if report else 'it is restarting'}"
 
 

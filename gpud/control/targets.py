@@ -106,6 +106,7 @@ class Targets:
                 # Ahead of the routes, so that a worker knows its callers before they call.
                 callers[holder].update(routers)
 
+        lost = {model: {s.worker for s in world.shares[model] if not world.alive(s.worker)} for model in routings}
         before, self.current, changed = self.current, {}, []
         for worker in world.workers.values():
             if world.presences[worker.id].status is None:
@@ -117,9 +118,7 @@ class Targets:
                 worker_id=worker.id,
                 models=models[worker.id],
                 peers=[peer_of(world.workers[other], worker.id, guarded) for other in sorted(peers[worker.id])],
-                lost=sorted(
-                    {s.worker for m in models[worker.id] for s in world.shares[m.id] if not world.alive(s.worker)}
-                ),
+                lost=sorted({other for part in models[worker.id] for other in lost[part.id]}),
                 callers=sorted(callers[worker.id] - {worker.id}),
                 channel_secret=_channel_secret(worker, guarded),
                 credentials=Credentials(
@@ -135,14 +134,19 @@ class Targets:
         return changed
 
     def _reliable(self, world: World, model: int) -> Shares:
-        loaded = world.loaded(model).items()
-        return {slot: sure for slot, held in loaded if (sure := held - self._evicting.get((model, slot), NONE))}
+        """The loaded copies, less those that their workers have been told to drop."""
+        reliable = {}
+        for slot, held in world.loaded(model).items():
+            if target := self.current.get(slot.worker):
+                held &= _experts_in(target, model, slot.device)
+            if held := held - self._evicting.get((model, slot), NONE):
+                reliable[slot] = held
+        return reliable
 
     def _note_evictions(self, old: Target, new: Target) -> None:
-        staying = {(model.id, device): experts for model in new.models for device, experts in model.experts.items()}
         for model in old.models:
             for device, experts in model.experts.items():
-                if gone := experts - staying.get((model.id, device), NONE):
+                if gone := experts - _experts_in(new, model.id, device):
                     key = model.id, Slot(new.worker_id, device)
                     self._evicting[key] = self._evicting.get(key, NONE) | gone
 
@@ -183,6 +187,10 @@ def _model_targets(world: World, model: ModelRow, routing: Routing, kept: Shares
         )
         for worker in experts.keys() | instances.keys()
     }
+
+
+def _experts_in(target: Target, model: int, device: str) -> ExpertSet:
+    return ExpertSet.union(part.experts.get(device, NONE) for part in target.models if part.id == model)
 
 
 def _routers(world: World, model: int) -> set[int]:

@@ -269,6 +269,15 @@ def test_a_drain_that_cannot_finish_ends_with_its_reason_while_the_old_copies_se
     assert pool.worker("w1").state_message == ""
 
 
+def test_a_drain_of_experts_alone_ends_when_their_destination_dies(pool):
+    _, second = serving(pool, [30, 20], backend="experts")
+    maintenance.drain(pool.state, "w1", False)
+    second.power(False)
+    pool.run(37)
+    assert pool.worker("w1").state == "ready" and "m has no ready worker" in pool.worker("w1").state_message
+    assert (pool.model("m").state, pool.machines["w1"].loads) == ("ready", 12)
+
+
 def test_a_worker_keeps_its_last_copies_through_a_silence_and_a_deletion_in_mid_drain(pool):
     first, second = serving(pool, [30, 20])
     second.speed = 0
