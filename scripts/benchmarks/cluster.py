@@ -114,18 +114,16 @@ def real_model(rounds: int) -> None:
             print(f"Granite, {name}: decode {spread(decode[n])}, prefill {spread(prefill[n])} tokens a second")
         (home,), copies = near.instances().values(), np.reshape(near.copies(), (GRANITE_LAYERS, -1))
         remote = (copies != home).any(1).sum()
-        print(
-            f"Granite, added by each of {remote} remote layers: {spread((1 / decode[1] - 1 / decode[0]) / remote * 1000, 2)} ms"
-        )
+        added = (1 / decode[1] - 1 / decode[0]) / remote * 1000
+        print(f"Granite, added by each of {remote} remote layers: {spread(added, 2)} ms")
     for local in (True, False):
         with new_pool() as pool:
             granite_pool(pool, "abcd", "1100MB", local_weights=local)
             name = max(set(pool.holders()) - set(pool.instances().values()), key=lambda n: pool.copies().count([n]))
             lost = pool.copies().count([name])
             seconds = stall(pool, pool.workers[name].kill, 8) / 1000
-            print(
-                f"Granite, one copy, kill -9: {lost} experts {'read from disk' if local else 'fetched'} again, stall {seconds:.1f} s"
-            )
+            how = "read from disk" if local else "fetched"
+            print(f"Granite, one copy, kill -9: {lost} experts are {how} again, stall {seconds:.1f} s")
 
 
 def main() -> None:

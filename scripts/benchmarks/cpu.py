@@ -24,6 +24,8 @@ from scripts.benchmarks.timing import decode_rate, prefill_rate, spread
 from tests.support.daemons import GRANITE, Daemon, Daemons
 
 TOKENS = 48
+CACHE_TOKENS = 2048
+"""The rounds fill a cache of this size, so all of it is in use."""
 
 
 def read_rate(memory: np.ndarray, threads: int) -> float:
@@ -48,7 +50,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder, Daemons(folder) as daemons:
         exact = daemons.start("exact", devices="cpu=4GiB")
-        exact.deploy(GRANITE)
+        exact.deploy(GRANITE, max_context=CACHE_TOKENS)
         manifest = read_manifest(checkpoint := cached_folder(Repository(GRANITE, None)))
         if not gguf.exists():
             llama.write_granite_gguf(checkpoint, gguf)
@@ -84,15 +86,10 @@ def main() -> None:
         for name, contenders in cases.items():
             ours, theirs = np.array([[contender() for contender in contenders] for _ in range(options.rounds)]).T
             print(f"{name:34}{spread(ours):26}{spread(theirs):26}{spread(ours / theirs, 2)}", flush=True)
-            if name == "decode at 1,024 of context":
-                peak, cache = (
-                    peak_memory(exact),
-                    options.rounds * (1024 + 3 * TOKENS) * measure(manifest).kv_token_bytes,
-                )
         weights = sum(size for size, _ in manifest.stamps.values())
-        print(
-            f"peak memory after the decode rounds: {peak / 1e9:.2f} GB; less their KV cache, {(peak - cache) / weights:.2f}x the weights"
-        )
+        peak, cache = peak_memory(exact), CACHE_TOKENS * measure(manifest).kv_token_bytes
+        print(f"peak memory: {peak / 1e9:.2f} GB, or {peak / weights:.2f}x the weights")
+        print(f"less the {cache / 1e9:.2f} GB of KV cache that was filled: {(peak - cache) / weights:.2f}x")
 
 
 if __name__ == "__main__":

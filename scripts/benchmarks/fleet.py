@@ -108,9 +108,8 @@ def main() -> None:
         ready = sum(worker["state"] == "ready" for worker in controller.items("workers"))
         false = {state: controller.log.count(f" is {state}") for state in ("not_ready", "unreachable")}
         print(f"{ready} of {options.workers} workers are ready after {options.seconds:g} s; false verdicts: {false}")
-        print(
-            f"{len(latencies)} exchanges: {spread(latencies)} ms, 99% within {latencies[len(latencies) * 99 // 100]:.0f} ms"
-        )
+        slow = latencies[len(latencies) * 99 // 100]
+        print(f"{len(latencies)} exchanges: {spread(latencies)} ms, 99% within {slow:.0f} ms")
         print(f"the controller used {cores:.2f} of a core and {process.memory_info().rss / 1e6:.0f} MB")
     channel.stop()
 

@@ -87,9 +87,8 @@ def main() -> None:
         daemon.deploy(checkpoint, backend="experts")
         wait_for(lambda: daemon.log.count(" experts (") == 2)
         seconds = float(re.findall(r"experts \(.*\) in (\S+) s", daemon.log)[1])
-        print(
-            f"loading experts from the page cache: {options.layers * EXPERTS * 6 * HIDDEN * WIDTH / seconds / 1e9:.1f} GB/s"
-        )
+        size = options.layers * EXPERTS * 6 * HIDDEN * WIDTH
+        print(f"loading experts from the page cache: {size / seconds / 1e9:.1f} GB/s")
 
 
 if __name__ == "__main__":

@@ -70,12 +70,20 @@ def _put(kind: int, values: np.ndarray, row: int, start: int) -> None:
 
 @kernel
 def _multiply(kind: int, x: int, tokens: int, w: int, rows: int, depth: int, out: int, stride: int, then: int) -> None:
-    """out [tokens, rows] = x @ w.T. While one block of weights is in use, the next is prefetched at an even pace.
+    """out [tokens, rows] = x @ w.T.
 
     `x` points to the inputs' addresses, and `then` to the weights that this thread will probably read afterwards.
     """
     row_bytes, last, tiles = _row_bytes(kind, depth), rows - 1, -(-tokens // DOT_TOKENS)
-    block = max(BLOCK_BYTES // row_bytes // DOT_ROWS, 1) * DOT_ROWS if tiles > 1 else DOT_ROWS
+    if tiles == 1:
+        # Memory is the limit, and four long streams draw the most from it.
+        gap = -(-rows // DOT_ROWS)
+        for r in range(gap):
+            numbers = (r, min(r + gap, last), min(r + 2 * gap, last), min(r + 3 * gap, last))
+            dot_tile(kind, tokens, x, w, depth, numbers, out, stride, x, 0)
+        return
+    # Arithmetic is the limit. While one block of weights is in use, the next is prefetched at an even pace.
+    block = max(BLOCK_BYTES // row_bytes // DOT_ROWS, 1) * DOT_ROWS
     for first in range(0, rows, block):
         ahead = w + (first + block) * row_bytes if first + block < rows else then
         for tile in range(tiles):
