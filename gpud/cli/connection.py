@@ -13,7 +13,7 @@ import click
 from gpud.config import DEFAULT_LISTEN, default_data_dir, is_loopback
 from gpud.errors import Invalid, Unauthorized
 from gpud.http import Client, Unreachable
-from gpud.tokens import read_token
+from gpud.tokens import given_token, read_token
 
 SYSTEM_DATA_DIR = "/var/lib/gpud-moe"
 
@@ -27,9 +27,8 @@ def with_client(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--token-file", help="By default GPUD_TOKEN, or a local daemon's admin token.")
     @functools.wraps(command)
     def run(url: str, token_file: str | None, **options: Any) -> None:
-        token = read_token(Path(token_file).expanduser()) if token_file else os.environ.get("GPUD_TOKEN", "").strip()
-        client = Client(url, token)
-        client.token = token or _local_token(client.url)
+        client = Client(url)
+        client.token = given_token(token_file) or _local_token(client.url)
         try:
             command(client, **options)
         except Unreachable as error:

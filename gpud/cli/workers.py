@@ -21,11 +21,13 @@ def drain(client: Client, worker: str, dry_run: bool) -> None:
         return
     with progress_bar() as bar:
         task = bar.add_task(worker, total=None)
-        while (record := client.call("GET", path_of("workers", worker)))["state"] not in ("maintenance", "ready"):
+        while (record := client.call("GET", path_of("workers", worker)))["state"] == "draining":
             bar.update(task, description=f"{worker}: {record['state_message']}")
             time.sleep(0.1)
     if record["state"] == "ready":
-        raise GpudError(f"the drain of {worker} ended early: {record['state_message'] or 'it was resumed'}")
+        raise GpudError(record["state_message"] or f"{worker} was resumed before its drain had ended")
+    if record["state"] != "maintenance":
+        raise GpudError(f"{worker} was lost while it was draining: {record['state_message']}")
     click.echo(f"{worker} is in maintenance. `gpud resume {worker}` puts it back to work.")
 
 

@@ -11,7 +11,7 @@ from gpud.control import maintenance
 from gpud.errors import Conflict
 from gpud.expert_set import NONE, ExpertSet
 from gpud.records import WorkerChange
-from tests.support.pool import MB, TICK, Pool, worker_row
+from tests.support.simulation import MB, TICK, Pool, worker_row
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from gpud.control.footprint import Room
 from gpud.control.store import Store, Table
 from gpud.errors import Conflict, GpudError, Unavailable
 from gpud.expert_set import ExpertSet
-from tests.support.pool import model_row, worker_row
+from tests.support.simulation import model_row, worker_row
 
 
 @pytest.fixture

@@ -5,10 +5,10 @@ import numpy as np
 from gpud.device.cpu.native import address_of, keep_alive, kernel, long_kernel, pointer, task
 from gpud.device.cpu.rowwise import exp
 from gpud.device.cpu.simd import BF16, BF16_PAIRS, DOT_ROWS, DOT_TOKENS, F32, LANES, dot_tile, reinterpret
-from gpud.device.cpu.team import share
+from gpud.device.cpu.team import share, team_size
 
-PIECE_BYTES = 256 * 1024
-"""Of weights, for one piece of a job."""
+PIECE_BYTES = 512 * 1024
+"""The most weights for one piece of a job."""
 BLOCK_BYTES = 32 * 1024
 """Of weights that stay in cache while the tokens pass by."""
 TOKEN_BYTES = 384 * 1024
@@ -23,8 +23,9 @@ def _row_bytes(kind: int, depth: int) -> int:
 
 
 @kernel
-def _piece_rows(kind: int, depth: int) -> int:
-    return max(PIECE_BYTES // _row_bytes(kind, depth) // RUN, 1) * RUN
+def _piece_rows(board: int, kind: int, depth: int, rows: int) -> int:
+    """Long pieces stream best, but each thread needs a few of the job's `rows`, so that all finish together."""
+    return max(min(PIECE_BYTES // _row_bytes(kind, depth), rows // (4 * team_size(board))) // RUN, 1) * RUN
 
 
 @kernel
@@ -99,7 +100,7 @@ def _multiply(kind: int, x: int, tokens: int, w: int, rows: int, depth: int, out
 def linear_piece(arguments: int, piece: int) -> None:
     job = pointer(arguments, np.int64)
     kind, x, tokens, w, rows, depth, out = job[0], job[1], job[2], job[3], job[4], job[5], job[6]
-    size, batch = _piece_rows(kind, depth), _batch(depth)
+    size, batch = job[7], _batch(depth)
     t, first = piece // -(-rows // size) * batch, piece % -(-rows // size) * size
     w, out = w + first * _row_bytes(kind, depth), out + 4 * (t * rows + first)
     _multiply(kind, x + 8 * t, min(batch, tokens - t), w, min(size, rows - first), depth, out, 4 * rows, w)
@@ -111,8 +112,9 @@ def linear(board: int, piece: int, kind: int, x: np.ndarray, w: int, out: np.nda
     memory, inputs = _input_rows(tokens, depth)
     for t in range(tokens):
         _put(kind, x[t], inputs[t], 0)
-    job = np.array((kind, address_of(inputs), tokens, w, rows, depth, address_of(out)))
-    share(board, piece, address_of(job), -(-tokens // _batch(depth)) * -(-rows // _piece_rows(kind, depth)))
+    size = _piece_rows(board, kind, depth, rows)
+    job = np.array((kind, address_of(inputs), tokens, w, rows, depth, address_of(out), size))
+    share(board, piece, address_of(job), -(-tokens // _batch(depth)) * -(-rows // size))
     keep_alive(memory, inputs, job)
 
 
@@ -122,7 +124,7 @@ def expert_piece(arguments: int, piece: int) -> None:
     job = pointer(arguments, np.int64)
     second, kind, groups, hidden, width, x, inner, y = job[0], job[1], job[2], job[3], job[4], job[5], job[6], job[7]
     rows, depth = (hidden, width) if second else (width, hidden)
-    row_bytes, size = _row_bytes(kind, depth), _piece_rows(kind, depth)
+    row_bytes, size = _row_bytes(kind, depth), job[8]
     group, first = pointer(groups + 24 * (piece // -(-rows // size)), np.int64), piece % -(-rows // size) * size
     start, tokens, count, matrix = group[1], group[2], min(size, rows - first), rows * row_bytes
     w, inner = group[0] + first * row_bytes, inner + 8 * start
@@ -195,10 +197,10 @@ def experts(
             sorted_inputs[place] = inputs[pair // top_k]
 
     arrays = (address_of(sorted_inputs), address_of(inner), address_of(y))
-    job = np.array((0, kind, address_of(groups), hidden, width, *arrays))
-    share(board, piece, address_of(job), len(groups) * -(-width // _piece_rows(kind, hidden)))
-    job[0] = 1
-    share(board, piece, address_of(job), len(groups) * -(-hidden // _piece_rows(kind, width)))
+    job = np.array((0, kind, address_of(groups), hidden, width, *arrays, 0))
+    for second, (rows, depth) in enumerate(((width, hidden), (hidden, width))):
+        job[0], job[8] = second, _piece_rows(board, kind, depth, len(groups) * rows)
+        share(board, piece, address_of(job), len(groups) * -(-rows // job[8]))
     keep_alive(x_memory, inner_memory, inner, sorted_inputs, groups, job)
 
     for pair, place in enumerate(places):

@@ -20,8 +20,8 @@ def exp(x: np.float32) -> np.float32:
     r = (power - whole) * f32(0.6931471806)
     series = f32(1 / 24) + r * (f32(1 / 120) + r * f32(1 / 720))
     series = f32(1) + r * (f32(1) + r * (f32(0.5) + r * (f32(1 / 6) + r * series)))
-    two_to_whole: np.float32 = reinterpret(np.int32((np.int32(whole) + np.int32(127)) << np.int32(23)), np.float32)
-    return series * two_to_whole
+    two_to_whole = reinterpret(np.int32((np.int32(whole) + np.int32(127)) << np.int32(23)), np.float32)
+    return f32(series * two_to_whole)
 
 
 @kernel

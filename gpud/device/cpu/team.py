@@ -13,7 +13,7 @@ from numba import types
 from gpud.device.cpu.native import call, exchange, fetch_add, kernel, long_kernel, peek, pointer
 
 # Byte offsets into the board. Words that different threads write have a cache line each.
-_UNCLAIMED, _FINISHED, _OWNED, _SLEEPERS, _JOB, _SEMAPHORE = range(0, 384, 64)
+_UNCLAIMED, _FINISHED, _OWNED, _SLEEPERS, _JOB, _SEMAPHORE, _THREADS = range(0, 448, 64)
 _SPINS = 1000  # about half a millisecond: longer than the gaps inside a step
 
 _yield_core = types.ExternalFunction("sched_yield", types.int32())
@@ -26,12 +26,18 @@ class Team:
         self._words = np.zeros(64, np.int64)
         self.board = self._words.ctypes.data + -self._words.ctypes.data % 64
         ctypes.CDLL(None).sem_init(ctypes.c_void_p(self.board + _SEMAPHORE), 0, 0)
+        ctypes.c_int64.from_address(self.board + _THREADS).value = threads
         _help.compile((types.int64,))
         for n in range(1, threads):
             threading.Thread(target=self._help, name=f"cpu-{n}", daemon=True).start()
 
     def _help(self) -> None:
         _help(self.board)  # a method, so that each thread keeps the board alive
+
+
+@kernel
+def team_size(board: int) -> int:
+    return int(peek(board + _THREADS))
 
 
 @kernel
