@@ -92,7 +92,7 @@ class Report(Struct, frozen=True, kw_only=True):
     goodbye: bool = False
 
 
-class Peer(Struct, frozen=True, kw_only=True):
+class Peer(Struct, frozen=True, cache_hash=True, kw_only=True):
     """A worker as one caller sees it."""
 
     id: int

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import numpy as np
 from prometheus_client import Counter
@@ -21,12 +22,19 @@ FAILOVERS = Counter("gpud_expert_failovers", "Times that a router turned away fr
 _PATIENCE_SECONDS, _SLOW_READS, _SLOW_FLOPS, _SLOW_LINK = 5.0, 0.5e9, 5e9, 5e6
 
 
+class _Route(NamedTuple):
+    peer: Peer
+    held: np.ndarray
+    """bool [E], for one layer."""
+    whole: bool
+
+
 class Router:
     def __init__(self, model: int, fingerprint: str, store: Store, channel: Channel, heal_seconds: float) -> None:
         self.store = store
         self._model, self._fingerprint = model, fingerprint
         self._channel, self._heal_seconds = channel, heal_seconds
-        self._routes: list[list[tuple[Peer, np.ndarray]]] = [[] for _ in store.spec.moe_layers]
+        self._routes: list[list[_Route]] = [[] for _ in store.spec.moe_layers]
         self._peers: Mapping[Peer, ExpertSet] = {}
         self._used: set[Peer] = set()
         self._changed = threading.Condition()
@@ -40,13 +48,13 @@ class Router:
         if routes == self._peers:
             return
         spec = self.store.spec
-        table: list[list[tuple[Peer, np.ndarray]]] = [[] for _ in spec.moe_layers]
+        table: list[list[_Route]] = [[] for _ in spec.moe_layers]
         for peer, experts in routes.items():
             held = experts.mask(spec.expert_count).reshape(-1, spec.experts)
             for row in np.flatnonzero(held.any(1)):
-                table[row].append((peer, held[row]))
+                table[row].append(_Route(peer, held[row], bool(held[row].all())))
         for options in table:  # the fewest messages
-            options.sort(key=lambda option: -option[1].sum())
+            options.sort(key=lambda option: -option.held.sum())
         with self._changed:
             self._used = {peer for peer in routes if peer in self._used or peer not in self._peers}
             self._routes, self._peers = table, routes
@@ -88,10 +96,10 @@ class Router:
         refused: dict[Peer, np.ndarray] = {}
         deadline = None
         while True:
-            owed, ids = ids, self._attempt(row, x, ids, weights, total, refused)
-            if ids.max() < 0:
+            if (owed := self._attempt(row, x, ids, weights, total, refused)) is None:
                 return
-            if ids is not owed:
+            if owed is not ids:
+                ids = owed
                 continue
             deadline = deadline or time.monotonic() + self._heal_seconds
             if self._closed or time.monotonic() > deadline:
@@ -110,31 +118,38 @@ class Router:
         weights: np.ndarray,
         total: np.ndarray,
         refused: dict[Peer, np.ndarray],
-    ) -> np.ndarray:
-        """One round of calls. Returns the pairs still owed: `ids` itself if there was nobody to ask."""
+    ) -> np.ndarray | None:
+        """One round of calls. Returns the pairs still owed, if any: `ids` itself if there was nobody to ask."""
         share = self.store.compute(row, x, ids, weights)
-        rest, calls, asked = share.rest, {}, {}
-        for peer, held in self._routes[row]:
+        rest, calls = share.rest, {}
+        asked: dict[Peer, tuple[np.ndarray | slice, np.ndarray]] = {}
+        for peer, held, whole in self._routes[row]:
             if peer in self._channel.lost:
                 self._turn_from(peer)
                 continue
-            theirs = (rest >= 0) & (held & ~refused[peer] if peer in refused else held)[rest]
-            if len(tokens := theirs.any(1).nonzero()[0]):
-                wanted = np.where(theirs, rest, -1)
-                rest = np.where(theirs, -1, rest)
-                asked[peer] = tokens, wanted
-                calls[peer] = self._call(row, len(tokens), ids.shape[1]), (x[tokens], wanted[tokens], weights[tokens])
-                self._used.add(peer)
+            if rest is None:
+                break
+            if whole and peer not in refused:  # the usual case, which needs no sorting out
+                asked[peer], rest = (slice(None), rest), None
+            elif (theirs := (rest >= 0) & (held & ~refused[peer] if peer in refused else held)[rest]).any():
+                asked[peer] = theirs.any(1).nonzero()[0], np.where(theirs, rest, -1)
+                others = np.where(theirs, -1, rest)
+                rest = others if others.max() >= 0 else None
+        for peer, (tokens, wanted) in asked.items():
+            arrays = x[tokens], wanted[tokens], weights[tokens]
+            calls[peer] = self._call(row, *arrays[1].shape), arrays
+            self._used.add(peer)
         flight = self._channel.send(calls)
         try:
             share.add_to(total)
         finally:
             outcomes = flight.wait()
         for peer, (tokens, wanted) in asked.items():  # in a fixed order, whoever answered first
-            if self._accept(peer, outcomes[peer], 4 * len(tokens) * x.shape[1], refused):
-                total[tokens] += np.frombuffer(outcomes[peer].payload, np.float32).reshape(len(tokens), -1)
+            sent = calls[peer][1][0]
+            if self._accept(peer, outcomes[peer], sent.nbytes, refused):
+                total[tokens] += np.frombuffer(outcomes[peer].payload, np.float32).reshape(sent.shape)
             else:
-                rest = np.maximum(rest, wanted)
+                rest = wanted.copy() if rest is None else np.maximum(rest, wanted)
         return rest
 
     def _accept(self, peer: Peer, outcome: Outcome, size: int, refused: dict[Peer, np.ndarray]) -> bool:

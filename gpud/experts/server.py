@@ -114,8 +114,8 @@ class ChannelServer:
         if ids.min() < -1 or ids.max() >= store.spec.experts:
             raise Invalid("malformed channel message: an expert id is out of range")
         share = store.compute(call.row, x, ids, weights)
-        if share.rest.max() >= 0:
-            return lambda: (Answer(missing=np.unique(share.rest[share.rest >= 0]).tolist()), []), True
+        if share.rest is not None and (missing := np.unique(share.rest[share.rest >= 0]).tolist()):
+            return lambda: (Answer(missing=missing), []), True
         return partial(_sum, share), ids.size * store.expert_bytes <= INLINE_BYTES
 
     def _perform(self, work: Callable[[], Result], call: Call, key: bytes) -> bytes:

@@ -80,11 +80,13 @@ class Store:
         """Take on those of ids [T,K] in the `row`-th MoE layer that are held here."""
         tasks, rest = [], ids
         for shelf in self.shelves().values():
+            if shelf.whole[row]:
+                return Share(row, x, weights, [*tasks, (shelf, rest)], None)
             mine = (rest >= 0) & shelf.held[row][rest]
             if mine.any():
                 tasks.append((shelf, np.where(mine, rest, -1)))
                 rest = np.where(mine, -1, rest)
-        return Share(row, x, weights, tasks, rest)
+        return Share(row, x, weights, tasks, rest if not tasks or rest.max() >= 0 else None)
 
     def digests(self, row: int) -> dict[str, dict[int, str]]:
         """SHA-256 of each resident expert of an MoE layer, by device and index."""
@@ -123,8 +125,8 @@ class Share(NamedTuple):
     x: np.ndarray
     weights: np.ndarray
     tasks: list[tuple[Shelf, np.ndarray]]
-    rest: np.ndarray
-    """The ids that are not held, with -1 in place of the others."""
+    rest: np.ndarray | None
+    """The ids that are not held, with -1 in place of the others; or None if all are."""
 
     def add_to(self, total: np.ndarray) -> None:
         """The GPUs are started first, so that they work while the CPU does."""

@@ -2,6 +2,8 @@
 
 import argparse
 import contextlib
+import json
+import shutil
 import sys
 import tempfile
 import threading
@@ -10,19 +12,22 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import load_file, save_file
 
+from gpud.checkpoint.manifest import read_manifest
+from gpud.control.footprint import Sizing, measure
 from scripts.benchmarks.timing import decode_rate, fresh_prompt, prefill_rate, spread, token_times
-from tests.support.cluster import ALL, HEAD, MODEL, WHOLE, Pool, Traffic, metric
-from tests.support.daemons import GRANITE, Daemon, Daemons, wait_for
+from tests.support.cluster import ALL, CONTEXT, HEAD, MODEL, WHOLE, Pool, Traffic, metric
+from tests.support.daemons import CHECKPOINTS, GRANITE, Daemon, Daemons, wait_for
 
-GRANITE_VOCAB, GRANITE_LAYERS = 49155, 24
+GRANITE_VOCAB, LAYERS = 49155, 24
 SLOW_LINK = (sys.executable, str(Path(__file__).with_name("slow_link.py")))
 
 
 @contextlib.contextmanager
 def new_pool() -> Iterator[Pool]:
     with tempfile.TemporaryDirectory() as folder, Daemons(folder) as daemons:
-        yield Pool(daemons)
+        yield Pool(daemons, launcher=(sys.executable, "-m", "gpud"))
 
 
 def stall(pool: Pool, strike: Callable[[], None], tokens: int) -> float:
@@ -82,15 +87,22 @@ def instance_loss() -> float:
 
 
 def small_remote_layer(rounds: int) -> list[float]:
-    """The small checkpoint computes next to nothing, so the difference is the channel's."""
-    with new_pool() as near, new_pool() as far:
-        (whole,), (head, _) = near.join(a=WHOLE), far.join(head=HEAD, a=ALL)
-        near.deploy()
-        far.deploy()
-        return [
-            (1 / decode_rate(head, 4, 120, 256) - 1 / decode_rate(whole, 4, 120, 256)) / 2 * 1000
-            for _ in range(3 * rounds)
-        ]
+    """On the small checkpoint, repeated to Granite's depth. It computes next to nothing, so the channel shows."""
+    with new_pool() as near, new_pool() as far, tempfile.TemporaryDirectory() as folder:
+        deep = Path(shutil.copytree(CHECKPOINTS / "qwen3_moe_fused", folder, dirs_exist_ok=True))
+        tensors = load_file(deep / "model.safetensors")
+        repeats = {key.replace("layers.0.", f"layers.{n}."): t for key, t in tensors.items() for n in range(LAYERS)}
+        save_file(tensors | repeats, deep / "model.safetensors")
+        config = json.loads((deep / "config.json").read_text()) | {"num_hidden_layers": LAYERS}
+        (deep / "config.json").write_text(json.dumps(config))
+        claim = Sizing(measure(read_manifest(deep)), CONTEXT).room("cpu", CONTEXT).claim_bytes
+        (whole,), (head,) = near.join(a={"devices": "cpu=1GB"}), far.join(head={"devices": f"cpu={claim}"})
+        far.join(a={"experts": 4 * LAYERS}, b={"experts": 4 * LAYERS})
+        for pool in (near, far):
+            pool.deploy(source=deep)
+        assert far.holders() == ["a", "b"]
+        seconds = [1 / decode_rate(head, 4, 60, 256) - 1 / decode_rate(whole, 4, 60, 256) for _ in range(3 * rounds)]
+        return [1000 * added / LAYERS for added in seconds]
 
 
 def granite_pool(pool: Pool, names: str, size: str, **options: object) -> None:
@@ -112,7 +124,7 @@ def real_model(rounds: int) -> None:
         ).T
         for n, name in enumerate(pools):
             print(f"Granite, {name}: decode {spread(decode[n])}, prefill {spread(prefill[n])} tokens a second")
-        (home,), copies = near.instances().values(), np.reshape(near.copies(), (GRANITE_LAYERS, -1))
+        (home,), copies = near.instances().values(), np.reshape(near.copies(), (LAYERS, -1))
         remote = (copies != home).any(1).sum()
         added = (1 / decode[1] - 1 / decode[0]) / remote * 1000
         print(f"Granite, added by each of {remote} remote layers: {spread(added, 2)} ms")

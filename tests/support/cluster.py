@@ -26,8 +26,8 @@ FAULTY = (sys.executable, str(Path(__file__).with_name("faulty.py")))
 
 
 class Pool:
-    def __init__(self, daemons, *arguments, **settings):
-        self._daemons = daemons
+    def __init__(self, daemons, *arguments, launcher=FAULTY, **settings):
+        self._daemons, self._launcher = daemons, launcher
         self.workers = {}
         self.controller = self._new("controller", "--no-worker", *arguments, **settings).start()
 
@@ -82,7 +82,7 @@ class Pool:
     def _new(self, name, *arguments, env=None, **settings):
         faults = self._daemons.folder / f"{name}.faults"
         faults.mkdir(exist_ok=True)
-        options = {"launcher": FAULTY, "env": {"FAULTS": str(faults), **(env or {})}}
+        options = {"launcher": self._launcher, "env": {"FAULTS": str(faults), **(env or {})}}
         return self._daemons.new(name, *arguments, **options | settings)
 
 

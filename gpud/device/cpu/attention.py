@@ -156,8 +156,9 @@ def attend(
     """out [T, heads, D], from the queries that `prepare` left in qkv."""
     (tokens, heads, depth), kv_heads = out.shape, cache.shape[1]
     step = max(PIECE_ROWS * kv_heads // heads, 1)
-    tiles, count = np.empty((tokens, 4), np.int64), 0
+    tiles, count, seen = np.empty((tokens, 4), np.int64), 0, 0
     for row, new, length, first_page in sequences:
+        seen += np.int64(new) * length
         for done in range(0, new, step):
             tiles[count] = row + done, min(step, new - done), length - new + done, address_of(pages[first_page:])
             count += 1
@@ -165,5 +166,5 @@ def attend(
     arguments = np.array(
         (kind, address_of(qkv), *sizes, address_of(cache), cache.shape[3], address_of(tiles), address_of(out))
     )
-    share(board, piece, address_of(arguments), count * kv_heads)
+    share(board, piece, address_of(arguments), count * kv_heads, 2 * seen * heads * depth)
     keep_alive(arguments, tiles)

@@ -114,7 +114,7 @@ def linear(board: int, piece: int, kind: int, x: np.ndarray, w: int, out: np.nda
         _put(kind, x[t], inputs[t], 0)
     size = _piece_rows(board, kind, depth, rows)
     job = np.array((kind, address_of(inputs), tokens, w, rows, depth, address_of(out), size))
-    share(board, piece, address_of(job), -(-tokens // _batch(depth)) * -(-rows // size))
+    share(board, piece, address_of(job), -(-tokens // _batch(depth)) * -(-rows // size), tokens * rows * depth)
     keep_alive(memory, inputs, job)
 
 
@@ -200,7 +200,7 @@ def experts(
     job = np.array((0, kind, address_of(groups), hidden, width, *arrays, 0))
     for second, (rows, depth) in enumerate(((width, hidden), (hidden, width))):
         job[0], job[8] = second, _piece_rows(board, kind, depth, len(groups) * rows)
-        share(board, piece, address_of(job), len(groups) * -(-rows // job[8]))
+        share(board, piece, address_of(job), len(groups) * -(-rows // job[8]), pairs * rows * depth)
     keep_alive(x_memory, inner_memory, inner, sorted_inputs, groups, job)
 
     for pair, place in enumerate(places):

@@ -14,6 +14,7 @@ from gpud.device.cpu.native import call, exchange, fetch_add, kernel, long_kerne
 
 # Byte offsets into the board. Words that different threads write have a cache line each.
 _UNCLAIMED, _FINISHED, _OWNED, _SLEEPERS, _JOB, _SEMAPHORE, _THREADS = range(0, 448, 64)
+_SMALL_JOB = 200_000  # ten microseconds, about what it takes to wake a helper
 _SPINS = 1000  # about half a millisecond: longer than the gaps inside a step
 
 _yield_core = types.ExternalFunction("sched_yield", types.int32())
@@ -68,9 +69,12 @@ def _help(board: int) -> None:
 
 
 @kernel
-def share(board: int, task: int, arguments: int, pieces: int) -> None:
-    """Run task(arguments, n) for each n below `pieces`. While the team has another job, the caller works alone."""
-    if pieces < 2 or exchange(board + _OWNED, 1):
+def share(board: int, task: int, arguments: int, pieces: int, products: int) -> None:
+    """Run task(arguments, n) for each n below `pieces`, which have about so many `products` in all.
+
+    The caller works alone on a small job, and while the team has another.
+    """
+    if products < _SMALL_JOB or exchange(board + _OWNED, 1):
         for piece in range(pieces):
             call(task, arguments, piece)
         return
