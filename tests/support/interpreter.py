@@ -1,13 +1,14 @@
 """Stand-ins for a GPU. Triton chooses between interpreting and compiling when it is imported, so a process has one."""
 
 import ctypes
+import re
 
 import ml_dtypes
 import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-from gpud.device.cuda.launch import TYPE_NAMES, Buffer, Chip, compile_variant
+from gpud.device.cuda.launch import TYPE_NAMES, Buffer, Chip, compile_variant, parameters
 
 
 def _bytes_at(address, size):
@@ -36,7 +37,32 @@ class HostDriver:
         return _bytes_at(buffer.address, buffer.nbytes).view(buffer.dtype).reshape(buffer.shape).copy()
 
     def record(self, work):
-        return lambda: self.read(work())
+        """Like a CUDA graph: the launches are kept with their addresses and grids, and the Python is not run again."""
+        launches = []
+        self.launch, plain = lambda *launch: launches.append(launch), self.launch
+        try:
+            result = work()
+        finally:
+            del self.launch
+
+        def replay():
+            for launch in launches:
+                plain(*launch)
+            return self.read(result)
+
+        return replay
+
+
+class Recorder(HostDriver):
+    """Notes which kernels would have to be compiled, and runs none."""
+
+    def __init__(self):
+        super().__init__()
+        self.variants = set()
+
+    def launch(self, variant, grid, *arguments):
+        kinds = tuple(getattr(argument, "dtype", type(argument)) for argument in arguments)
+        self.variants.add((id(variant.kernel), *variant[1:], kinds))
 
 
 class Compiler(HostDriver):
@@ -47,7 +73,9 @@ class Compiler(HostDriver):
         self.binaries = []
 
     def launch(self, variant, grid, *arguments):
-        self.binaries.append(compile_variant(variant, arguments, self.chip))
+        self.binaries.append(binary := compile_variant(variant, arguments, self.chip))
+        declared = re.findall(r"\.param \.[a-z](\d+)", re.search(r"\.entry \w+\(([^)]*)\)", binary.asm["ptx"])[1])
+        assert [8 * value.itemsize for value in parameters(arguments)] == list(map(int, declared))
 
 
 class Interpreter(HostDriver):

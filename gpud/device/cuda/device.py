@@ -28,7 +28,6 @@ class CudaDevice:
     def __init__(self, name: str, driver: Driver) -> None:
         self.name = name
         self._driver = driver
-        self._launch = driver.launch
 
     def load(self, weight: Weight) -> Buffer:
         address, owner = self._driver.reserve(weight.size)
@@ -70,7 +69,7 @@ class CudaDevice:
         tokens, hidden = x.shape
         out = self._empty(dtype, tokens, hidden)
         variant = Variant(rowwise.add_norm, (hidden, _cover(hidden)), 8)
-        self._launch(variant, (tokens,), x, delta, float(scale), gain, float(eps), out)
+        self._driver.launch(variant, (tokens,), x, delta, float(scale), gain, float(eps), out)
         return out
 
     def linear(self, x: Buffer, weight: Buffer, bias: Buffer | None = None) -> Buffer:
@@ -79,7 +78,7 @@ class CudaDevice:
         constants = (rows, depth, *tile.sizes(depth, weight.dtype.itemsize))
         grid = (_blocks(rows, tile.outputs), _blocks(tokens, tile.tokens))
         variant = Variant(matmul.linear, constants, tile.warps, tile.stages)
-        self._launch(variant, grid, self._converted(x, weight.dtype), weight, bias, out, tokens)
+        self._driver.launch(variant, grid, self._converted(x, weight.dtype), weight, bias, out, tokens)
         return out
 
     def attend(self, qkv: Buffer, layer: Attention, cache: Buffer, batch: Batch) -> Buffer:
@@ -88,7 +87,7 @@ class CudaDevice:
         queries, out = (self._empty(cache.dtype, tokens, heads * depth) for _ in range(2))
         per_head = layer.q_norm is not None and layer.q_norm.shape == (depth,)
         inputs = (qkv, layer.q_norm, layer.k_norm, batch.rotation, batch.slots, float(layer.eps), float(layer.clip))
-        self._launch(Variant(attention.prepare, (*sizes, per_head)), (tokens, 3), *inputs, queries, cache)
+        self._driver.launch(Variant(attention.prepare, (*sizes, per_head)), (tokens, 3), *inputs, queries, cache)
 
         # A few decoding sequences would leave most of the GPU idle, so their contexts are split.
         decoding, sequences = batch.longest_run == 1, batch.sequences.shape[0]
@@ -100,16 +99,16 @@ class CudaDevice:
         grid = (_blocks(batch.longest_run * heads // layer.kv_heads, tile.tokens), layer.kv_heads * splits, sequences)
         variant = Variant(attention.attend, (*sizes, tile.tokens, tile.outputs), tile.warps, tile.stages)
         scalars = (float(layer.scale), layer.window or 2**31 - 1, splits)
-        self._launch(variant, grid, queries, cache, batch.sequences, batch.pages, *scalars, parts, log_sums)
+        self._driver.launch(variant, grid, queries, cache, batch.sequences, batch.pages, *scalars, parts, log_sums)
         if decoding:
-            self._launch(Variant(attention.merge, (depth,)), (tokens * heads,), parts, log_sums, splits, out)
+            self._driver.launch(Variant(attention.merge, (depth,)), (tokens * heads,), parts, log_sums, splits, out)
         return out
 
     def route(self, logits: Buffer, top_k: int, scoring: Scoring, tally: Buffer | None = None) -> tuple[Buffer, Buffer]:
         tokens, experts = logits.shape
         ids, weights = self._empty(_I32, tokens, top_k), self._empty(_F32, tokens, top_k)
         variant = Variant(rowwise.route, (experts, top_k, scoring, max(_cover(experts), 2)), 1)
-        self._launch(variant, (tokens,), logits, ids, weights, tally)
+        self._driver.launch(variant, (tokens,), logits, ids, weights, tally)
         return ids, weights
 
     def experts(self, x: Buffer, ids: Buffer, weights: Buffer, bank: Bank, plus: Buffer | None = None) -> Buffer:
@@ -123,24 +122,24 @@ class CudaDevice:
             variant = (
                 Variant(matmul.sort_pairs, (512,), 4) if first.tokens <= 16 else Variant(matmul.sort_pairs, (4096,), 16)
             )
-            self._launch(variant, (experts,), ids, bank.table, pairs, order, ranges)
+            self._driver.launch(variant, (experts,), ids, bank.table, pairs, order, ranges)
         routing = (ids, bank.table, order, ranges)
 
         inner = self._empty(bank.dtype, pairs, width)
         constants = (experts, top_k, hidden, width, *first.sizes(hidden, bank.dtype.itemsize))
         variant = Variant(matmul.expert_inner, constants, first.warps, first.stages)
-        self._launch(
+        self._driver.launch(
             variant, (_blocks(2 * width, first.outputs), blocks), self._converted(x, bank.dtype), *routing, inner
         )
 
         parts = self._empty(bank.dtype, pairs, hidden)
         sizes = (experts, hidden, width, *second.sizes(width, bank.dtype.itemsize))
         variant = Variant(matmul.expert_outer, sizes, second.warps, second.stages)
-        self._launch(variant, (_blocks(hidden, second.outputs), blocks), inner, *routing, parts)
+        self._driver.launch(variant, (_blocks(hidden, second.outputs), blocks), inner, *routing, parts)
 
         out = self._empty(_F32, tokens, hidden)
         variant = Variant(matmul.sum_parts, (top_k, hidden, 512))
-        self._launch(variant, (tokens, _blocks(hidden, 512)), parts, ids, weights, bank.table, plus, out)
+        self._driver.launch(variant, (tokens, _blocks(hidden, 512)), parts, ids, weights, bank.table, plus, out)
         return out
 
     def _empty(self, dtype: np.dtype, *shape: int) -> Buffer:
@@ -153,7 +152,7 @@ class CudaDevice:
     def _gather(self, table: Buffer, rows: Buffer | None, scale: float, dtype: np.dtype) -> Buffer:
         tokens, width = (rows or table).shape[0], table.shape[1]
         out = self._empty(dtype, tokens, width)
-        self._launch(
+        self._driver.launch(
             Variant(rowwise.gather, (width, 1024)), (tokens, _blocks(width, 1024)), table, rows, float(scale), out
         )
         return out

@@ -14,7 +14,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from gpud.checkpoint.shards import Span
-from gpud.device.cuda.launch import Argument, Buffer, Chip, Variant, compile_variant
+from gpud.device.cuda.launch import Argument, Buffer, Chip, Variant, compile_variant, parameters
 from gpud.errors import GpudError
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,6 @@ log = logging.getLogger(__name__)
 PIECE_BYTES = 4 * 2**20
 LANES = 8
 _MAX_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-_NULL = np.uint64(0)
 
 
 class _Lane:
@@ -43,7 +42,7 @@ class _Lane:
             address += piece.size
 
 
-class _Reservation:
+class _Owner:
     pass
 
 
@@ -59,8 +58,7 @@ class CupyDriver:
         self._stream = cupy.cuda.Stream(non_blocking=True)
         self._allocating = cupy.cuda.Stream(non_blocking=True)
         self._pool = cupy.cuda.MemoryPool()
-        # Graphs run one after another on the stream, and their results are copied out at once, so they share memory.
-        self._graph_pool = cupy.cuda.MemoryPool()
+        self._graph_memory: dict[int, list[Any]] = {}
         self._graph_lock = threading.Lock()
         self._capture = threading.local()
         self._functions: dict[object, tuple[Any, Any, int]] = {}
@@ -73,7 +71,7 @@ class CupyDriver:
         with self._using():
             address = runtime.mallocAsync(size, self._allocating.ptr)
             self._allocating.synchronize()
-        owner = _Reservation()
+        owner = _Owner()
         weakref.finalize(owner, self._release, address).atexit = False
         return address, owner
 
@@ -85,9 +83,16 @@ class CupyDriver:
 
     def scratch(self, size: int) -> tuple[int, object]:
         runtime.setDevice(self._index)
-        pool = self._graph_pool if getattr(self._capture, "stream", None) else self._pool
-        memory = pool.malloc(1 << (size - 1).bit_length())  # few sizes, so that blocks find reuse
-        return memory.ptr, memory
+        size = 1 << (size - 1).bit_length()  # few sizes, so that blocks find reuse
+        if getattr(self._capture, "stream", None) is None:
+            memory = self._pool.malloc(size)
+            return memory.ptr, memory
+        # Graphs run one after another on the stream, and their results are copied out at once, so they share memory.
+        # It never goes back to CuPy's pool, which frees its idle blocks when the GPU is full.
+        idle, owner = self._graph_memory.setdefault(size, []), _Owner()
+        memory = idle.pop() if idle else self._pool.malloc(size)
+        weakref.finalize(owner, idle.append, memory)
+        return memory.ptr, owner
 
     def read_files(self, spans: tuple[Span, ...], address: int) -> None:
         lane = self._lanes.get()
@@ -119,23 +124,17 @@ class CupyDriver:
         return np.frombuffer(memory, np.uint8, size).view(buffer.dtype).reshape(buffer.shape)
 
     def launch(self, variant: Variant, grid: tuple[int, ...], *arguments: Argument) -> None:
-        key: list[object] = [id(variant.kernel), *variant[1:]]
-        values: list[object] = []
-        for argument in arguments:
-            if isinstance(argument, Buffer):
-                key.append(argument.dtype)
-                values.append(np.uint64(argument.address))
-                continue
-            key.append(type(argument))
-            if argument is not None:
-                values.append(np.float32(argument) if isinstance(argument, float) else np.int32(argument))
+        key = (
+            id(variant.kernel),
+            *variant[1:],
+            *[getattr(argument, "dtype", type(argument)) for argument in arguments],
+        )
         runtime.setDevice(self._index)
-        if (loaded := self._functions.get(tuple(key))) is None:
-            loaded = self._functions.setdefault(tuple(key), self._load(variant, arguments))
-        _, function, shared = loaded
+        _, function, shared = self._functions.get(key) or self._functions.setdefault(
+            key, self._load(variant, arguments)
+        )
         stream = getattr(self._capture, "stream", None) or self._stream
-        # Triton adds two pointers, to scratch memory that these kernels do not use.
-        function(grid, (32 * variant.warps,), (*values, _NULL, _NULL), shared_mem=shared, stream=stream)
+        function(grid, (32 * variant.warps,), parameters(arguments), shared_mem=shared, stream=stream)
 
     def _load(self, variant: Variant, arguments: tuple[Argument, ...]) -> tuple[Any, Any, int]:
         binary = compile_variant(variant, arguments, self.chip)

@@ -19,6 +19,7 @@ TYPE_NAMES = {
     np.dtype(np.int32): "i32",
     np.dtype(np.int64): "i64",
 }
+_SCALARS: dict[type, Any] = {int: np.int32, float: np.float32}
 
 
 class Buffer(NamedTuple):
@@ -75,6 +76,16 @@ class Driver(Protocol):
     def launch(self, variant: Variant, grid: tuple[int, ...], *arguments: Argument) -> None: ...
 
     def record(self, work: Callable[[], Buffer]) -> Callable[[], np.ndarray]: ...
+
+
+def parameters(arguments: tuple[Argument, ...]) -> list[np.generic]:
+    """What the compiled kernel takes. Triton adds two pointers, to scratch memory that these kernels do not use."""
+    values = [
+        np.uint64(value.address) if isinstance(value, Buffer) else _SCALARS[type(value)](value)
+        for value in arguments
+        if value is not None
+    ]
+    return [*values, np.uint64(0), np.uint64(0)]
 
 
 def compile_variant(variant: Variant, arguments: tuple[Argument, ...], chip: Chip) -> Any:

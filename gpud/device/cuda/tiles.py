@@ -1,4 +1,4 @@
-"""Tile sizes for each kind of product. They were searched on an H100, with Qwen3-30B-A3B's shapes."""
+"""Tile sizes for each kind of product. They suit Hopper and Qwen3-30B-A3B's shapes by design, and are untuned."""
 
 from typing import NamedTuple
 

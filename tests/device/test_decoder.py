@@ -1,0 +1,59 @@
+"""The whole decoder on each device, without a daemon."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+from gpud.checkpoint.manifest import read_manifest
+from gpud.device import open_device
+from gpud.device.batch import Run
+from gpud.device.cuda.device import CudaDevice
+from gpud.device.interface import CpuOptions
+from gpud.engine.decoder import Decoder, Limits
+from gpud.engine.weights import load_dense
+from gpud.experts.channel import Channel
+from gpud.experts.router import Router
+from gpud.experts.store import Resident, Store
+from tests.support.daemons import CHECKPOINTS, expected
+from tests.support.interpreter import Recorder
+from tests.test_reference import SUPPORTED
+
+PAGES = np.arange(64, dtype=np.int32)
+
+
+def build(checkpoint, device, spilled=()):
+    """The experts in `spilled` go to host memory."""
+    folder = CHECKPOINTS / checkpoint
+    manifest = read_manifest(folder)
+    store = Store(manifest.spec, manifest.dtype)
+    for number, weight in enumerate(manifest.layout.experts):
+        home = open_device("cpu", CpuOptions(2)) if number in spilled else device
+        store.add(home, number, Resident(None, home.load(weight.under(folder))))
+    weights = load_dense(manifest, device, lambda name: contextlib.nullcontext(manifest.weight(name).under(folder)))
+    return Decoder(device, weights, Router(1, "", store, Channel(), 1), Limits(2048, 64, 2048, 64)), store
+
+
+@pytest.mark.parametrize(("checkpoint", "spilled"), [*((name, ()) for name in SUPPORTED), ("qwen2_moe", range(3, 12))])
+def test_greedy_continuation(device, checkpoint, spilled):
+    (decoder, _), case = build(checkpoint, device, spilled), expected(checkpoint)["greedy"]
+    run = Run(case["prompt"], 0, PAGES[1:2])
+    for token, logprob in zip(case["token_ids"], case["logprobs"], strict=True):
+        (logits,) = decoder.step([run]).astype(float)
+        assert logits.argmax() == token
+        assert logits[token] - np.log(np.exp(logits).sum()) == pytest.approx(
+            logprob, abs=0.05 if device.name == "cpu" else 0.15
+        )
+        run = Run([token], run.start + len(run.tokens), run.pages)
+
+
+def test_no_step_after_the_warm_up_needs_another_gpu_kernel():
+    device = CudaDevice("cuda:0", driver := Recorder())
+    decoder, store = build("qwen2_moe", device)
+    store.warm_up(device)
+    decoder.warm_up()
+    compiled = set(driver.variants)
+    for sequences in (1, 2, 11, 17, 40, 64):
+        for length in (1, 2, 12, 20, 70, 200, 1900):
+            decoder.step([Run([0] * length, 0, PAGES)] + [Run([0], 5, PAGES)] * (sequences - 1))
+    assert driver.variants == compiled
