@@ -11,7 +11,6 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
-from urllib.parse import urlsplit
 
 from gpud import __version__
 from gpud.api.app import build_app
@@ -20,11 +19,12 @@ from gpud.api.server import HttpServer
 from gpud.checkpoint.manifest import Manifest
 from gpud.config import Settings, join_host
 from gpud.control.controller import Controller
-from gpud.errors import GpudError, Invalid
+from gpud.errors import GpudError
 from gpud.loop import Loop
 from gpud.sizes import format_size
 from gpud.tokens import given_token
 from gpud.wire import Admission, Enrolment, Reply, Report
+from gpud.worker.address import advertised_host
 from gpud.worker.hardware import offer_devices
 from gpud.worker.link import HttpLink, Link
 from gpud.worker.worker import Worker
@@ -104,7 +104,7 @@ class Daemon:
         devices = offer_devices(settings.budgets)
         summary = ", ".join(f"{d.name} ({format_size(d.budget_bytes)})" for d in devices if not d.failure)
         log.info("worker %s has %s", settings.worker_name, summary or "no usable device")
-        return Worker(settings, link, devices, _advertised_host(settings), port)
+        return Worker(settings, link, devices, advertised_host(settings), port)
 
 
 def serve(settings: Settings) -> None:
@@ -128,7 +128,8 @@ def serve(settings: Settings) -> None:
             continue
     daemon.stop()
     if refusal:
-        raise GpudError(f"the controller refused this worker: {refusal}")
+        hint = "" if settings.join else ". To reach the controller meanwhile, start it with --no-worker"
+        raise GpudError(f"the controller refused this worker: {refusal}{hint}")
     log.info("stopped")
 
 
@@ -154,22 +155,3 @@ def _listen(host: str, port: int) -> socket.socket:
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise GpudError(f"cannot listen on {join_host(host, port)}: {cause}") from None
-
-
-def _advertised_host(settings: Settings) -> str:
-    """By default the listen address or, for a wildcard, the one that leads to the controller."""
-    host = settings.advertise.strip("[]") or settings.address[0]
-    if host.count(":") == 1 or "/" in host:
-        raise Invalid(f"advertise: {host!r} must be a host's name or address, with no port")
-    if host not in ("0.0.0.0", "::"):
-        return host
-    if not settings.join:
-        return socket.gethostname()
-    controller = urlsplit(settings.join if "://" in settings.join else f"//{settings.join}").hostname
-    try:
-        family, _, _, _, address = socket.getaddrinfo(controller, 1, socket.AF_INET if host == "0.0.0.0" else 0)[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(address)  # which picks a route, and sends nothing
-            return str(probe.getsockname()[0])
-    except OSError:
-        return socket.gethostname()

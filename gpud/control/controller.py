@@ -1,5 +1,6 @@
 """The controller's parts, put together."""
 
+import logging
 import time
 
 from gpud.config import Settings
@@ -16,6 +17,8 @@ from gpud.experts.channel import Channel
 from gpud.loop import Loop
 from gpud.tokens import ADMIN, INFER, JOIN, SCRAPE, WORKER, ensure_token, token_hash
 
+log = logging.getLogger(__name__)
+
 
 class Controller:
     def __init__(self, settings: Settings) -> None:
@@ -26,6 +29,7 @@ class Controller:
         self.catalog = Catalog(state)
         self.gateway = Gateway(state, self.catalog, channel)
         self._scheduler = Scheduler(state)
+        self._states: dict[int, str] = {}
         self._reconciler = Loop("reconciler", self._reconcile, 0.5)
         self._cleaner = Loop("cleaner", self._clean, min(settings.heartbeat_seconds, 0.5))
         state.on_change = self._on_change
@@ -39,7 +43,7 @@ class Controller:
 
     def role_of(self, token: str) -> str | None:
         digest = token_hash(token)
-        if self.fleet.worker_of(token):
+        if self.fleet.worker_of(token) or any(row.credential_hash == digest for row in self.state.store.dismissals):
             return WORKER
         return INFER if any(key.key_hash == digest for key in self.state.store.keys) else self.state.roles.get(digest)
 
@@ -84,8 +88,18 @@ class Controller:
     def _reconcile(self) -> float | None:
         changed = self._scheduler.reconcile()
         self.gateway.refresh()
+        self._log_states()
         self.fleet.nudge(changed)
         return 0.05 if changed else None  # with no router to acknowledge it, the next step of a move is due at once
+
+    def _log_states(self) -> None:
+        with self.state.lock:
+            world, notes = self.state.world(), self.state.notes()
+            models = [views.model(world, notes, row) for row in world.models.values()]
+        for model in models:
+            if model.state != self._states.get(model.id) and model.state not in ("pending", "loading"):
+                log.info("%s is %s%s", model.name, model.state, model.state_message and f": {model.state_message}")
+        self._states = {model.id: model.state for model in models}
 
     def _clean(self) -> None:
         if self._scheduler.clean():

@@ -54,8 +54,7 @@ class Fleet:
         if known:
             self._refuse_clone(known, enrolment.boot)
         with state.store.transaction():
-            if enrolment.boot in state.store.dismissals.by_name:
-                raise Gone(f"worker {introduction.name} was deleted; restart it to join again")
+            self._refuse_dismissed(enrolment.boot)
             self._check(introduction, known)
             if known and known.id in state.store.workers.by_id:
                 worker = state.store.workers.change(known, credential_hash=token_hash(credential))
@@ -83,6 +82,7 @@ class Fleet:
             self._refuse_clone(worker, report.boot)
         with state.lock:
             if (worker := self.worker_of(credential)) is None:
+                self._refuse_dismissed(report.boot)
                 raise Unauthorized("this credential belongs to no worker")
             if report.introduction:
                 worker = self._introduce(worker, report.boot, report.introduction)
@@ -127,8 +127,8 @@ class Fleet:
     def nudge(self, workers: Iterable[int]) -> None:
         """Ask workers to sync at once. If this fails, their next heartbeat does as well."""
         with self._state.lock:
-            presences = self._state.liveness.presences
-            due = [n for n in workers if n not in self._nudging and n in presences and presences[n].health == "ready"]
+            presences, rows = self._state.liveness.presences, self._state.store.workers.by_id
+            due = [n for n in workers if n not in self._nudging and n in rows and presences[n].health == "ready"]
             self._nudging.update(due)
             for peers in self._batches(due):
                 self._callers.submit(self._nudge, peers)
@@ -147,7 +147,8 @@ class Fleet:
             due = [
                 worker
                 for worker, presence in state.liveness.presences.items()
-                if presence.health != "not_ready" and presence.status and presence.probe_at <= now
+                if presence.health != "not_ready" and presence.probe_at <= now
+                if presence.target_version  # before its first target, a worker admits nobody
                 if worker not in self._probing and worker in state.store.workers.by_id
             ]
             self._probing.update(due)
@@ -180,6 +181,10 @@ class Fleet:
 
     def _peer(self, worker: WorkerRow) -> Peer:
         return peer_of(worker, messages.CONTROLLER, self._state.settings.guarded)
+
+    def _refuse_dismissed(self, boot: str) -> None:
+        if boot in self._state.store.dismissals.by_name:
+            raise Gone("this worker was deleted; restart it to join again")
 
     def _refuse_clone(self, worker: WorkerRow, boot: str) -> None:
         """A restarted worker and a clone look alike, but for the first process, which still answers."""

@@ -9,7 +9,7 @@ def _create(db: Database, table: str, columns: str) -> None:
     # AUTOINCREMENT, so that no id is ever used again.
     db.execute(
         f"CREATE TABLE {table} (id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT NOT NULL UNIQUE, "
-        f"created_at TEXT NOT NULL, updated_at TEXT NOT NULL{columns and ', ' + columns})"
+        f"created_at TEXT NOT NULL, updated_at TEXT NOT NULL, {columns})"
     )
 
 
@@ -38,4 +38,4 @@ def initial(db: Database) -> None:
     )
     _create(db, "shares", "model INTEGER REFERENCES models (id), slot TEXT, experts TEXT")
     _create(db, "keys", "key_hash TEXT")
-    _create(db, "dismissals", "")
+    _create(db, "dismissals", "credential_hash TEXT")

@@ -102,3 +102,6 @@ class KeyRow(Row, frozen=True, kw_only=True):
 
 class DismissalRow(Row, frozen=True, kw_only=True):
     """A deleted worker's process, named by its boot id, which may not enrol again."""
+
+    credential_hash: str = ""
+    """Good only for being told so."""

@@ -73,4 +73,4 @@ class State:
                 store.shares.remove(share)
         store.workers.remove(worker)
         if worker.boot not in store.dismissals.by_name:
-            store.dismissals.add(DismissalRow(name=worker.boot))
+            store.dismissals.add(DismissalRow(name=worker.boot, credential_hash=worker.credential_hash))

@@ -88,9 +88,10 @@ class Store:
         self.lock = threading.RLock()
         """Held for every use of the store, and of the controller's other state."""
         try:
+            path.touch(0o600)  # it holds the workers' secrets
             self._db = db = Database(sqlite3.connect(path, check_same_thread=False), execute_plugins=False)
             _migrate(db, path, steps)
-        except sqlite3.Error as error:
+        except (sqlite3.Error, OSError) as error:
             raise GpudError(f"cannot open the database {path}: {error}") from None
         self.clusters = Table(db, "cluster", rows.ClusterRow)
         self.workers = Table(db, "worker", rows.WorkerRow)
@@ -135,7 +136,8 @@ def _migrate(db: Database, path: Path, steps: Migrations) -> None:
     db.enable_wal()
     db.execute("PRAGMA synchronous = FULL")
     if applied and (pending := steps.pending(db)):
-        with contextlib.closing(sqlite3.connect(path.with_name(f"{path.name}.before-{pending[0].name}"))) as copy:
+        (backup := path.with_name(f"{path.name}.before-{pending[0].name}")).touch(0o600)
+        with contextlib.closing(sqlite3.connect(backup)) as copy:
             db.conn.backup(copy)
     steps.apply(db)
     db.execute("PRAGMA foreign_keys = ON")

@@ -55,7 +55,7 @@ class Job:
 class Batcher:
     def __init__(self, name: str, decode: Decode, limits: Limits) -> None:
         self.loop = Loop(f"batcher-{name}", self.step, 5.0)
-        self.pages = Pages(limits.kv_pages)
+        self.pages = Pages(limits.kv_pages, limits.idle_pages)
         self.failure = ""
         """Why the decoder can no longer be trusted."""
         self._decode: Decode | None = decode

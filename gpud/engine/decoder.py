@@ -18,6 +18,7 @@ class Limits(NamedTuple):
     kv_pages: int
     step_tokens: int
     sequences: int
+    idle_pages: float = math.inf
 
 
 class _Layer(NamedTuple):

@@ -1,6 +1,7 @@
 """Who has which page of the KV cache. Full pages are kept after use, for the next sequence with the same start."""
 
 import hashlib
+import math
 from array import array
 from collections import OrderedDict
 from dataclasses import dataclass, field
@@ -18,8 +19,10 @@ class Lease:
 
 
 class Pages:
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, idle: float = math.inf) -> None:
+        """Rather than touch a new page, it forgets an old one while more than `idle` are kept only for reuse."""
         self.count = count
+        self._idle = idle
         self._untouched = 0
         self._empty: list[int] = []
         self._users: dict[int, int] = {}
@@ -78,7 +81,7 @@ class Pages:
     def _take(self) -> int:
         if self._empty:
             return self._empty.pop()
-        if self._untouched < self.count:
+        if self._untouched < self.count and len(self._unused) <= self._idle:
             self._untouched += 1
             return self._untouched - 1
         page, _ = self._unused.popitem(last=False)

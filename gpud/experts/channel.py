@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 PING_AFTER = 0.1
 PING_PATIENCE = 1.0
 IDLE_LINKS = 8
-_BROKEN = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_CONNECT_RETRIED
+_BROKEN = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 _READABLE = int(zmq.POLLIN)
 
 
@@ -53,6 +53,8 @@ class _Link:
         self.nonce = secrets.randbits(62)
         self.socket = context().socket(zmq.DEALER)
         self.socket.ipv6 = "[" in peer.endpoint.address
+        # Each attempt to reconnect would add an event, and an idle link's full monitor blocks all of ZeroMQ.
+        self.socket.reconnect_ivl = -1
         self.monitor = self.socket.get_monitor_socket(_BROKEN, f"inproc://monitor-{self.nonce}")
         try:
             if peer.endpoint.curve_key:
@@ -65,6 +67,7 @@ class _Link:
 
     def send(self, call: Call, arrays: Sequence[np.ndarray] = ()) -> None:
         self.nonce = call.nonce = self.nonce + 1
+        self._by_controller = call.caller == messages.CONTROLLER
         self.socket.send(messages.pack(call, arrays, self.peer.key), zmq.DONTWAIT, copy=False)
 
     def receive(self) -> Outcome:
@@ -73,7 +76,8 @@ class _Link:
         if answer.error:  # a refusal may be unsigned, and forging one gains no more than cutting the line
             return Outcome(answer)
         messages.check_signature(frame, self.peer.key)
-        if answer.nonce != self.nonce or answer.boot != self.peer.boot:
+        # The controller must notice a restart. A router may go on, since each of its calls names the checkpoint.
+        if answer.nonce != self.nonce or (self._by_controller and answer.boot != self.peer.boot):
             raise GpudError("another process answers at its address")
         return Outcome(answer, payload)
 

@@ -9,8 +9,10 @@ from typing import Literal
 
 import numpy as np
 
+from gpud.checkpoint.manifest import Manifest
+from gpud.checkpoint.shards import DTYPES
 from gpud.device.batch import Run
-from gpud.device.interface import Device
+from gpud.device.interface import PAGE_TOKENS, Device, kv_token_bytes
 from gpud.engine.batcher import Batcher
 from gpud.engine.decoder import Decoder, Limits
 from gpud.engine.generation import Engine
@@ -34,7 +36,7 @@ class Instance:
         self.target = target
         self.engine: Engine | None = None
         self.requests = 0
-        self._limits = Limits(target.context, target.kv_pages, target.step_tokens, max_batch)
+        self._max_batch = max_batch
         self._on_change = on_change
         self._lock = threading.Lock()
         self._stopped = threading.Event()
@@ -92,13 +94,14 @@ class Instance:
 
     def _start(self, checkpoint: Checkpoint, router: Router, budget: Budget, open_device: Callable[[], Device]) -> None:
         began, manifest = time.monotonic(), checkpoint.manifest
+        limits = self._limits(manifest)
         try:
             claim = self._claim(budget)
             text = Text(manifest.texts, manifest.spec.eos_tokens)
             self._doing = "compiling kernels"
             device = open_device()
             self._doing = "loading dense weights"
-            decoder = Decoder(device, load_dense(manifest, device, checkpoint.locate), router, self._limits)
+            decoder = Decoder(device, load_dense(manifest, device, checkpoint.locate), router, limits)
             self._doing = "compiling kernels"
             decoder.warm_up()
         except Exception as error:
@@ -117,11 +120,22 @@ class Instance:
         with self._lock:
             if self._stopped.is_set():
                 return
-            batcher = Batcher(self.target.name, decode, self._limits)
+            batcher = Batcher(self.target.name, decode, limits)
             batcher.loop.start()
             self._decoder, self.engine = decoder, Engine(text, batcher, manifest.spec.vocab, self.target.context)
         log.info("%s runs on %s after %.2f s", self.target.name, device.name, time.monotonic() - began)
         self._on_change()
+
+    def _limits(self, manifest: Manifest) -> Limits:
+        target = self.target
+        limits = Limits(target.context, target.kv_pages, target.step_tokens, self._max_batch)
+        if target.device != "cpu":
+            return limits
+        # Host memory is taken page by page, so prompts that are over may keep only a small share of it.
+        spec = manifest.spec
+        weights = manifest.dense_bytes + spec.expert_count * manifest.expert_bytes
+        page = PAGE_TOKENS * spec.layers * kv_token_bytes(spec.kv_heads, spec.head_dim, DTYPES[manifest.dtype])
+        return limits._replace(idle_pages=max(weights / 25, 64e6) / page)
 
     def _claim(self, budget: Budget) -> Claim:
         size, deadline = self.target.claim_bytes, time.monotonic() + ROOM_SECONDS

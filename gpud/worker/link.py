@@ -15,6 +15,7 @@ from gpud.wire import Admission, Enrolment, Reply, Report
 
 FETCHES = 4
 """At once, from one worker."""
+QUEUE_SECONDS = 120.0
 
 
 class Link(Protocol):
@@ -65,8 +66,11 @@ class HttpLink:
 
     def _get(self, path: str, stream: bool = False) -> requests.Response:
         self._client.token = self.credential
+        deadline = time.monotonic() + QUEUE_SECONDS
         while True:
             try:
                 return self._client.send("GET", f"/api/v1/checkpoints/{path}", stream=stream)
-            except Busy:  # with other workers' transfers, each of which ends
+            except Busy:  # with other workers' transfers
+                if time.monotonic() > deadline:
+                    raise
                 time.sleep(0.1)

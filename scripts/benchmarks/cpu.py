@@ -24,8 +24,7 @@ from scripts.benchmarks.timing import decode_rate, prefill_rate, spread
 from tests.support.daemons import GRANITE, Daemon, Daemons
 
 TOKENS = 48
-CACHE_TOKENS = 2048
-"""The rounds fill a cache of this size, so all of it is in use."""
+LONGEST = 1024 + TOKENS
 
 
 def read_rate(memory: np.ndarray, threads: int) -> float:
@@ -50,7 +49,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder, Daemons(folder) as daemons:
         exact = daemons.start("exact", devices="cpu=4GiB")
-        exact.deploy(GRANITE, max_context=CACHE_TOKENS)
+        exact.deploy(GRANITE)
         manifest = read_manifest(checkpoint := cached_folder(Repository(GRANITE, None)))
         if not gguf.exists():
             llama.write_granite_gguf(checkpoint, gguf)
@@ -87,9 +86,11 @@ def main() -> None:
             ours, theirs = np.array([[contender() for contender in contenders] for _ in range(options.rounds)]).T
             print(f"{name:34}{spread(ours):26}{spread(theirs):26}{spread(ours / theirs, 2)}", flush=True)
         weights = sum(size for size, _ in manifest.stamps.values())
-        peak, cache = peak_memory(exact), CACHE_TOKENS * measure(manifest).kv_token_bytes
+        peak, cache = peak_memory(exact), LONGEST * measure(manifest).kv_token_bytes
         print(f"peak memory: {peak / 1e9:.2f} GB, or {peak / weights:.2f}x the weights")
-        print(f"less the {cache / 1e9:.2f} GB of KV cache that was filled: {(peak - cache) / weights:.2f}x")
+        print(
+            f"less the {cache / 1e9:.2f} GB of KV cache that the longest request uses: {(peak - cache) / weights:.2f}x"
+        )
 
 
 if __name__ == "__main__":

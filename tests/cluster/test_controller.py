@@ -1,5 +1,6 @@
 """The controller stops, stalls and is crowded, and the workers serve on."""
 
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -33,6 +34,9 @@ def test_nothing_is_deleted_or_reloaded_when_the_controller_is_away(daemons):
     head.kill()
     head.start()
     wait_for(lambda: head.post("/v1/completions", {"prompt": "a", "max_tokens": 1}).ok)
+    holder.kill()
+    holder.settings["channel_port"] = re.findall(r"tcp://[^:]+:(\d+)", (head.folder / "target.json").read_text())[0]
+    holder.start()
     head.check_greedy(MODEL, GREEDY)
 
 
@@ -40,6 +44,7 @@ def test_the_wall_clock_decides_nothing(daemons):
     pool = Pool(daemons, **QUICK)
     (worker,) = pool.join(a=WHOLE)
     pool.deploy()
+    wait_for(lambda: f"{MODEL} is ready" in pool.controller.log)
     log = pool.controller.log
     for daemon in (pool.controller, worker):
         for shift in ("clock-ahead", "clock-behind"):

@@ -61,6 +61,17 @@ def test_each_token_opens_only_its_own_routes(daemons, tmp_path):
     for role in ("admin", "join", "scrape", "key", "worker"):
         assert all(tokens[role] not in daemon.log for daemon in daemons.all)
 
+    # A worker that is deleted learns of it, even if it could not enrol again.
+    assert stat.S_IMODE((controller.folder / "gpud.db").stat().st_mode) == 0o600
+    assert controller.stop() == 0
+    files["join"].unlink()
+    head.freeze()
+    controller.start()
+    controller.wait_state("workers", "head", "not_ready")
+    assert controller.request("DELETE", "/api/v1/workers/head").status_code == 204
+    head.thaw()
+    wait_for(lambda: head.call("GET", "/v1/models")["data"] == [])
+
     # A command on the controller's machine finds the token by itself.
     controller.token = None
     assert "GPUD_TOKEN" in controller.cli("status").stderr

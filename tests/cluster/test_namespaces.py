@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from gpud.config import Settings
+from gpud.worker.address import advertised_host
 from tests.support.cluster import ALL, FAULTY, HEAD, MODEL, Pool, Traffic
 from tests.support.daemons import Daemons
 
@@ -53,6 +55,7 @@ def scenario(prefix, folder):
                 "listen": f"10.86.20.{n}:8620",
                 "launcher": ("ip", "netns", "exec", f"{prefix}-{host}", *FAULTY),
             }
+        assert advertised_host(Settings(listen="0.0.0.0:1")) == "10.86.20.1"
         head, *_ = pool.join("--token-file", controller.folder / "join.token", **rooms)
         pool.deploy(expert_copies=2)
         assert '"curve_key":"' in (head.folder / "target.json").read_text()

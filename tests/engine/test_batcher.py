@@ -151,3 +151,15 @@ def test_pages_forget_the_oldest_prefix_from_its_end():
     assert pages.grow(Lease(), 1)
     assert [pages.reuse(Lease(), [token] * (length + 1)) for token in (1, 2)] == [PAGE_TOKENS, length]
     assert pages.free == 0
+
+
+def test_finished_prompts_keep_only_so_many_pages():
+    pages, touched = Pages(100, idle=4), set()
+    for n in range(20):
+        lease, tokens = Lease(), [n] * (2 * PAGE_TOKENS + 1)
+        assert pages.grow(lease, len(tokens))
+        pages.publish(lease, tokens, len(tokens))
+        touched.update(lease.pages)
+        pages.release(lease)
+    assert len(touched) == 4 + 3
+    assert pages.reuse(Lease(), tokens) == 2 * PAGE_TOKENS

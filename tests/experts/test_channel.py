@@ -1,5 +1,6 @@
 """The router and the channel, against real servers in this process."""
 
+import socket
 import threading
 from types import SimpleNamespace
 
@@ -110,17 +111,28 @@ def test_a_hung_call_is_made_elsewhere_and_its_late_reply_counts_for_nothing(net
     check(routed, copies=2)
 
 
+def test_an_idle_link_to_a_dead_peer_does_not_keep_dialling():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        endpoint = Endpoint(address=f"tcp://127.0.0.1:{listener.getsockname()[1]}")
+        link = calling._Link(Peer(id=1, name="w", boot="", endpoint=endpoint))
+        listener.accept()[0].close()
+        listener.settimeout(0.5)  # ZeroMQ would try again after 0.1 s
+        with pytest.raises(TimeoutError):
+            listener.accept()
+        link.close()
+
+
 def frame(*arrays, key=b"", **fields):
     fields = {"protocol": PROTOCOL, "model": 1, "fingerprint": "print", "row": 1, "tokens": 5, "top_k": 2} | fields
     return messages.pack(Call(**fields), arrays or (X, IDS, WEIGHTS), key)
 
 
 def raw_call(peer, data):
-    with context().socket(zmq.DEALER) as socket:
-        socket.connect(peer.endpoint.address)
-        socket.send(data)
-        assert socket.poll(30_000)
-        return messages.unpack(socket.recv(), Answer)[0]
+    with context().socket(zmq.DEALER) as dealer:
+        dealer.connect(peer.endpoint.address)
+        dealer.send(data)
+        assert dealer.poll(30_000)
+        return messages.unpack(dealer.recv(), Answer)[0]
 
 
 def test_malformed_messages_are_refused_and_disturb_nothing(net):

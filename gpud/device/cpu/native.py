@@ -1,6 +1,8 @@
 """What Numba lacks for systems code: raw addresses, atomics and calls through a pointer."""
 
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from llvmlite import ir
@@ -9,20 +11,27 @@ from numba.extending import intrinsic
 
 # No "nnan" or "ninf": a NaN must reach the sampler, which refuses it.
 _OPTIONS = {"cache": True, "fastmath": {"reassoc", "contract", "arcp", "nsz"}, "error_model": "numpy"}
+_SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+
+
+def _versioned(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Numba's disk cache watches only a function's own file, so after an upgrade it could keep a stale callee."""
+    function.__qualname__ += f"_{_SOURCES:08x}"
+    return function
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """A short kernel. It keeps the interpreter lock, which costs less than winning it back."""
-    return njit(**_OPTIONS)(function)
+    return njit(**_OPTIONS)(_versioned(function))
 
 
 def long_kernel(function: Callable[..., Any]) -> Any:
-    return njit(nogil=True, **_OPTIONS)(function)
+    return njit(nogil=True, **_OPTIONS)(_versioned(function))
 
 
 def task(function: Callable[[int, int], None]) -> Any:
     """A piece of a parallel job: function(address of the job's int64 arguments, piece number)."""
-    return cfunc(types.void(types.int64, types.int64), **_OPTIONS)(function)
+    return cfunc(types.void(types.int64, types.int64), **_OPTIONS)(_versioned(function))
 
 
 @intrinsic
