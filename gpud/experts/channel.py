@@ -7,12 +7,13 @@ an answer revives a peer.
 
 import functools
 import logging
+import os
 import secrets
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import zmq
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 PING_AFTER = 0.1
 PING_PATIENCE = 1.0
+SPIN_SECONDS = 0.001
 IDLE_LINKS = 8
 _BROKEN = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 _READABLE = int(zmq.POLLIN)
@@ -39,6 +41,18 @@ def context() -> "zmq.Context[zmq.Socket[bytes]]":
     shared.setsockopt(zmq.LINGER, 0)
     shared.setsockopt(zmq.MAXMSGSIZE, messages.MAX_BYTES)
     return shared
+
+
+def readable(sources: Sequence[Any], seconds: float, eager: bool) -> list[Any]:
+    """The sockets or descriptors that can be read, within `seconds`.
+
+    `eager` keeps the core awake for a moment first. Waking an idle one costs more than all the rest of a round trip.
+    """
+    items = [(source, _READABLE) for source in sources]
+    until, ready = time.monotonic() + SPIN_SECONDS, []
+    while eager and not (ready := zmq.zmq_poll(items, 0)) and time.monotonic() < until:
+        os.sched_yield()
+    return [source for source, _ in ready or zmq.zmq_poll(items, int(1000 * seconds))]
 
 
 class Outcome(NamedTuple):
@@ -172,6 +186,7 @@ class Flight:
 
     def __init__(self, channel: Channel, calls: Mapping[Peer, tuple[Call, Sequence[np.ndarray]]]) -> None:
         self._channel = channel
+        self._eager = any(call.kind == "experts" for call, _ in calls.values())
         self._pending: list[_Pending] = []
         self._outcomes: dict[Peer, Outcome] = {}
         for peer, (call, arrays) in calls.items():
@@ -187,7 +202,7 @@ class Flight:
             sockets += [p.ping.socket for p in self._pending if p.ping]
             # Taken before the poll, so that a pause of this process is never blamed on a peer.
             waited = time.monotonic() - began
-            ready = {socket for socket, _ in zmq.zmq_poll([(socket, _READABLE) for socket in sockets], 20)}
+            ready = readable(sockets, 0.02, eager=self._eager and waited < SPIN_SECONDS)
             for pending in self._pending[:]:
                 try:
                     if pending.link.socket in ready:

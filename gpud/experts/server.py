@@ -13,7 +13,7 @@ import zmq
 
 from gpud.errors import GpudError, Invalid, Unauthorized, describe
 from gpud.experts import messages
-from gpud.experts.channel import context
+from gpud.experts.channel import context, readable
 from gpud.experts.messages import Answer, Call
 from gpud.experts.store import Share, Store
 from gpud.loop import Loop
@@ -36,6 +36,8 @@ class ChannelServer:
         self.loop = Loop("channel", self._serve, 1.0)
         self._boot, self._on_nudge = boot, on_nudge
         self._keys: Mapping[int, bytes] | None = {}
+        self._decoding = False
+        """The last call was a small one for experts, so the next layer's is about to come."""
         self._pool = ThreadPoolExecutor(2, "experts")
         self._deadlines: dict[object, float] = {}
         self._finished: collections.deque[list[bytes]] = collections.deque()
@@ -63,7 +65,8 @@ class ChannelServer:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
     def _serve(self) -> float:
-        for source, _ in zmq.zmq_poll([(self._socket, zmq.POLLIN), (self._doorbell, zmq.POLLIN)], 500):
+        eager, self._decoding = self._decoding, False
+        for source in readable([self._socket, self._doorbell], 0.5, eager):
             if source != self._doorbell:
                 sender, *frames = self._socket.recv_multipart()
                 self._receive(sender, frames[0])
@@ -90,6 +93,7 @@ class ChannelServer:
             self._send(sender, messages.pack(Answer(error=str(error)), (), b""))
             return
         if quick:
+            self._decoding = call.kind == "experts"
             self._send(sender, self._perform(work, call, key))
         else:
             self._deadlines[work] = time.monotonic() + call.patience
