@@ -1,5 +1,6 @@
 """The daemon's settings. Flags beat GPUD_* variables, which beat the TOML file. conf/gpud.toml explains each."""
 
+import contextlib
 import difflib
 import ipaddress
 import os
@@ -16,10 +17,36 @@ from msgspec import Meta, Struct
 
 from gpud.errors import Invalid
 from gpud.sizes import parse_size
-from gpud.wire import Labels, Name
+from gpud.wire import Labels, Name, ProxyMode
 
 DEFAULT_LISTEN = "127.0.0.1:8620"
 Seconds = Annotated[float, Meta(ge=0, le=86400)]
+
+
+class Coordinator(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    url: str
+    model: str = ""
+    generation: Literal[1, 2, 3] = 2
+    key_file: str = ""
+    allow_from: tuple[str, ...] = ()
+    probe_seconds: Annotated[float, Meta(ge=0.05, le=3600)] = 1.0
+    set_seconds: Seconds = 3.0
+
+    def __post_init__(self) -> None:
+        try:
+            parts = urlsplit(self.url if "://" in self.url else f"http://{self.url}")
+            usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.query
+        except ValueError:
+            usable = False
+        if not usable or parts.username:
+            raise Invalid("coordinator: the URL must be like http://HOST:PORT, with no user name or query")
+        if self.key_file and self.generation != 3:
+            raise Invalid(f"coordinator {self.url}: only generation 3 takes a key")
+        for network in self.allow_from:
+            try:
+                ipaddress.ip_network(network)
+            except ValueError as error:
+                raise Invalid(f"coordinator {self.url}: allow_from: {error}") from None
 
 
 class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -28,6 +55,10 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     model: str = ""
     require_token: bool = False
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: Literal["text", "json"] = "text"
+    metrics_listen: str = ""
+    max_events: Annotated[int, Meta(ge=10, le=10**7)] = 100_000
+    datasets_dir: str = ""
 
     worker: bool = True
     name: Name | None = None
@@ -43,6 +74,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     advertise: str = ""
     cluster: Name = "default"
     labels: Labels = {}
+    proxy_mode: ProxyMode = "direct"
     channel_port: Annotated[int, Meta(ge=0, le=65535)] = 0
     encrypt_channel: bool = True
     local_weights: bool = True
@@ -55,22 +87,32 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     drain_seconds: Seconds = 120.0
     settle_seconds: Seconds = 30.0
 
+    coordinator: str = ""
+    coordinators: list[Coordinator] = []
+
     def __post_init__(self) -> None:
-        _ = self.address, self.budgets, _size("weight_cache", self.weight_cache)
+        _ = self.address, self.metrics_address, self.budgets, _size("weight_cache", self.weight_cache)
         if self.join and not self.worker:
             raise Invalid("`join` runs a worker alone, so it cannot go with --no-worker")
         if self.join and self.model:
             raise Invalid("a worker that joins deploys nothing; run `gpud deploy` against its controller")
+        urls = [coordinator.url.rstrip("/") for coordinator in self.all_coordinators]
+        if self.join and urls:
+            raise Invalid("only a controller speaks to coordinators, so they cannot go with `join`")
+        if len(set(urls)) < len(urls):
+            raise Invalid("a coordinator is named twice; each serves one model")
 
     @property
     def address(self) -> tuple[str, int]:
-        try:
-            parts = urlsplit("//" + self.listen)
-            if parts.hostname and parts.port is not None and not parts.path:
-                return "127.0.0.1" if parts.hostname == "localhost" else parts.hostname, parts.port
-        except ValueError:
-            pass
-        raise Invalid(f"listen: {self.listen!r} is not HOST:PORT, such as 127.0.0.1:8620 or [::1]:8620")
+        return _address("listen", self.listen)
+
+    @property
+    def metrics_address(self) -> tuple[str, int] | None:
+        return _address("metrics_listen", self.metrics_listen) if self.metrics_listen else None
+
+    @property
+    def all_coordinators(self) -> list[Coordinator]:
+        return [Coordinator(url=self.coordinator), *self.coordinators] if self.coordinator else self.coordinators
 
     @property
     def guarded(self) -> bool:
@@ -80,6 +122,10 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     @property
     def folder(self) -> Path:
         return Path(self.data_dir).expanduser().absolute() if self.data_dir else default_data_dir()
+
+    @property
+    def datasets_folder(self) -> Path:
+        return Path(self.datasets_dir).expanduser().absolute() if self.datasets_dir else self.folder / "datasets"
 
     @property
     def worker_name(self) -> str:
@@ -121,6 +167,14 @@ def load_settings(file: str | None, environment: Mapping[str, str], flags: Mappi
         return msgspec.convert(values, Settings, strict=False)
     except msgspec.ValidationError as error:
         raise Invalid(f"bad setting: {error}") from None
+
+
+def _address(setting: str, text: str) -> tuple[str, int]:
+    with contextlib.suppress(ValueError):
+        parts = urlsplit("//" + text)
+        if parts.hostname and parts.port is not None and not parts.path:
+            return "127.0.0.1" if parts.hostname == "localhost" else parts.hostname, parts.port
+    raise Invalid(f"{setting}: {text!r} is not HOST:PORT, such as 127.0.0.1:8620 or [::1]:8620")
 
 
 def _size(setting: str, value: str | int) -> int:

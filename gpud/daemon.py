@@ -8,51 +8,27 @@ import resource
 import signal
 import socket
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
 from gpud import __version__
-from gpud.api.app import build_app
+from gpud.api.app import build_app, build_metrics_app
+from gpud.api.metrics import Metrics
 from gpud.api.relay import Relay
 from gpud.api.server import HttpServer
-from gpud.checkpoint.manifest import Manifest
 from gpud.config import Settings, join_host
 from gpud.control.controller import Controller
+from gpud.control.link import LocalLink
 from gpud.errors import GpudError
 from gpud.loop import Loop
 from gpud.sizes import format_size
 from gpud.tokens import given_token
-from gpud.wire import Admission, Enrolment, Reply, Report
 from gpud.worker.address import advertised_host
 from gpud.worker.hardware import offer_devices
 from gpud.worker.link import HttpLink, Link
 from gpud.worker.worker import Worker
 
 log = logging.getLogger(__name__)
-
-
-class LocalLink:
-    """The daemon's own worker makes the same calls as a remote one, without HTTP."""
-
-    def __init__(self, controller: Controller) -> None:
-        self.credential = ""
-        self._fleet, self._catalog = controller.fleet, controller.catalog
-
-    def enrol(self, enrolment: Enrolment) -> Admission:
-        return self._fleet.enrol(enrolment)
-
-    def exchange(self, report: Report) -> Reply:
-        return self._fleet.exchange(self.credential, report)
-
-    def manifest(self, model: int) -> Manifest:
-        return self._catalog.manifest(model)
-
-    def digest(self, model: int, weight: str) -> str:
-        return self._catalog.digest(model, weight)
-
-    def fetch(self, model: int, weight: str) -> Iterator[bytearray]:
-        return self._catalog.weight(model, weight).chunks()
 
 
 class Daemon:
@@ -63,14 +39,19 @@ class Daemon:
         port = self._socket.getsockname()[1]
         self.url = f"http://{join_host(settings.address[0], port)}"
         (settings.folder / "url").write_text(self.url + "\n")
+        self._metrics_socket = _listen(*settings.metrics_address) if settings.metrics_address else None
         self.controller = None if settings.join else Controller(settings)
         self.worker = self._build_worker(port) if settings.worker else None
-        self._relay = Relay(self.controller.is_lost) if self.controller else None
+        self._relay = Relay(self.controller.directory.is_lost) if self.controller else None
         self._loops = [loop for part in (self.controller, self.worker) if part for loop in part.loops]
         self._loops += [self._relay.loop] if self._relay else []
-        app = build_app(settings, self.controller, self.worker, self._relay, self.loops)
-        self._server = HttpServer(app, self._socket, settings.max_requests)
-        self._loops.append(self._server.loop)
+        metrics = Metrics(self.controller, self.worker, self.loops)
+        app = build_app(settings, self.controller, self.worker, self._relay, metrics, self.loops)
+        self._servers = [HttpServer("http", app, self._socket, settings.max_requests)]
+        if self._metrics_socket:
+            app = build_metrics_app(settings, self.controller, self.worker, metrics)
+            self._servers.append(HttpServer("metrics-http", app, self._metrics_socket, 0))
+        self._loops += [*metrics.loops, *(server.loop for server in self._servers)]
 
     def loops(self) -> list[Loop]:
         return self._loops + (self.worker.batchers() if self.worker else [])
@@ -80,7 +61,8 @@ class Daemon:
             self.controller.catalog.ensure(self._settings.model)
         for loop in self._loops:
             loop.start()
-        self._server.start()
+        for server in self._servers:
+            server.start()
         log.info("gpud %s listens on %s", __version__, self.url)
         if self._settings.guarded and self.controller:
             log.info("callers need a token; those for admin, join and scrape are in %s", self._settings.folder)
@@ -90,7 +72,7 @@ class Daemon:
             self.worker.stop()
         if self.controller:
             self.controller.stop()
-        self._server.finish(1.0)
+        self._servers[0].finish(1.0)
         if self.controller:
             self.controller.state.store.close()
 
@@ -104,7 +86,10 @@ class Daemon:
         devices = offer_devices(settings.budgets)
         summary = ", ".join(f"{d.name} ({format_size(d.budget_bytes)})" for d in devices if not d.failure)
         log.info("worker %s has %s", settings.worker_name, summary or "no usable device")
-        return Worker(settings, link, devices, advertised_host(settings), port)
+        host, metrics_port = advertised_host(settings), None
+        if self._metrics_socket and self._metrics_socket.getsockname()[0] in (host, "0.0.0.0", "::"):
+            metrics_port = self._metrics_socket.getsockname()[1]
+        return Worker(settings, link, devices, host, port, metrics_port)
 
 
 def serve(settings: Settings) -> None:

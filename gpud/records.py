@@ -5,7 +5,7 @@ from typing import Annotated, Generic, Literal, TypeVar
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from gpud.wire import Labels, Name
+from gpud.wire import Labels, Name, ProxyMode
 
 T = TypeVar("T")
 Replicas = Annotated[int, Meta(ge=0, le=1024)]
@@ -14,7 +14,6 @@ Context = Annotated[int, Meta(ge=2, lt=2**31)]
 Size = Annotated[int, Meta(gt=0, le=2**60)] | Annotated[str, Meta(max_length=64)]
 Note = Annotated[str, Meta(max_length=256)]
 Backend = Literal["builtin", "experts"]
-ProxyMode = Literal["direct", "tunnel"]
 WorkerState = Literal["ready", "not_ready", "unreachable", "draining", "maintenance"]
 ModelState = Literal["pending", "loading", "ready", "degraded", "stopped", "error"]
 InstanceState = Literal["pending", "starting", "running", "paused", "unreachable", "error"]

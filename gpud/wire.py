@@ -16,6 +16,7 @@ Labels = Annotated[
     dict[Annotated[str, Meta(min_length=1, max_length=128)], Annotated[str, Meta(max_length=1024)]], Meta(max_length=64)
 ]
 Bytes = Annotated[int, Meta(ge=0, le=2**60)]
+ProxyMode = Literal["direct", "tunnel"]
 T = TypeVar("T")
 
 
@@ -25,6 +26,11 @@ class DeviceOffer(Struct, frozen=True, kw_only=True):
     product: str = ""
     budget_bytes: Bytes
     failure: str = ""
+    vendor: str = ""
+    memory_bytes: Bytes = 0
+    cores: int = 0
+    driver: str = ""
+    """The host's is its operating system."""
 
 
 class Endpoint(Struct, frozen=True, kw_only=True):
@@ -41,8 +47,11 @@ class Introduction(Struct, frozen=True, kw_only=True):
     name: Name
     cluster: Name = "default"
     labels: Labels = {}
+    proxy_mode: ProxyMode = "direct"
     version: str
     address: str
+    metrics_port: int | None = None
+    """Of `metrics_listen`, if whoever reaches `address` can reach that too."""
     endpoint: Endpoint
     guarded: bool = False
     """Whether the worker wants tokens, whatever the controller does."""
@@ -69,6 +78,10 @@ class InstanceReport(Struct, frozen=True, kw_only=True):
     message: str = ""
     idle: bool = False
     """Asked to retire, and has no request left."""
+    version: str = ""
+    command: list[str] = []
+    port: int | None = None
+    """These three are an outside engine's."""
 
 
 class Status(Struct, frozen=True, kw_only=True):
@@ -134,6 +147,8 @@ class Credentials(Struct, frozen=True, kw_only=True):
     guarded: bool = False
     roles: dict[str, str] = {}
     """A token's hash -> its role."""
+    trusted: list[tuple[str, str]] = []
+    """A coordinator's network, and the model that it may ask without a token."""
 
 
 class Target(Struct, frozen=True, kw_only=True):
@@ -147,6 +162,8 @@ class Target(Struct, frozen=True, kw_only=True):
     """The workers that may call this one's channel. The controller always may."""
     channel_secret: bytes = b""
     credentials: Credentials = Credentials()
+    benchmarks: list[int] = []
+    """The ids of those that it is to run, in order."""
 
 
 class Reply(Struct, frozen=True, kw_only=True):

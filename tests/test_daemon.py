@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from gpud.config import Settings, load_settings
+from gpud.config import Coordinator, Settings, load_settings
 from tests.support.cluster import GREEDY, MODEL
 from tests.support.daemons import CHECKPOINTS, expected, wait_for
 
@@ -87,5 +87,7 @@ def test_the_example_config_has_every_setting_at_its_default(tmp_path):
     (path := tmp_path / "all.toml").write_text("\n".join(lines))
     assert tomllib.loads(path.read_text()).keys() == set(Settings.__struct_fields__)
     settings = load_settings(str(path), {}, {})
-    for name in set(Settings.__struct_fields__) - {"name"}:
+    for name in set(Settings.__struct_fields__) - {"name", "coordinators"}:
         assert getattr(settings, name) == getattr(Settings(), name), name
+    assert tomllib.loads(path.read_text())["coordinators"][0].keys() == set(Coordinator.__struct_fields__)
+    assert settings.coordinators == [Coordinator(url=settings.coordinators[0].url)]

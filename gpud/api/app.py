@@ -6,25 +6,25 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import flask
-import prometheus_client
 from msgspec import Struct
 from werkzeug.exceptions import HTTPException
 
-from gpud import __version__
 from gpud.api.access import Access
+from gpud.api.benchmarks import add_benchmarks
 from gpud.api.exchange import add_exchange
 from gpud.api.forward import add_forward
 from gpud.api.gate import Gate
+from gpud.api.metrics import Metrics
 from gpud.api.openai import Inference, add_openai
 from gpud.api.openapi import describe_api
+from gpud.api.page import add_page
 from gpud.api.relay import Relay
 from gpud.api.resources import add_resources
 from gpud.api.routing import PUBLIC, Routes, error_body, respond
-from gpud.config import Settings
+from gpud.config import Settings, is_loopback
 from gpud.control.controller import Controller
 from gpud.errors import GpudError, Invalid, NotFound, Unavailable
 from gpud.loop import Loop
-from gpud.metrics import registry_of
 from gpud.tokens import INFER, SCRAPE, token_hash
 from gpud.worker.worker import Worker
 
@@ -38,51 +38,70 @@ class Health(Struct):
     status: str = "ok"
 
 
-class About(Struct):
-    version: str
-    routes: list[str]
-
-
 def build_app(
     settings: Settings,
     controller: Controller | None,
     worker: Worker | None,
     relay: Relay | None,
+    metrics: Metrics,
     loops: Callable[[], Sequence[Loop]],
 ) -> flask.Flask:
+    route = _routes(_access(settings.guarded, controller, worker))
+    gate = Gate(settings.max_requests, "inference requests")
+    _add_basics(route, worker, loops)
+    metrics.add_routes(route)
+    add_openai(route, Inference(controller, worker, relay), gate)
+    if controller:
+        add_page(route)
+        add_resources(route, controller)
+        add_benchmarks(route, controller)
+        add_forward(route, controller.gateway, gate)
+        add_exchange(route, controller)
+    else:
+
+        @route.app.before_request
+        def point_to_controller() -> None:
+            if not flask.request.endpoint and (flask.request.path == "/" or flask.request.path.startswith("/api/")):
+                raise NotFound(f"this daemon is a worker; its controller is at {settings.join}")
+
+    return route.app
+
+
+def build_metrics_app(
+    settings: Settings, controller: Controller | None, worker: Worker | None, metrics: Metrics
+) -> flask.Flask:
+    assert settings.metrics_address
+    route = _routes(_access(settings.guarded or not is_loopback(settings.metrics_address[0]), controller, worker))
+    metrics.add_routes(route)
+    return route.app
+
+
+def _access(guarded: bool, controller: Controller | None, worker: Worker | None) -> Access:
+    if controller:
+        return Access(lambda: guarded, controller.role_of)
+    assert worker
+    return Access(
+        lambda: guarded or worker.target.credentials.guarded,
+        lambda token: worker.target.credentials.roles.get(token_hash(token)),
+    )
+
+
+def _routes(access: Access) -> Routes:
     app = flask.Flask("gpud", static_folder=None)
     app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES
     app.url_map.strict_slashes = app.url_map.merge_slashes = False
-    route, gate = Routes(app), Gate(settings.max_requests, "inference requests")
-    _add_basics(route, controller, worker, loops)
-    add_openai(route, Inference(controller, worker, relay), gate)
-    if controller:
-        add_resources(route, controller)
-        add_forward(route, controller.gateway, gate)
-        add_exchange(route, controller)
-        access = Access(lambda: settings.guarded, controller.role_of)
-    else:
-        assert worker
-        access = Access(
-            lambda: settings.guarded or worker.target.credentials.guarded,
-            lambda token: worker.target.credentials.roles.get(token_hash(token)),
-        )
+    app.register_error_handler(Exception, _render_error)
+    route = Routes(app)
 
     @app.before_request
     def admit() -> None:
         declared = route.declared.get(flask.request.endpoint or "")
         access.check(declared.roles if declared else _ANY_TOKEN)
-        if not declared and not controller and flask.request.path.startswith("/api/"):
-            raise NotFound(f"this daemon is a worker; its controller is at {settings.join}")
 
-    app.register_error_handler(Exception, _render_error)
-    return app
+    return route
 
 
-def _add_basics(
-    route: Routes, controller: Controller | None, worker: Worker | None, loops: Callable[[], Sequence[Loop]]
-) -> None:
-    registry = registry_of(loops, lambda: controller.state.liveness.mass_silence if controller else None)
+def _add_basics(route: Routes, worker: Worker | None, loops: Callable[[], Sequence[Loop]]) -> None:
     description = functools.cache(lambda: describe_api(route.declared.values()))
 
     @route("GET /healthz", Health, roles=[PUBLIC])
@@ -99,22 +118,10 @@ def _add_basics(
             raise Unavailable("the worker has not joined its controller yet")
         return Health()
 
-    @route("GET /", About, roles=_ANY_TOKEN)
-    def about() -> About:
-        """The version and the routes"""
-        return About(__version__, list(description()["paths"]))
-
     @route("GET /openapi.json", dict[str, Any], roles=_ANY_TOKEN)
     def openapi() -> dict[str, Any]:
         """This description"""
         return description()
-
-    @route("GET /metrics", "text/plain", roles=[SCRAPE])
-    def metrics() -> flask.Response:
-        """Prometheus metrics"""
-        return flask.Response(
-            prometheus_client.generate_latest(registry), content_type="text/plain; version=0.0.4; charset=utf-8"
-        )
 
 
 def _render_error(error: Exception) -> flask.Response:

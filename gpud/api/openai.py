@@ -49,7 +49,7 @@ class Inference:
 
     def models(self) -> dict[str, int]:
         if self._controller:
-            return self._controller.served_models()
+            return self._controller.directory.served_models()
         return dict.fromkeys(self._worker.served_models() if self._worker else (), self._started)
 
     def answer(self, kind: type[Request]) -> flask.Response:
@@ -61,7 +61,9 @@ class Inference:
             return self._generate(name, request, abandoned)
         tried: set[int] = set()
         failure: Unavailable | Busy | None = None
-        while not (failure and abandoned()) and (server := self._choose(self._controller.servers(name), tried)):
+        while not (failure and abandoned()) and (
+            server := self._choose(self._controller.directory.servers(name), tried)
+        ):
             tried.add(server.id)
             with contextlib.ExitStack() as stack:
                 stack.callback(self._release, server)

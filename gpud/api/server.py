@@ -44,11 +44,11 @@ class _Threads(ThreadedTaskDispatcher):
 
 
 class HttpServer:
-    def __init__(self, app: flask.Flask, listener: socket.socket, max_requests: int) -> None:
+    def __init__(self, name: str, app: flask.Flask, listener: socket.socket, max_requests: int) -> None:
         # waitress waits for ever for a client that has frozen in the middle of a reply, and its thread with it.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 60_000)
         self._threads = _Threads(max_requests + TRANSFERS + SPARE_THREADS)
-        self.loop = Loop("http-threads", self._threads.trim, 5.0)
+        self.loop = Loop(f"{name}-threads", self._threads.trim, 5.0)
         self._server = create_server(
             app,
             _dispatcher=self._threads,

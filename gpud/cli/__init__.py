@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from gpud import __version__
-from gpud.cli import chat, keys, models, serve, status, workers
+from gpud.cli import bench, chat, keys, logs, models, serve, status, workers
 from gpud.errors import GpudError
 
 
@@ -35,5 +35,7 @@ for _command in (
     workers.drain,
     workers.resume,
     keys.keys,
+    bench.bench,
+    logs.logs,
 ):
     main.add_command(_command)

@@ -5,14 +5,14 @@ import time
 
 from gpud.config import Settings
 from gpud.control import views
+from gpud.control.benchmarks import Benchmarks
 from gpud.control.catalog import Catalog
+from gpud.control.directory import Directory
 from gpud.control.fleet import Fleet
 from gpud.control.gateway import Gateway
-from gpud.control.rows import WorkerRow
 from gpud.control.scheduler import Scheduler
 from gpud.control.state import State
 from gpud.control.store import Store
-from gpud.errors import Invalid, NotFound, Unavailable
 from gpud.experts.channel import Channel
 from gpud.loop import Loop
 from gpud.tokens import ADMIN, INFER, JOIN, SCRAPE, WORKER, ensure_token, token_hash
@@ -28,13 +28,15 @@ class Controller:
         self.fleet: Fleet = Fleet(state, channel)
         self.catalog = Catalog(state)
         self.gateway = Gateway(state, self.catalog, channel)
+        self.benchmarks = Benchmarks(state)
+        self.directory = Directory(state)
         self._scheduler = Scheduler(state)
         self._states: dict[int, str] = {}
         self._reconciler = Loop("reconciler", self._reconcile, 0.5)
         self._cleaner = Loop("cleaner", self._clean, min(settings.heartbeat_seconds, 0.5))
         state.on_change = self._on_change
         self.loops = [self._reconciler, self._cleaner, self.fleet.heartbeats, self.fleet.prober]
-        self.loops += [self.catalog.downloader, channel.loop]
+        self.loops += [self.catalog.downloader, channel.loop, *self.benchmarks.loops]
 
     def stop(self) -> None:
         for loop in self.loops:
@@ -46,40 +48,6 @@ class Controller:
         if self.fleet.worker_of(token) or any(row.credential_hash == digest for row in self.state.store.dismissals):
             return WORKER
         return INFER if any(key.key_hash == digest for key in self.state.store.keys) else self.state.roles.get(digest)
-
-    def is_lost(self, worker: WorkerRow) -> bool:
-        """One that said goodbye ends its own requests."""
-        presence = self.state.liveness.presences.get(worker.id)
-        return presence is None or (presence.health != "ready" and not presence.said_goodbye)
-
-    def served_models(self) -> dict[str, int]:
-        """The names that the OpenAI routes take, with their times of creation."""
-        return {
-            row.name: int(row.created_at.timestamp()) for row in self.state.store.models if row.backend == "builtin"
-        }
-
-    def servers(self, name: str) -> list[list[WorkerRow]]:
-        """The workers to try for a request, in tiers: those with a running instance, then those that may be healing."""
-        with self.state.lock:
-            model, world, notes = self.state.store.models.by_name.get(name), self.state.world(), self.state.notes()
-            if model is None:
-                raise NotFound(
-                    f"there is no model named {name!r}; these are served: {', '.join(self.served_models()) or 'none'}"
-                )
-            if model.backend != "builtin":
-                raise Invalid(f"{name} has the {model.backend} backend, which serves only the forward route")
-            running, unheard = [], []
-            for instance in world.instances[model.id]:
-                if instance.seat and not instance.retiring:
-                    worker = world.workers[instance.seat.slot.worker]
-                    if world.runs(instance):
-                        running.append(worker)
-                    elif world.alive(worker.id) and world.presences[worker.id].status is None:
-                        unheard.append(worker)
-            if not running and not unheard:
-                record = views.model(world, notes, model)
-                raise Unavailable(f"{name} is {record.state}" + (record.state_message and f": {record.state_message}"))
-            return [running, unheard]
 
     def _on_change(self) -> None:
         self._cleaner.wake()

@@ -69,6 +69,7 @@ class Fleet:
                     introduction=introduction,
                     cluster=introduction.cluster,
                     labels=introduction.labels,
+                    proxy_mode=introduction.proxy_mode,
                 )
                 worker = state.store.workers.add(row)
                 state.liveness.beat(worker.id, state.clock())
@@ -223,7 +224,7 @@ class Fleet:
         ]
         introduction = msgspec.structs.replace(introduction, devices=introduction.devices + gone)
         # What was set through the API stands, until the worker's own setting changes.
-        settings = {key: getattr(introduction, key) for key in ("cluster", "labels")}
+        settings = {key: getattr(introduction, key) for key in ("cluster", "labels", "proxy_mode")}
         settings = {key: value for key, value in settings.items() if value != getattr(before, key)}
         with state.store.transaction():
             changed = state.store.workers.change(

@@ -27,8 +27,9 @@ def initial(db: Database) -> None:
         db,
         "models",
         "source TEXT, repository TEXT, folder TEXT, pinned TEXT, cluster TEXT REFERENCES clusters (name), "
-        "backend TEXT, replicas INTEGER, expert_copies INTEGER, worker_selector TEXT, max_context INTEGER, "
-        "kv_cache_bytes INTEGER, restart_on_error INTEGER, instances_made INTEGER",
+        "backend TEXT, backend_parameters TEXT, env TEXT, replicas INTEGER, expert_copies INTEGER, "
+        "worker_selector TEXT, max_context INTEGER, kv_cache_bytes INTEGER, restart_on_error INTEGER, "
+        "instances_made INTEGER",
     )
     _create(
         db,
@@ -39,3 +40,9 @@ def initial(db: Database) -> None:
     _create(db, "shares", "model INTEGER REFERENCES models (id), slot TEXT, experts TEXT")
     _create(db, "keys", "key_hash TEXT")
     _create(db, "dismissals", "credential_hash TEXT")
+    _create(db, "coordinators", "ledger TEXT")
+    db.execute(
+        "CREATE TABLE events (id INTEGER PRIMARY KEY AUTOINCREMENT, created_at TEXT NOT NULL, type TEXT NOT NULL, "
+        "subject INTEGER NOT NULL, name TEXT NOT NULL, state TEXT, message TEXT NOT NULL)"
+    )
+    db.execute("CREATE TABLE states (kind TEXT, subject INTEGER, state TEXT NOT NULL, PRIMARY KEY (kind, subject))")

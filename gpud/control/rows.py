@@ -8,8 +8,8 @@ from gpud.checkpoint.manifest import Stamps
 from gpud.control.board import Seat, Slot
 from gpud.control.footprint import Footprint, Sizing
 from gpud.expert_set import ExpertSet
-from gpud.records import Backend, ProxyMode
-from gpud.wire import Introduction
+from gpud.records import Backend
+from gpud.wire import Introduction, ProxyMode
 
 
 def wall_time() -> datetime:
@@ -63,6 +63,8 @@ class ModelRow(Row, frozen=True, kw_only=True):
     """None until the download is complete."""
     cluster: str
     backend: Backend
+    backend_parameters: list[str] = []
+    env: dict[str, str] = {}
     replicas: int
     expert_copies: int
     worker_selector: dict[str, str]

@@ -56,7 +56,7 @@ class Scheduler:
                 if self._place(world):
                     world = state.world()
             state.liveness.presences = {worker: world.presences[worker] for worker in world.workers}
-            return state.targets.update(world, state.credentials(), now)
+            return state.targets.update(world, state.credentials(), state.benchmarks, now)
 
     def _history(self, world: World, now: float) -> History:
         shortfalls, earliest = self._state.shortfalls, self._state.liveness.awake_since(now)

@@ -28,6 +28,8 @@ class State:
         self.downloads: dict[int, Download] = {}
         self.tokens: dict[int, Counter[int]] = {}
         """By model and expert number: how many tokens were routed there since the controller started."""
+        self.benchmarks: dict[int, list[int]] = {}
+        """By worker: the ids of the benchmarks that it is to run, in order."""
         self.on_change: Callable[[], None] = lambda: None
 
     def world(self) -> World:

@@ -80,7 +80,7 @@ def _is_nested(kind: msgspec.inspect.Type) -> bool:
     types = msgspec.inspect
     if isinstance(kind, types.UnionType):
         return any(map(_is_nested, kind.types))
-    return isinstance(kind, types.StructType | types.DictType | types.NamedTupleType)
+    return isinstance(kind, types.StructType | types.DictType | types.ListType | types.NamedTupleType)
 
 
 class Store:
@@ -89,7 +89,7 @@ class Store:
         """Held for every use of the store, and of the controller's other state."""
         try:
             path.touch(0o600)  # it holds the workers' secrets
-            self._db = db = Database(sqlite3.connect(path, check_same_thread=False), execute_plugins=False)
+            self.db = db = Database(sqlite3.connect(path, check_same_thread=False), execute_plugins=False)
             _migrate(db, path, steps)
         except (sqlite3.Error, OSError) as error:
             raise GpudError(f"cannot open the database {path}: {error}") from None
@@ -108,12 +108,12 @@ class Store:
     def transaction(self) -> Iterator[None]:
         """All changes inside reach the disk and the memory, or neither."""
         with self.lock:
-            changes = self._db.conn.total_changes
+            changes = self.db.conn.total_changes
             try:
-                with self._db.atomic():
+                with self.db.atomic():
                     yield
             except BaseException as error:
-                if self._db.conn.total_changes != changes:
+                if self.db.conn.total_changes != changes:
                     for table in vars(self).values():
                         if isinstance(table, Table):
                             table.reload()
@@ -123,7 +123,7 @@ class Store:
 
     def close(self) -> None:
         with self.lock:
-            self._db.close()
+            self.db.close()
 
 
 def _migrate(db: Database, path: Path, steps: Migrations) -> None:

@@ -84,7 +84,9 @@ class Targets:
         self._evicting: dict[tuple[int, Slot], ExpertSet] = {}
         """By model and device: told to go by a target that is not acknowledged, so reports of these may be stale."""
 
-    def update(self, world: World, credentials: Credentials, now: float) -> list[int]:
+    def update(
+        self, world: World, credentials: Credentials, benchmarks: Mapping[int, list[int]], now: float
+    ) -> list[int]:
         """Returns the workers whose target has changed."""
         models: dict[int, list[ModelTarget]] = defaultdict(list)
         peers: dict[int, set[int]] = defaultdict(set)
@@ -121,9 +123,10 @@ class Targets:
                 lost=sorted({other for part in models[worker.id] for other in lost[part.id]}),
                 callers=sorted(callers[worker.id] - {worker.id}),
                 channel_secret=_channel_secret(worker, guarded),
-                credentials=Credentials(
-                    guarded=guarded, roles=credentials.roles | {token_hash(forwarding_token(worker.secret)): INFER}
+                credentials=replace(
+                    credentials, roles=credentials.roles | {token_hash(forwarding_token(worker.secret)): INFER}
                 ),
+                benchmarks=benchmarks.get(worker.id, []),
             )
             if target != old:
                 self._serial += 1

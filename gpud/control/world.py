@@ -29,6 +29,8 @@ class World:
         self.holdings: dict[int, dict[Slot, Holding]] = defaultdict(dict)
         self._reports: dict[tuple[int, int], InstanceReport] = {}
         self._seated: dict[int, list[InstanceRow]] = {}
+        self._loaded: dict[int, Shares] = {}
+        self._uncovered: dict[int, ExpertSet] = {}
         for instance in instances:
             self.instances[instance.model].append(instance)
             if instance.seat:
@@ -69,13 +71,21 @@ class World:
 
     def loaded(self, model: int) -> Shares:
         """As living workers have reported it."""
-        return {
-            s: holding.loaded for s, holding in self.holdings[model].items() if self.alive(s.worker) and holding.loaded
-        }
+        if model not in self._loaded:
+            holdings = self.holdings[model].items()
+            self._loaded[model] = {s: held.loaded for s, held in holdings if self.alive(s.worker) and held.loaded}
+        return self._loaded[model]
+
+    def unheard(self, workers: Iterable[int]) -> bool:
+        """Whether one of them has yet to report since the controller started, so that nobody knows what it holds."""
+        return any(self.alive(worker) and self.presences[worker].status is None for worker in workers)
 
     def uncovered(self, model: ModelRow) -> ExpertSet:
         """The experts with no live copy."""
-        return ExpertSet.below(model.sizing.footprint.experts) - ExpertSet.union(self.loaded(model.id).values())
+        if model.id not in self._uncovered:
+            everything = ExpertSet.below(model.sizing.footprint.experts)
+            self._uncovered[model.id] = everything - ExpertSet.union(self.loaded(model.id).values())
+        return self._uncovered[model.id]
 
     def load_failures(self, model: int) -> list[str]:
         return [

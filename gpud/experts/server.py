@@ -4,7 +4,7 @@ import collections
 import logging
 import os
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -17,7 +17,7 @@ from gpud.experts.channel import context, readable
 from gpud.experts.messages import Answer, Call
 from gpud.experts.store import Share, Store
 from gpud.loop import Loop
-from gpud.wire import check_protocol
+from gpud.wire import Target, check_protocol
 
 log = logging.getLogger(__name__)
 
@@ -53,9 +53,9 @@ class ChannelServer:
             raise GpudError(f"cannot open the channel on {host} port {port}: {error.strerror}") from None
         self.port = int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
-    def admit(self, secret: bytes, callers: Collection[int]) -> None:
+    def admit(self, target: Target) -> None:
         """Nobody is admitted before the first call of this. Without a secret, everybody is."""
-        everyone = (messages.CONTROLLER, *callers)
+        secret, everyone = target.channel_secret, (messages.CONTROLLER, *target.callers)
         self._keys = {caller: messages.pair_key(secret, caller) for caller in everyone} if secret else None
 
     def stop(self) -> None:

@@ -21,7 +21,8 @@ from gpud.experts.server import ChannelServer
 from gpud.loop import Loop
 from gpud.sizes import parse_size
 from gpud.tokens import ensure_token
-from gpud.wire import DeviceOffer, Endpoint, Introduction, Status, Target
+from gpud.wire import DeviceOffer, Endpoint, Introduction, ModelTarget, Status, Target
+from gpud.worker.benchmarks import BenchmarkRunner
 from gpud.worker.cache import WeightCache
 from gpud.worker.hardware import usable_cores
 from gpud.worker.instance import Instance
@@ -31,7 +32,15 @@ from gpud.worker.sync import Sync
 
 
 class Worker:
-    def __init__(self, settings: Settings, link: Link, devices: Sequence[DeviceOffer], host: str, port: int) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        link: Link,
+        devices: Sequence[DeviceOffer],
+        host: str,
+        port: int,
+        metrics_port: int | None,
+    ) -> None:
         """Other machines reach it at `host`, and its HTTP routes at `port`."""
         identity, boot = ensure_token(settings.folder / "worker.identity"), secrets.token_hex(8)
         encrypted = settings.encrypt_channel and not is_loopback(settings.address[0])
@@ -44,8 +53,10 @@ class Worker:
             name=settings.worker_name,
             cluster=settings.cluster,
             labels=settings.labels,
+            proxy_mode=settings.proxy_mode,
             version=__version__,
             address=join_host(host, port),
+            metrics_port=metrics_port,
             endpoint=Endpoint(
                 address=f"tcp://{join_host(host, self._server.port)}",
                 curve_key=zmq.curve_public(curve_secret).decode() if curve_secret else None,
@@ -68,7 +79,9 @@ class Worker:
         cpu = CpuOptions(settings.cpu_threads or usable_cores(), settings.cpu_bf16_prefill)
         cache = WeightCache(settings.folder / "weights", parse_size(settings.weight_cache))
         self._shop = Workshop(settings, cpu, link, cache, budgets, loader, channel, self._on_change)
+        self._benchmarks = BenchmarkRunner(settings, link, port)
         self.loops = [self._server.loop, self._follower, loader.loop, channel.loop, self.sync.loop]
+        self.loops += self._benchmarks.loops
 
     def aim(self, target: Target) -> None:
         self._next = target
@@ -103,11 +116,15 @@ class Worker:
         cause = next((report.message for report in model.instance_reports() if report.message), "it is stopping")
         raise Unavailable(f"{name} does not run on worker {self.introduction.name} at present: {cause}")
 
+    def decoders(self) -> list[tuple[ModelTarget, Instance]]:
+        """The instances of the builtin backend."""
+        return [(model.target, instance) for model in self._models.values() for instance in model.instances.values()]
+
     def batchers(self) -> list[Loop]:
-        engines = (instance.engine for model in self._models.values() for instance in model.instances.values())
-        return [engine.batcher.loop for engine in engines if engine]
+        return [engine.batcher.loop for _, instance in self.decoders() if (engine := instance.engine)]
 
     def stop(self) -> None:
+        self._benchmarks.stop()
         self.sync.stop()
         self._follower.stop()
         for model in self._models.values():
@@ -127,7 +144,7 @@ class Worker:
     def _follow(self) -> None:
         target, shop = self._next, self._shop
         if target.version:
-            self._server.admit(target.channel_secret, target.callers)
+            self._server.admit(target)
         shop.channel.caller = target.worker_id
         shop.channel.set_peers(target.peers)
         wanted = {(model.id, model.fingerprint): model for model in target.models}
@@ -143,6 +160,7 @@ class Worker:
         for key, model in self._models.items():
             model.follow(wanted[key], peers, target.lost)
         self._server.stores = {key: model.router.store for key, model in self._models.items() if model.router}
+        self._benchmarks.follow(target.benchmarks)
         followed, self.target = self.target, target
         if followed is not target:
             self.sync.loop.wake()

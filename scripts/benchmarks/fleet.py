@@ -96,7 +96,7 @@ def main() -> None:
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     channel = ChannelServer("127.0.0.1", 0, None, BOOT, lambda: None)
-    channel.admit(b"", [])
+    channel.admit(wire.Target())
     channel.loop.start()
     with tempfile.TemporaryDirectory() as folder, Daemons(folder) as daemons, ThreadPoolExecutor(THREADS) as pool:
         controller, began = daemons.start("controller", "--no-worker"), time.monotonic()

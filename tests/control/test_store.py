@@ -84,7 +84,7 @@ def test_the_id_of_a_removed_row_is_not_used_again(store, path):
 )
 def test_a_failed_transaction_changes_neither_memory_nor_disk(store, path, fail, error):
     before = contents(store)
-    store._db.execute("PRAGMA max_page_count = 100")  # a full disk
+    store.db.execute("PRAGMA max_page_count = 100")  # a full disk
     with pytest.raises(error), store.transaction():
         store.workers.change(store.workers.named("1e3"), name="renamed")
         store.instances.remove(store.instances.named("a"))

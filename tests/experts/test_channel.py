@@ -19,7 +19,7 @@ from gpud.experts.channel import Channel, context
 from gpud.experts.messages import Answer, Call
 from gpud.experts.router import Router
 from gpud.experts.store import Resident, Share, Store
-from gpud.wire import PROTOCOL, Endpoint, Peer
+from gpud.wire import PROTOCOL, Endpoint, Peer, Target
 from tests.support.daemons import CHECKPOINTS, expected, wait_for
 
 FOLDER = CHECKPOINTS / "qwen3_moe"
@@ -51,7 +51,7 @@ def net():
     def serve(numbers, secret=b"", curve=(None, None)):
         servers.append(served := server.ChannelServer("127.0.0.1", 0, curve[1], "boot", lambda: None))
         served.stores = {(1, "print"): store_of(numbers)}
-        served.admit(secret, [])
+        served.admit(Target(channel_secret=secret))
         served.loop.start()
         endpoint = Endpoint(address=f"tcp://127.0.0.1:{served.port}", curve_key=curve[0] and curve[0].decode())
         key = messages.pair_key(secret, messages.CONTROLLER)

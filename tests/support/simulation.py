@@ -97,7 +97,7 @@ class Pool:
         if self.state:
             self.store.close()
         self.store = Store(self._path)
-        self.store._db.execute("PRAGMA synchronous = OFF")  # thousands of commits, and no power cut to outlast
+        self.store.db.execute("PRAGMA synchronous = OFF")  # thousands of commits, and no power cut to outlast
         self.state = State(self.store, self._settings, {}, lambda: self.now)
         self.scheduler = Scheduler(self.state)
 

@@ -1,0 +1,7 @@
+"""The status page."""
+
+from gpud.api.routing import Routes
+
+
+def add_page(route: Routes) -> None:
+    pass

@@ -1,0 +1,1 @@
+"""Datasets, the load generator and its statistics."""
