@@ -12,6 +12,7 @@ import numpy as np
 
 from gpud.device.batch import Run
 from gpud.engine.decoder import Limits
+from gpud.engine.meter import Meter, Stopwatch
 from gpud.engine.pages import Lease, Pages
 from gpud.engine.sampling import Pick, Sampler
 from gpud.errors import GpudError, Unavailable, describe
@@ -50,12 +51,14 @@ class Job:
     reused: int | None = None
     """How many tokens of the prompt were found there."""
     lease: Lease = field(default_factory=Lease)
+    stopwatch: Stopwatch = field(init=False)
 
 
 class Batcher:
     def __init__(self, name: str, decode: Decode, limits: Limits) -> None:
         self.loop = Loop(f"batcher-{name}", self.step, 5.0)
         self.pages = Pages(limits.kv_pages, limits.idle_pages)
+        self.meter = Meter()
         self.failure = ""
         """Why the decoder can no longer be trusted."""
         self._decode: Decode | None = decode
@@ -66,11 +69,21 @@ class Batcher:
         self._waiting: deque[Job] = deque()
         self._running: list[Job] = []
 
+    def load(self) -> tuple[int, int]:
+        """How many sequences run, and how many wait."""
+        with self._lock:
+            running, waiting = [*self._running], [*self._arrivals, *self._waiting]
+        return sum(not job.ended for job in running), sum(not job.ended for job in waiting)
+
     def submit(self, jobs: Sequence[Job]) -> None:
+        """The sequences of one request."""
+        for job in jobs:
+            job.stopwatch = Stopwatch(self.meter)
         with self._lock:
             if self._closed:
                 raise Unavailable(str(self._closed))
             self._arrivals += jobs
+        self.meter.requests.inc()
         self.loop.wake()
 
     def close(self, reason: str) -> None:
@@ -78,7 +91,7 @@ class Batcher:
         with self._lock:
             self._closed = Unavailable(reason)
             self._decode = None  # the decoder's memory goes now, or when a step under way ends
-            _fail([*self._arrivals, *self._waiting, *self._running], self._closed)
+            self._fail([*self._arrivals, *self._waiting, *self._running], self._closed)
 
     def step(self) -> float | None:
         with self._lock:
@@ -96,7 +109,7 @@ class Batcher:
         except Unavailable as error:
             # The jobs that wait have waited as long for this expert as the ones that run.
             with self._lock:
-                _fail([*self._running, *self._waiting], error)
+                self._fail([*self._running, *self._waiting], error)
             return 0
         except Exception as error:
             log.exception("%s failed", self.loop.name)
@@ -148,6 +161,8 @@ class Batcher:
             return None
         if job.reused is None:
             job.reused = job.computed
+            self.meter.prompt_tokens.inc(len(job.tokens))
+            self.meter.cached_tokens.inc(job.reused)
         self._running.append(self._waiting.popleft())
         return job
 
@@ -159,17 +174,19 @@ class Batcher:
         try:
             pick = job.sampler.pick(logits)
         except GpudError as error:
-            _fail([job], error)
+            self._fail([job], error)
             return
         job.tokens.append(pick.token)
+        job.stopwatch.tick()
+        self.meter.output_tokens.inc()
         finish: Finish | None = None
         if pick.token in job.stop_tokens or len(job.tokens) >= job.max_length:
             finish, job.ended = "stop" if pick.token in job.stop_tokens else "length", True
         job.steps.put(Step(job.choice, pick, finish))
 
-
-def _fail(jobs: Sequence[Job], error: GpudError) -> None:
-    for job in jobs:
-        if not job.ended:
+    def _fail(self, jobs: Sequence[Job], error: GpudError) -> None:
+        going = [job for job in jobs if not job.ended]
+        self.meter.failures.inc(len({job.steps for job in going}))
+        for job in going:
             job.ended = True
             job.steps.put(type(error)(str(error)))
