@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-QkNorm = Literal["none", "head", "whole"]
+Trait = Literal["partly rotary", "router bias", "sinks", "whole norm"]
+"""Parts of a family that no config key tells of."""
 
 # Keys that only some families read. Any other family gets this neutral value, whatever its config.json says,
 # because that is what transformers computes.
@@ -14,16 +15,27 @@ NEUTRAL: Mapping[str, Any] = {
     "clip_qkv": None,
     "decoder_sparse_step": 1,
     "embedding_multiplier": 1.0,
+    "first_k_dense_replace": 0,
+    "kv_lora_rank": None,
     "layer_types": None,
     "logits_scaling": 1.0,
     "max_window_layers": None,
     "mlp_only_layers": None,
     "moe_intermediate_size": None,
+    "moe_layer_freq": 1,
+    "n_group": 1,
+    "n_shared_experts": 0,
     "norm_topk_prob": True,
     "qkv_bias": False,
     "residual_multiplier": 1.0,
+    "routed_scaling_factor": 1.0,
+    "scoring_func": "softmax",
     "shared_expert_intermediate_size": 0,
     "sliding_window": None,
+    "swiglu_limit": None,
+    "topk_group": 1,
+    "topk_method": "noaux_tc",
+    "use_qk_norm": False,
     "use_sliding_window": True,
 }
 
@@ -33,7 +45,23 @@ class Family:
     title: str
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """The keys of NEUTRAL that the family reads, and common keys where its default differs."""
-    qk_norm: QkNorm = "none"
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    """Keys that the family does not read, and whose value for it is not the neutral one."""
+    spelling: Mapping[str, str] = field(default_factory=dict)
+    """A key -> the family's own name for it."""
+    traits: tuple[Trait, ...] = ()
+    builtin: bool = True
+    """Whether gpud's decoder can run the layers around the experts."""
+
+    def read(self, raw: Mapping[str, Any]) -> dict[str, Any]:
+        """The family's config.json, under the common keys and with every default filled in."""
+        own = {key: value for key, value in raw.items() if key in self.defaults or key not in NEUTRAL}
+        spelt = {key: raw[name] for key, name in self.spelling.items() if name in raw}
+        return {**NEUTRAL, **self.defaults, **own, **spelt, **self.fixed}
+
+
+def _experts_only(title: str, width: str = "moe_intermediate_size", **spelling: str) -> Family:
+    return Family(title, spelling={"moe_intermediate_size": width, **spelling}, builtin=False)
 
 
 _QWEN = {
@@ -45,8 +73,53 @@ _QWEN = {
     "sliding_window": 4096,
     "use_sliding_window": False,
 }
+_GROUPED = {
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": None,
+    "n_group": 1,
+    "n_shared_experts": 1,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.0,
+    "scoring_func": "sigmoid",
+    "topk_group": 1,
+    "topk_method": "noaux_tc",
+}
+_DEEPSEEK = _GROUPED | {
+    "attention_bias": False,
+    "first_k_dense_replace": 3,
+    "kv_lora_rank": 512,
+    "moe_layer_freq": 1,
+    "n_group": 8,
+    "routed_scaling_factor": 2.5,
+    "topk_group": 4,
+}
+_GPT_OSS_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 
 FAMILIES: Mapping[str, Family] = {
+    "deepseek_v3": Family("DeepSeek-V3", _DEEPSEEK),
+    "glm4_moe": Family(
+        "GLM-4.5",
+        _GROUPED
+        | {"max_position_embeddings": 131072, "partial_rotary_factor": 0.5, "rms_norm_eps": 1e-5, "use_qk_norm": False},
+        traits=("partly rotary",),
+        spelling={"qkv_bias": "attention_bias"},
+    ),
+    "gpt_oss": Family(
+        "gpt-oss",
+        {
+            "attention_bias": True,
+            "head_dim": 64,
+            "layer_types": None,
+            "max_position_embeddings": 131072,
+            "rms_norm_eps": 1e-5,
+            "rope_parameters": _GPT_OSS_ROPE,
+            "rope_theta": 150000.0,
+            "sliding_window": 128,
+            "swiglu_limit": 7.0,
+        },
+        fixed={"hidden_act": "silu", "max_window_layers": 2**31},
+        traits=("router bias", "sinks"),
+    ),
     "granitemoe": Family(
         "Granite MoE",
         {
@@ -58,6 +131,7 @@ FAMILIES: Mapping[str, Family] = {
             "residual_multiplier": 1.0,
         },
     ),
+    "kimi_k2": Family("Kimi-K2", _DEEPSEEK),
     "mixtral": Family(
         "Mixtral",
         {"max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None},
@@ -65,12 +139,34 @@ FAMILIES: Mapping[str, Family] = {
     "olmoe": Family(
         "OLMoE",
         {"attention_bias": False, "clip_qkv": None, "norm_topk_prob": False, "rms_norm_eps": 1e-5},
-        qk_norm="whole",
+        fixed={"use_qk_norm": True},
+        traits=("whole norm",),
     ),
     "qwen2_moe": Family(
         "Qwen2-MoE",
         _QWEN
         | {"layer_types": None, "max_window_layers": 28, "qkv_bias": True, "shared_expert_intermediate_size": 5632},
     ),
-    "qwen3_moe": Family("Qwen3-MoE", _QWEN | {"attention_bias": False}, qk_norm="head"),
+    "qwen3_moe": Family("Qwen3-MoE", _QWEN | {"attention_bias": False}, fixed={"use_qk_norm": True}),
+    "afmoe": _experts_only("Trinity"),
+    "deepseek_v2": _experts_only("DeepSeek-V2"),
+    "deepseek_v32": _experts_only("DeepSeek-V3.2"),
+    "dots1": _experts_only("dots.llm1"),
+    "ernie4_5_moe": _experts_only("ERNIE 4.5", num_experts="moe_num_experts", num_experts_per_tok="moe_k"),
+    "exaone_moe": _experts_only("K-EXAONE"),
+    "flex_olmo": _experts_only("FlexOlmo", "intermediate_size"),
+    "glm4_moe_lite": _experts_only("GLM-4.7-Flash"),
+    "glm4v_moe": _experts_only("GLM-4.5V"),
+    "glm_moe_dsa": _experts_only("GLM-5"),
+    "granitemoehybrid": _experts_only("Granite 4.0 H", "intermediate_size"),
+    "granitemoeshared": _experts_only("Granite MoE, shared experts", "intermediate_size"),
+    "hunyuan_v1_moe": _experts_only("Hunyuan-A13B", "intermediate_size", num_experts_per_tok="moe_topk"),
+    "minimax": _experts_only("MiniMax-M1", "intermediate_size"),
+    "minimax_m2": _experts_only("MiniMax-M2", "intermediate_size"),
+    "phimoe": _experts_only("Phi-3.5-MoE", "intermediate_size"),
+    "qwen3_5_moe": _experts_only("Qwen3.5"),
+    "qwen3_5_moe_text": _experts_only("Qwen3.5, text only"),
+    "qwen3_next": _experts_only("Qwen3-Next"),
+    "qwen3_vl_moe": _experts_only("Qwen3-VL"),
+    "solar_open": _experts_only("Solar Open"),
 }

@@ -1,13 +1,16 @@
 """All that gpud knows of a checkpoint short of its weights. A worker needs nothing else to fetch and serve it."""
 
 import hashlib
+import math
 import os
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
-from gpud.checkpoint.layout import Layout, Weight, find_layout
+from gpud.checkpoint.architecture import Architecture
+from gpud.checkpoint.finder import find_layout
+from gpud.checkpoint.layout import Layout, Weight
 from gpud.checkpoint.shards import Span, missing_weights, read_tensors
 from gpud.checkpoint.spec import ModelSpec, parse_spec
 from gpud.errors import BadCheckpoint, NotFound
@@ -37,7 +40,8 @@ class Manifest(Struct, frozen=True):
 
     @property
     def dtype(self) -> str:
-        return self.layout.experts[0].dtype
+        """Of the experts' weights: BF16, F16, F32, FP8 or MXFP4."""
+        return self.spec.expert.dtype
 
     @property
     def expert_bytes(self) -> int:
@@ -45,8 +49,22 @@ class Manifest(Struct, frozen=True):
 
     @property
     def dense_bytes(self) -> int:
-        """In memory, where vectors are float32."""
-        return sum(4 * w.shape[0] if len(w.shape) == 1 else w.size for w in self.layout.dense.values())
+        """In memory, where vectors and scales are float32, and latent attention's `kv_up` is never quantised."""
+        total = 0
+        for name, weight in self.layout.dense.items():
+            count = math.prod(weight.shape)
+            widened = 4 * count if is_float32(name, weight) else 2 * count if name.endswith("kv_up") else 0
+            total += max(weight.size, widened)
+        return total
+
+    @property
+    def backends(self) -> list[str]:
+        """Those of gpud's own that can serve it."""
+        return ["builtin", "experts"] if self.spec.architecture else ["experts"]
+
+    def check_decoder(self) -> Architecture:
+        """Raises BadCheckpoint unless the `builtin` backend can serve it."""
+        return self.spec.check_decoder()
 
     def weight(self, name: str) -> Weight:
         """A dense weight by its name, or `expert.NUMBER`."""
@@ -55,6 +73,11 @@ class Manifest(Struct, frozen=True):
             return self.layout.experts[int(number)] if kind == "expert" else self.layout.dense[name]
         except (ValueError, LookupError):
             raise NotFound(f"the checkpoint has no weight named {name!r}") from None
+
+
+def is_float32(name: str, weight: Weight) -> bool:
+    """Whether a dense weight becomes float32 in memory."""
+    return name.endswith("_scales") or (len(weight.shape) == 1 and weight.dtype != "U8")
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -87,7 +110,11 @@ def _read(folder: Path) -> Manifest:
         raise BadCheckpoint(missing_config(os.listdir(folder)))
     spec = parse_spec((folder / "config.json").read_bytes())
     tensors = read_tensors(folder)
-    layout = find_layout(spec, tensors)
+    spec, layout = find_layout(spec, tensors)
+    if spec.expert.dtype not in ("BF16", "F16", "F32") or spec.expert.clamp:
+        raise BadCheckpoint(f"experts in {spec.expert.dtype} or with biases are not supported")
+    if spec.architecture and spec.architecture.routing.sigmoid:
+        spec = msgspec.structs.replace(spec, architecture=None, refusal="use the `experts` backend")
     stamps = {file: _stamp(folder / file) for file in sorted({tensor.span.file for tensor in tensors.values()})}
 
     digest = hashlib.sha256((folder / "config.json").read_bytes() + msgspec.msgpack.encode(layout))

@@ -19,7 +19,7 @@ class RopeConfig(Struct, forbid_unknown_fields=True):
     type: str | None = None
     factor: Positive | None = None
     original_max_position_embeddings: Annotated[int, Meta(gt=0, lt=2**31)] | None = None
-    partial_rotary_factor: float = 1.0
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
     attention_factor: Positive | None = None
     beta_fast: Positive | None = None
     beta_slow: Positive | None = None
@@ -29,10 +29,14 @@ class RopeConfig(Struct, forbid_unknown_fields=True):
     low_freq_factor: Positive | None = None
     high_freq_factor: Positive | None = None
 
+    @property
+    def kind(self) -> str:
+        return self.rope_type or self.type or "default"
+
 
 class Rope(Struct, frozen=True):
     frequencies: tuple[float, ...]
-    """Radians per position, for each of the head_dim / 2 pairs."""
+    """Radians per position, for each pair that is rotated."""
     gain: float
     """Multiplies both cosine and sine."""
     max_context: int
@@ -42,9 +46,8 @@ KINDS = ("default", "linear", "dynamic", "yarn", "llama3")
 
 
 def build_rope(config: RopeConfig, head_dim: int, max_positions: int) -> Rope:
-    if config.partial_rotary_factor != 1:
-        raise BadCheckpoint(f"config.json: partial_rotary_factor {config.partial_rotary_factor} is not supported")
-    kind = config.rope_type or config.type or "default"
+    """`head_dim` counts only the numbers of a head that are rotated."""
+    kind = config.kind
     plain = config.rope_theta ** -(np.arange(0, head_dim, 2) / head_dim)
     original = config.original_max_position_embeddings or max_positions
     # Dynamic scaling starts past max_position_embeddings, where gpud's context ends.

@@ -24,6 +24,8 @@ DTYPES: dict[str, np.dtype] = {
     "F16": np.dtype(np.float16),
     "F32": np.dtype(np.float32),
 }
+STORED = DTYPES | {"F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn), "U8": np.dtype(np.uint8)}
+"""The floats, and the dtypes that quantised weights come in."""
 Natural = Annotated[int, Meta(ge=0)]
 
 
@@ -105,8 +107,8 @@ def parse_index(text: bytes) -> dict[str, str]:
 def missing_weights(names: list[str]) -> str:
     for suffix, cause in (
         (".safetensors", f"there are safetensors files, but no {SINGLE} and no {INDEX} that names them"),
-        (".gguf", "the weights are GGUF; gpud reads safetensors"),
-        (".bin", "the weights are pickled .bin files; gpud reads safetensors"),
+        (".gguf", "the weights are GGUF, and gpud reads safetensors; deploy them with the `llama.cpp` backend"),
+        (".bin", "the weights are pickled .bin files; convert them to safetensors, or use the `vllm` backend"),
     ):
         if any(name.endswith(suffix) for name in names):
             return cause
@@ -137,7 +139,7 @@ def _read_header(folder: Path, file: str) -> dict[str, Tensor]:
     tensors, position = {}, 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
         start, end = entry.data_offsets
-        dtype = DTYPES.get(entry.dtype)
+        dtype = STORED.get(entry.dtype)
         if (
             start < position
             or end < start

@@ -54,7 +54,7 @@ def cached_folder(repository: Repository) -> Path:
     return Path(config).parent
 
 
-def download_config(repository: Repository) -> Path:
+def download_config(repository: Repository, builtin: bool = False) -> Path:
     """Fetch config.json alone, so that an unsupported model is refused before its weights come.
 
     Returns the folder of the commit that the repository is at. Its name is that commit.
@@ -66,7 +66,9 @@ def download_config(repository: Repository) -> Path:
             folder = Path(hf_hub_download(repository.id, "config.json", revision=repository.revision)).parent
         except errors.RemoteEntryNotFoundError:
             raise BadCheckpoint(missing_config(list_repo_files(repository.id, revision=repository.revision))) from None
-    parse_spec((folder / "config.json").read_bytes())
+    spec = parse_spec((folder / "config.json").read_bytes())
+    if builtin:
+        spec.check_decoder()
     return folder
 
 

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from gpud.checkpoint.architecture import Architecture
 from gpud.checkpoint.manifest import Manifest
-from gpud.checkpoint.shards import DTYPES
+from gpud.checkpoint.spec import ModelSpec
 from gpud.device.interface import PAGE_TOKENS, kv_token_bytes
 from gpud.errors import Invalid
 from gpud.sizes import format_size
@@ -75,16 +76,22 @@ class Sizing(NamedTuple):
 
 
 def measure(manifest: Manifest) -> Footprint:
-    spec = manifest.spec
-    attention = 2 * (spec.heads + spec.kv_heads) * spec.head_dim
-    dense = max(spec.shared_width, spec.dense_width if len(spec.moe_layers) < spec.layers else 0)
-    feed_forward = max(spec.top_k * (spec.hidden + spec.expert_width), spec.hidden + dense)
+    spec, model = manifest.spec, manifest.spec.architecture
     return Footprint(
         expert_layers=spec.moe_layers,
         layer_experts=spec.experts,
         expert_bytes=manifest.expert_bytes,
-        fixed_bytes=manifest.dense_bytes + 4 * _LOGIT_ROWS * spec.vocab,
-        step_token_bytes=4 * (5 * spec.hidden + attention + feed_forward),
-        kv_token_bytes=spec.layers * kv_token_bytes(spec.kv_heads, spec.head_dim, DTYPES[manifest.dtype]),
-        max_context=spec.rope.max_context,
+        fixed_bytes=manifest.dense_bytes + 4 * _LOGIT_ROWS * spec.vocab if model else 0,
+        step_token_bytes=_step_token_bytes(spec, model) if model else 0,
+        kv_token_bytes=kv_token_bytes(spec) if model else 1,
+        max_context=spec.max_context,
     )
+
+
+def _step_token_bytes(spec: ModelSpec, model: Architecture) -> int:
+    attention = 2 * (model.heads + model.kv_heads) * model.head_dim
+    if latent := model.latent:
+        attention = model.heads * (model.head_dim + 2 * (latent.rank + latent.rotary + latent.value))
+    dense = max(model.shared_width, model.dense_width if len(spec.moe_layers) < spec.layers else 0)
+    feed_forward = max(spec.top_k * (spec.hidden + spec.expert.width), spec.hidden + dense)
+    return 4 * (5 * spec.hidden + attention + feed_forward)

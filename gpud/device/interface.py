@@ -6,7 +6,9 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from gpud.checkpoint.block import activation_dtype
 from gpud.checkpoint.layout import Weight
+from gpud.checkpoint.spec import ModelSpec
 
 Array = Any
 """The device's own array type. Callers use only its `shape`, `dtype` and `nbytes`."""
@@ -69,9 +71,13 @@ def padded_head(head_dim: int) -> int:
     return -(-head_dim // 32) * 32
 
 
-def kv_token_bytes(kv_heads: int, head_dim: int, dtype: np.dtype) -> int:
-    """What one token takes in one layer's cache, on any device."""
-    return 2 * kv_heads * padded_head(head_dim) * dtype.itemsize
+def kv_token_bytes(spec: ModelSpec) -> int:
+    """What one token takes in the caches of all layers, on any device."""
+    model = spec.check_decoder()
+    numbers = 2 * model.kv_heads * padded_head(model.head_dim)
+    if model.latent:
+        numbers = padded_head(model.latent.rank + model.latent.rotary)
+    return spec.layers * numbers * activation_dtype(spec.expert.dtype).itemsize
 
 
 class Device(Protocol):

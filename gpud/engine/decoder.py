@@ -36,9 +36,10 @@ class Decoder:
         self.limits = limits
         self._device, self._weights, self._router = device, weights, router
         self._spec = spec = router.store.spec
+        self._model = spec.check_decoder()
         self._dtype = router.store.dtype
         self._layers = [self._layer(n) for n in range(spec.layers)]
-        self._packer = Packer(spec.rope)
+        self._packer = Packer(self._model.rope)
         # An MLP is a bank of one, which every token picks with weight 1.
         self._zeros = device.upload(np.zeros((limits.step_tokens, 1), np.int32))
         self._ones = device.upload(np.ones((limits.step_tokens, 1), np.float32))
@@ -65,7 +66,7 @@ class Decoder:
     def warm_up(self) -> None:
         """Compile every kernel, with no experts. Only the cache's first page is touched."""
         spec, limits = self._spec, self.limits
-        banks = [Bank(self._device.upload(np.zeros(spec.experts, np.int64)), spec.expert_width, self._dtype)]
+        banks = [Bank(self._device.upload(np.zeros(spec.experts, np.int64)), spec.expert.width, self._dtype)]
         page = np.zeros(1, np.int32)
         shapes = [(1, 1), (2, 1), (1, 2)]
         if self._device.replays:
@@ -91,9 +92,9 @@ class Decoder:
         return self._recordings[len(runs)]()
 
     def _forward(self, batch: Batch, experts: Experts) -> Array:
-        device, spec, dtype = self._device, self._spec, self._dtype
-        scale, eps = spec.residual_scale, spec.norm_eps
-        stream, delta = device.gather(self._weights["embedding"], batch.tokens, spec.embedding_scale), None
+        device, dtype = self._device, self._dtype
+        scale, eps = self._model.residual_scale, self._model.norm_eps
+        stream, delta = device.gather(self._weights["embedding"], batch.tokens, self._model.embedding_scale), None
         for layer in self._layers:
             weights = layer.weights
             x = device.add_norm(stream, delta, scale, weights["attention_norm"], eps, dtype)
@@ -121,7 +122,7 @@ class Decoder:
             return dense
         logits = device.linear(x, layer.weights["router"])
         ids, weights = device.route(
-            logits, spec.top_k, "normalised" if spec.normalise_top_k else "softmax", self._tallies[layer.row]
+            logits, spec.top_k, "normalised" if self._model.routing.normalise else "softmax", self._tallies[layer.row]
         )
         return experts(device, layer.row, x, ids, weights, dense)
 
@@ -129,20 +130,24 @@ class Decoder:
         device, spec, prefix = self._device, self._spec, f"{n}."
         weights = {name.removeprefix(prefix): array for name, array in self._weights.items() if name.startswith(prefix)}
         attention = Attention(
-            spec.heads,
-            spec.kv_heads,
-            spec.head_dim,
-            spec.attention_scale,
-            spec.windows[n],
-            spec.clip_qkv or math.inf,
+            self._model.heads,
+            self._model.kv_heads,
+            self._model.head_dim,
+            self._model.attention_scale,
+            self._model.windows[n],
+            self._model.clip_qkv or math.inf,
             weights.get("q_norm"),
             weights.get("k_norm"),
-            spec.norm_eps,
+            self._model.norm_eps,
         )
         mlp = None
         if (block := weights.get("mlp")) is not None:
-            mlp = Bank(device.upload(np.array([device.address(block)])), block.shape[1] // spec.hidden, block.dtype)
-        cache = device.cache(self.limits.kv_pages, spec.kv_heads, spec.head_dim, self._dtype)
+            mlp = Bank(
+                device.upload(np.array([device.address(block)])),
+                block.nbytes // (3 * spec.hidden * self._dtype.itemsize),
+                self._dtype,
+            )
+        cache = device.cache(self.limits.kv_pages, self._model.kv_heads, self._model.head_dim, self._dtype)
         return _Layer(weights, attention, cache, mlp, spec.moe_layers.index(n) if n in spec.moe_layers else None)
 
 

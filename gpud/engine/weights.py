@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from gpud.checkpoint.layout import Weight
-from gpud.checkpoint.manifest import Manifest
+from gpud.checkpoint.manifest import Manifest, is_float32
 from gpud.checkpoint.shards import DTYPES
 from gpud.device.interface import Array, Device
 
@@ -20,10 +20,12 @@ def load_dense(manifest: Manifest, device: Device, locate: Locate) -> dict[str, 
 
     def load(name: str) -> Array:
         with locate(name) as weight:
-            if len(weight.shape) > 1:
+            if not is_float32(name, weight):
                 return device.load(weight)
             vector = np.frombuffer(b"".join(span.read() for span in weight.spans), DTYPES[weight.dtype])
-        return device.upload(np.multiply(vector, manifest.spec.logit_scale if name == "norm" else 1, dtype=np.float32))
+        return device.upload(
+            np.multiply(vector, manifest.check_decoder().logit_scale if name == "norm" else 1, dtype=np.float32)
+        )
 
     with ThreadPoolExecutor(8, "load-dense") as pool:
         return dict(zip(manifest.layout.dense, pool.map(load, manifest.layout.dense), strict=True))

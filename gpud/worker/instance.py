@@ -10,7 +10,6 @@ from typing import Literal
 import numpy as np
 
 from gpud.checkpoint.manifest import Manifest
-from gpud.checkpoint.shards import DTYPES
 from gpud.device.batch import Run
 from gpud.device.interface import PAGE_TOKENS, Device, kv_token_bytes
 from gpud.engine.batcher import Batcher
@@ -94,8 +93,8 @@ class Instance:
 
     def _start(self, checkpoint: Checkpoint, router: Router, budget: Budget, open_device: Callable[[], Device]) -> None:
         began, manifest = time.monotonic(), checkpoint.manifest
-        limits = self._limits(manifest)
         try:
+            limits = self._limits(manifest)
             claim = self._claim(budget)
             text = Text(manifest.texts, manifest.spec.eos_tokens)
             self._doing = "compiling kernels"
@@ -134,7 +133,7 @@ class Instance:
         # Host memory is taken page by page, so prompts that are over may keep only a small share of it.
         spec = manifest.spec
         weights = manifest.dense_bytes + spec.expert_count * manifest.expert_bytes
-        page = PAGE_TOKENS * spec.layers * kv_token_bytes(spec.kv_heads, spec.head_dim, DTYPES[manifest.dtype])
+        page = PAGE_TOKENS * kv_token_bytes(spec)
         return limits._replace(idle_pages=max(weights / 25, 64e6) / page)
 
     def _claim(self, budget: Budget) -> Claim:

@@ -53,10 +53,6 @@ def test_an_expert_is_its_own_bytes_and_no_others(checkpoint, layout, names):
     ("checkpoint", "cause"),
     [
         ("awq_unsupported", "quantisation 'awq'"),
-        ("gpt_oss_mxfp4", "quantisation 'mxfp4'"),
-        ("qwen3_moe_fp8", "quantisation 'fp8'"),
-        ("deepseek_v3", "'deepseek_v3' is not supported"),
-        ("glm4_moe", "'glm4_moe' is not supported"),
         ("absent", "no such folder"),
         ("mixtral/config.json", "not a folder"),
     ],
@@ -87,19 +83,13 @@ def test_an_unsupported_checkpoint_is_refused_by_name(checkpoint, cause):
         ({"files": with_header(lambda header: header.pop(NORM))}, f"{NORM} is missing"),
         ({"files": with_header(lambda header: header[NORM].update(shape=[65]))}, "byte range"),
         ({"files": with_header(lambda header: header[NORM].update(dtype="I16"))}, "dtype I16"),
-        ({"files": extra("model.layers.0.self_attn.sinks")}, "sinks has no part"),
+        ({"files": extra("model.layers.0.block_sparse_moe.experts.0.w1.bias")}, "w1.bias has no part.*vllm"),
         ({"checkpoint": "awq_unsupported", "quantization_config": None}, "AWQ or GPTQ"),
-        ({"checkpoint": "qwen3_moe_fp8", "quantization_config": None}, "block FP8"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"intermediate_size": 113}, r"has shape \[112, 64\], but config.json implies \[113, 64\]"),
         ({"num_local_experts": 9}, "experts.8.w1.weight is missing"),
         ({"num_experts_per_tok": 9}, "num_experts_per_tok"),
-        ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"hidden_size": "wide"}, "hidden_size"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
-        ({"rope_scaling": {"rope_type": "linear"}}, "needs `factor`"),
-        ({"rope_scaling": {"rope_type": "yarn", "mrope_section": [1]}}, "mrope_section"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -108,6 +98,26 @@ def test_a_broken_checkpoint_is_refused_with_its_cause(tmp_path, changes, cause)
     with pytest.raises(BadCheckpoint) as caught:
         read_manifest(folder)
     assert str(caught.value).startswith(f"{folder}: ") and caught.match(f"/model: .*{cause}")
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "phimoe"}, "attention of model_type 'phimoe'"),
+        ({"files": extra("model.layers.0.self_attn.sinks")}, "sinks has no part"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"rope_type": "linear"}}, "needs `factor`"),
+        ({"rope_scaling": {"rope_type": "yarn", "mrope_section": [1]}}, "mrope_section"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_only_the_decoder_cannot_honour_leaves_the_experts_backend(tmp_path, changes, cause):
+    manifest = read_manifest(altered(tmp_path / "model", **changes))
+    assert manifest.backends == ["experts"] and len(manifest.layout.experts) == manifest.spec.expert_count == 16
+    with pytest.raises(BadCheckpoint, match=f"{cause}.*`experts` backend"):
+        manifest.check_decoder()
 
 
 @pytest.mark.parametrize("name", ["mtp.fc.weight", "model.layers.2.x", "model.layers.0.self_attn.rotary_emb.inv_freq"])

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from gpud.checkpoint.layout import Weight
-from gpud.checkpoint.shards import DTYPES
+from gpud.checkpoint.shards import DTYPES, STORED
 from gpud.device.cpu import attention, matmul, rowwise, simd
 from gpud.device.cpu.team import Team
 from gpud.device.interface import PAGE_TOKENS, Attention, Bank, Batch, CpuOptions, Scoring, padded_head
@@ -29,11 +29,7 @@ class CpuDevice:
         self._pairs = options.bf16_prefill and simd.PAIRED
 
     def load(self, weight: Weight) -> np.ndarray:
-        memory, done = _map(weight.size), 0
-        for span in weight.spans:
-            span.read_into(memory[done : done + span.size].data)
-            done += span.size
-        return memory.view(DTYPES[weight.dtype]).reshape(weight.shape)
+        return weight.read(_map(weight.size)).view(STORED[weight.dtype]).reshape(weight.shape)
 
     def address(self, array: np.ndarray) -> int:
         return array.ctypes.data

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from gpud.checkpoint.layout import Weight
-from gpud.checkpoint.shards import DTYPES
+from gpud.checkpoint.shards import STORED
 from gpud.device.cuda import attention, matmul, rowwise, tiles
 from gpud.device.cuda.launch import Buffer, Driver, Variant
 from gpud.device.interface import PAGE_TOKENS, Attention, Bank, Batch, Scoring, padded_head
@@ -31,8 +31,11 @@ class CudaDevice:
 
     def load(self, weight: Weight) -> Buffer:
         address, owner = self._driver.reserve(weight.size)
-        self._driver.read_files(weight.spans, address)
-        return Buffer(address, weight.shape, DTYPES[weight.dtype], owner)
+        if weight.turned:
+            self._driver.write(weight.read(), address)
+        else:
+            self._driver.read_files(weight.spans, address)
+        return Buffer(address, weight.shape, STORED[weight.dtype], owner)
 
     def address(self, array: Buffer) -> int:
         return array.address

@@ -1,0 +1,235 @@
+"""config.json -> the arithmetic around the experts, which only gpud's own decoder needs."""
+
+import math
+from collections.abc import Collection
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from gpud.checkpoint import rope
+from gpud.checkpoint.families import Trait
+from gpud.errors import BadCheckpoint
+
+Size = Annotated[int, Meta(gt=0, le=2**24)]
+Count = Annotated[int, Meta(gt=0, le=4096)]
+Positions = Annotated[int, Meta(gt=1, lt=2**31)]
+LATENT_EPS = 1e-6
+"""For the norms inside latent attention, which do not follow rms_norm_eps."""
+
+
+class _Config(Struct, kw_only=True):
+    """The keys of config.json that the decoder reads."""
+
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    num_experts: Count
+    num_experts_per_tok: Count
+    max_position_embeddings: Positions = 4096
+    rms_norm_eps: Annotated[float, Meta(ge=0)] = 1e-6
+    tie_word_embeddings: bool = False
+    rope_theta: float = 10000.0
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None
+    partial_rotary_factor: float | None = None
+    original_max_position_embeddings: int | None = None
+    attention_bias: bool
+    attention_multiplier: float | None
+    clip_qkv: Annotated[float, Meta(gt=0)] | None
+    decoder_sparse_step: Count
+    embedding_multiplier: float
+    first_k_dense_replace: int
+    kv_lora_rank: Count | None
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None
+    logits_scaling: Annotated[float, Meta(gt=0)]
+    max_window_layers: int | None
+    mlp_only_layers: list[int] | None
+    moe_intermediate_size: Size | None
+    moe_layer_freq: Literal[1]
+    n_group: Count
+    n_shared_experts: Annotated[int, Meta(ge=0, le=4096)] | None
+    norm_topk_prob: bool
+    qkv_bias: bool
+    residual_multiplier: float
+    routed_scaling_factor: float
+    scoring_func: Literal["softmax", "sigmoid"]
+    shared_expert_intermediate_size: Annotated[int, Meta(ge=0, le=2**24)]
+    sliding_window: Annotated[int, Meta(ge=0, lt=2**31)] | None
+    topk_group: Count
+    topk_method: Literal["noaux_tc"]
+    use_qk_norm: bool
+    use_sliding_window: bool
+
+
+class _LatentConfig(Struct):
+    kv_lora_rank: Count
+    q_lora_rank: Size | None = 1536
+    qk_nope_head_dim: Count = 128
+    qk_rope_head_dim: Count = 64
+    v_head_dim: Count = 128
+    rope_interleave: bool = True
+
+
+class Latent(Struct, frozen=True):
+    """Latent attention: all heads' keys and values are products of one short vector, so only that is cached."""
+
+    rank: int
+    query_rank: int | None
+    plain: int
+    """The part of a head's key that comes from that vector."""
+    rotary: int
+    """The part that is rotated, and the same for all heads."""
+    value: int
+    interleaved: bool
+    """Whether neighbours are rotated together, and not the two halves."""
+
+
+class Routing(Struct, frozen=True):
+    top_k: int
+    sigmoid: bool = False
+    """Whether an expert's score is the sigmoid of its logit, and not its share of their softmax."""
+    normalise: bool = False
+    """Whether the chosen scores are made to sum to 1, before `scale`."""
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    """Experts come only from this many groups: those whose two best experts are best."""
+
+
+class Architecture(Struct, frozen=True, kw_only=True):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    latent: Latent | None
+    windows: tuple[int, ...]
+    """For each layer, how many tokens attention sees; 0 for all."""
+    moe_layers: tuple[int, ...]
+    routing: Routing
+    router_bias: bool
+    dense_width: int
+    shared_width: int
+    shared_gate: bool
+    qkv_bias: bool
+    output_bias: bool
+    qk_norm: Literal["none", "head", "whole"]
+    sinks: bool
+    clip_qkv: float | None
+    attention_scale: float
+    embedding_scale: float
+    residual_scale: float
+    logit_scale: float
+    norm_eps: float
+    tied_embeddings: bool
+    rope: rope.Rope
+
+
+def parse_architecture(keys: dict[str, Any], traits: Collection[Trait]) -> Architecture:
+    try:
+        config = msgspec.convert(keys, _Config)
+        latent = _latent(msgspec.convert(keys, _LatentConfig)) if config.kv_lora_rank else None
+    except msgspec.ValidationError as error:
+        raise BadCheckpoint(f"config.json: {error}") from None
+    heads, positions = config.num_attention_heads, _rope_config(config)
+    kv_heads = config.num_key_value_heads or heads
+    head_dim = latent.plain + latent.rotary if latent else config.head_dim or config.hidden_size // heads
+    share = positions.partial_rotary_factor
+    rotary = latent.rotary if latent else int(head_dim * share)
+    group = config.num_experts // config.n_group
+    for wrong, problem in (
+        (heads % kv_heads, "num_key_value_heads does not divide num_attention_heads"),
+        (latent and heads != kv_heads, "num_key_value_heads differs from num_attention_heads"),
+        (latent and (latent.rank > 512 or rotary > 128), "kv_lora_rank exceeds 512, or qk_rope_head_dim 128"),
+        (not latent and (head_dim % 2 or not 0 < head_dim <= 256), f"head_dim {head_dim} is not even and up to 256"),
+        (share != 1 and "partly rotary" not in traits, f"partial_rotary_factor {share} is not supported"),
+        (rotary % 2 or not rotary, f"RoPE cannot turn {rotary} numbers of a head"),
+        (config.num_experts % config.n_group, "n_group does not divide the number of experts"),
+        (config.topk_group > config.n_group, "topk_group exceeds n_group"),
+        (config.topk_group < config.n_group and group < 2, "n_group leaves one expert in a group"),
+        (config.topk_group * group < config.num_experts_per_tok, "topk_group groups have too few experts"),
+    ):
+        if wrong:
+            raise BadCheckpoint(f"config.json: {problem}")
+
+    scale = head_dim**-0.5 if config.attention_multiplier is None else config.attention_multiplier
+    if latent and positions.kind != "default" and positions.mscale_all_dim:
+        scale *= (1 + 0.1 * positions.mscale_all_dim * math.log(max(positions.factor or 1, 1))) ** 2
+    sparse = range(max(config.first_k_dense_replace, 0), config.num_hidden_layers)
+    dense, width = set(config.mlp_only_layers or ()), config.moe_intermediate_size or config.intermediate_size
+    return Architecture(
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        latent=latent,
+        windows=_windows(config),
+        moe_layers=tuple(n for n in sparse if n not in dense and (n + 1) % config.decoder_sparse_step == 0),
+        routing=Routing(
+            config.num_experts_per_tok,
+            config.scoring_func == "sigmoid",
+            config.norm_topk_prob,
+            config.routed_scaling_factor,
+            config.n_group,
+            config.topk_group,
+        ),
+        router_bias="router bias" in traits,
+        dense_width=config.intermediate_size,
+        shared_width=config.shared_expert_intermediate_size or (config.n_shared_experts or 0) * width,
+        shared_gate=bool(config.shared_expert_intermediate_size),
+        qkv_bias=config.qkv_bias or config.attention_bias,
+        output_bias=config.attention_bias,
+        qk_norm="whole" if "whole norm" in traits else "head" if config.use_qk_norm else "none",
+        sinks="sinks" in traits,
+        clip_qkv=config.clip_qkv,
+        attention_scale=scale,
+        embedding_scale=config.embedding_multiplier,
+        residual_scale=config.residual_multiplier,
+        logit_scale=1 / config.logits_scaling,
+        norm_eps=config.rms_norm_eps,
+        tied_embeddings=config.tie_word_embeddings,
+        rope=rope.build_rope(positions, rotary, config.max_position_embeddings),
+    )
+
+
+def _latent(config: _LatentConfig) -> Latent:
+    sizes = (config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim)
+    return Latent(config.kv_lora_rank, config.q_lora_rank, *sizes, config.rope_interleave)
+
+
+def _windows(config: _Config) -> tuple[int, ...]:
+    layers = config.num_hidden_layers
+    window = (config.sliding_window or 0) if config.use_sliding_window else 0
+    if config.layer_types is not None:
+        if len(config.layer_types) != layers:
+            raise BadCheckpoint(f"config.json: layer_types has {len(config.layer_types)} entries for {layers} layers")
+        if not window and "sliding_attention" in config.layer_types:
+            raise BadCheckpoint("config.json: layer_types has sliding_attention, but no sliding_window is in use")
+        return tuple(window * (kind == "sliding_attention") for kind in config.layer_types)
+    if config.max_window_layers is not None:
+        return tuple(window * (n % 2 == 0 and n < config.max_window_layers) for n in range(layers))
+    return (window,) * layers
+
+
+def _rope_config(config: _Config) -> rope.RopeConfig:
+    keys = {
+        "rope_theta": config.rope_theta,
+        "partial_rotary_factor": config.partial_rotary_factor or 1.0,
+        **{
+            key: value
+            for key, value in (config.rope_parameters or {}).items()
+            if key in ("rope_theta", "partial_rotary_factor")
+        },
+        # Model cards say to add `rope_scaling`, so it wins over the `rope_parameters` that are there already.
+        **(config.rope_scaling or config.rope_parameters or {}),
+    }
+    if config.original_max_position_embeddings:
+        keys["original_max_position_embeddings"] = config.original_max_position_embeddings
+    kind = keys.get("rope_type") or keys.get("type") or "default"
+    if kind not in rope.KINDS:
+        raise BadCheckpoint(f"config.json: rope_type {kind!r} is not supported, only {', '.join(rope.KINDS)}")
+    try:
+        return msgspec.convert(keys, rope.RopeConfig)
+    except msgspec.ValidationError as error:
+        raise BadCheckpoint(f"config.json: RoPE parameters: {error}") from None

@@ -1,0 +1,36 @@
+"""Which `quantization_config` gpud can run. Only weights are quantised here; activations keep their precision."""
+
+from typing import Any
+
+from gpud.checkpoint.block import SCALE_BLOCK
+from gpud.checkpoint.refusal import for_outside_engine
+
+_BLOCK = [SCALE_BLOCK, SCALE_BLOCK]
+
+
+def check_quantisation(config: Any) -> None:
+    if not config:
+        return
+    keys = config if isinstance(config, dict) else {"quant_method": config}
+    method = keys.get("quant_method") or keys.get("quant_algo") or ("mlx" if "group_size" in keys else None)
+    name = f"config.json: quantisation {method!r}"
+    if method == "fp8":
+        _require(name, keys, "weight_block_size", _BLOCK)
+        _require(name, keys, "fmt", "e4m3", None)
+        _require(name, keys, "activation_scheme", "dynamic", None)
+    elif method == "compressed-tensors":
+        _require(name, keys, "format", "float-quantized")
+        _require(name, keys, "transform_config", {}, None)
+        groups = keys.get("config_groups")
+        for group in groups.values() if isinstance(groups, dict) else [None]:
+            weights = group.get("weights") if isinstance(group, dict) else None
+            weights = weights if isinstance(weights, dict) else {}
+            _require(name, weights, "strategy", "channel", "block")
+            _require(name, weights, "block_structure", _BLOCK, None)
+    elif method != "mxfp4":
+        raise for_outside_engine(f"{name} is not supported, only FP8 and MXFP4")
+
+
+def _require(name: str, keys: dict[str, Any], key: str, *allowed: object) -> None:
+    if keys.get(key) not in allowed:
+        raise for_outside_engine(f"{name} with {key} {keys.get(key)!r} is not supported, only with {allowed[0]!r}")
