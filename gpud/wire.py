@@ -1,5 +1,7 @@
 """The exchange: a worker sends a `Report`, and the controller answers with a `Reply` that may hold a new `Target`."""
 
+import re
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -17,6 +19,9 @@ Labels = Annotated[
 ]
 Bytes = Annotated[int, Meta(ge=0, le=2**60)]
 ProxyMode = Literal["direct", "tunnel"]
+Format = Literal["safetensors", "gguf"]
+OWN_BACKENDS = ("builtin", "experts")
+"""Any other is an outside engine."""
 T = TypeVar("T")
 
 
@@ -41,6 +46,44 @@ class Endpoint(Struct, frozen=True, kw_only=True):
     curve_key: Annotated[str, Meta(min_length=40, max_length=40)] | None = None
 
 
+class BackendOffer(Struct, frozen=True, kw_only=True):
+    """What the controller knows of an entry in a worker's config. The command line stays with the worker."""
+
+    formats: tuple[Format, ...] = ("safetensors", "gguf")
+    gpus: tuple[Annotated[int, Meta(ge=0)], ...] = (0, 1)
+    overhead_bytes: Bytes = 0
+    allow_parameters: tuple[str, ...] = ()
+    allow_env: tuple[str, ...] = ()
+
+    def arguments(self, parameters: Sequence[str], variables: Iterable[str]) -> list[str]:
+        """The parameters as they go on the command line. Raises unless the entry allows them, and the variables."""
+        for name in variables:
+            if name not in self.allow_env:
+                raise Invalid(f"env: {name[:64]!r} is not allowed; the entry allows {_listed(self.allow_env)}")
+        takes_value = {entry.split()[0]: len(entry.split()) > 1 for entry in self.allow_parameters}
+        arguments, words = [], iter(parameters)
+        for word in words:
+            flag, joined, value = word.partition("=")
+            if flag not in takes_value:
+                allowed = _listed(self.allow_parameters)
+                hint = "; give a flag and its value as two items, or as FLAG=VALUE" if " " in flag else ""
+                raise Invalid(f"backend_parameters: {flag[:64]!r} is not allowed; the entry allows {allowed}{hint}")
+            arguments.append(flag)
+            if takes_value[flag]:
+                value = value if joined else next(words, "")
+                # An engine may read `-x` as another flag, and `@x` as a file of more flags.
+                if not re.fullmatch(r"-[0-9]+(\.[0-9]+)?|[^-@\s\x00][^\x00]*", value):
+                    raise Invalid(f"backend_parameters: {flag} needs a value, which may not begin with - or @")
+                arguments.append(value)
+            elif joined:
+                raise Invalid(f"backend_parameters: {flag} takes no value")
+        return arguments
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names) or "none"
+
+
 class Introduction(Struct, frozen=True, kw_only=True):
     """What stays the same while a worker's process lives."""
 
@@ -58,6 +101,7 @@ class Introduction(Struct, frozen=True, kw_only=True):
     devices: list[DeviceOffer]
     chosen_devices: bool = False
     """The devices were named in the settings, so one that is left out is not missing."""
+    backends: dict[Name, BackendOffer] = {}
 
 
 class Holding(Struct, frozen=True, kw_only=True):

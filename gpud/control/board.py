@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from gpud.control.footprint import Room, Sizing
 from gpud.expert_set import NONE, ExpertSet
+from gpud.wire import BackendOffer
 
 Standing = Literal["up", "held", "leaving", "lost"]
 """Only `up` takes new work. `held` keeps what it has. What `leaving` and `lost` have does not count as a copy."""
@@ -35,6 +36,21 @@ class Seat(NamedTuple):
 
     slot: Slot
     room: Room
+    others: tuple[str, ...] = ()
+    """An outside engine's further GPUs on that worker. It takes the same room on each."""
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [self.slot, *(Slot(self.slot.worker, device) for device in self.others)]
+
+
+class Engine(NamedTuple):
+    """The outside engine that a model needs."""
+
+    backend: str
+    offers: Mapping[int, BackendOffer]
+    """By worker: the entries that take the model's format, parameters and variables."""
+    kv_heads: int
 
 
 Shares = dict[Slot, ExpertSet]
@@ -56,6 +72,8 @@ class Demand(NamedTuple):
     """Of instances that are being replaced. They only take memory."""
     unseated: Sequence[int] = ()
     """Ids of the instances that need a seat."""
+    engine: Engine | None = None
+    """With one, the model has no experts."""
 
     @property
     def everything(self) -> ExpertSet:
@@ -66,7 +84,8 @@ class Demand(NamedTuple):
         return self.sizing.footprint.expert_bytes
 
     def allows(self, host: Host) -> bool:
-        return host.cluster == self.cluster and self.selector.items() <= host.labels.items()
+        offered = self.engine is None or host.id in self.engine.offers
+        return offered and host.cluster == self.cluster and self.selector.items() <= host.labels.items()
 
     def standing(self, host: Host, device: str | None = None) -> Standing:
         if host.standing == "lost" or (device and device not in host.budgets):
@@ -94,7 +113,7 @@ class Board:
             for seat in demand.seats:
                 self.sit(demand, seat)
             for seat in demand.outgoing:
-                self._spend(seat.slot, seat.room.claim_bytes)
+                self._claim(seat)
             for slot, experts in demand.shares.items():
                 if slot in self.free:
                     self.assign(demand, slot, experts)
@@ -107,7 +126,7 @@ class Board:
 
     def sit(self, demand: Demand, seat: Seat) -> None:
         self.seats[demand.id] += (seat,)
-        self._spend(seat.slot, seat.room.claim_bytes)
+        self._claim(seat)
 
     def assign(self, demand: Demand, slot: Slot, experts: ExpertSet) -> None:
         shares = self.shares[demand.id]
@@ -179,6 +198,10 @@ class Board:
                 candidates = held & self.covered(demand, 2) if spare_only else held
                 keep = len(candidates) + (self.free[slot] - size) // demand.expert_bytes
                 self.assign(demand, slot, held - candidates | candidates.first(max(keep, 0)))
+
+    def _claim(self, seat: Seat) -> None:
+        for slot in seat.slots:
+            self._spend(slot, seat.room.claim_bytes)
 
     def _spend(self, slot: Slot, size: int) -> None:
         if slot in self.free:

@@ -96,7 +96,8 @@ def _drain_moves(world: World, worker: WorkerRow) -> list[Move]:
             ]
     for number, (name, old) in replaced.items():
         new = plan.seats[number]
-        moves.append(Move(name, _label(world, old.slot), _label(world, new.slot), 0, new.room.claim_bytes, instances=1))
+        size = new.room.claim_bytes * len(new.slots)
+        moves.append(Move(name, _label(world, old.slot), _label(world, new.slot), 0, size, instances=1))
     return moves
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from gpud.control import engine_seats
 from gpud.control.board import Board, Demand, Host, Seat, Shares, Slot, coverage
 from gpud.control.footprint import SMALLEST_CONTEXT, USEFUL_CONTEXT
 from gpud.expert_set import NONE, ExpertSet
@@ -124,13 +125,16 @@ def seat_one(board: Board, demand: Demand, waiting: int) -> tuple[Board, Seat] |
     """Seat one of `waiting` instances so that every expert still has a place."""
     if _hopeless(board, demand):
         return None
+    options = engine_seats.seat_options if demand.engine else _seat_options
     for pushing in (False, True)[: 1 + _may_push(board, demand)]:
-        for seat in islice(_seat_options(board, demand, waiting, pushing), _SEATS_TO_TRY):
+        for seat in islice(options(board, demand, waiting, pushing), _SEATS_TO_TRY):
             trial = board.fork()
             trial.sit(demand, seat)
-            trial.clear(seat.slot, 0, trial.demands.values(), spare_only=True)
-            trial.clear(seat.slot, 0, [demand, *(trial.demands.values() if pushing else ())], spare_only=False)
-            if trial.free[seat.slot] >= 0 and (_push_in(trial, demand, board) if pushing else fill(trial, demand, 1)):
+            for slot in seat.slots:
+                trial.clear(slot, 0, trial.demands.values(), spare_only=True)
+                trial.clear(slot, 0, [demand, *(trial.demands.values() if pushing else ())], spare_only=False)
+            fits = all(trial.free[slot] >= 0 for slot in seat.slots)
+            if fits and (_push_in(trial, demand, board) if pushing else fill(trial, demand, 1)):
                 return trial, seat
     return None
 
@@ -198,6 +202,8 @@ def _shortfall(board: Board, demand: Demand, instance: bool) -> str:
     if demand.selector:
         selector = ",".join(f"{key}={value}" for key, value in demand.selector.items())
         cluster += f" with worker_selector {selector}"
+    if demand.engine:
+        return engine_seats.shortfall(board, demand, cluster)
     if not slots:
         return f"{demand.name} has no ready worker with a usable device in {cluster}. Join or resume one."
     spare = board.spare_bytes()
