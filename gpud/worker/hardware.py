@@ -1,5 +1,6 @@
 """Finds this machine's devices and their default budgets, without starting CUDA."""
 
+import contextlib
 import importlib.util
 import logging
 import os
@@ -57,7 +58,7 @@ def offer_devices(
     """The devices named in `budgets`, or all if it is empty."""
     gpus, failure = ([], "") if set(budgets) == {"cpu"} else _probe_aside(probe, patience)
     free = free_host_memory()
-    cpu = DeviceOffer(name="cpu", product=platform.machine(), budget_bytes=max(free - max(GIB, free // 10), free // 4))
+    cpu = replace(describe_machine(), budget_bytes=max(free - max(GIB, free // 10), free // 4))
     found = {device.name: device for device in [*gpus, cpu]}
     if failure and not budgets:
         log.warning("serving without GPUs: %s", failure)
@@ -72,6 +73,24 @@ def offer_devices(
             device = replace(device, budget_bytes=budget)
         offers.append(device)
     return offers
+
+
+def describe_machine(cpuinfo: Path = Path("/proc/cpuinfo")) -> DeviceOffer:
+    """The host as a device with no budget. An Arm kernel names neither the model nor its vendor."""
+    lines = (line.partition(":") for line in cpuinfo.read_text().splitlines())
+    facts = {key.strip(): value.strip() for key, _, value in lines}
+    system = f"{platform.system()} {platform.release()}"
+    with contextlib.suppress(OSError):
+        system = f"{platform.freedesktop_os_release()['PRETTY_NAME']}, {system}"
+    return DeviceOffer(
+        name="cpu",
+        product=facts.get("model name") or platform.machine(),
+        budget_bytes=0,
+        vendor=facts.get("vendor_id", ""),
+        memory_bytes=psutil.virtual_memory().total,
+        cores=usable_cores(),
+        driver=system,
+    )
 
 
 def free_host_memory(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
@@ -102,6 +121,9 @@ def _gpu(index: int) -> DeviceOffer:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
         major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
         uuid, product = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+        driver, cores = pynvml.nvmlSystemGetDriverVersion(), 0
+        with contextlib.suppress(pynvml.NVMLError):  # not every GPU tells, and none is the worse for that
+            cores = pynvml.nvmlDeviceGetNumGpuCores(handle)
     except pynvml.NVMLError as error:
         return DeviceOffer(name="cuda:0", budget_bytes=0, failure=f"NVML: {error}")
     failure = ""
@@ -110,7 +132,17 @@ def _gpu(index: int) -> DeviceOffer:
     elif not all(map(importlib.util.find_spec, ("cupy", "triton"))):
         failure = "CuPy or Triton is missing; install gpud with its `cuda12` or `cuda13` extra"
     budget = 0 if failure else max(memory.free - 3 * GIB // 2 - memory.total // 50, 0)
-    return DeviceOffer(name="cuda:0", uuid=uuid, product=product, budget_bytes=budget, failure=failure)
+    return DeviceOffer(
+        name="cuda:0",
+        uuid=uuid,
+        product=product,
+        budget_bytes=budget,
+        failure=failure,
+        vendor="NVIDIA",
+        memory_bytes=memory.total,
+        cores=cores,
+        driver=driver,
+    )
 
 
 def _probe_aside(probe: Callable[[], list[DeviceOffer]], patience: float) -> tuple[list[DeviceOffer], str]:

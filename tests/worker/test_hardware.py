@@ -1,9 +1,10 @@
+import platform
 import threading
 
 import pytest
 
 from gpud.wire import DeviceOffer
-from gpud.worker.hardware import free_host_memory, offer_devices, visible
+from gpud.worker.hardware import describe_machine, free_host_memory, offer_devices, visible
 
 GPUS = [DeviceOffer(name=f"cuda:{n}", uuid=f"GPU-{end}", budget_bytes=100) for n, end in enumerate(["aa", "ab", "c"])]
 
@@ -67,3 +68,17 @@ def test_host_memory_respects_the_tightest_cgroup(tmp_path, files, free):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert free_host_memory(tmp_path, tmp_path / "membership") == free
+
+
+@pytest.mark.parametrize(
+    ("cpuinfo", "product", "vendor"),
+    [
+        ("vendor_id\t: AuthenticAMD\nmodel\t\t: 17\nmodel name\t: EPYC 9654\n\n", "EPYC 9654", "AuthenticAMD"),
+        ("processor\t: 0\nCPU part\t: 0xd4f\n", platform.machine(), ""),
+    ],
+)
+def test_the_machine_is_described(tmp_path, cpuinfo, product, vendor):
+    (tmp_path / "cpuinfo").write_text(cpuinfo)
+    machine = describe_machine(tmp_path / "cpuinfo")
+    assert (machine.product, machine.vendor) == (product, vendor)
+    assert machine.cores and machine.memory_bytes > free_host_memory() and platform.release() in machine.driver
