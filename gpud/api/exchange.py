@@ -8,14 +8,16 @@ from gpud import wire
 from gpud.api.access import bearer_token
 from gpud.api.gate import Gate
 from gpud.api.routing import Routes, respond
+from gpud.bench.messages import Order, Update
 from gpud.control.controller import Controller
+from gpud.control.datasets import read_pieces
 from gpud.tokens import JOIN, WORKER
 
 TRANSFERS = 16
 
 
 def add_exchange(route: Routes, controller: Controller) -> None:
-    fleet, catalog = controller.fleet, controller.catalog
+    fleet, catalog, benchmarks = controller.fleet, controller.catalog, controller.benchmarks
     gate = Gate(TRANSFERS, "transfers of weights")
 
     def transfer(model: int, answer: Callable[[], flask.Response]) -> flask.Response:
@@ -46,3 +48,20 @@ def add_exchange(route: Routes, controller: Controller) -> None:
             return flask.Response(map(bytes, found.chunks()), headers=headers, content_type="application/octet-stream")
 
         return transfer(model, send)
+
+    @route("POST /api/v1/runs", roles=[WORKER])
+    def take_benchmarks() -> None:
+        benchmarks.take(fleet.worker_of(bearer_token()), wire.decode(flask.request.get_data(), set[int]))
+
+    @route("POST /api/v1/runs/<int:number>/start", roles=[WORKER])
+    def start_benchmark(number: int) -> Order | None:
+        return benchmarks.start(fleet.worker_of(bearer_token()), number)
+
+    @route("GET /api/v1/runs/<int:number>/dataset", roles=[WORKER])
+    def benchmark_dataset(number: int) -> flask.Response:
+        pieces = read_pieces(benchmarks.dataset(fleet.worker_of(bearer_token()), number))
+        return gate.through(lambda: flask.Response(pieces, content_type="application/octet-stream"))
+
+    @route("POST /api/v1/runs/<int:number>", roles=[WORKER])
+    def update_benchmark(number: int) -> None:
+        benchmarks.update(fleet.worker_of(bearer_token()), number, wire.decode(flask.request.get_data(), Update))

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
+from gpud.bench.messages import Order, Update
 from gpud.checkpoint.manifest import Manifest
 from gpud.control.controller import Controller
+from gpud.control.datasets import read_pieces
 from gpud.wire import Admission, Enrolment, Reply, Report
 
 
@@ -12,7 +14,7 @@ class LocalLink:
 
     def __init__(self, controller: Controller) -> None:
         self.credential = ""
-        self._fleet, self._catalog = controller.fleet, controller.catalog
+        self._fleet, self._catalog, self._benchmarks = controller.fleet, controller.catalog, controller.benchmarks
 
     def enrol(self, enrolment: Enrolment) -> Admission:
         return self._fleet.enrol(enrolment)
@@ -28,3 +30,15 @@ class LocalLink:
 
     def fetch(self, model: int, weight: str) -> Iterator[bytearray]:
         return self._catalog.weight(model, weight).chunks()
+
+    def take_benchmarks(self, benchmarks: list[int]) -> None:
+        self._benchmarks.take(self._fleet.worker_of(self.credential), benchmarks)
+
+    def start_benchmark(self, benchmark: int) -> Order | None:
+        return self._benchmarks.start(self._fleet.worker_of(self.credential), benchmark)
+
+    def benchmark_dataset(self, benchmark: int) -> Iterator[bytes]:
+        yield from read_pieces(self._benchmarks.dataset(self._fleet.worker_of(self.credential), benchmark))
+
+    def update_benchmark(self, benchmark: int, update: Update) -> None:
+        self._benchmarks.update(self._fleet.worker_of(self.credential), benchmark, update)

@@ -46,3 +46,28 @@ def initial(db: Database) -> None:
         "subject INTEGER NOT NULL, name TEXT NOT NULL, state TEXT, message TEXT NOT NULL)"
     )
     db.execute("CREATE TABLE states (kind TEXT, subject INTEGER, state TEXT NOT NULL, PRIMARY KEY (kind, subject))")
+
+
+@migrations(name="002_benchmarks")
+def benchmarks(db: Database) -> None:
+    latencies = ("request_latency", "time_to_first_token", "time_per_output_token", "inter_token_latency")
+    # No foreign keys: results outlive their model and their worker.
+    _create(
+        db,
+        "benchmarks",
+        "state TEXT NOT NULL, state_message TEXT, worker_id INTEGER, instance_id INTEGER, boot TEXT, attempt INTEGER, "
+        "cluster TEXT, model TEXT, instance TEXT, worker TEXT, profile TEXT, dataset TEXT, dataset_path TEXT, "
+        "input_tokens INTEGER, output_tokens INTEGER, seed INTEGER, arrival TEXT, request_rate REAL, "
+        "max_concurrency INTEGER, total_requests INTEGER, timeout_seconds REAL, progress REAL, pid INTEGER, "
+        "started_at TEXT, ended_at TEXT, gpu_summary TEXT, gpu_vendor_summary TEXT, requests_per_second_mean REAL, "
+        "tokens_per_second_mean REAL, input_tokens_per_second_mean REAL, output_tokens_per_second_mean REAL, "
+        + "".join(f"{name}_{kind} REAL, " for name in latencies for kind in ("mean", "p50", "p95", "p99"))
+        + "request_concurrency_mean REAL, request_concurrency_max INTEGER, request_total INTEGER, "
+        "request_successful INTEGER, request_errored INTEGER, request_incomplete INTEGER, request_held INTEGER, "
+        "request_late INTEGER, schedule_lag_max REAL, duration REAL, description TEXT",
+    )
+    db.execute("CREATE INDEX benchmarks_state ON benchmarks (state)")
+    db.execute(
+        "CREATE TABLE benchmark_details (id INTEGER PRIMARY KEY REFERENCES benchmarks (id) ON DELETE CASCADE, "
+        "snapshot TEXT, raw_metrics TEXT)"
+    )

@@ -8,6 +8,7 @@ from typing import Protocol
 import requests
 
 from gpud import wire
+from gpud.bench.messages import Order, Update
 from gpud.checkpoint.manifest import Manifest
 from gpud.errors import Busy
 from gpud.http import Client, Unreachable
@@ -34,6 +35,16 @@ class Link(Protocol):
 
     def fetch(self, model: int, weight: str) -> Iterator[bytes | bytearray]: ...
 
+    def take_benchmarks(self, benchmarks: list[int]) -> None: ...
+
+    def start_benchmark(self, benchmark: int) -> Order | None:
+        """None while its instance does not run."""
+
+    def benchmark_dataset(self, benchmark: int) -> Iterator[bytes]:
+        """Asks for nothing until it is iterated."""
+
+    def update_benchmark(self, benchmark: int, update: Update) -> None: ...
+
 
 class HttpLink:
     def __init__(self, url: str, join_token: str) -> None:
@@ -51,25 +62,44 @@ class HttpLink:
         )
 
     def manifest(self, model: int) -> Manifest:
-        return wire.decode(self._get(f"{model}/manifest").content, Manifest)
+        return wire.decode(self._get(f"checkpoints/{model}/manifest").content, Manifest)
 
     def digest(self, model: int, weight: str) -> str:
         with self._fetches:
-            return wire.decode(self._get(f"{model}/digests/{weight}").content, str)
+            return wire.decode(self._get(f"checkpoints/{model}/digests/{weight}").content, str)
 
     def fetch(self, model: int, weight: str) -> Iterator[bytes]:
-        with self._fetches, self._get(f"{model}/weights/{weight}", stream=True) as response:
+        return self._transfer(f"checkpoints/{model}/weights/{weight}", weight)
+
+    def take_benchmarks(self, benchmarks: list[int]) -> None:
+        self._post("runs", benchmarks)
+
+    def start_benchmark(self, benchmark: int) -> Order | None:
+        return wire.decode(order, Order) if (order := self._post(f"runs/{benchmark}/start", None)) else None
+
+    def benchmark_dataset(self, benchmark: int) -> Iterator[bytes]:
+        return self._transfer(f"runs/{benchmark}/dataset", "the dataset")
+
+    def update_benchmark(self, benchmark: int, update: Update) -> None:
+        self._post(f"runs/{benchmark}", update)
+
+    def _post(self, path: str, message: object) -> bytes:
+        self._client.token = self.credential
+        return self._client.send("POST", f"/api/v1/{path}", data=wire.encode(message), timeout=(3, 20)).content
+
+    def _transfer(self, path: str, what: str) -> Iterator[bytes]:
+        with self._fetches, self._get(path, stream=True) as response:
             try:
                 yield from response.iter_content(2**20)
             except requests.RequestException as error:
-                raise Unreachable(f"the transfer of {weight} from the controller broke off: {error}") from None
+                raise Unreachable(f"the transfer of {what} from the controller broke off: {error}") from None
 
     def _get(self, path: str, stream: bool = False) -> requests.Response:
         self._client.token = self.credential
         deadline = time.monotonic() + QUEUE_SECONDS
         while True:
             try:
-                return self._client.send("GET", f"/api/v1/checkpoints/{path}", stream=stream)
+                return self._client.send("GET", f"/api/v1/{path}", stream=stream)
             except Busy:  # with other workers' transfers
                 if time.monotonic() > deadline:
                     raise
