@@ -1,13 +1,21 @@
 """Calls to a gpud daemon. They never go through a proxy from the environment."""
 
+import contextlib
 import json
 import os
 import threading
+import weakref
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote, urlsplit
 
 import requests
 
-from gpud.errors import GpudError, Unavailable, from_reply
+from gpud.config import default_data_dir, is_loopback
+from gpud.errors import GpudError, Invalid, Unavailable, from_reply
+from gpud.tokens import read_token
+
+SYSTEM_DATA_DIR = "/var/lib/gpud-moe"
 
 
 class Unreachable(Unavailable):
@@ -20,6 +28,7 @@ class Client:
         self.token = token
         self._timeout = timeout
         self._local = threading.local()
+        self._sessions: weakref.WeakSet[requests.Session] = weakref.WeakSet()
 
     def send(self, method: str, path: str, **options: Any) -> requests.Response:
         """Raises the error that the daemon answers with."""
@@ -40,13 +49,36 @@ class Client:
         except ValueError:
             raise GpudError(f"{self.url} does not answer like a gpud daemon") from None
 
+    def close(self) -> None:
+        """Drop the idle connections of every thread."""
+        for session in list(self._sessions):
+            session.close()
+
     def _session(self) -> requests.Session:
         if not hasattr(self._local, "session"):
             self._local.session = session = requests.Session()
             session.trust_env = False
             session.verify = os.environ.get("REQUESTS_CA_BUNDLE") or True
+            self._sessions.add(session)
         found: requests.Session = self._local.session
         return found
+
+
+def path_of(collection: str, name: str, *rest: object) -> str:
+    if not name.strip("."):
+        raise Invalid(f"{name!r} is not a name")
+    return "/".join(["/api/v1", collection, quote(name, safe=""), *map(str, rest)])
+
+
+def local_token(url: str) -> str:
+    """A token goes only to the address of the daemon that it belongs to, which that daemon wrote beside it."""
+    wanted = urlsplit(url)
+    for folder in filter(None, (os.environ.get("GPUD_DATA_DIR"), str(default_data_dir()), SYSTEM_DATA_DIR)):
+        with contextlib.suppress(OSError, ValueError, Invalid):
+            own = urlsplit((Path(folder).expanduser() / "url").read_text().strip())
+            if own.port == wanted.port and (own.hostname == wanted.hostname or is_loopback(wanted.hostname or "")):
+                return read_token(Path(folder).expanduser() / "admin.token")
+    return ""
 
 
 def error_in(status: int, body: bytes) -> GpudError:

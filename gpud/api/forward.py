@@ -1,20 +1,23 @@
-"""The `forward` route: one layer's routed experts, for a client that runs the rest of the model itself."""
+"""The routes for a client that runs the rest of the model itself: `forward`, and the Python client's own two."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import flask
 import numpy as np
 import safetensors
 import safetensors.numpy
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
+from gpud.api.access import bearer_token
 from gpud.api.gate import Gate
-from gpud.api.routing import Routes, read_body, respond
+from gpud.api.routing import Routes, read_body, read_json, respond
 from gpud.checkpoint.shards import DTYPES
 from gpud.control.gateway import Gateway
 from gpud.errors import Invalid
+from gpud.experts.lease import Lease, Origin, Renewal
 from gpud.records import Body
 from gpud.tokens import INFER
+from gpud.wire import PROTOCOL, check_protocol, decode
 
 BINARY = "application/octet-stream"
 _FLOATS = DTYPES | {"F64": np.dtype(np.float64)}
@@ -42,23 +45,26 @@ def add_forward(route: Routes, gateway: Gateway, gate: Gate) -> None:
         """The weighted sum over each token's routed experts"""
         return gate.through(lambda: _answer(gateway, name, layer))
 
+    @route("POST /api/v1/models/<name>/lease", dict[str, Any], body=Renewal, roles=[INFER])
+    def lease(name: str) -> Lease:
+        """For the Python client: the workers that hold the experts, with this token's keys to their channels"""
+        check_protocol(read_json().get("protocol", PROTOCOL))  # first, as another version may name the rest differently
+        return gateway.lease(name, bearer_token(), decode(flask.request.get_data(), Renewal))
+
+    @route("GET /api/v1/models/<name>/origin", Origin, roles=[INFER])
+    def origin(name: str) -> Origin:
+        """Where the checkpoint came from, and the digests by which to know a copy of it"""
+        return gateway.origin(name)
+
 
 def _answer(gateway: Gateway, name: str, layer: int) -> flask.Response:
     # A safetensors file starts with a length that has zero bytes, and JSON has none.
     binary = flask.request.mimetype == BINARY and b"\0" in flask.request.get_data()[:8]
-    arrays = _from_safetensors(flask.request.get_data()) if binary else _from_json(read_body(ForwardRequest))
-    x, weights = (_finite(key, arrays[key]) for key in ("hidden_states", "topk_weights"))
-    output = _finite("the output", gateway.forward(name, layer, x, arrays["topk_ids"], weights))
+    arrays = _from_safetensors(flask.request.get_data()) if binary else structs.asdict(read_body(ForwardRequest))
+    output = gateway.forward(name, layer, *(arrays[key] for key in _INPUTS))
     if binary:
         return flask.Response(safetensors.numpy.save({"output": output}), content_type=BINARY)
     return respond(ForwardReply(output.tolist()))
-
-
-def _from_json(request: ForwardRequest) -> dict[str, np.ndarray]:
-    for key in _INPUTS:
-        if len({len(row) for row in getattr(request, key)}) > 1:
-            raise Invalid(f"{key}: its rows differ in length")
-    return {key: np.array(getattr(request, key)) for key in _INPUTS}
 
 
 def _from_safetensors(data: bytes) -> dict[str, np.ndarray]:
@@ -74,11 +80,3 @@ def _from_safetensors(data: bytes) -> dict[str, np.ndarray]:
         if len(tensors[key]["shape"]) != 2:
             raise Invalid(f"{key} must have two dimensions")
     return {key: np.frombuffer(t["data"], _INPUTS[key][t["dtype"]]).reshape(t["shape"]) for key, t in tensors.items()}
-
-
-def _finite(name: str, array: np.ndarray) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        floats = np.ascontiguousarray(array, np.float32)
-    if not np.isfinite(floats).all():
-        raise Invalid(f"{name} has values that are not finite in float32")
-    return floats

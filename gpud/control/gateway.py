@@ -1,17 +1,24 @@
-"""The controller's own calls on the experts: the `forward` route, and verifying resident copies."""
+"""The way to the experts for callers without an instance: the `forward` route, Python clients, and `verify`."""
+
+from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from gpud.checkpoint.source import Repository
 from gpud.control.catalog import Catalog
 from gpud.control.rows import ModelRow
 from gpud.control.state import State
 from gpud.control.targets import peer_of
-from gpud.errors import Invalid, NotFound, Unavailable
+from gpud.errors import Unavailable
 from gpud.experts.channel import Channel
-from gpud.experts.messages import CONTROLLER, Call
+from gpud.experts.inputs import checked_forward, row_of
+from gpud.experts.lease import Lease, Origin, Outline, Renewal, sample_experts
+from gpud.experts.messages import CONTROLLER, Call, client_id
 from gpud.experts.router import Router
 from gpud.experts.store import Store
 from gpud.records import Verdict
+from gpud.tokens import ADMIN, token_hash
 from gpud.wire import PROTOCOL, Peer
 
 
@@ -19,6 +26,7 @@ class Gateway:
     def __init__(self, state: State, catalog: Catalog, channel: Channel) -> None:
         self._state, self._catalog, self._channel = state, catalog, channel
         self._routers: dict[int, Router] = {}
+        self._origins: dict[int, Origin] = {}
 
     def refresh(self) -> None:
         """Pass the current routes on to the routers."""
@@ -26,30 +34,64 @@ class Gateway:
         with state.lock:
             for model in self._routers.keys() - state.store.models.by_id.keys():
                 self._routers.pop(model).close()
+            for model in self._origins.keys() - state.store.models.by_id.keys():
+                del self._origins[model]
             routes = {model: state.targets.routes.get(model, {}) for model in self._routers}
             workers = {worker for held in routes.values() for worker in held} & state.store.workers.by_id.keys()
             peers = {worker: self._peer(worker) for worker in workers}
             self._channel.set_peers(peers.values())
-            lost = [worker for worker, presence in state.liveness.presences.items() if presence.health != "ready"]
+            lost = self._lost()
             for model, router in self._routers.items():
                 router.set_routes({peers[n]: held for n, held in routes[model].items() if n in peers}, lost)
 
-    def forward(self, name: str, layer: int, x: np.ndarray, ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    def forward(self, name: str, layer: int, x: ArrayLike, ids: ArrayLike, weights: ArrayLike) -> np.ndarray:
         model, row = self._find(name, layer)
-        router = self._router(model)
-        spec = router.store.spec
-        if x.ndim != 2 or x.shape[1] != spec.hidden:
-            raise Invalid(f"hidden_states has shape {list(x.shape)}, but must be [tokens, {spec.hidden}]")
-        if ids.ndim != 2 or len(ids) != len(x) or not 0 < ids.shape[1] <= spec.experts:
-            raise Invalid(f"topk_ids has shape {list(ids.shape)}, but must be [{len(x)}, 1 to {spec.experts}]")
-        if weights.shape != ids.shape:
-            raise Invalid(f"topk_weights has shape {list(weights.shape)}, but topk_ids has {list(ids.shape)}")
-        if len(wrong := ids[(ids < 0) | (ids >= spec.experts)]):
-            raise Invalid(f"topk_ids: expert id {wrong[0]} is out of range; the layer has {spec.experts} experts")
-        total = router.forward(row, x, np.ascontiguousarray(ids, np.int32), weights)
-        counts = np.bincount(ids.ravel().astype(np.intp)).tolist()
-        self._state.count_tokens(model.id, {row * spec.experts + index: count for index, count in enumerate(counts)})
+        total, counts = checked_forward(self._router(model), row, x, ids, weights)
+        self._state.count_tokens(model.id, dict(enumerate(counts.tolist(), row * len(counts))))
         return total
+
+    def lease(self, name: str, token: str, renewal: Renewal) -> Lease:
+        """`token` has been found valid, if tokens are on."""
+        state, model, outline = self._state, self._serving(name), None
+        if renewal.model == model.id:
+            state.count_tokens(model.id, renewal.tokens)
+        else:
+            found, heal = self._catalog.as_deployed(model), state.settings.heal_seconds
+            outline = Outline(fingerprint=found.fingerprint, spec=found.spec, dtype=found.dtype, heal_seconds=heal)
+        # With tokens off here a caller is as good as the admin, and a worker may want tokens all the same.
+        admin = next(digest for digest, role in state.roles.items() if role == ADMIN)
+        caller = client_id(token_hash(token) if state.settings.guarded else admin)
+        with state.lock:
+            if model.id not in state.targets.routes and renewal.model == model.id:
+                raise Unavailable("the controller has just started")  # no routes would be worse than the last ones
+            workers = state.store.workers.by_id
+            routes = {n: held for n, held in state.targets.routes.get(model.id, {}).items() if n in workers}
+            for worker in routes.keys() & renewal.suspects:  # one failed probe will confirm the loss
+                if (presence := state.liveness.presences.get(worker)) and presence.health == "ready":
+                    presence.probe_at = 0
+            return Lease(
+                model=model.id,
+                outline=outline,
+                caller=caller,
+                peers=[self._peer(worker, caller) for worker in routes],
+                routes=routes,
+                lost=self._lost(),
+                interval=state.liveness.interval,
+            )
+
+    def origin(self, name: str) -> Origin:
+        model = self._serving(name)
+        assert model.folder
+        if (found := self._origins.get(model.id)) is None:
+            manifest, folder = self._catalog.manifest(model.id), Path(model.folder)
+            found = Origin(
+                source=str(Repository(model.repository, folder.name)) if model.repository else model.folder,
+                fingerprint=manifest.fingerprint,
+                expert_samples=sample_experts(manifest, folder),
+            )
+            with self._state.lock:
+                self._origins[model.id] = found
+        return found
 
     def verify(self, name: str, layer: int) -> Verdict:
         model, row = self._find(name, layer)
@@ -73,14 +115,16 @@ class Gateway:
         return Verdict(checked, faults)
 
     def _find(self, name: str, layer: int) -> tuple[ModelRow, int]:
+        model = self._serving(name)
+        assert model.pinned
+        return model, row_of(name, model.pinned.footprint.expert_layers, layer)
+
+    def _serving(self, name: str) -> ModelRow:
         model = self._state.store.models.named(name)
         if model.pinned is None or (not self._state.targets.routes.get(model.id) and not self._placed(model)):
             cause = self._state.shortfalls.get(model.id, "it is stopped, or still downloading")
             raise Unavailable(f"{name} has no experts loaded: {cause}")
-        layers = model.pinned.footprint.expert_layers
-        if layer not in layers:
-            raise NotFound(f"layer {layer} of {name} has no experts; these have: {', '.join(map(str, layers))}")
-        return model, layers.index(layer)
+        return model
 
     def _placed(self, model: ModelRow) -> bool:
         return any(share.model == model.id for share in self._state.store.shares)
@@ -94,5 +138,8 @@ class Gateway:
                 self.refresh()
         return router
 
-    def _peer(self, worker: int) -> Peer:
-        return peer_of(self._state.store.workers.by_id[worker], CONTROLLER, self._state.settings.guarded)
+    def _lost(self) -> list[int]:
+        return [worker for worker, presence in self._state.liveness.presences.items() if presence.health != "ready"]
+
+    def _peer(self, worker: int, caller: int = CONTROLLER) -> Peer:
+        return peer_of(self._state.store.workers.by_id[worker], caller, self._state.settings.guarded)

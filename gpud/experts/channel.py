@@ -111,12 +111,13 @@ class _Pending:
 
 
 class Channel:
-    def __init__(self, on_loss: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, on_loss: Callable[[], None] = lambda: None, on_miss: Callable[[], None] = lambda: None) -> None:
+        """`on_miss` hears of each answer that an expert is not held, which shows that the routes are stale."""
         self.caller = messages.CONTROLLER
         self.lost: Mapping[Peer, str] = {}
         """Peers that failed and have not answered since, with the cause. Replaced, never changed."""
         self.loop = Loop("channel-revival", self._revive, 5.0)
-        self._on_loss = on_loss
+        self._on_loss, self._on_miss = on_loss, on_miss
         self._lock = threading.Lock()
         self._idle: dict[Peer, list[_Link]] = {}
 
@@ -196,6 +197,14 @@ class Flight:
                 self._outcomes[peer] = Outcome(Answer(error=f"cannot send to {peer.endpoint.address}: {error}"))
 
     def wait(self) -> dict[Peer, Outcome]:
+        try:
+            self._collect()
+        finally:
+            for pending in self._pending[:]:  # after Ctrl-C in a client
+                self._finish(pending, Outcome(Answer(error="the call was interrupted")))
+        return self._outcomes
+
+    def _collect(self) -> None:
         began = time.monotonic()
         while self._pending:
             sockets = [socket for p in self._pending for socket in (p.link.socket, p.link.monitor)]
@@ -211,7 +220,6 @@ class Flight:
                         self._watch(pending, ready, waited)
                 except (GpudError, zmq.ZMQError) as error:
                     self._finish(pending, Outcome(Answer(error=str(error))))
-        return self._outcomes
 
     def _watch(self, pending: _Pending, ready: Collection[object], waited: float) -> None:
         if pending.link.monitor in ready:
@@ -237,3 +245,5 @@ class Flight:
             pending.link.close()
         else:
             self._channel._give_back(pending.link)
+        if outcome.answer.missing:
+            self._channel._on_miss()

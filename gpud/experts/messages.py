@@ -53,6 +53,11 @@ def call(kind: Literal["digests", "ping", "nudge"]) -> Call:
     return Call(protocol=PROTOCOL, kind=kind)
 
 
+def client_id(token_hash: str) -> int:
+    """The caller id of the Python clients that have this token. Only these are negative."""
+    return -1 - int(token_hash[:15], 16)
+
+
 def pair_key(secret: bytes, caller: int) -> bytes:
     """A worker derives each caller's key from its own secret, so no caller can pass for another."""
     return hmac.digest(secret, b"caller %d" % caller, "sha256") if secret else b""

@@ -11,12 +11,13 @@ from functools import partial
 import numpy as np
 import zmq
 
-from gpud.errors import GpudError, Invalid, Unauthorized, describe
+from gpud.errors import Forbidden, GpudError, Invalid, Unauthorized, describe
 from gpud.experts import messages
 from gpud.experts.channel import context, readable
 from gpud.experts.messages import Answer, Call
 from gpud.experts.store import Share, Store
 from gpud.loop import Loop
+from gpud.tokens import ADMIN, INFER
 from gpud.wire import Target, check_protocol
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,8 @@ class ChannelServer:
 
     def admit(self, target: Target) -> None:
         """Nobody is admitted before the first call of this. Without a secret, everybody is."""
-        secret, everyone = target.channel_secret, (messages.CONTROLLER, *target.callers)
+        clients = [messages.client_id(key) for key, role in target.credentials.roles.items() if role in (ADMIN, INFER)]
+        secret, everyone = target.channel_secret, (messages.CONTROLLER, *target.callers, *clients)
         self._keys = {caller: messages.pair_key(secret, caller) for caller in everyone} if secret else None
 
     def stop(self) -> None:
@@ -86,8 +88,11 @@ class ChannelServer:
             check_protocol(call.protocol)
             key = b"" if self._keys is None else self._keys.get(call.caller)
             if key is None:
-                raise Unauthorized(f"worker {call.caller} is not among this worker's callers")
+                who = "the client's token" if call.caller < 0 else f"worker {call.caller}"
+                raise Unauthorized(f"{who} is not among this worker's callers")
             messages.check_signature(frame, key)
+            if call.caller < 0 and call.kind not in ("experts", "ping"):
+                raise Forbidden(f"a client may only call experts and ping, not send `{call.kind}`")
             work, quick = self._plan(call, payload)
         except GpudError as error:
             self._send(sender, messages.pack(Answer(error=str(error)), (), b""))

@@ -19,7 +19,8 @@ from gpud.experts.channel import Channel, context
 from gpud.experts.messages import Answer, Call
 from gpud.experts.router import Router
 from gpud.experts.store import Resident, Share, Store
-from gpud.wire import PROTOCOL, Endpoint, Peer, Target
+from gpud.tokens import ADMIN, INFER, SCRAPE, token_hash
+from gpud.wire import PROTOCOL, Credentials, Endpoint, Peer, Target
 from tests.support.daemons import CHECKPOINTS, expected, wait_for
 
 FOLDER = CHECKPOINTS / "qwen3_moe"
@@ -63,7 +64,7 @@ def net():
         made.set_routes(routes)
         return made
 
-    yield SimpleNamespace(serve=serve, route=route, channel=channel)
+    yield SimpleNamespace(serve=serve, route=route, channel=channel, servers=servers)
     channel.loop.stop()
     channel.set_peers([])
     for served in servers:
@@ -161,6 +162,25 @@ def test_only_signed_messages_of_admitted_callers_are_served(net):
     assert "not signed" in raw_call(peer, frame()).error
     assert "not signed" in raw_call(peer, signed[:-1] + b"\0").error
     assert "not among" in raw_call(peer, frame(caller=5, key=messages.pair_key(b"secret", 5))).error
+
+
+def test_a_client_has_its_own_key_for_experts_and_pings_while_its_token_is_valid(net):
+    def error(token, signer=None, **fields):
+        caller, signer = (messages.client_id(token_hash(name)) for name in (token, signer or token))
+        return raw_call(peer, frame(caller=caller, key=messages.pair_key(b"secret", signer), **fields)).error
+
+    def admit(**roles):
+        credentials = Credentials(roles={token_hash(token): role for token, role in roles.items()})
+        net.servers[0].admit(Target(channel_secret=b"secret", credentials=credentials))
+
+    peer = net.serve(ALL, b"secret")
+    admit(one=INFER, two=INFER, boss=ADMIN, meter=SCRAPE)
+    assert not (error("one") or error("one", kind="ping") or error("boss"))
+    assert "may only" in error("one", kind="digests") and "may only" in error("boss", kind="nudge")
+    assert "not signed" in error("two", signer="one")
+    assert "not among" in error("meter")
+    admit(two=INFER)
+    assert "token is not among" in error("one") and not error("two")
 
 
 def test_an_encrypted_channel_needs_the_servers_key(net):
