@@ -1,7 +1,7 @@
 """Picks a token from logits."""
 
+import functools
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import numpy as np
 
 from gpud.errors import GpudError
 
-_BLOCK = 256
+_LOWEST = float(np.finfo(np.float32).min)
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,10 @@ class Sampling:
     logprobs: int | None = None
     """How many of the likeliest tokens to report. None skips the picked token's logprob too."""
 
+    @functools.cached_property
+    def biases(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.fromiter(self.logit_bias, np.int64), np.fromiter(self.logit_bias.values(), np.float32)
+
 
 class Pick(NamedTuple):
     token: int
@@ -38,78 +42,79 @@ class Sampler:
     """For one sequence."""
 
     def __init__(self, sampling: Sampling, prompt: Sequence[int], rng: np.random.Generator) -> None:
-        self._sampling, self._rng = sampling, rng
-        self._seen = set(prompt) if sampling.repetition_penalty != 1 else set()
-        self._counts: Counter[int] = Counter()
+        from gpud.engine import logits  # which imports Numba
+
+        self._kernels, self._sampling, self._rng = logits, sampling, rng
+        self._penalties = tuple(
+            map(float, (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty))
+        )
+        self._penalised = self._penalties != (1, 0, 0)
+        self._history = np.zeros((2, 0), np.int64)
+        """The tokens to penalise, and how often each has been generated. It has room to spare."""
+        self._places: dict[int, int] = {}
+        if sampling.repetition_penalty != 1:
+            self._places = {token: place for place, token in enumerate(set(prompt))}
+            self._history = np.array([list(self._places), [0] * len(self._places)], np.int64)
 
     def pick(self, logits: np.ndarray) -> Pick:
-        scores = self._adjusted(logits)
-        token = int(scores.argmax())  # the first NaN, if there is one
-        if not math.isfinite(scores[token]):
+        """`logits` is float32 [vocabulary]."""
+        kernels, sampling = self._kernels, self._sampling
+        scores = logits = np.ascontiguousarray(logits, np.float32)
+        if self._penalised or sampling.logit_bias:
+            seen, counts = self._history[:, : len(self._places)]
+            scores = kernels.adjust(logits, *sampling.biases, seen, counts, *self._penalties)
+        maxima, best = kernels.survey(scores)
+        if best < 0:
             raise GpudError("the model produced logits that are not finite; its weights may be damaged")
-        if self._sampling.temperature >= 1e-5:
-            token = self._draw(scores, scores[token])
-        self._seen.add(token)
-        self._counts[token] += 1
-        if (count := self._sampling.logprobs) is None:
+        token = self._draw(scores, maxima, float(scores[best])) if sampling.temperature >= 1e-5 else best
+        if self._penalised:
+            self._count(token)
+        if sampling.logprobs is None:
             return Pick(token)
-        highest = logits.max()
-        log_total = float(highest) + math.log(np.exp(logits - highest).sum())
-        likeliest = [(n, float(logits[n]) - log_total) for n in _largest(logits, count).tolist()]
+        if scores is not logits:
+            maxima, best = kernels.survey(logits)
+        highest = float(logits[best])
+        log_total = highest + math.log(kernels.weigh(logits, maxima, highest, 1.0, -math.inf)[1])
+        likeliest = []
+        if count := min(sampling.logprobs, len(logits)):
+            tokens, values = (column.tolist() for column in kernels.largest(logits, maxima, count))
+            likeliest = [(n, value - log_total) for n, value in zip(tokens, values, strict=True)]
         return Pick(token, float(logits[token]) - log_total, likeliest)
 
-    def _adjusted(self, logits: np.ndarray) -> np.ndarray:
-        sampling = self._sampling
-        counted = self._counts and (sampling.presence_penalty or sampling.frequency_penalty)
-        if not (counted or sampling.logit_bias or sampling.repetition_penalty != 1):
-            return logits
-        scores = logits.copy()
-        if sampling.logit_bias:
-            scores[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
-        if (penalty := sampling.repetition_penalty) != 1:
-            seen = np.fromiter(self._seen, np.intp)
-            scores[seen] *= np.where(scores[seen] > 0, 1 / penalty, penalty)
-        if counted:
-            counts = np.fromiter(self._counts.values(), np.float32)
-            scores[list(self._counts)] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-        return scores
+    def _count(self, token: int) -> None:
+        place = self._places.setdefault(token, len(self._places))
+        if place == self._history.shape[1]:
+            self._history = np.pad(self._history, [(0, 0), (0, place + 256)])
+        self._history[0, place] = token
+        self._history[1, place] += 1
 
-    def _draw(self, scores: np.ndarray, highest: np.float32) -> int:
-        sampling = self._sampling
-        tokens = _largest(scores, sampling.top_k) if 0 < sampling.top_k < len(scores) else None
-        # The floor keeps exp() out of subnormal numbers, which are slow, and is far below what a draw can resolve.
-        odds = ((scores if tokens is None else scores[tokens]) - highest) * np.float32(1 / sampling.temperature)
-        np.exp(np.maximum(odds, -80, out=odds), out=odds)
-        if sampling.top_p < 1:
-            odds *= _nucleus(odds, sampling.top_p)
-        if sampling.min_p:
-            odds *= odds >= sampling.min_p
-        # In two stages, as a running sum over a large vocabulary is slow.
-        block = _choose(np.add.reduceat(odds, np.arange(0, len(odds), _BLOCK)), self._rng) * _BLOCK
-        index = block + _choose(odds[block : block + _BLOCK], self._rng)
-        return index if tokens is None else int(tokens[index])
+    def _draw(self, scores: np.ndarray, maxima: np.ndarray, highest: float) -> int:
+        """Top-p needs no sorting: draw, and keep the token if the likelier ones have less than `top_p` together.
 
-
-def _choose(odds: np.ndarray, rng: np.random.Generator) -> int:
-    running = odds.cumsum(dtype=np.float64)
-    return int(running.searchsorted((1 - rng.random()) * running[-1]))
+        Otherwise it is outside the nucleus, as is every less likely token, so the next draw is among the likelier
+        ones. Each round halves the mass on average. Tokens that tie with the least of the nucleus are in it.
+        """
+        kernels, sampling, tokens = self._kernels, self._sampling, None
+        if 0 < sampling.top_k < len(scores):
+            tokens, scores = kernels.largest(scores, maxima, sampling.top_k)
+            maxima, _ = kernels.survey(scores)
+        scale = 1 / sampling.temperature
+        floor = highest + math.log(sampling.min_p) / scale if sampling.min_p else _LOWEST
+        masses, mass = kernels.weigh(scores, maxima, highest, scale, floor)
+        cut = sampling.top_p * mass
+        if sampling.min_p and sampling.top_p < 1:
+            cut = sampling.top_p * kernels.weigh(scores, maxima, highest, scale, _LOWEST)[1]
+        while True:
+            index, floor = kernels.draw(scores, masses, highest, scale, floor, self._rng.random() * mass)
+            if sampling.top_p == 1 or floor > highest:
+                break
+            masses, mass = kernels.weigh(scores, maxima, highest, scale, floor)
+            if mass < cut:
+                break
+        return int(index if tokens is None else tokens[index])
 
 
-def _largest(values: np.ndarray, count: int) -> np.ndarray:
-    """Their indices, largest first."""
-    if not count:
-        return np.empty(0, np.intp)
-    # At least `count` values reach the count-th largest of the blocks' maxima, and few others do.
-    maxima = np.maximum.reduceat(values, np.arange(0, len(values), _BLOCK))
-    candidates = np.flatnonzero(values >= (np.partition(maxima, -count)[-count] if count <= len(maxima) else -np.inf))
-    return candidates[np.argsort(-values[candidates], kind="stable")[:count]]
-
-
-def _nucleus(odds: np.ndarray, top_p: float) -> np.ndarray:
-    """A mask of the fewest tokens that together reach `top_p`, and those that tie with the least of them."""
-    total = float(odds.sum())
-    # All tokens below this bound together have less than the mass that is to be cut, so they need no sorting.
-    ranked = np.sort(odds[odds >= min((1 - top_p) * total / len(odds), 1)])[::-1]
-    last = min(int(ranked.cumsum(dtype=np.float64).searchsorted(top_p * total)), len(ranked) - 1)
-    mask: np.ndarray = odds >= ranked[last]
-    return mask
+def compile_kernels() -> None:
+    """So that no request waits for Numba."""
+    sampler = Sampler(Sampling(top_k=2, presence_penalty=1.0), (), np.random.default_rng())
+    sampler.pick(np.zeros(3, np.float32))

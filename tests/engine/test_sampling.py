@@ -22,7 +22,11 @@ def probabilities(temperature=1.0, top_k=None, top_p=1.0, min_p=0.0):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"temperature": 2}, {"top_k": 3}, {"top_k": 9}, {"top_p": 0.6}, {"min_p": 0.2}, {"top_k": 20, "top_p": 0.7}],
+    [
+        *({}, {"temperature": 2}, {"top_k": 3}, {"top_k": 9}, {"top_p": 0.6}, {"min_p": 0.2}),
+        *({"top_k": 20, "top_p": 0.7}, {"top_k": 600, "temperature": 9}, {"top_p": 0.02, "temperature": 9}),
+        *({"top_p": 0.7, "min_p": 0.1}, {"top_p": 0.99, "min_p": 0.3}),
+    ],
     ids=str,
 )
 def test_draws_follow_the_plain_definition(options):
@@ -48,7 +52,28 @@ def test_penalties_follow_the_plain_definition_and_leave_logprobs_alone():
     assert (logits == LOGITS[:12]).all()
 
 
-@pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_logits_that_are_not_finite_are_an_error(value):
+@pytest.mark.parametrize("vocab", [1, 7, 256, 257, 201_088])
+def test_logprobs_are_exact_with_ties_and_impossible_tokens(vocab):
+    logits = np.random.default_rng(vocab).normal(-30, 9, vocab).round().astype(np.float32)
+    logits[1:600:2] = logits[1024:2048] = -np.inf
+    logprobs, ranking = logits - np.logaddexp.reduce(logits.astype(float)), np.argsort(-logits, kind="stable")[:20]
+    pick = sampler(temperature=0, logprobs=20).pick(logits)
+    assert [token for token, _ in pick.likeliest] == list(ranking) and pick.token == ranking[0]
+    assert [logprob for _, logprob in pick.likeliest] == pytest.approx(logprobs[ranking], abs=2e-6)
+    hot = sampler(temperature=100)
+    assert np.isfinite(logits[[hot.pick(logits).token for _ in range(50)]]).all()
+
+
+def test_a_long_answer_remembers_every_token():
+    one = sampler([5], temperature=0, repetition_penalty=100)
+    logits = np.linspace(2, 1, 700, dtype=np.float32)
+    assert [one.pick(logits).token for _ in range(699)] == [n for n in range(700) if n != 5]
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf])
+@pytest.mark.parametrize("place", [0, 500, -1])
+def test_logits_that_are_not_finite_are_an_error(value, place):
+    logits = LOGITS.copy()
+    logits[place] = value
     with pytest.raises(GpudError, match="not finite"):
-        sampler().pick(np.array([0, value, 1], np.float32))
+        sampler().pick(logits)
