@@ -4,7 +4,9 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.support.daemons import DATA, DEVICE, GRANITE, Daemons
 
@@ -50,3 +52,30 @@ def test_a_chat_ends_by_itself(granite):
     body = {"messages": messages, "temperature": 0, "max_tokens": 100}
     (choice,) = granite.call("POST", "/v1/chat/completions", body)["choices"]
     assert "Paris" in choice["message"]["content"] and choice["finish_reason"] == "stop"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_openai_client_completes_a_tool_call_round_trip(granite, stream):
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    weather = {"name": "get_weather", "description": "Get the current weather in a city", "parameters": city}
+    options = {"model": NAME, "tools": [{"type": "function", "function": weather}], "temperature": 0, "max_tokens": 60}
+
+    def ask(messages, **fields):
+        reply = client.chat.completions.create(messages=messages, stream=stream, **options, **fields)
+        if not stream:
+            return reply.choices[0]
+        state = ChatCompletionStreamState()
+        for chunk in reply:
+            state.handle_chunk(chunk)
+        return state.get_final_completion().choices[0]
+
+    with openai.OpenAI(base_url=granite.url + "/v1", api_key="unused", max_retries=0) as client:
+        messages = [{"role": "user", "content": "What is the weather in Boston right now?"}]
+        for choice in ("required", {"type": "function", "function": {"name": "get_weather"}}, "auto"):
+            asked = ask(messages, tool_choice=choice)
+            assert asked.finish_reason == "tool_calls", asked
+            (call,) = asked.message.tool_calls
+            assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Boston"})
+        result = {"role": "tool", "tool_call_id": call.id, "content": '{"temperature": "17 C", "sky": "cloudy"}'}
+        answer = ask([*messages, asked.message, result])
+    assert "17" in answer.message.content and (answer.finish_reason, answer.message.tool_calls) == ("stop", None)

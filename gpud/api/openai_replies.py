@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,11 +11,15 @@ from msgspec import UNSET, Struct, UnsetType
 from gpud import wire
 from gpud.api.openai_requests import ChatRequest, CompletionRequest, StreamOptions
 from gpud.api.routing import error_body
+from gpud.engine.answer import Parts
 from gpud.engine.generation import Generation, Order, Piece
 from gpud.engine.text import Text
 from gpud.errors import GpudError
 
 DONE = b"data: [DONE]\n\n"
+_NOTHING = Parts()
+_PULSE_TOKENS = 32
+"""A long tool call is held back until it is whole. Empty events meanwhile keep clients and proxies from giving up."""
 
 
 class Usage(Struct):
@@ -24,13 +29,35 @@ class Usage(Struct):
     prompt_tokens_details: dict[str, int]
 
 
+class CalledFunction(Struct):
+    name: str
+    arguments: str
+
+
+class ToolCall(Struct, kw_only=True):
+    index: int | UnsetType = UNSET
+    id: str
+    type: str = "function"
+    function: CalledFunction
+
+
+class ReplyMessage(Struct, kw_only=True):
+    """Clients know the reasoning under two names. A call is never split between deltas."""
+
+    role: str | UnsetType = UNSET
+    content: str | None = ""
+    reasoning_content: str | UnsetType = UNSET
+    reasoning: str | UnsetType = UNSET
+    tool_calls: list[ToolCall] | UnsetType = UNSET
+
+
 class Choice(Struct, kw_only=True):
     """A completion's has `text`. A chat's has `message`, or `delta` in a stream."""
 
     index: int
     text: str | UnsetType = UNSET
-    message: dict[str, str] | UnsetType = UNSET
-    delta: dict[str, str] | UnsetType = UNSET
+    message: ReplyMessage | UnsetType = UNSET
+    delta: ReplyMessage | UnsetType = UNSET
     logprobs: dict[str, Any] | None = None
     finish_reason: str | None = None
     token_ids: list[int] | UnsetType = UNSET
@@ -60,6 +87,7 @@ class Writer:
             "created": int(time.time()),
             "model": model,
         }
+        self._calls: Counter[int] = Counter()
 
     def whole(self, pieces: Iterable[Piece]) -> Completion:
         groups: dict[int, list[Piece]] = {}
@@ -71,10 +99,10 @@ class Writer:
         options, begun = self._request.stream_options or StreamOptions(), set()
         silent = self._order.sampling.logprobs is None and not self._request.return_token_ids
         try:
-            for piece in pieces:
+            for count, piece in enumerate(pieces):
                 first = piece.choice not in begun
                 begun.add(piece.choice)
-                if first or piece.text or piece.finish or not silent:
+                if first or piece.parts != _NOTHING or piece.finish or not silent or not count % _PULSE_TOKENS:
                     yield event(self._reply([self._choice([piece], first)], bool(options.continuous_usage_stats)))
             if options.include_usage:
                 yield event(self._reply([], usage=True))
@@ -90,23 +118,39 @@ class Writer:
         return reply
 
     def _choice(self, pieces: Sequence[Piece], first: bool) -> Choice:
-        request, text = self._request, "".join(piece.text for piece in pieces)
+        request, parts = self._request, pieces[0].parts if len(pieces) == 1 else _joined([p.parts for p in pieces])
         choice = Choice(index=pieces[0].choice, finish_reason=pieces[-1].finish)
         prompt = self._generation.prompts[choice.index // self._order.choices]
         if isinstance(request, CompletionRequest):
-            choice.text = (
-                self._text.decode(prompt, request.skip_special_tokens) + text if request.echo and first else text
-            )
-        elif not request.stream:
-            choice.message = {"role": "assistant", "content": text}
+            echo = self._text.decode(prompt, request.skip_special_tokens) if request.echo and first else ""
+            choice.text = echo + parts.content
+        elif request.stream:
+            choice.delta = self._message(choice.index, parts, first)
         else:
-            choice.delta = {"role": "assistant", "content": text} if first else {"content": text}
+            choice.message = self._message(choice.index, parts, first)
         if request.return_token_ids:
             choice.token_ids = [piece.pick.token for piece in pieces]
             choice.prompt_token_ids = prompt if first else UNSET
         if self._order.sampling.logprobs is not None:
             choice.logprobs = self._chat_logprobs(pieces) if self._chat else self._completion_logprobs(pieces)
         return choice
+
+    def _message(self, choice: int, parts: Parts, first: bool) -> ReplyMessage:
+        message = ReplyMessage(role="assistant" if first else UNSET, content=parts.content)
+        if parts.reasoning:
+            message.reasoning_content = message.reasoning = parts.reasoning
+        if parts.calls:
+            message.content = parts.content or None
+            message.tool_calls = [
+                ToolCall(
+                    index=index if self._request.stream else UNSET,
+                    id=f"call_{secrets.token_hex(12)}",
+                    function=CalledFunction(*call),
+                )
+                for index, call in enumerate(parts.calls, self._calls[choice])
+            ]
+            self._calls[choice] += len(parts.calls)
+        return message
 
     def _chat_logprobs(self, pieces: Sequence[Piece]) -> dict[str, Any]:
         def entry(token: int, logprob: float) -> dict[str, Any]:
@@ -135,6 +179,11 @@ class Writer:
             return data.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def _joined(parts: list[Parts]) -> Parts:
+    reasoning, content = "".join(part.reasoning for part in parts), "".join(part.content for part in parts)
+    return Parts(reasoning, content, [call for part in parts for call in part.calls])
 
 
 def event(record: object) -> bytes:

@@ -6,7 +6,9 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
+from gpud.api.openai_messages import MAX_MESSAGES, MAX_TOOLS, Message, NamedTool, Tool, check_nesting
 from gpud.api.routing import validate
+from gpud.engine.chat import Conversation
 from gpud.engine.generation import Order
 from gpud.engine.sampling import Sampling
 from gpud.engine.text import Text
@@ -15,6 +17,9 @@ from gpud.records import Body
 
 MAX_CHOICES = 128
 """Over all prompts of a request."""
+MAX_PROMPT_TOKENS = 2**21
+MAX_LISTED_TOKENS = 2**14
+"""In `logit_bias` and in `stop_token_ids`."""
 
 # Accepted only with the values that ask for nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -26,22 +31,28 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "min_tokens": (0,),
     "modalities": (["text"],),
     "prediction": (),
-    "reasoning_effort": (),
     "response_format": ({"type": "text"},),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
     "use_beam_search": (False,),
     "verbosity": (),
     "web_search_options": (),
 }
-_HARMLESS = {"user", "metadata", "store", "service_tier", "parallel_tool_calls", "safety_identifier"}
+_CHAT_ONLY: dict[str, tuple[Any, ...]] = {
+    "parallel_tool_calls": (True, False),
+    "reasoning_effort": (),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+}
+_HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier"}
 _HARMLESS |= {"prompt_cache_key", "prompt_cache_retention"}
 
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Length = Annotated[int, Meta(ge=1, lt=2**31)]
 TopCount = Annotated[int, Meta(ge=0, le=20)]
 Stop = Annotated[str, Meta(max_length=1024)]
+TokenKey = Annotated[str, Meta(pattern=r"^[0-9]{1,10}$")]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
+Prompts = Annotated[list[int | str | list[int]], Meta(max_length=MAX_PROMPT_TOKENS)]
 
 
 class StreamOptions(Struct, forbid_unknown_fields=True):
@@ -60,11 +71,11 @@ class Request(Body, kw_only=True):
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
-    logit_bias: dict[Annotated[str, Meta(pattern=r"^[0-9]{1,10}$")], Annotated[float, Meta(ge=-100, le=100)]] = {}
+    logit_bias: Annotated[dict[TokenKey, Bias], Meta(max_length=MAX_LISTED_TOKENS)] = {}
     seed: int | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     stop: Stop | Annotated[list[Stop], Meta(max_length=64)] = []
-    stop_token_ids: list[int] = []
+    stop_token_ids: Annotated[list[int], Meta(max_length=MAX_LISTED_TOKENS)] = []
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     return_token_ids: bool = False
@@ -103,7 +114,7 @@ class Request(Body, kw_only=True):
 
 
 class CompletionRequest(Request, kw_only=True):
-    prompt: Annotated[str | list[int | str | list[int]], Meta(description="Text or token ids, or a list of either")]
+    prompt: Annotated[str | Prompts, Meta(description="Text or token ids, or a list of either")]
     logprobs: TopCount | bool | None = None
     echo: bool = False
 
@@ -119,53 +130,46 @@ class CompletionRequest(Request, kw_only=True):
         return dataclasses.replace(order, default_max_tokens=16)
 
 
-class Part(Struct):
-    type: str
-    text: str | None = None
-
-
-class Message(Struct, omit_defaults=True):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
-    name: str | None = None
-    tool_call_id: str | None = None
-    tool_calls: list[Any] | None = None
-    function_call: Any = None
-    audio: Any = None
-
-    def for_template(self) -> dict[str, Any]:
-        content = self.content
-        for field in ("tool_calls", "function_call", "audio"):
-            if getattr(self, field):
-                raise Invalid(f"messages: {field} is not supported")
-        if isinstance(content, list):
-            if other := next((part for part in content if part.type != "text" or part.text is None), None):
-                raise Invalid(f"messages: a content part of type {other.type!r} is not supported, only one with text")
-            content = "\n".join(part.text or "" for part in content)
-        if content is None:
-            raise Invalid(f"messages: a message with the role {self.role} needs `content`")
-        extras = {key: value for key in ("name", "tool_call_id") if (value := getattr(self, key))}
-        return {"role": "system" if self.role == "developer" else self.role, "content": content, **extras}
-
-
 class ChatRequest(Request, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1)]
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: Length | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
+    tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] = []
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     add_generation_prompt: bool = True
     chat_template_kwargs: dict[str, Any] = {}
 
     def order(self, text: Text) -> Order:
         if self.top_logprobs and not self.logprobs:
             raise Invalid("top_logprobs needs logprobs to be true")
-        variables = {"tools": None, "documents": None, "add_generation_prompt": self.add_generation_prompt}
-        prompt = text.render_chat(
-            [message.for_template() for message in self.messages], variables | self.chat_template_kwargs
+        check_nesting("chat_template_kwargs", self.chat_template_kwargs)
+        functions = [] if self.tool_choice == "none" else [tool.for_template() for tool in self.tools]
+        check_nesting("tools", functions)
+        conversation = Conversation(
+            [message.for_template() for message in self.messages],
+            functions,
+            self._must_call(),
+            self.parallel_tool_calls,
+            self.reasoning_effort,
+            {"add_generation_prompt": self.add_generation_prompt} | self.chat_template_kwargs,
         )
+        prompt, expectation = text.chat(bool(functions)).prompt(conversation)
         logprobs = self.top_logprobs if self.logprobs else None
         order = self._order(text, [prompt], self.max_completion_tokens or self.max_tokens, logprobs)
-        return dataclasses.replace(order, add_special_tokens=False)
+        return dataclasses.replace(order, add_special_tokens=False, expectation=expectation)
+
+    def _must_call(self) -> str | bool:
+        choice, names = self.tool_choice, [tool.function.name for tool in self.tools]
+        if choice in ("none", "auto"):
+            return False
+        if not names or not self.add_generation_prompt:
+            raise Invalid("this `tool_choice` needs `tools`, and `add_generation_prompt` to be true")
+        if isinstance(choice, NamedTool) and choice.function.name not in names:
+            raise Invalid(f"`tool_choice` names {choice.function.name}, which is not among `tools`")
+        return choice.function.name if isinstance(choice, NamedTool) else True
 
 
 R = TypeVar("R", CompletionRequest, ChatRequest)
@@ -173,13 +177,14 @@ T = TypeVar("T")
 
 
 def parse_request(fields: dict[str, Any], kind: type[R]) -> R:
-    for name, neutral in _NEUTRAL.items():
+    unsupported = _NEUTRAL if kind is ChatRequest else _NEUTRAL | _CHAT_ONLY
+    for name, neutral in unsupported.items():
         value = fields.get(name)
         if value is not None and value not in neutral and (name, value) != ("best_of", fields.get("n")):
             but = f", except as {json.dumps(neutral[0])}" if neutral else ""
             raise Invalid(f"`{name}` is not supported{but}")
     return validate(
-        {name: value for name, value in fields.items() if name not in _NEUTRAL and name not in _HARMLESS}, kind
+        {name: value for name, value in fields.items() if name not in unsupported and name not in _HARMLESS}, kind
     )
 
 

@@ -27,10 +27,17 @@ def chat(client: Client, words: tuple[str, ...], model: str | None, system: str 
     messages = [{"role": "system", "content": system}] if system else []
     for question in _questions(" ".join(words)):
         messages.append({"role": "user", "content": question})
-        answer = ""
-        for text in _stream(client, {"model": model, "messages": messages, "stream": True, **sampling}):
-            click.echo(text, nl=False)
-            answer += text
+        answer, thinking = "", False
+        for delta in _stream(client, {"model": model, "messages": messages, "stream": True, **sampling}):
+            # Reasoning goes to standard error, so that a pipe gets the answer alone.
+            if reasoning := delta.get("reasoning_content") or delta.get("reasoning"):
+                click.secho(reasoning, dim=True, nl=False, err=True)
+                thinking = True
+            if text := delta.get("content"):
+                if thinking:
+                    click.echo("\n", err=True)
+                click.echo(text, nl=False)
+                answer, thinking = answer + text, False
         click.echo()
         messages.append({"role": "assistant", "content": answer})
 
@@ -51,7 +58,7 @@ def _questions(given: str) -> Iterator[str]:
             return
 
 
-def _stream(client: Client, body: dict[str, Any]) -> Iterator[str]:
+def _stream(client: Client, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
     with client.send("POST", "/v1/chat/completions", json=body, stream=True, timeout=(3, None)) as response:
         try:
             for line in filter(None, response.iter_lines(chunk_size=None)):
@@ -60,7 +67,7 @@ def _stream(client: Client, body: dict[str, Any]) -> Iterator[str]:
                 event = json.loads(line.removeprefix(b"data: "))
                 if "error" in event:
                     raise GpudError(event["error"]["message"])
-                yield event["choices"][0]["delta"]["content"]
+                yield from (choice["delta"] for choice in event["choices"])
         except requests.RequestException:
             pass
     raise GpudError("the daemon stopped in the middle of its answer")

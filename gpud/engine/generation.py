@@ -3,12 +3,12 @@
 import queue
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gpud.engine.batcher import Batcher, Finish, Job, Steps
+from gpud.engine.answer import Answer, Expectation, Parts
+from gpud.engine.batcher import Batcher, Finish, Job, Step, Steps
 from gpud.engine.sampling import Pick, Sampler, Sampling
 from gpud.engine.text import Text
 from gpud.engine.transcript import Transcript
@@ -39,15 +39,17 @@ class Order:
     skip_special_tokens: bool = True
     add_special_tokens: bool = True
     """To a prompt that is text. A chat template writes its own."""
+    expectation: Expectation | None = None
+    """Of a chat's answer. Without it, all text is content."""
 
 
 class Piece(NamedTuple):
     choice: int
-    text: str
+    parts: Parts
     pick: Pick
     offset: int
     """Of the token, in the choice's text."""
-    finish: Finish | None
+    finish: Finish | Literal["tool_calls"] | None
 
 
 class Generation:
@@ -61,15 +63,23 @@ class Generation:
         self._steps = Steps()
         self._jobs: list[Job] = []
         self._transcripts: list[Transcript] = []
-        stop_tokens = {*order.stop_tokens, *(() if order.ignore_eos else engine.text.eos_tokens)}
+        self._answers: list[Answer] = []
+        ends, markers = set(engine.text.eos_tokens), ""
+        if expectation := order.expectation:
+            markers = expectation.format.spelling(expectation.schemas is not None)
+            ends.add(engine.text.token_id(expectation.format.calls.stop_token or ""))
+        stop_tokens = {
+            token for token in (*order.stop_tokens, *(() if order.ignore_eos else ends)) if token is not None
+        }
         most = order.max_tokens or engine.text.defaults.max_new_tokens or order.default_max_tokens or engine.context
-        decode = partial(engine.text.decode, skip_special_tokens=order.skip_special_tokens)
+        decode = engine.text.decoder(order.skip_special_tokens, markers)
         for prompt in self.prompts:
             for n in range(order.choices):
                 rng = np.random.default_rng(None if order.seed is None else [order.seed % 2**64, n])
                 sampler, length = Sampler(order.sampling, prompt, rng), min(len(prompt) + most, engine.context)
                 self._jobs.append(Job(len(self._jobs), list(prompt), length, stop_tokens, sampler, self._steps))
                 self._transcripts.append(Transcript(decode, prompt, order.stops))
+                self._answers += [Answer(expectation)] if expectation else []
         engine.batcher.submit(self._jobs)
 
     @property
@@ -88,16 +98,23 @@ class Generation:
                 raise step
             if step.choice not in unfinished:
                 continue  # generated while a stop string was being noticed
-            transcript, finish = self._transcripts[step.choice], step.finish
-            offset = transcript.length
-            text = transcript.add(None if finish == "stop" else step.pick.token, last=finish is not None)
-            if transcript.stopped:
-                finish = "stop"
-            if finish:
+            if (piece := self._piece(step)).finish:
                 self._jobs[step.choice].ended = True
                 unfinished.remove(step.choice)
             self.completion_tokens += 1
-            yield Piece(step.choice, text, step.pick, offset, finish)
+            yield piece
+
+    def _piece(self, step: Step) -> Piece:
+        transcript = self._transcripts[step.choice]
+        offset = transcript.length
+        text = transcript.add(None if step.finish == "stop" else step.pick.token, last=step.finish is not None)
+        finish: Finish | None = "stop" if transcript.stopped else step.finish
+        if not self._answers:
+            return Piece(step.choice, Parts(content=text), step.pick, offset, finish)
+        answer = self._answers[step.choice]
+        parts = answer.add(text, last=finish is not None)
+        called = answer.over or (finish == "stop" and answer.calls)
+        return Piece(step.choice, parts, step.pick, offset, "tool_calls" if called else finish)
 
     def close(self) -> None:
         """Free the slots of the choices that are still going."""

@@ -3,17 +3,15 @@
 import functools
 import json
 import re
-from collections.abc import Mapping, Sequence
-from datetime import datetime
-from typing import Annotated, Any, NoReturn, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, TypeVar
 
-import jinja2
 import msgspec
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from msgspec import Meta, Struct
 from tokenizers import Tokenizer
 
-from gpud.errors import BadCheckpoint, GpudError, Invalid
+from gpud.engine.chat import Chat
+from gpud.errors import BadCheckpoint, Invalid
 
 T = TypeVar("T")
 REPLACEMENT = "\ufffd"
@@ -35,28 +33,29 @@ class Defaults(Struct):
 class Text:
     def __init__(self, files: Mapping[str, str], eos_tokens: Sequence[int]) -> None:
         if "tokenizer.json" not in files:
-            raise BadCheckpoint(
-                "tokenizer.json is missing; write one with transformers' "
-                "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
-            )
+            raise BadCheckpoint(_no_tokenizer(files))
         try:
             self._tokenizer = Tokenizer.from_str(files["tokenizer.json"])
         except Exception as error:  # the library raises no narrower class
             raise BadCheckpoint(f"tokenizer.json: {error}") from None
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        self._bytes: dict[int, bytes] = {}
         self.defaults = _parse(files, "generation_config.json", Defaults)
         config = _parse(files, "special_tokens_map.json", dict) | _parse(files, "tokenizer_config.json", dict)
-        self._special = {
+        special = {
             name: token.get("content") if isinstance(token, dict) else token
             for name, token in config.items()
             if name.endswith("_token") and isinstance(token, dict | str)
         }
-        self._source = files.get("chat_template.jinja") or _default_template(
-            _parse(files, "chat_template.json", dict).get("chat_template") or config.get("chat_template")
+        sources = _templates(
+            files.get("chat_template.jinja")
+            or _parse(files, "chat_template.json", dict).get("chat_template")
+            or config.get("chat_template")
         )
+        self._chats = {name: Chat(sources[name], special) for name in ("default", "tool_use") if sources.get(name)}
         listed = self.defaults.eos_token_id
-        named = self._tokenizer.token_to_id(str(self._special.get("eos_token")))
+        named = self.token_id(str(special.get("eos_token")))
         self.eos_tokens = frozenset([*eos_tokens, *(listed if isinstance(listed, list) else [listed]), named]) - {None}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -68,8 +67,29 @@ class Text:
         text: str = self._tokenizer.decode(list(tokens), skip_special_tokens)
         return text
 
+    def decoder(self, skip_special_tokens: bool, markers: str = "") -> Callable[[Sequence[int]], str]:
+        """Special tokens that are spelt in `markers` are never skipped."""
+        kept = {token for token, spelling in self._special_tokens.items() if markers and spelling in markers}
+        if not (skip_special_tokens and kept):
+            return functools.partial(self.decode, skip_special_tokens=skip_special_tokens)
+        skipped = self._special_tokens.keys() - kept
+        return lambda tokens: self.decode([t for t in tokens if t not in skipped], skip_special_tokens=False)
+
+    @functools.cached_property
+    def _special_tokens(self) -> dict[int, str]:
+        return {n: token.content for n, token in self._tokenizer.get_added_tokens_decoder().items() if token.special}
+
+    def token_id(self, spelling: str) -> int | None:
+        token: int | None = self._tokenizer.token_to_id(spelling)
+        return token
+
     def token_bytes(self, token: int) -> bytes:
         """A token may be a part of a character."""
+        if (known := self._bytes.get(token)) is None:
+            known = self._bytes[token] = self._spell(token)
+        return known
+
+    def _spell(self, token: int) -> bytes:
         piece = self._tokenizer.id_to_token(token) or ""
         text = self.decode([token], skip_special_tokens=False)
         if re.fullmatch("<0x[0-9A-F]{2}>", piece):
@@ -78,31 +98,26 @@ class Text:
             return bytes(_BYTE_OF[character] for character in piece)
         return piece.replace("▁", " ").encode() if piece.startswith("▁") else text.encode()
 
-    def render_chat(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
-        """`variables` has `add_generation_prompt`, and whatever else the template reads."""
-        try:
-            return self._template.render({**self._special, **variables, "messages": messages})
-        except GpudError:
-            raise
-        except Exception as error:  # a template can fail in any way that Python can
-            raise Invalid(f"the chat template failed on these messages: {error}") from None
-
-    @functools.cached_property
-    def _template(self) -> jinja2.Template:
-        if not self._source:
+    def chat(self, with_tools: bool = False) -> Chat:
+        if not (chat := (self._chats.get("tool_use") if with_tools else None) or self._chats.get("default")):
             raise Invalid("this checkpoint has no chat template; use /v1/completions")
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        return chat
+
+    def render_chat(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+        """As transformers' `apply_chat_template`."""
+        return self.chat(bool(variables.get("tools"))).render(messages, variables)
+
+
+def _no_tokenizer(files: Mapping[str, str]) -> str:
+    if "tiktoken" in str(_parse(files, "tokenizer_config.json", dict).get("tokenizer_class")).lower():
+        how = (
+            "This checkpoint has a tiktoken vocabulary and Python code, which gpud does not run. Convert it with "
+            "transformers.integrations.tiktoken.convert_tiktoken_to_fast(tokenizer.model, OUT), where tokenizer is "
+            "AutoTokenizer.from_pretrained(FOLDER, trust_remote_code=True), and copy OUT/tokenizer.json to FOLDER"
         )
-        environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-        environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
-        # The `generation` tag marks the assistant's part for training, and adds nothing.
-        source = re.sub(r"({%[-+]?\s*)generation(\s*[-+]?%})", r"\1if true\2", self._source)
-        return environment.from_string(re.sub(r"({%[-+]?\s*)endgeneration\b", r"\1endif", source))
-
-
-def _refuse(message: str) -> NoReturn:
-    raise Invalid(f"the chat template refuses these messages: {message}")
+    else:
+        how = "Write one with transformers' AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
+    return f"tokenizer.json is missing. {how}. Then deploy that folder"
 
 
 def _parse(files: Mapping[str, str], name: str, kind: type[T]) -> T:
@@ -113,11 +128,11 @@ def _parse(files: Mapping[str, str], name: str, kind: type[T]) -> T:
         raise BadCheckpoint(f"{name}: {error}") from None
 
 
-def _default_template(templates: object) -> str | None:
-    if isinstance(templates, list):
-        named = (entry for entry in templates if isinstance(entry, dict) and entry.get("name") == "default")
-        templates = next(named, {}).get("template")
-    return templates if isinstance(templates, str) else None
+def _templates(given: object) -> dict[str, str]:
+    """By name. A checkpoint has one, or a list."""
+    entries = given if isinstance(given, list) else [{"name": "default", "template": given}]
+    named = {str(entry.get("name")): entry.get("template") for entry in entries if isinstance(entry, dict)}
+    return {name: source for name, source in named.items() if isinstance(source, str)}
 
 
 def _byte_alphabet() -> dict[str, int]:

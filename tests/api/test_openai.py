@@ -10,6 +10,8 @@ import openai
 import pytest
 from tokenizers import Tokenizer
 
+from gpud.api.openai_messages import Message
+from gpud.api.openai_requests import ChatRequest
 from tests.support.checkpoints import altered
 from tests.support.daemons import CHECKPOINTS, LOGPROB_TOLERANCE, expected, wait_for
 
@@ -17,6 +19,15 @@ GREEDY = expected("mixtral")["greedy"]
 TOKENIZER = Tokenizer.from_file(str(CHECKPOINTS / "mixtral" / "tokenizer.json"))
 END = TOKENIZER.token_to_id("<|end|>")
 HELLO = [{"role": "user", "content": "Hello"}]
+TOOL = {"type": "function", "function": {"name": "f"}}
+
+
+def called(arguments):
+    return [*HELLO, {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+
+
+def nested(depth):
+    return {"a": nested(depth - 1) if depth > 1 else 0}
 
 
 def ids(text):
@@ -71,6 +82,19 @@ def test_streamed_text_is_the_whole_text_and_splits_no_character(client):
         assert "é" in choice.text and "€" in choice.text
         streamed = "".join(chunk.text for chunk in chunks if chunk.index == choice.index)
         assert streamed == choice.text == TOKENIZER.decode(choice.token_ids)
+
+
+def test_parts_and_nulls_mean_what_plain_messages_do(served):
+    def prompt(**fields):
+        body = {"max_tokens": 1, "return_token_ids": True} | fields
+        return served.call("POST", "/v1/chat/completions", body)["choices"][0]["prompt_token_ids"]
+
+    parts = [{"type": "text", "text": text, "cache_control": None} for text in "ab"]
+    message = dict.fromkeys(Message.__struct_fields__) | {"role": "user", "content": parts}
+    nulls = dict.fromkeys({*ChatRequest.__struct_fields__, "response_format"} - {"max_tokens", "return_token_ids"})
+    plain = prompt(messages=[{"role": "user", "content": "a\nb"}])
+    assert prompt(**nulls | {"messages": [message]}) == plain
+    assert prompt(messages=[message], tools=[TOOL], tool_choice="none", reasoning_effort="none") == plain
 
 
 def test_a_seed_fixes_each_choice(complete):
@@ -201,7 +225,24 @@ def test_a_full_queue_answers_429_and_clients_that_leave_free_their_places(serve
         ({"messages": [{"role": "assistant", "contnet": "x"}]}, "needs `content`"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         ({"messages": [{"role": "assistant", "content": "", "function_call": {"name": "f"}}]}, "function_call"),
-        ({"messages": HELLO, "tools": [{"type": "function"}]}, "`tools` is not supported"),
+        ({"messages": HELLO, "tools": [TOOL]}, "`tools` is not supported: this model's chat template"),
+        ({"prompt": "x", "tools": [TOOL]}, "`tools` is not supported"),
+        ({"messages": HELLO, "tools": [{"type": "custom"}]}, "tools[0].type"),
+        ({"messages": HELLO, "tools": [{"function": {"name": "a b"}}]}, "tools[0].function.name"),
+        ({"messages": HELLO, "tools": [{"function": {"name": "f", "strict": True}}]}, "`strict` is not supported"),
+        ({"messages": HELLO, "tool_choice": "required"}, "needs `tools`"),
+        ({"messages": HELLO, "tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}, "g, which is not among"),
+        ({"messages": HELLO, "reasoning_effort": "high"}, "`reasoning_effort` is not supported"),
+        ({"messages": called("{}")}, "`tool_calls` is not supported"),
+        ({"messages": called("{")}, "call to f are not a JSON object"),
+        ({"messages": called("[" * 100_000)}, "call to f are not a JSON object"),
+        ({"messages": called(json.dumps(nested(65)))}, "nested at most 64 deep"),
+        ({"messages": HELLO, "tools": [{"function": {"name": "f", "parameters": nested(65)}}]}, "at most 64 deep"),
+        ({"messages": HELLO, "chat_template_kwargs": {"a": [0] * 2**18}}, "at most 262144 values"),
+        ({"messages": HELLO * 16385}, "length <= 16384 - at `messages`"),
+        ({"messages": HELLO, "tools": [TOOL] * 1025}, "length <= 1024 - at `tools`"),
+        ({"messages": [{"role": "user", "content": "x" * 2**24}]}, "in all"),
+        ({"prompt": "x", "stop_token_ids": [1] * 16385}, "length <= 16384 - at `stop_token_ids`"),
         ({"messages": HELLO, "response_format": {"type": "json_object"}}, "`response_format` is not supported"),
         ({"messages": HELLO, "top_logprobs": 2}, "needs logprobs"),
     ],

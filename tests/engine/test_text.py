@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from gpud.engine.text import Text
 from gpud.engine.transcript import Transcript
-from gpud.errors import Invalid
+from gpud.errors import BadCheckpoint, Invalid
 from tests.support.daemons import CHECKPOINTS
 
 TOKENIZER = {"tokenizer.json": (CHECKPOINTS / "mixtral" / "tokenizer.json").read_text()}
@@ -43,6 +43,18 @@ def test_sentencepiece_keeps_the_space_after_the_prompt(prompt):
     transcript = Transcript(text.decode, [vocabulary[piece] for piece in prompt.split()], ())
     assert [transcript.add(token, last=False) for token in (0, 1, 2, 3, 0)] == [" a", "", "", "€", " a"]
     assert b"".join(map(text.token_bytes, range(4))) == " a€".encode()
+
+
+@pytest.mark.parametrize(("kind", "how"), [("TikTokenTokenizer", "convert_tiktoken_to_fast"), ("", "save_pretrained")])
+def test_a_missing_tokenizer_is_explained(kind, how):
+    with pytest.raises(BadCheckpoint, match=f"tokenizer.json is missing.*{how}"):
+        Text({"tokenizer_config.json": json.dumps({"tokenizer_class": kind})}, ())
+
+
+def test_tools_choose_the_template_for_them():
+    templates = [{"name": name, "template": name} for name in ("rag", "tool_use", "default")]
+    text = Text(TOKENIZER | {"tokenizer_config.json": json.dumps({"chat_template": templates})}, ())
+    assert [text.render_chat([], {"tools": tools}) for tools in (None, [{}])] == ["default", "tool_use"]
 
 
 def test_every_file_may_name_an_end_token():

@@ -1,0 +1,115 @@
+"""Reasoning and tool calls through the real client, from a small model that is made to recite an answer."""
+
+import json
+
+import click
+import openai
+import pytest
+from click.testing import CliRunner
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from tokenizers import Tokenizer
+
+from gpud.cli import main
+from tests.support.checkpoints import altered
+from tests.support.daemons import CHECKPOINTS
+
+# Kimi-K2's way. Each is one token, and special if it starts with <.
+WORDS = [
+    "Hm.",
+    "</think>",
+    "Wait.",
+    "<|noise|>",
+    "<|tool_call_begin|>",
+    "functions.get:0",
+    "<|tool_call_argument_begin|>",
+    '{"city": "Köln"}',
+    "<|tool_call_end|>",
+    " <|tool_call_begin|>functions.now:1<|tool_call_argument_begin|>{}<|tool_call_end|>",
+]
+FIRST, END = 160, 258
+TEMPLATE = """{# <|im_middle|> #}{{ tools | tojson }}
+{% for m in messages %}{{ m.reasoning_content }}{{ m.content }}{{ m.tool_call_id }}
+{%- for call in m.tool_calls %}{{ call.function.name }}({{ call.function.arguments.city }}){% endfor %};
+{%- endfor %}<think>"""
+TOOLS = [{"type": "function", "function": {"name": name}} for name in ("get", "now")]
+ASKED = [{"role": "user", "content": "Q"}]
+
+
+def recital(words):
+    """Settings under which these come out in turn: a token's bias puts it first until it has been used."""
+    tokens = [*(FIRST + WORDS.index(word) for word in words), END]
+    biases = {str(token): 100 - 8 * n for n, token in enumerate(tokens)}
+    return {"temperature": 0, "logit_bias": biases, "extra_body": {"repetition_penalty": 100, "return_token_ids": True}}
+
+
+@pytest.fixture(scope="module")
+def ask(served, tmp_path_factory):
+    tokenizer = json.loads((CHECKPOINTS / "mixtral" / "tokenizer.json").read_text())
+    vocabulary, like = tokenizer["model"]["vocab"], tokenizer["added_tokens"][0]
+    for token, word in enumerate(WORDS, FIRST):
+        del vocabulary[next(key for key, value in vocabulary.items() if value == token)]
+        spelling = word.replace(" ", "Ġ").replace("ö", "Ã¶")
+        vocabulary[spelling] = token
+        tokenizer["added_tokens"] += [like | {"id": token, "content": word}] if word.startswith("<") else []
+    files = {"tokenizer.json": tokenizer, "chat_template.jinja": TEMPLATE.encode()}
+    served.deploy(altered(tmp_path_factory.mktemp("tools") / "reciter", files=files))
+    with openai.OpenAI(base_url=served.url + "/v1", api_key="unused", max_retries=0) as client:
+
+        def create(words=WORDS, **fields):
+            """The one choice, which must be the same when streamed."""
+            options = (
+                {"model": "reciter", "messages": ASKED, "tools": TOOLS, "max_tokens": 20} | recital(words) | fields
+            )
+            (choice,), state = client.chat.completions.create(**options).choices, ChatCompletionStreamState()
+            for chunk in client.chat.completions.create(**options, stream=True):
+                state.handle_chunk(chunk)
+            assert summary(state.current_completion_snapshot.choices[0]) == summary(choice)
+            return choice
+
+        yield create
+    served.call("DELETE", "/api/v1/models/reciter")
+
+
+def summary(choice):
+    message = choice.message
+    calls = [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls or ()]
+    return getattr(message, "reasoning_content", ""), message.content or "", calls, choice.finish_reason
+
+
+GET, NOW = ("get", {"city": "Köln"}), ("now", {})
+
+
+def test_a_round_trip(ask):
+    choice = ask()
+    assert summary(choice) == ("Hm.", "Wait.", [GET, NOW], "tool_calls")
+    first, second = choice.message.tool_calls
+    assert first.id != second.id and choice.message.reasoning == "Hm."
+
+    results = [{"role": "tool", "tool_call_id": call.id, "content": call.function.name} for call in (second, first)]
+    answer = ask(WORDS[2:3], messages=[*ASKED, choice.message, *results])
+    tokenizer = Tokenizer.from_file(str(CHECKPOINTS / "mixtral" / "tokenizer.json"))
+    assert tokenizer.decode(answer.prompt_token_ids) == (
+        f"{json.dumps(TOOLS)}\nQ;Hm.Wait.get(Köln)now();getfunctions.get:0;nowfunctions.now:1;<think>"
+    )
+    assert summary(answer) == ("Wait.", "", [], "stop")
+
+
+def test_the_choice_of_tools(ask):
+    assert summary(ask(parallel_tool_calls=False)) == ("Hm.", "Wait.", [GET], "tool_calls")
+    assert summary(ask(WORDS[:4], tool_choice="none")) == ("Hm.", "Wait.", [], "stop")
+    named = ask(WORDS[7:], tool_choice={"type": "function", "function": {"name": "get"}})
+    assert summary(named) == ("", "", [GET], "tool_calls") and named.message.content is None
+
+
+def test_a_call_that_is_cut_short_is_content(ask):
+    assert summary(ask(max_tokens=8)) == ("Hm.", "Wait." + "".join(WORDS[4:8]), [], "length")
+    assert summary(ask(max_tokens=9)) == ("Hm.", "Wait.", [GET], "length")
+
+
+def test_the_chat_command_dims_reasoning_and_keeps_it_out_of_a_pipe(ask, served):
+    arguments = ["chat", "reciter", "Q", "--temperature", "0", "--max-tokens", "30"]
+    result = CliRunner().invoke(main, arguments, env={"GPUD_URL": served.url}, color=True)
+    body = {"model": "reciter", "messages": ASKED, "temperature": 0, "max_tokens": 30}
+    message = served.call("POST", "/v1/chat/completions", body)["choices"][0]["message"]
+    assert result.stdout == message["content"] + "\n"
+    assert result.stderr.startswith("\x1b[2m") and click.unstyle(result.stderr).strip() == message["reasoning"]

@@ -1,0 +1,54 @@
+"""A chat template is a stranger's program."""
+
+import gc
+
+import psutil
+import pytest
+
+from gpud.engine.template import Template
+from gpud.errors import Invalid
+from tests.support.daemons import wait_for
+
+LOOP = "{% for _ in range(99999) %}"
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        (LOOP * 3 + "{% endfor %}" * 3, "took more than 0.5 s"),
+        ("{{ 9 ** (9 ** 9 * bad) > 0 }}", "took more than"),
+        ("{% macro f(n) %}{% if n %}{{ f(n - 1) ~ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}", "took more than"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+        ("{{ 'x' * 10**10 }}", "out of memory"),
+        ("{{ 'x'.center(10**9) }}", "out of memory"),
+        ("{{ [bad] * 10**9 }}", "out of memory"),
+        ("{% set line = 'x' * 10**6 * bad %}" + LOOP + "{{ line }}{% endfor %}", "wrote more than"),
+        ("{{ raise_exception('no' * 10**6 * bad) }}", "refuses these messages: nono"),
+        ("{{ '\\ud800' * bad }}", "surrogates"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_a_template_is_stopped_and_then_serves_again(bad, cause):
+    template = Template("{% if bad %}" + bad + "{% endif %}fine", seconds=0.5)
+    with pytest.raises(Invalid, match=cause) as error:
+        template.render({"bad": 1})
+    assert len(str(error.value)) < 1100
+    assert template.render({"bad": 0}) == "fine"
+
+
+def test_compiling_is_bounded_too():
+    with pytest.raises(Invalid, match="took more than"):
+        Template("{{ 9 ** (9 ** 9) }}", seconds=0.5).reads("tools")
+
+
+def test_one_process_serves_a_template_comes_back_and_goes_with_it():
+    others, template = set(psutil.Process().children()), Template("{{ a }}\n")
+    assert [template.render({"a": "é\n" * n}) for n in (1, 10**6)] == ["é\n", "é\n" * 10**6]
+    (first,) = set(psutil.Process().children()) - others
+    first.kill()
+    wait_for(lambda: first.status() == psutil.STATUS_ZOMBIE)
+    assert template.reads("a") and not template.reads("tools")
+    (second,) = set(psutil.Process().children()) - others
+    del template
+    gc.collect()
+    assert not second.is_running()
