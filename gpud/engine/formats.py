@@ -193,7 +193,7 @@ CALLS = (
         pattern=r"\[TOOL_CALLS\](?P<json>.*\])",
         start='[TOOL_CALLS] [{"name": "',
         named='NAME", "arguments":',
-        id="{number:09}",
+        id="{number:09}",  # its template refuses any other length
     ),
     Calls(
         "Hermes",

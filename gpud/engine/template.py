@@ -16,7 +16,7 @@ import msgspec
 from gpud.errors import Invalid, Unavailable
 from gpud.sizes import format_size
 
-SECONDS = 3.0
+SECONDS = 5.0
 """Of CPU time for one prompt, so that a busy machine does not count against a template."""
 MEMORY_BYTES = 512 * 2**20
 INPUT_BYTES = 16 * 2**20
