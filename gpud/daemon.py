@@ -1,13 +1,9 @@
-"""Builds the parts, starts and stops the threads, and handles signals."""
+"""Builds the parts, and starts and stops their threads."""
 
 import fcntl
 import logging
 import os
-import queue
-import resource
-import signal
 import socket
-import sys
 from pathlib import Path
 from typing import IO
 
@@ -54,13 +50,16 @@ class Daemon:
         self._loops += [*metrics.loops, *(server.loop for server in self._servers)]
 
     def loops(self) -> list[Loop]:
-        return self._loops + (self.worker.batchers() if self.worker else [])
+        announcers = self.controller.coordinators.loops() if self.controller else []
+        return self._loops + announcers + (self.worker.batchers() if self.worker else [])
 
     def start(self) -> None:
         if self.controller and self._settings.model:
             self.controller.catalog.ensure(self._settings.model)
         for loop in self._loops:
             loop.start()
+        if self.controller:
+            self.controller.coordinators.start()
         for server in self._servers:
             server.start()
         log.info("gpud %s listens on %s", __version__, self.url)
@@ -90,32 +89,6 @@ class Daemon:
         if self._metrics_socket and self._metrics_socket.getsockname()[0] in (host, "0.0.0.0", "::"):
             metrics_port = self._metrics_socket.getsockname()[1]
         return Worker(settings, link, devices, host, port, metrics_port)
-
-
-def serve(settings: Settings) -> None:
-    """Run until SIGTERM or SIGINT."""
-    endings: queue.SimpleQueue[GpudError | None] = queue.SimpleQueue()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: endings.put(None))
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65536), most_files))
-    # A step takes the interpreter lock back after each kernel. Beside a busy thread, the default wait is 5 ms.
-    sys.setswitchinterval(0.0002)
-    daemon = Daemon(settings)
-    if daemon.worker:
-        daemon.worker.sync.on_refusal = endings.put
-    daemon.start()
-    while True:
-        try:
-            refusal = endings.get(timeout=0.5)  # a signal that reaches another thread does not interrupt this wait
-            break
-        except queue.Empty:
-            continue
-    daemon.stop()
-    if refusal:
-        hint = "" if settings.join else ". To reach the controller meanwhile, start it with --no-worker"
-        raise GpudError(f"the controller refused this worker: {refusal}{hint}")
-    log.info("stopped")
 
 
 def _lock_folder(folder: Path) -> IO[str]:

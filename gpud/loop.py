@@ -31,7 +31,7 @@ class Loop:
         self.name = name
         self.errors = 0
         self.progress_at = clock()
-        self._step, self._interval, self._clock = step, interval, clock
+        self._step, self.interval, self._clock = step, interval, clock
         self._woken, self._stopped = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._logged: tuple[str, float] = ("", 0.0)
@@ -52,7 +52,7 @@ class Loop:
 
     @property
     def stalled(self) -> bool:
-        return self._clock() - self.progress_at > self._interval + STALL_SECONDS
+        return self._clock() - self.progress_at > self.interval + STALL_SECONDS
 
     def _run(self) -> None:
         failures = 0
@@ -64,11 +64,11 @@ class Loop:
                 failures += 1
                 self._report(error)
                 # Wake-ups do not shorten this, so that a step that always fails cannot spin.
-                self._stopped.wait(backoff(failures, 0.05, min(self._interval, 2.0)))
+                self._stopped.wait(backoff(failures, 0.05, min(self.interval, 2.0)))
                 wait = 0
             self.progress_at = self._clock()
             if wait != 0:
-                self._woken.wait(self._interval if wait is None else wait)
+                self._woken.wait(self.interval if wait is None else wait)
                 self._woken.clear()
 
     def _report(self, error: Exception) -> None:

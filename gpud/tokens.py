@@ -37,8 +37,10 @@ def read_token(path: Path) -> str:
 
 
 def given_token(file: str | None) -> str:
-    """From the file if one is named, else from GPUD_TOKEN, else empty."""
-    return read_token(Path(file).expanduser()) if file else os.environ.get("GPUD_TOKEN", "").strip()
+    """From the file if one is named, else from GPUD_TOKEN, else empty. Under systemd, a bare name is a credential."""
+    if not file:
+        return os.environ.get("GPUD_TOKEN", "").strip()
+    return read_token(os.environ.get("CREDENTIALS_DIRECTORY", "") / Path(file).expanduser())
 
 
 def ensure_token(path: Path) -> str:
@@ -50,8 +52,11 @@ def ensure_token(path: Path) -> str:
 def write_private(path: Path, data: bytes) -> None:
     """Replace a file whole or not at all, with mode 0600."""
     draft = path.with_name(path.name + ".new")
-    with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as stream:
-        stream.write(data)
-        stream.flush()
-        os.fsync(stream.fileno())
-    draft.replace(path)
+    try:
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as stream:
+            stream.write(data)
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

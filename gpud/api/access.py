@@ -1,12 +1,13 @@
 """Who may call what."""
 
-from collections.abc import Callable, Collection
+import ipaddress
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import flask
 
-from gpud.api.routing import PUBLIC
+from gpud.api.routing import PUBLIC, read_json
 from gpud.config import is_loopback
 from gpud.errors import Forbidden, Unauthorized
 from gpud.tokens import ADMIN, WORKER
@@ -15,6 +16,8 @@ from gpud.tokens import ADMIN, WORKER
 class Access(NamedTuple):
     guarded: Callable[[], bool]
     role_of: Callable[[str], str | None]
+    trusted: Callable[[], Sequence[tuple[str, str]]]
+    """Networks, each with a model that it may ask without a token."""
 
     def check(self, roles: Collection[str]) -> None:
         """`roles` may call the route that is asked for, beside admin."""
@@ -22,10 +25,13 @@ class Access(NamedTuple):
         if not guarded:
             _check_local(flask.request)
         # A worker's credential also says which worker it is, so it is needed even while tokens are off.
-        if PUBLIC in roles or not (guarded or WORKER in roles):
+        # And a route that names admin gives out secrets, which must not reach this machine's other users.
+        if PUBLIC in roles or not (guarded or WORKER in roles or ADMIN in roles):
             return
         if not (token := bearer_token()):
-            raise Unauthorized("this daemon needs a token: send `Authorization: Bearer TOKEN`")
+            if _is_coordinator(flask.request, self.trusted()):
+                return
+            raise Unauthorized("this request needs a token: send `Authorization: Bearer TOKEN`")
         if (role := self.role_of(token)) is None:
             raise Unauthorized("the token is not valid here")
         if role != ADMIN and role not in roles:
@@ -37,12 +43,31 @@ def bearer_token() -> str:
     return token.strip() if scheme.lower() == "bearer" else ""
 
 
+def _is_coordinator(request: flask.Request, trusted: Sequence[tuple[str, str]]) -> bool:
+    """It sends no token, so it is known by its address. That says nothing of whoever is behind a proxy or a browser."""
+    if not trusted or _proxy_header(request) or "Origin" in request.headers:
+        return False
+    address = ipaddress.ip_address(request.remote_addr or "0.0.0.0")
+    address = getattr(address, "ipv4_mapped", None) or address
+    if not (models := [model for network, model in trusted if address in ipaddress.ip_network(network)]):
+        return False
+    if request.endpoint in ("POST /v1/completions", "POST /v1/chat/completions"):
+        if read_json().get("model") not in models:
+            raise Forbidden(f"without a token, this address may only ask for the `model` {', '.join(models)}")
+        return True
+    return request.endpoint == "GET /metrics"
+
+
+def _proxy_header(request: flask.Request) -> str | None:
+    names = (name for name, _ in request.headers)
+    return next((name for name in names if name.lower().startswith(("x-forwarded-", "forwarded", "x-real-ip"))), None)
+
+
 def _check_local(request: flask.Request) -> None:
     """Without tokens, only a program on this machine may call: no web page, and nobody behind a proxy."""
     hint = "set require_token = true to serve such callers"
-    for name, _ in request.headers:
-        if name.lower().startswith("x-forwarded-") or name.lower() in ("forwarded", "x-real-ip"):
-            raise Forbidden(f"the {name} header shows that this request came through a proxy; {hint}")
+    if name := _proxy_header(request):
+        raise Forbidden(f"the {name} header shows that this request came through a proxy; {hint}")
     host = request.headers.get("Host", "localhost")
     try:
         local = "@" not in host and is_loopback(urlsplit(f"//{host}").hostname or "")

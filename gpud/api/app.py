@@ -10,13 +10,16 @@ from msgspec import Struct
 from werkzeug.exceptions import HTTPException
 
 from gpud.api.access import Access
+from gpud.api.backup import add_backup
 from gpud.api.benchmarks import add_benchmarks
+from gpud.api.events import add_events
 from gpud.api.exchange import add_exchange
 from gpud.api.forward import add_forward
 from gpud.api.gate import Gate
 from gpud.api.metrics import Metrics
 from gpud.api.openai import Inference, add_openai
 from gpud.api.openapi import describe_api
+from gpud.api.overview import add_overview
 from gpud.api.page import add_page
 from gpud.api.relay import Relay
 from gpud.api.resources import add_resources
@@ -53,8 +56,11 @@ def build_app(
     add_openai(route, Inference(controller, worker, relay), gate)
     if controller:
         add_page(route)
+        add_overview(route, controller)
         add_resources(route, controller)
         add_benchmarks(route, controller)
+        add_events(route, controller.state.store.events)
+        add_backup(route, settings.folder)
         add_forward(route, controller.gateway, gate)
         add_exchange(route, controller)
     else:
@@ -78,11 +84,12 @@ def build_metrics_app(
 
 def _access(guarded: bool, controller: Controller | None, worker: Worker | None) -> Access:
     if controller:
-        return Access(lambda: guarded, controller.role_of)
+        return Access(lambda: guarded, controller.role_of, lambda: controller.state.trusted)
     assert worker
     return Access(
         lambda: guarded or worker.target.credentials.guarded,
         lambda token: worker.target.credentials.roles.get(token_hash(token)),
+        lambda: worker.target.credentials.trusted,
     )
 
 

@@ -11,6 +11,7 @@ from waitress.server import create_server
 from waitress.task import ThreadedTaskDispatcher
 
 from gpud.api.app import MAX_BODY_BYTES
+from gpud.api.events import WATCHERS
 from gpud.api.exchange import TRANSFERS
 from gpud.loop import Loop
 
@@ -47,7 +48,7 @@ class HttpServer:
     def __init__(self, name: str, app: flask.Flask, listener: socket.socket, max_requests: int) -> None:
         # waitress waits for ever for a client that has frozen in the middle of a reply, and its thread with it.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 60_000)
-        self._threads = _Threads(max_requests + TRANSFERS + SPARE_THREADS)
+        self._threads = _Threads(max_requests + TRANSFERS + WATCHERS + SPARE_THREADS)
         self.loop = Loop(f"{name}-threads", self._threads.trim, 5.0)
         self._server = create_server(
             app,

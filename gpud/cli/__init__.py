@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from gpud import __version__
-from gpud.cli import bench, chat, keys, logs, models, serve, status, workers
+from gpud.cli import backup, bench, chat, keys, logs, models, serve, status, workers
 from gpud.errors import GpudError
 
 
@@ -37,5 +37,6 @@ for _command in (
     keys.keys,
     bench.bench,
     logs.logs,
+    backup.backup,
 ):
     main.add_command(_command)

@@ -1,12 +1,15 @@
 """gpud serve"""
 
+import functools
 import logging
 import os
+import signal
 import sys
 from typing import Any
 
 import click
 
+from gpud import logs
 from gpud.config import DEFAULT_LISTEN, load_settings
 from gpud.errors import GpudError
 
@@ -26,23 +29,23 @@ from gpud.errors import GpudError
 @click.option("--join", metavar="URL", help="Run a worker alone, for the controller at this address.")
 @click.option("--token-file", metavar="FILE", help="The controller's join.token.")
 @click.option("--advertise", metavar="HOST", help="Where other machines reach this one.")
+@click.option("--coordinator", metavar="URL", help="A request router to tell about the only model's instances.")
 def serve(config: str | None, no_worker: bool, **flags: Any) -> None:
     """Run the daemon: a controller and a worker."""
     given = {name: value for name, value in flags.items() if value} | ({"worker": False} if no_worker else {})
-    settings = load_settings(config, os.environ, given)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("gpud").setLevel(settings.log_level.upper())
-    logging.getLogger("waitress.queue").setLevel(logging.ERROR)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
+    read_settings = functools.partial(load_settings, config, dict(os.environ), given)
+    logs.configure(settings := read_settings())
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # gpud has kernels of its own
 
-    from gpud import daemon
+    from gpud import service
 
     status = 0
     try:
-        daemon.serve(settings)
+        service.serve(settings, read_settings)
     except GpudError as error:
-        click.echo(f"Error: {error}", err=True)
+        logging.getLogger("gpud").error("%s", error)
         status = 1
     # All that matters is on disk. A download, a compiler or a stuck read must not hold up the exit.
     sys.stderr.flush()

@@ -1,20 +1,61 @@
 """gpud status"""
 
+import contextlib
+import json
+import time
 from typing import Any
 
 import click
 
 from gpud.cli.connection import list_all, with_client
 from gpud.cli.output import json_option, print_json, print_table
-from gpud.http import Client
+from gpud.errors import Busy, Gone
+from gpud.http import Client, Unreachable
 from gpud.sizes import format_size
 
 
 @click.command()
+@click.option("--watch", is_flag=True, help="Go on to print each event, until interrupted. With --json, only those.")
 @json_option
 @with_client
-def status(client: Client, as_json: bool) -> None:
+def status(client: Client, watch: bool, as_json: bool) -> None:
     """Show the workers, models and instances."""
+    if not watch:
+        _show(client, as_json)
+        return
+    position, away = None, False
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
+            try:
+                if position is None:
+                    position = client.call("GET", "/api/v1/events", last=1)["last_id"]
+                    if not as_json:
+                        _show(client, as_json)
+                        click.echo()
+                page = client.call("GET", "/api/v1/events", after=position, wait=30)
+            except Gone:
+                click.echo("Some events were missed, as they are no longer kept.", err=True)
+                position = None
+            except (Unreachable, Busy) as error:
+                if position is None:
+                    raise
+                if not away:
+                    click.echo(f"{error}; still trying", err=True)
+                away = True
+                time.sleep(1)
+            else:
+                position, away = page["last_id"], False
+                for event in page["items"]:
+                    click.echo(json.dumps(event, ensure_ascii=False) if as_json else _event(event))
+
+
+def _event(event: dict[str, Any]) -> str:
+    kind, _, what = event["type"].partition(".")
+    line = f"{event['created_at'][:19]}Z {kind} {event['name']} {'is ' + event['state'] if what == 'state' else what}"
+    return "".join(c if c.isprintable() else " " for c in line + (event["message"] and f": {event['message']}"))
+
+
+def _show(client: Client, as_json: bool) -> None:
     found = {name: list_all(client, name) for name in ("workers", "models", "instances")}
     if as_json:
         print_json(found)
@@ -44,5 +85,5 @@ def _worker(worker: dict[str, Any]) -> list[object]:
 
 def _model(model: dict[str, Any]) -> list[object]:
     counts = ", ".join(f"{count} {state}" for state, count in model["experts"].items() if count)
-    replicas = f"{model['ready_replicas']}/{model['replicas']}" if model["backend"] == "builtin" else None
+    replicas = f"{model['ready_replicas']}/{model['replicas']}" if model["backend"] != "experts" else None
     return [model["name"], model["state"], replicas, counts or None, model["state_message"]]

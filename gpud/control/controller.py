@@ -1,12 +1,11 @@
 """The controller's parts, put together."""
 
-import logging
 import time
 
 from gpud.config import Settings
-from gpud.control import views
 from gpud.control.benchmarks import Benchmarks
 from gpud.control.catalog import Catalog
+from gpud.control.coordinators import Coordinators
 from gpud.control.directory import Directory
 from gpud.control.fleet import Fleet
 from gpud.control.gateway import Gateway
@@ -15,9 +14,7 @@ from gpud.control.state import State
 from gpud.control.store import Store
 from gpud.experts.channel import Channel
 from gpud.loop import Loop
-from gpud.tokens import ADMIN, INFER, JOIN, SCRAPE, WORKER, ensure_token, token_hash
-
-log = logging.getLogger(__name__)
+from gpud.tokens import ADMIN, INFER, JOIN, SCRAPE, WORKER, ensure_token, forwarding_token, token_hash
 
 
 class Controller:
@@ -31,9 +28,9 @@ class Controller:
         self.benchmarks = Benchmarks(state)
         self.directory = Directory(state)
         self._scheduler = Scheduler(state)
-        self._states: dict[int, str] = {}
+        self.coordinators = Coordinators(state)
         self._reconciler = Loop("reconciler", self._reconcile, 0.5)
-        self._cleaner = Loop("cleaner", self._clean, min(settings.heartbeat_seconds, 0.5))
+        self._cleaner = Loop("cleaner", self._clean, 0.5)
         state.on_change = self._on_change
         self.loops = [self._reconciler, self._cleaner, self.fleet.heartbeats, self.fleet.prober]
         self.loops += [self.catalog.downloader, channel.loop, *self.benchmarks.loops]
@@ -41,33 +38,38 @@ class Controller:
     def stop(self) -> None:
         for loop in self.loops:
             loop.stop()
+        self.coordinators.stop()
         self.fleet.stop()
+
+    def reload(self, settings: Settings) -> None:
+        self.coordinators.reload(settings.all_coordinators)
+        with self.state.lock:
+            self.state.settings = self.state.liveness.settings = settings
+            self.state.store.events.keep = settings.max_events
+        self.fleet.pace()
 
     def role_of(self, token: str) -> str | None:
         digest = token_hash(token)
         if self.fleet.worker_of(token) or any(row.credential_hash == digest for row in self.state.store.dismissals):
             return WORKER
-        return INFER if any(key.key_hash == digest for key in self.state.store.keys) else self.state.roles.get(digest)
+        if any(key.key_hash == digest for key in self.state.store.keys):
+            return INFER
+        settings = self.state.settings
+        own = settings.worker and self.state.store.workers.by_name.get(settings.worker_name)
+        return INFER if own and digest == token_hash(forwarding_token(own.secret)) else self.state.roles.get(digest)
 
     def _on_change(self) -> None:
         self._cleaner.wake()
         self._reconciler.wake()
 
     def _reconcile(self) -> float | None:
-        changed = self._scheduler.reconcile()
+        changed, failure = self._scheduler.reconcile()
         self.gateway.refresh()
-        self._log_states()
+        self.coordinators.observe()
         self.fleet.nudge(changed)
+        if failure:
+            raise failure
         return 0.05 if changed else None  # with no router to acknowledge it, the next step of a move is due at once
-
-    def _log_states(self) -> None:
-        with self.state.lock:
-            world, notes = self.state.world(), self.state.notes()
-            models = [views.model(world, notes, row) for row in world.models.values()]
-        for model in models:
-            if model.state != self._states.get(model.id) and model.state not in ("pending", "loading"):
-                log.info("%s is %s%s", model.name, model.state, model.state_message and f": {model.state_message}")
-        self._states = {model.id: model.state for model in models}
 
     def _clean(self) -> None:
         if self._scheduler.clean():

@@ -26,14 +26,19 @@ PEERS_AT_ONCE = 64
 class Fleet:
     def __init__(self, state: State, channel: Channel) -> None:
         self._state, self._channel = state, channel
-        beat = state.settings.heartbeat_seconds
-        self.heartbeats = Loop("heartbeats", self.check_heartbeats, beat / 4)
-        self.prober = Loop("prober", self._probe, beat / 2)
+        self.heartbeats, self.prober = Loop("heartbeats", self.check_heartbeats, 0), Loop("prober", self._probe, 0)
+        self.pace()
         # A frozen peer takes a second to give up on, which must not hold up the others.
         self._callers = ThreadPoolExecutor(8, "fleet")
         self._credentials = {worker.credential_hash: worker.id for worker in state.store.workers}
         self._probing: set[int] = set()
         self._nudging: set[int] = set()
+
+    def pace(self) -> None:
+        """Follow the settings' heartbeat."""
+        for loop, share in ((self.heartbeats, 0.25), (self.prober, 0.5)):
+            loop.interval = share * self._state.settings.heartbeat_seconds
+            loop.wake()
 
     def worker_of(self, credential: str) -> WorkerRow | None:
         return self._state.store.workers.by_id.get(self._credentials.get(token_hash(credential), 0))

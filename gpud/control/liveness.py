@@ -32,12 +32,12 @@ class Presence:
 class Liveness:
     def __init__(self, settings: Settings, workers: Iterable[int], now: float) -> None:
         self.presences = {worker: Presence(now, now) for worker in workers}
-        self._settings = settings
+        self.settings = settings
         self._checked_at = self._awake_since = now
 
     @property
     def interval(self) -> float:
-        return self._settings.heartbeat_seconds * max(len(self.presences) / BEATS_PER_SECOND, 1)
+        return self.settings.heartbeat_seconds * max(len(self.presences) / BEATS_PER_SECOND, 1)
 
     def beat(self, worker: int, now: float) -> bool:
         """Returns whether the worker was given up for silent."""
@@ -73,7 +73,7 @@ class Liveness:
         self._notice_absence(now)
         silent = []
         for worker, presence in self.presences.items():
-            limit = self._settings.missed_heartbeats * max(presence.interval, self.interval)
+            limit = self.settings.missed_heartbeats * max(presence.interval, self.interval)
             if presence.health != "not_ready" and now - presence.beat_at > limit:
                 presence.health, presence.cause, presence.since = "not_ready", f"no heartbeat for {limit:g} s", now
                 silent.append(worker)
@@ -85,7 +85,7 @@ class Liveness:
             worker
             for worker, presence in self.presences.items()
             if presence.said_goodbye
-            or (presence.health != "ready" and now - presence.since >= self._settings.grace_seconds)
+            or (presence.health != "ready" and now - presence.since >= self.settings.grace_seconds)
         }
 
     def awake_since(self, now: float) -> float:
@@ -110,7 +110,7 @@ class Liveness:
 
     def _notice_absence(self, now: float) -> None:
         """If the controller itself has stood still, every timer starts again."""
-        if now - self._checked_at > 2 * self._settings.heartbeat_seconds:
+        if now - self._checked_at > 2 * self.settings.heartbeat_seconds:
             self._awake_since = now
             for presence in self.presences.values():
                 presence.beat_at = presence.since = now

@@ -1,15 +1,19 @@
 """Carries out what the pure functions decide: cleaning, reconciling, placing, and the workers' targets."""
 
+import contextlib
 import logging
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 
-from gpud.control import balance, reconcile
+from gpud.control import balance, reconcile, views
 from gpud.control.board import Board
+from gpud.control.events import Sighting
 from gpud.control.placement import place
 from gpud.control.reconcile import Action, History
 from gpud.control.rows import InstanceRow, wall_time
 from gpud.control.state import State
 from gpud.control.world import World
+from gpud.errors import Unavailable
+from gpud.records import Cluster, Model, Worker
 
 log = logging.getLogger(__name__)
 
@@ -30,33 +34,68 @@ class Scheduler:
         self._instances, self._drains = _Stopwatches(), _Stopwatches()
         self._restarts: dict[int, int] = {}
         self._improved_at = state.clock()
+        self._lines: list[tuple[int, str]] = []
 
     def clean(self) -> bool:
         """Returns whether anything changed."""
         state = self._state
-        with state.store.transaction():
+        with self._transaction():
             if not (lost := state.liveness.past_grace(state.clock())):
                 return False
             return self._apply(reconcile.clean(state.world(), lost, state.liveness.mass_silence))
 
-    def reconcile(self) -> list[int]:
-        """Returns the workers whose target changed."""
-        state = self._state
+    def reconcile(self) -> tuple[list[int], Unavailable | None]:
+        """Returns the workers whose target changed, and why nothing could be stored. Routes need no disk."""
+        state, failure = self._state, None
         with state.lock:
             now = state.clock()
-            with state.store.transaction():
-                world = state.world()
-                for _ in range(3):  # an action can call for another: an instance retires, goes, and is replaced
-                    facts = world, self._history(world, now), state.settings
-                    if not (self._apply(reconcile.reconcile(*facts)) or self._apply(reconcile.finish_drains(*facts))):
-                        break
-                    world = state.world()
-                if self._improve(world, now):
-                    world = state.world()
-                if self._place(world):
-                    world = state.world()
+            try:
+                with self._transaction():
+                    world = self._decide(now)
+                    self._note_states(world)
+            except Unavailable as error:
+                world, failure = state.world(), error
             state.liveness.presences = {worker: world.presences[worker] for worker in world.workers}
-            return state.targets.update(world, state.credentials(), state.benchmarks, now)
+            return state.targets.update(world, state.credentials(), state.benchmarks, now), failure
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[None]:
+        """The log tells only of what was committed."""
+        with self._state.lock:
+            self._lines = []
+            with self._state.store.transaction():
+                yield
+            for level, line in self._lines:
+                log.log(level, "%s", line)
+
+    def _say(self, line: str, level: int = logging.INFO) -> None:
+        self._lines.append((level, line))
+
+    def _decide(self, now: float) -> World:
+        state = self._state
+        world = state.world()
+        for _ in range(3):  # an action can call for another: an instance retires, goes, and is replaced
+            facts = world, self._history(world, now), state.settings
+            if not (self._apply(reconcile.reconcile(*facts)) or self._apply(reconcile.finish_drains(*facts))):
+                break
+            world = state.world()
+        if self._improve(world, now):
+            world = state.world()
+        return state.world() if self._place(world) else world
+
+    def _note_states(self, world: World) -> None:
+        store, notes = self._state.store, self._state.notes()
+
+        def sightings(found: Iterable[Cluster | Model | Worker]) -> dict[int, Sighting]:
+            return {record.id: Sighting(record.name, record.state, record.state_message) for record in found}
+
+        store.events.note_states("worker", sightings(views.worker(world, row) for row in store.workers))
+        store.events.note_states("cluster", sightings(views.cluster(world, row) for row in store.clusters))
+        instances = {row.id: Sighting(row.name, *views.instance_state(world, notes, row)) for row in store.instances}
+        store.events.note_states("instance", instances)
+        for model in store.events.note_states("model", sightings(views.model(world, notes, r) for r in store.models)):
+            if model.state not in ("pending", "loading"):
+                self._say(f"{model.name} is {model.state}" + (model.message and f": {model.message}"))
 
     def _history(self, world: World, now: float) -> History:
         shortfalls, earliest = self._state.shortfalls, self._state.liveness.awake_since(now)
@@ -74,9 +113,10 @@ class Scheduler:
         todo = list(actions)
         for action in todo:
             alarming = action.verb in ("replace", "restart", "abandon")
-            log.log(logging.WARNING if alarming else logging.INFO, "%s", action.reason)
-            for number in action.ids:
-                self._do(action.verb, number, action.reason)
+            self._say(action.reason, logging.WARNING if alarming else logging.INFO)
+            with self._state.store.events.because(action.reason):
+                for number in action.ids:
+                    self._do(action.verb, number, action.reason)
         return bool(todo)
 
     def _do(self, verb: str, number: int, reason: str) -> None:
@@ -109,12 +149,14 @@ class Scheduler:
         plan = place(list(hosts.values()), world.demands())
         for model, shortfall in plan.shortfalls.items():
             if model not in state.shortfalls and any(host.standing == "up" for host in hosts.values()):
-                log.warning("%s", shortfall)
+                self._say(shortfall, logging.WARNING)
         state.shortfalls = plan.shortfalls
         for number, seat in plan.seats.items():
-            instance = state.store.instances.change(state.store.instances.by_id[number], seat=seat)
-            place_name = f"{hosts[seat.slot.worker].name}/{seat.slot.device}"
-            log.info("%s goes to %s, with a context of %d tokens", instance.name, place_name, seat.room.context)
+            instance = state.store.instances.by_id[number]
+            line = f"{instance.name} goes to {hosts[seat.slot.worker].name}/{seat.slot.device}"
+            self._say(line := line + f", with a context of {seat.room.context} tokens" * bool(seat.room.context))
+            with state.store.events.because(line):
+                state.store.instances.change(instance, seat=seat)
         moved = {model: shares for model, shares in plan.shares.items() if shares != world.shares[model]}
         for model, shares in moved.items():
             state.assign(world.models[model], world.shares[model], shares)
@@ -123,7 +165,9 @@ class Scheduler:
                 for slot, experts in shares.items()
                 if world.alive(slot.worker)
             )
-            log.info("%s's experts: %s", world.models[model].name, split or "none")
+            name, line = world.models[model].name, f"experts: {split or 'none'}"
+            self._say(f"{name}'s {line}")
+            state.store.events.add("model.changed", model, name, None, line)
         return bool(plan.seats or moved)
 
     def _improve(self, world: World, now: float) -> bool:
@@ -141,14 +185,16 @@ class Scheduler:
         demands = world.demands()
         board = Board(hosts, demands)
         for demand in demands:
-            settled = demand.shares and board.counted(demand) == demand.loaded
+            settled = bool(demand.shares) and board.counted(demand) == demand.loaded
+            if demand.engine:
+                settled = all(map(world.runs, world.instances[demand.id]))
             if not (settled and demand.copies) or demand.unseated or demand.outgoing:
                 continue
             if (n := balance.better_seat(board, demand)) is not None:
                 instance = world.instances[demand.id][n]
                 return self._apply([Action("replace", (instance.id,), f"{instance.name} moves to a better device")])
             if shares := balance.better_shares(board, demand):
-                log.info("%s's experts move to better devices", demand.name)
+                self._say(f"{demand.name}'s experts move to better devices")
                 state.assign(world.models[demand.id], world.shares[demand.id], shares)
                 return True
         return False

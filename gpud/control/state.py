@@ -19,7 +19,7 @@ from gpud.wire import Credentials
 class State:
     def __init__(self, store: Store, settings: Settings, roles: Mapping[str, str], clock: Callable[[], float]) -> None:
         self.store, self.settings, self.clock = store, settings, clock
-        self.lock = store.lock
+        self.lock, store.events.keep = store.lock, settings.max_events
         self.roles = roles
         """Of the token files, by hash."""
         self.liveness = Liveness(settings, store.workers.by_id, clock())
@@ -30,6 +30,8 @@ class State:
         """By model and expert number: how many tokens were routed there since the controller started."""
         self.benchmarks: dict[int, list[int]] = {}
         """By worker: the ids of the benchmarks that it is to run, in order."""
+        self.trusted: list[tuple[str, str]] = []
+        """The coordinators' networks, each with the model that it may ask."""
         self.on_change: Callable[[], None] = lambda: None
 
     def world(self) -> World:
@@ -42,9 +44,8 @@ class State:
     def credentials(self) -> Credentials:
         """For the workers, which have no use for the join token."""
         roles = {digest: role for digest, role in self.roles.items() if role != JOIN}
-        return Credentials(
-            guarded=self.settings.guarded, roles=roles | {key.key_hash: INFER for key in self.store.keys}
-        )
+        roles |= {key.key_hash: INFER for key in self.store.keys}
+        return Credentials(guarded=self.settings.guarded, roles=roles, trusted=self.trusted)
 
     def count_tokens(self, number: int, counts: Mapping[int, int]) -> None:
         with self.lock:

@@ -9,20 +9,26 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import msgspec
+import prometheus_client
 from sqlite_utils import Database, Migrations
 
 from gpud import wire
 from gpud.control import rows
+from gpud.control.events import Events
+from gpud.control.ledger import CoordinatorRow
 from gpud.control.migrations import migrations
 from gpud.errors import Conflict, GpudError, NotFound, Unavailable
 
 R = TypeVar("R", bound=rows.Row)
+_BOOKKEEPING = {"boot", "credential_hash", "folder", "instances_made", "introduction", "last_restart_at", "pinned"}
+_FAILURES = prometheus_client.Counter("gpud_database_write_failures", "Transactions that the disk did not take")
 
 
 class Table(Generic[R]):
     """A column for each field of the row. One that is no plain value holds JSON."""
 
-    def __init__(self, db: Database, noun: str, kind: type[R]) -> None:
+    def __init__(self, db: Database, noun: str, kind: type[R], events: Events | None = None) -> None:
+        self._events = events
         self._table, self._noun, self._kind = db.table(noun + "s"), noun, kind
         self._nested = {field.name for field in msgspec.inspect.type_info(kind).fields if _is_nested(field.type)}  # type: ignore[attr-defined]
         self.by_id: dict[int, R] = {}
@@ -42,14 +48,18 @@ class Table(Generic[R]):
         if row.name in self.by_name:
             raise Conflict(f"a {self._noun} named {row.name!r} already exists")
         number = self._table.insert(self._columns(row)).last_rowid
-        return self._remember(msgspec.structs.replace(row, id=number))
+        row = self._remember(msgspec.structs.replace(row, id=number))
+        self._tell("created", row)
+        return row
 
     def change(self, row: R, **fields: Any) -> R:
         row = self.by_id[row.id]
-        if all(getattr(row, name) == value for name, value in fields.items()):
+        if not (fields := {name: value for name, value in fields.items() if getattr(row, name) != value}):
             return row
         changed = msgspec.structs.replace(row, updated_at=rows.wall_time(), **fields)
         self._table.update(row.id, self._columns(changed))
+        if shown := [_mention(name, value) for name, value in fields.items() if name not in _BOOKKEEPING]:
+            self._tell("changed", changed, ", ".join(shown))
         if changed.name != row.name:
             del self.by_name[row.name]
         return self._remember(changed)
@@ -57,6 +67,7 @@ class Table(Generic[R]):
     def remove(self, row: R) -> None:
         self._table.delete(row.id)
         del self.by_id[row.id], self.by_name[row.name]
+        self._tell("deleted", row)
 
     def reload(self) -> None:
         """Replaces the indexes whole, since some look-ups take no lock."""
@@ -66,6 +77,10 @@ class Table(Generic[R]):
             found.append(msgspec.convert(values, self._kind, strict=False, dec_hook=wire.decode_expert_set))
         self.by_id, self.by_name = {row.id: row for row in found}, {row.name: row for row in found}
 
+    def _tell(self, what: str, row: R, message: str = "") -> None:
+        if self._events:
+            self._events.add(f"{self._noun}.{what}", row.id, row.name, None, message)
+
     def _remember(self, row: R) -> R:
         self.by_id[row.id] = self.by_name[row.name] = row
         return row
@@ -74,6 +89,11 @@ class Table(Generic[R]):
         columns: dict[str, Any] = json.loads(wire.encode(row))
         del columns["id"]
         return columns
+
+
+def _mention(field: str, value: object) -> str:
+    """Only numbers and flags are safe to show."""
+    return f"{field} = {json.dumps(value)}" if isinstance(value, int) else field
 
 
 def _is_nested(kind: msgspec.inspect.Type) -> bool:
@@ -93,13 +113,15 @@ class Store:
             _migrate(db, path, steps)
         except (sqlite3.Error, OSError) as error:
             raise GpudError(f"cannot open the database {path}: {error}") from None
-        self.clusters = Table(db, "cluster", rows.ClusterRow)
-        self.workers = Table(db, "worker", rows.WorkerRow)
-        self.models = Table(db, "model", rows.ModelRow)
-        self.instances = Table(db, "instance", rows.InstanceRow)
+        self.events = events = Events(db, self.lock)
+        self.clusters = Table(db, "cluster", rows.ClusterRow, events)
+        self.workers = Table(db, "worker", rows.WorkerRow, events)
+        self.models = Table(db, "model", rows.ModelRow, events)
+        self.instances = Table(db, "instance", rows.InstanceRow, events)
         self.shares = Table(db, "share", rows.ShareRow)
-        self.keys = Table(db, "key", rows.KeyRow)
+        self.keys = Table(db, "key", rows.KeyRow, events)
         self.dismissals = Table(db, "dismissal", rows.DismissalRow)
+        self.coordinators = Table(db, "coordinator", CoordinatorRow)
         if "default" not in self.clusters.by_name:
             with self.transaction():
                 self.clusters.add(rows.ClusterRow(name="default", provider="bare-metal"))
@@ -115,11 +137,14 @@ class Store:
             except BaseException as error:
                 if self.db.conn.total_changes != changes:
                     for table in vars(self).values():
-                        if isinstance(table, Table):
+                        if isinstance(table, Table | Events):
                             table.reload()
                 if isinstance(error, sqlite3.OperationalError):
+                    _FAILURES.inc()
                     raise Unavailable(f"the database cannot be written, so nothing was changed: {error}") from None
                 raise
+            if not self.db.conn.in_transaction:
+                self.events.committed()
 
     def close(self) -> None:
         with self.lock:

@@ -16,6 +16,8 @@ class Lease:
     pages: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)
     """For each of its full pages, a hash of all tokens up to that page's end."""
+    salt: bytes = b""
+    """Only sequences with the same one share pages."""
 
 
 class Pages:
@@ -91,5 +93,5 @@ class Pages:
 
 def _next_key(lease: Lease, tokens: list[int]) -> bytes:
     start = len(lease.keys) * PAGE_TOKENS
-    before = lease.keys[-1] if lease.keys else b""
+    before = lease.keys[-1] if lease.keys else lease.salt
     return hashlib.sha256(before + array("i", tokens[start : start + PAGE_TOKENS]).tobytes()).digest()

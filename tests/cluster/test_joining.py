@@ -45,7 +45,7 @@ def test_each_token_opens_only_its_own_routes(daemons, tmp_path):
     for daemon in (controller, head):
         daemon.token = tokens["admin"]
         for path, methods in daemon.call("GET", "/openapi.json")["paths"].items():
-            rules = {"/healthz|/readyz": set(tokens), "/v1/.*|.*/forward": {"key"}, "/metrics": {"scrape"}}
+            rules = {"/healthz|/readyz": set(tokens), "/v1/.*|.*/forward": {"key"}, "/metrics.*": {"scrape"}}
             rules["/|/openapi.json"] = {"key", "scrape"}
             allowed = next((roles for pattern, roles in rules.items() if re.fullmatch(pattern, path)), set())
             for method in methods:

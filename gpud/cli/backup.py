@@ -1,0 +1,36 @@
+"""gpud backup"""
+
+import time
+from pathlib import Path
+
+import click
+
+from gpud.cli.connection import with_client
+from gpud.errors import GpudError
+from gpud.http import Client
+from gpud.sizes import format_size
+from gpud.tokens import write_private
+
+
+@click.command()
+@click.argument("file", required=False)
+@with_client
+def backup(client: Client, file: str | None) -> None:
+    """Save the controller's database and tokens while it serves, as a tar archive.
+
+    FILE must be new, and is by default named after the time. - is standard output.
+    """
+    path = Path(file or ".").expanduser()
+    if path.is_dir():
+        path /= time.strftime("gpud-%Y%m%dT%H%M%SZ.tar", time.gmtime())
+    if file != "-" and path.exists():
+        raise GpudError(f"{path} exists; name a new file")
+    data = client.send("GET", "/api/v1/backup").content
+    if file == "-":
+        click.echo(data, nl=False)
+        return
+    try:
+        write_private(path, data)
+    except OSError as error:
+        raise GpudError(f"cannot write {path}: {error.strerror}") from None
+    click.echo(f"Saved {path} ({format_size(len(data))}). It holds the tokens, so keep it private.")

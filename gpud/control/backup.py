@@ -1,0 +1,40 @@
+"""A consistent copy of a controller's data folder, as a tar archive."""
+
+import contextlib
+import io
+import sqlite3
+import tarfile
+import time
+from pathlib import Path
+
+from gpud.tokens import ADMIN, JOIN, SCRAPE
+
+ID_LEAP = 1_000_000
+"""A restored controller must not hand out the ids that the original went on to use: coordinators know them."""
+
+
+def archive(folder: Path) -> bytes:
+    """Made in memory, so that it works on a full disk."""
+    files = {"gpud.db": _snapshot(folder / "gpud.db")}
+    for name in (*(f"{role}.token" for role in (ADMIN, JOIN, SCRAPE)), "worker.identity"):
+        with contextlib.suppress(FileNotFoundError):
+            files[name] = (folder / name).read_bytes()
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as tar:
+        for name, data in files.items():
+            member = tarfile.TarInfo(name)
+            member.size, member.mode, member.mtime = len(data), 0o600, int(time.time())
+            tar.addfile(member, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def _snapshot(path: Path) -> bytes:
+    """Through a connection of its own, which sees one moment of the database and holds up no writer."""
+    with contextlib.closing(sqlite3.connect(path)) as source, contextlib.closing(sqlite3.connect(":memory:")) as copy:
+        source.backup(copy)
+        with copy:
+            copy.execute(
+                "INSERT INTO sqlite_sequence SELECT name, 0 FROM sqlite_master "
+                "WHERE sql LIKE '%AUTOINCREMENT%' AND name NOT IN (SELECT name FROM sqlite_sequence)"
+            )
+            copy.execute("UPDATE sqlite_sequence SET seq = seq + ?", [ID_LEAP])
+        return copy.serialize()
