@@ -47,9 +47,12 @@ def _shorten(fields: dict[str, Any]) -> Any:
     turns = fields.get("conversations")
     if not isinstance(turns, list) or not all(map(_is_turn, turns)):
         return fields
-    rest = iter(turns)
-    question = next((turn["value"] for turn in rest if turn["from"].lower() in _ASKERS), "")
-    answer = next((turn["value"] for turn in rest if turn["from"].lower() in _ANSWERERS), "")
+    speakers = [turn["from"].strip().lower() for turn in turns]
+    if (strangers := set(speakers) - {"system", *_ANSWERERS}) and strangers.isdisjoint(_ASKERS):
+        raise Invalid(f"a conversation has a turn from {min(strangers)[:24]!r}, and none from `human` or `user`")
+    rest = zip(speakers, turns, strict=True)
+    question = next((turn["value"] for speaker, turn in rest if speaker in _ASKERS), "")
+    answer = next((turn["value"] for speaker, turn in rest if speaker in _ANSWERERS), "")
     return Opening(_HALF_CHARACTER.sub("\ufffd", question), _HALF_CHARACTER.sub("\ufffd", answer))
 
 
