@@ -1,29 +1,49 @@
-"""What /metrics shows."""
+"""Metric families made at the moment of a scrape, and those that every daemon has."""
 
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Literal
 
-from prometheus_client import REGISTRY, CollectorRegistry
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+import prometheus_client
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from gpud.loop import Loop
 
+prometheus_client.disable_created_metrics()  # they would double the series of every counter
 
-def registry_of(loops: Callable[[], Sequence[Loop]], mass_silence: Callable[[], bool | None]) -> CollectorRegistry:
-    """The process's own metrics, and the daemon's. `mass_silence` gives None where there is no controller."""
 
-    class Daemon(Collector):
-        def collect(self) -> Iterator[Metric]:
-            yield from REGISTRY.collect()
-            errors = CounterMetricFamily("gpud_loop_errors", "Exceptions that a thread has survived", labels=["loop"])
-            for loop in loops():
-                errors.add_metric([loop.name], loop.errors)
-            yield errors
-            if (silent := mass_silence()) is not None:
-                yield GaugeMetricFamily(
-                    "gpud_mass_silence", "1 while most workers are lost, so nothing is deleted", silent
-                )
+class Family(Metric):
+    def __init__(self, name: str, documentation: str, kind: Literal["gauge", "counter"] = "gauge") -> None:
+        super().__init__(name.removesuffix("_total"), documentation, kind)
+        self._sample_name = name
 
-    registry = CollectorRegistry()
-    registry.register(Daemon())
-    return registry
+    def add(self, value: float, labels: Mapping[str, str] = {}, **more: str) -> "Family":
+        self.add_sample(self._sample_name, {**labels, **more}, value)
+        return self
+
+
+def render(families: Iterable[Metric]) -> bytes:
+    """In Prometheus's text format."""
+
+    class Given(Collector):
+        def collect(self) -> Iterable[Metric]:
+            return families
+
+    return prometheus_client.generate_latest(Given())
+
+
+def loop_families(loops: Iterable[Loop]) -> Iterator[Metric]:
+    """The controller and the worker can each have a loop of one name, and these share a series."""
+    errors = Family("gpud_loop_errors_total", "Exceptions that a thread has survived", "counter")
+    age = Family("gpud_loop_progress_age_seconds", "Time since a thread last finished a turn")
+    stalled = Family("gpud_loop_stalled", "1 while a thread is so overdue that /healthz fails")
+    by_name: dict[str, list[Loop]] = {}
+    for loop in loops:
+        by_name.setdefault(loop.name, []).append(loop)
+    for name, alike in by_name.items():
+        errors.add(sum(loop.errors for loop in alike), loop=name)
+        oldest = min(loop.progress_at for loop in alike)
+        age.add(time.monotonic() - oldest, loop=name)
+        stalled.add(any(loop.stalled for loop in alike), loop=name)
+    yield from (errors, age, stalled)

@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from prometheus_client import Counter
+
 from gpud.device.interface import Array, Device
 from gpud.errors import describe
 from gpud.expert_set import NONE, ExpertSet
@@ -20,6 +22,10 @@ log = logging.getLogger(__name__)
 
 LOG_SECONDS = 3.0
 FIRST_RETRY, LONGEST_RETRY = 0.5, 30.0
+
+LOAD_BYTES = Counter("gpud_expert_load_bytes", "Bytes of experts loaded", ["device"])
+LOAD_SECONDS = Counter("gpud_expert_load_seconds", "Time that those loads took, added up", ["device"])
+LOAD_FAILURES = Counter("gpud_expert_load_failures", "Loads of an expert that failed", ["device"])
 
 
 class Counts(NamedTuple):
@@ -65,6 +71,9 @@ class Loader:
         self._pool = ThreadPoolExecutor(in_flight, "load")
         self._lock = threading.RLock()
         self._jobs: dict[tuple[Store, str], Job] = {}
+        for device in budgets:  # a rate misses the first rise of a series that does not start at 0
+            for counter in (LOAD_BYTES, LOAD_SECONDS, LOAD_FAILURES):
+                counter.labels(device)
 
     def want(self, store: Store, wanted: Mapping[str, ExpertSet], new_job: Callable[[str], Job]) -> None:
         """Evict what `wanted` lacks, by device, and load what it adds."""
@@ -129,11 +138,14 @@ class Loader:
         """The claim comes in a list, so that the pool's record of this call does not keep it alive."""
         resident, failure = None, ""
         try:
-            device = job.open()
+            device, began = job.open(), self._clock()
             resident = Resident(claims.pop(), job.read(device, number))
+            LOAD_SECONDS.labels(job.device).inc(self._clock() - began)
+            LOAD_BYTES.labels(job.device).inc(job.store.expert_bytes)
         except Exception as error:
             claims.clear()
             failure = describe(error)
+            LOAD_FAILURES.labels(job.device).inc()
         with self._lock:
             job.running.discard(number)
             if number in job.wanted and resident:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
-from prometheus_client import Counter
+from prometheus_client import Counter, Histogram
 
 from gpud.device.interface import Array, Device
 from gpud.errors import NoLiveCopy
@@ -17,6 +17,11 @@ from gpud.experts.store import Store
 from gpud.wire import PROTOCOL, Peer
 
 FAILOVERS = Counter("gpud_expert_failovers", "Times that a router turned away from a worker that failed or was lost")
+CALL_SECONDS = Histogram(
+    "gpud_expert_call_seconds",
+    "From sending a layer's calls to other workers until all their answers are in hand",
+    buckets=(0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5),
+)
 
 # A call's deadline allows for a machine this slow, on top of a fixed wait.
 _PATIENCE_SECONDS, _SLOW_READS, _SLOW_FLOPS, _SLOW_LINK = 5.0, 0.5e9, 5e9, 5e6
@@ -139,11 +144,13 @@ class Router:
             arrays = x[tokens], wanted[tokens], weights[tokens]
             calls[peer] = self._call(row, *arrays[1].shape), arrays
             self._used.add(peer)
-        flight = self._channel.send(calls)
+        began, flight = time.monotonic(), self._channel.send(calls)
         try:
             share.add_to(total)
         finally:
             outcomes = flight.wait()
+        if calls:
+            CALL_SECONDS.observe(time.monotonic() - began)
         for peer, (tokens, wanted) in asked.items():  # in a fixed order, whoever answered first
             sent = calls[peer][1][0]
             if self._accept(peer, outcomes[peer], sent.nbytes, refused):

@@ -1,10 +1,11 @@
 """A real controller with workers, and steady traffic whose every answer is checked."""
 
 import contextlib
-import re
 import sys
 import threading
 from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from gpud.checkpoint.manifest import read_manifest
 from gpud.control.footprint import Sizing, measure
@@ -96,8 +97,24 @@ def fault(daemon, name):
         path.unlink()
 
 
-def metric(daemon, name):
-    return float(re.search(rf"^{name} (\S+)$", daemon.get("/metrics").text, re.MULTILINE)[1])
+def samples(text):
+    """Of a scrape, in which no family and no series may come twice."""
+    families = list(text_string_to_metric_families(text))
+    found = [sample for family in families for sample in family.samples]
+    assert len({family.name for family in families}) == len(families)
+    assert len({(sample.name, frozenset(sample.labels.items())) for sample in found}) == len(found)
+    return found
+
+
+def series(daemon, name, **labels):
+    found = samples(daemon.get("/metrics").text)
+    return [sample for sample in found if sample.name == name and labels.items() <= sample.labels.items()]
+
+
+def metric(daemon, name, **labels):
+    """The sum of the series that have these labels, or None if there are none."""
+    values = [sample.value for sample in series(daemon, name, **labels)]
+    return sum(values) if values else None
 
 
 class Traffic:

@@ -1,14 +1,20 @@
-"""`gpud`, with faults that a test switches on by creating a file of that name in the folder FAULTS."""
+"""`gpud`, with faults that a test switches on by creating a file of that name in the folder FAULTS.
+
+SIGUSR2 makes the next step of every loop raise.
+"""
 
 import datetime
 import os
+import signal
 import time
+import weakref
 from pathlib import Path
 
 from gpud.cli import main
 from gpud.control import rows
 from gpud.engine.decoder import Decoder
 from gpud.experts.store import Share, Store
+from gpud.loop import Loop
 from gpud.worker.checkpoint import Checkpoint
 
 
@@ -46,7 +52,28 @@ def load_expert(self, device, number, plain=Checkpoint.load_expert):
     return array
 
 
+LOOPS = weakref.WeakSet()
+
+
+def start_loop(self, plain=Loop.start):
+    LOOPS.add(self)
+    plain(self)
+
+
+def trip(loop):
+    plain = loop._step
+
+    def step():
+        loop._step = plain
+        raise OSError("injected: a loop fails")
+
+    loop._step = step
+    loop.wake()
+
+
 if __name__ == "__main__":
+    Loop.start = start_loop
+    signal.signal(signal.SIGUSR2, lambda *_: [trip(loop) for loop in list(LOOPS)])
     Checkpoint.load_expert = load_expert
     inject(Share, "add_to", hangs="compute-hangs")
     inject(Store, "warm_up", hangs="compiler-hangs")
