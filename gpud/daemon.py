@@ -54,12 +54,12 @@ class Daemon:
         return self._loops + announcers + (self.worker.batchers() if self.worker else [])
 
     def start(self) -> None:
+        if self.controller:
+            self.controller.coordinators.follow(self._settings.all_coordinators)
         if self.controller and self._settings.model:
             self.controller.catalog.ensure(self._settings.model)
         for loop in self._loops:
             loop.start()
-        if self.controller:
-            self.controller.coordinators.start()
         for server in self._servers:
             server.start()
         log.info("gpud %s listens on %s", __version__, self.url)

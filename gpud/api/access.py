@@ -25,8 +25,7 @@ class Access(NamedTuple):
         if not guarded:
             _check_local(flask.request)
         # A worker's credential also says which worker it is, so it is needed even while tokens are off.
-        # And a route that names admin gives out secrets, which must not reach this machine's other users.
-        if PUBLIC in roles or not (guarded or WORKER in roles or ADMIN in roles):
+        if PUBLIC in roles or not (guarded or WORKER in roles):
             return
         if not (token := bearer_token()):
             if _is_coordinator(flask.request, self.trusted()):

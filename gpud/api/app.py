@@ -60,7 +60,7 @@ def build_app(
         add_resources(route, controller)
         add_benchmarks(route, controller)
         add_events(route, controller.state.store.events)
-        add_backup(route, settings.folder)
+        add_backup(route, controller)
         add_forward(route, controller.gateway, gate)
         add_exchange(route, controller)
     else:

@@ -33,4 +33,5 @@ def backup(client: Client, file: str | None) -> None:
         write_private(path, data)
     except OSError as error:
         raise GpudError(f"cannot write {path}: {error.strerror}") from None
-    click.echo(f"Saved {path} ({format_size(len(data))}). It holds the tokens, so keep it private.")
+    tokens = "with the tokens" if client.token else "without the tokens, as no admin token was given"
+    click.echo(f"Saved {path} ({format_size(len(data))}), {tokens}. Keep it private.")

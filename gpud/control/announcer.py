@@ -4,14 +4,13 @@ import contextlib
 import logging
 import math
 from collections.abc import Callable, Mapping
-from typing import Protocol
 
 from msgspec.structs import replace
 from prometheus_client import Counter, Gauge
 
-from gpud.config import Coordinator
 from gpud.control import ledger, views
 from gpud.control.ledger import CoordinatorRow, Entry, Ledger, Message, Sight
+from gpud.control.motor import Motor
 from gpud.control.rows import ModelRow
 from gpud.control.store import Store
 from gpud.control.world import World
@@ -29,19 +28,11 @@ _AGE = Gauge("gpud_coordinator_queue_age_seconds", "How long those have waited",
 _SENT = Counter("gpud_coordinator_events", "Messages sent to it", ["coordinator", "type", "outcome"])
 
 
-class Line(Protocol):
-    url: str
-
-    def ready(self) -> bool: ...
-
-    def send(self, message: Message) -> None: ...
-
-
 class Announcer:
-    def __init__(self, settings: Coordinator, line: Line, store: Store, clock: Callable[[], float]) -> None:
-        self.settings, self._line, self._store, self._clock = settings, line, store, clock
+    def __init__(self, line: Motor, store: Store, clock: Callable[[], float]) -> None:
+        self.line, self.settings, self._store, self._clock = line, line.settings, store, clock
         self.sender = Loop(f"coordinator {line.url}", self.send, 3.0)
-        self.prober = Loop(f"coordinator-probe {line.url}", self.probe, settings.probe_seconds)
+        self.prober = Loop(f"coordinator-probe {line.url}", self.probe, line.settings.probe_seconds)
         row = store.coordinators.by_name.get(line.url)
         self._ledger = row.ledger if row else Ledger()
         self.model = self._ledger.model
@@ -55,8 +46,8 @@ class Announcer:
         self._undecided = False
 
     def start(self) -> None:
-        _DEPTH.labels(self._line.url).set_function(lambda: len(self._ledger.outbox))
-        _AGE.labels(self._line.url).set_function(lambda: (self._clock() - self._queued_at) * bool(self._ledger.outbox))
+        _DEPTH.labels(self.line.url).set_function(lambda: len(self._ledger.outbox))
+        _AGE.labels(self.line.url).set_function(lambda: (self._clock() - self._queued_at) * bool(self._ledger.outbox))
         self.sender.start()
         self.prober.start()
 
@@ -64,7 +55,7 @@ class Announcer:
         self.sender.stop(patience)
         self.prober.stop(patience)
         for metric in (_UP, _DEPTH, _AGE):
-            metric.remove(self._line.url)
+            metric.remove(self.line.url)
 
     def observe(self, world: World, notes: views.Notes) -> None:
         model = self._choose([model for model in world.models.values() if model.backend != "experts"])
@@ -93,7 +84,7 @@ class Announcer:
 
     def probe(self) -> None:
         try:
-            ready = self._line.ready()
+            ready = self.line.ready()
         except GpudError as error:
             self._missed += 1
             self._complain(error)
@@ -101,12 +92,12 @@ class Announcer:
                 self._ready = None
         else:
             if self._ready is None:
-                log.info("coordinator %s answers", self._line.url)
+                log.info("coordinator %s answers", self.line.url)
             if self._ready is None or (self._ready and not ready):
                 self._set_wanted = True
                 self.sender.wake()
             self._ready, self._missed = ready, 0
-        _UP.labels(self._line.url).set(not self._missed)
+        _UP.labels(self.line.url).set(not self._missed)
 
     def _choose(self, models: list[ModelRow]) -> ModelRow | None:
         """Deploying a second model does not take the first from a coordinator that names none."""
@@ -116,14 +107,14 @@ class Announcer:
             chosen = next((model for model in models if model.name == (self.settings.model or self.model)), None)
         undecided = bool(models and not chosen and not self.settings.model)
         if undecided and not self._undecided:
-            log.warning("coordinator %s gets no instance: there are several models; name one for it", self._line.url)
+            log.warning("coordinator %s gets no instance: there are several models; name one for it", self.line.url)
         self._undecided = undecided
         return chosen
 
     def _drain(self) -> None:
         while outbox := self._ledger.outbox:
             if self._post(outbox[0]):
-                log.info("coordinator %s: %s %s", self._line.url, outbox[0].event, _names(outbox[0]))
+                log.info("coordinator %s: %s %s", self.line.url, outbox[0].event, _names(outbox[0]))
             else:
                 self._set_wanted = True
             self._keep(replace(self._ledger, outbox=outbox[1:]))
@@ -134,23 +125,23 @@ class Announcer:
         for message in first:
             self._post(message)
         if self._post(whole) and whole != self._last_set:
-            log.info("coordinator %s: set %s", self._line.url, _names(whole))
+            log.info("coordinator %s: set %s", self.line.url, _names(whole))
             self._last_set = whole
         self._set_at = self._clock()
 
     def _post(self, message: Message) -> bool:
         """False if it was refused for good, and so must not hold up the others."""
         try:
-            self._line.send(message)
+            self.line.send(message)
         except GpudError as error:
-            _SENT.labels(self._line.url, message.event, "failed").inc()
+            _SENT.labels(self.line.url, message.event, "failed").inc()
             self._doubt_until = self._clock() + DOUBT_SECONDS
             self._complain(error)
             if isinstance(error, Invalid):
                 return False
             self._set_wanted = True
             raise
-        _SENT.labels(self._line.url, message.event, "ok").inc()
+        _SENT.labels(self.line.url, message.event, "ok").inc()
         if message.event in ("add", "set") and self._ready is not None:
             self._ready = bool(message.entries)  # so that a restart before the next probe shows as a change
         return True
@@ -162,15 +153,15 @@ class Announcer:
             self._queued_at = self._clock()
         self._ledger, table = new, self._store.coordinators
         with contextlib.suppress(Unavailable), self._store.transaction():  # a full disk must not stop the telling
-            if row := table.by_name.get(self._line.url):
+            if row := table.by_name.get(self.line.url):
                 table.change(row, ledger=new)
             else:
-                table.add(CoordinatorRow(name=self._line.url, ledger=new))
+                table.add(CoordinatorRow(name=self.line.url, ledger=new))
 
     def _complain(self, error: GpudError) -> None:
         if self._clock() - self._logged_at >= REPEAT_LOG_SECONDS:
             self._logged_at = self._clock()
-            log.warning("coordinator %s: %s", self._line.url, error)
+            log.warning("coordinator %s: %s", self.line.url, error)
 
 
 def sights_of(world: World, notes: views.Notes, model: ModelRow) -> dict[int, Sight]:

@@ -42,7 +42,7 @@ class Controller:
         self.fleet.stop()
 
     def reload(self, settings: Settings) -> None:
-        self.coordinators.reload(settings.all_coordinators)
+        self.coordinators.follow(settings.all_coordinators)
         with self.state.lock:
             self.state.settings = self.state.liveness.settings = settings
             self.state.store.events.keep = settings.max_events

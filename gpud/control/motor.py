@@ -44,6 +44,12 @@ class Motor:
         instances = [self._instance(entry) for entry in message.entries]
         self._request("POST", "/instances/refresh", json={"event": event, "instances": instances})
 
+    def exchange(self, method: str, path: str, **options: Any) -> requests.Response:
+        with requests.Session() as session:
+            session.trust_env, session.verify = False, os.environ.get("REQUESTS_CA_BUNDLE") or True
+            options |= {"headers": self.headers, "timeout": TIMEOUT, "allow_redirects": False}
+            return session.request(method, self.url + path, **options)
+
     def _instance(self, entry: Entry) -> dict[str, Any]:
         address = urlsplit(f"//{entry.address}")
         endpoint = {"id": 0, "ip": address.hostname, "business_port": str(address.port), "status": "normal"}
@@ -53,14 +59,10 @@ class Motor:
         return {"id": entry.id, **names, "endpoints": {address.hostname: {"0": endpoint}}}
 
     def _request(self, method: str, path: str, **options: Any) -> requests.Response:
-        with requests.Session() as session:
-            session.trust_env, session.verify = False, os.environ.get("REQUESTS_CA_BUNDLE") or True
-            try:
-                reply = session.request(
-                    method, self.url + path, headers=self.headers, timeout=TIMEOUT, allow_redirects=False, **options
-                )
-            except requests.RequestException as error:
-                raise Unavailable(f"it does not answer ({type(error).__name__})") from None
+        try:
+            reply = self.exchange(method, path, **options)
+        except requests.RequestException as error:
+            raise Unavailable(f"it does not answer ({type(error).__name__})") from None
         if reply.status_code in (400, 422):
             raise Invalid(f"it refuses this ({reply.text[:200]!r}); is its generation {self.settings.generation}?")
         if reply.status_code != 200:
