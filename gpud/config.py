@@ -17,10 +17,54 @@ from msgspec import Meta, Struct
 
 from gpud.errors import Invalid
 from gpud.sizes import parse_size
-from gpud.wire import Labels, Name, ProxyMode
+from gpud.wire import OWN_BACKENDS, BackendOffer, Format, Labels, Name, ProxyMode
 
 DEFAULT_LISTEN = "127.0.0.1:8620"
 Seconds = Annotated[float, Meta(ge=0, le=86400)]
+Route = Annotated[str, Meta(pattern=r"^/[!-~]*$")]
+Variable = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+PLACEHOLDER = re.compile(r"{(\w+)}")
+PLACEHOLDERS = ("path", "port", "name", "devices", "gpus", "context", "kv_tokens", "memory_fraction", "threads")
+
+
+class Backend(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """An outside engine. docs/engines.md explains each field."""
+
+    command: Annotated[list[str], Meta(min_length=1)]
+    health: Route = "/health"
+    version_route: Route | None = None
+    version_field: str = "version"
+    key_variable: Variable | None = None
+    env: dict[Variable, str] = {}
+    formats: Annotated[tuple[Format, ...], Meta(min_length=1)] = ("safetensors", "gguf")
+    gpus: Annotated[tuple[Annotated[int, Meta(ge=0, le=64)], ...], Meta(min_length=1)] = (0, 1)
+    overhead: str | int = "512MiB"
+    allow_parameters: tuple[Annotated[str, Meta(pattern=r"^-[^\s=]+( \S+)?$")], ...] = ()
+    allow_env: tuple[Variable, ...] = ()
+    start_seconds: Seconds = 1800.0
+    hang_seconds: Seconds = 120.0
+
+    def check(self, name: str) -> None:
+        used = {found for text in (*self.command, *self.env.values()) for found in PLACEHOLDER.findall(text)}
+        if name in OWN_BACKENDS:
+            raise Invalid(f"backends: {name} is one of gpud's own; choose another name")
+        if unknown := sorted(used - set(PLACEHOLDERS)):
+            raise Invalid(f"backends.{name}: {{{unknown[0]}}} is unknown; there are {', '.join(PLACEHOLDERS)}")
+        if absent := sorted({"path", "port"} - used):
+            raise Invalid(f"backends.{name}: the command needs the placeholder {{{absent[0]}}}")
+        if taken := sorted({self.key_variable, "CUDA_VISIBLE_DEVICES"} & {*self.env, *self.allow_env}, key=str):
+            raise Invalid(f"backends.{name}: gpud sets {taken[0]} itself, so it cannot be in env or allow_env")
+        _size(f"backends.{name}.overhead", self.overhead)
+
+    @property
+    def offer(self) -> BackendOffer:
+        return BackendOffer(
+            formats=self.formats,
+            gpus=self.gpus,
+            overhead_bytes=parse_size(self.overhead),
+            allow_parameters=self.allow_parameters,
+            allow_env=self.allow_env,
+        )
 
 
 class Coordinator(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -79,6 +123,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     encrypt_channel: bool = True
     local_weights: bool = True
     weight_cache: str | int = "100GB"
+    backends: dict[Name, Backend] = {}
 
     heartbeat_seconds: Annotated[float, Meta(ge=0.05, le=3600)] = 1.0
     missed_heartbeats: Annotated[int, Meta(ge=2, le=1000)] = 5
@@ -92,6 +137,8 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     def __post_init__(self) -> None:
         _ = self.address, self.metrics_address, self.budgets, _size("weight_cache", self.weight_cache)
+        for name, backend in self.backends.items():
+            backend.check(name)
         if self.join and not self.worker:
             raise Invalid("`join` runs a worker alone, so it cannot go with --no-worker")
         if self.join and self.model:
@@ -117,7 +164,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     @property
     def guarded(self) -> bool:
         """Whether callers need tokens."""
-        return self.require_token or not is_loopback(self.address[0])
+        return self.require_token or bool(self.backends) or not is_loopback(self.address[0])
 
     @property
     def folder(self) -> Path:

@@ -13,7 +13,11 @@ Copies = Annotated[int, Meta(ge=1, le=16)]
 Context = Annotated[int, Meta(ge=2, lt=2**31)]
 Size = Annotated[int, Meta(gt=0, le=2**60)] | Annotated[str, Meta(max_length=64)]
 Note = Annotated[str, Meta(max_length=256)]
-Backend = Literal["builtin", "experts"]
+Backend = Annotated[str, Meta(max_length=128, description="builtin, experts, or an entry in a worker's config")]
+Parameters = Annotated[list[Annotated[str, Meta(max_length=16384)]], Meta(max_length=256)]
+Variables = Annotated[dict[str, Annotated[str, Meta(max_length=16384)]], Meta(max_length=64)]
+HIDDEN = "[hidden]"
+"""Stands for a variable's value in every reply. Sent back in a change, it keeps that value."""
 WorkerState = Literal["ready", "not_ready", "unreachable", "draining", "maintenance"]
 ModelState = Literal["pending", "loading", "ready", "degraded", "stopped", "error"]
 InstanceState = Literal["pending", "starting", "running", "paused", "unreachable", "error"]
@@ -56,6 +60,7 @@ class Worker(Record, kw_only=True):
     address: str
     version: str
     devices: list[Device]
+    backends: Annotated[list[str], Meta(description="The outside engines that it offers")]
     experts: ExpertCounts
     heartbeat_at: datetime | None
 
@@ -66,8 +71,8 @@ class Model(Record, kw_only=True):
     revision: str | None
     cluster: str
     backend: Backend
-    backend_parameters: list[str] = []
-    env: dict[str, str] = {}
+    backend_parameters: list[str]
+    env: Annotated[dict[str, str], Meta(description=f"Each value reads {HIDDEN}")]
     replicas: int
     ready_replicas: int
     expert_copies: int
@@ -85,10 +90,24 @@ class Instance(Record, kw_only=True):
     model: str
     worker: str | None
     device: str | None
+    devices: Annotated[list[str], Meta(description="An outside engine may span several GPUs")]
     max_context: int | None
     subordinate_workers: list[str]
     restart_count: int
     last_restart_at: datetime | None
+    version: Annotated[str | None, Meta(description="This, the command and the port are an outside engine's")]
+    command: list[str]
+    port: int | None
+
+
+class Logs(Struct):
+    lines: list[str]
+    next: Annotated[int, Meta(description="Pass it as `after` to get only what follows")]
+
+
+class LogsQuery(Struct, forbid_unknown_fields=True):
+    after: Annotated[int, Meta(ge=0)] = 0
+    tail: Annotated[int, Meta(ge=0, description="At most so many of the last lines")] | None = None
 
 
 class Key(Record, kw_only=True):
@@ -193,9 +212,9 @@ class NewModel(Body, kw_only=True):
     source: Annotated[str, Meta(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
     name: Name | None = None
     cluster: Name = "default"
-    backend: Annotated[str, Meta(max_length=128)] = "builtin"
-    backend_parameters: list[str] = []
-    env: dict[str, str] = {}
+    backend: Backend = "builtin"
+    backend_parameters: Parameters = []
+    env: Variables = {}
     replicas: Replicas = 1
     expert_copies: Copies = 1
     worker_selector: Labels = {}
@@ -207,6 +226,8 @@ class NewModel(Body, kw_only=True):
 
 class ModelChange(Body, kw_only=True):
     cluster: Name | UnsetType = UNSET
+    backend_parameters: Parameters | UnsetType = UNSET
+    env: Variables | UnsetType = UNSET
     replicas: Replicas | UnsetType = UNSET
     expert_copies: Copies | UnsetType = UNSET
     worker_selector: Labels | UnsetType = UNSET

@@ -1,7 +1,7 @@
 """The exchange: a worker sends a `Report`, and the controller answers with a `Reply` that may hold a new `Target`."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -55,11 +55,14 @@ class BackendOffer(Struct, frozen=True, kw_only=True):
     allow_parameters: tuple[str, ...] = ()
     allow_env: tuple[str, ...] = ()
 
-    def arguments(self, parameters: Sequence[str], variables: Iterable[str]) -> list[str]:
+    def arguments(self, parameters: Sequence[str], env: Mapping[str, str]) -> list[str]:
         """The parameters as they go on the command line. Raises unless the entry allows them, and the variables."""
-        for name in variables:
+        for name, text in env.items():
             if name not in self.allow_env:
-                raise Invalid(f"env: {name[:64]!r} is not allowed; the entry allows {_listed(self.allow_env)}")
+                shown = name.partition("=")[0][:64]
+                raise Invalid(f"env: {shown!r} is not allowed; the entry allows {_listed(self.allow_env)}")
+            if "\0" in text:
+                raise Invalid(f"env: the value of {name} has a NUL character")
         takes_value = {entry.split()[0]: len(entry.split()) > 1 for entry in self.allow_parameters}
         arguments, words = [], iter(parameters)
         for word in words:
@@ -101,6 +104,8 @@ class Introduction(Struct, frozen=True, kw_only=True):
     devices: list[DeviceOffer]
     chosen_devices: bool = False
     """The devices were named in the settings, so one that is left out is not missing."""
+    machine: DeviceOffer | None = None
+    """Its CPU, memory and system, also when `cpu` is not offered."""
     backends: dict[Name, BackendOffer] = {}
 
 
@@ -171,6 +176,21 @@ class InstanceTarget(Struct, frozen=True, kw_only=True):
     step_tokens: int
     claim_bytes: int
     retiring: bool = False
+    others: tuple[str, ...] = ()
+    """An outside engine's further GPUs. `claim_bytes` is for each device."""
+
+
+class EngineTarget(Struct, frozen=True, kw_only=True):
+    """What a worker needs to run a model under an outside engine, beside its own entry for that."""
+
+    backend: str
+    parameters: list[str]
+    env: dict[str, str]
+    format: Format
+    files: dict[str, tuple[int, int]]
+    """The size and modification time of each, by its path in the model's folder."""
+    entry: str
+    """The one that the engine is pointed at. Empty for the folder itself."""
 
 
 class ModelTarget(Struct, frozen=True, kw_only=True):
@@ -183,6 +203,7 @@ class ModelTarget(Struct, frozen=True, kw_only=True):
     instances: list[InstanceTarget] = []
     routes: dict[int, ExpertSet] = {}
     """What the other workers can serve, by their ids."""
+    engine: EngineTarget | None = None
 
 
 class Credentials(Struct, frozen=True, kw_only=True):

@@ -1,6 +1,7 @@
 """One daemon's life: starting, stopping, and coming back."""
 
 import json
+import re
 import socket
 import sqlite3
 import tomllib
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from gpud.config import Coordinator, Settings, load_settings
+from gpud.config import Backend, Coordinator, Settings, load_settings
 from tests.support.cluster import GREEDY, MODEL
 from tests.support.daemons import CHECKPOINTS, expected, wait_for
 
@@ -83,11 +84,13 @@ def test_ipv6_loopback(daemons):
 
 
 def test_the_example_config_has_every_setting_at_its_default(tmp_path):
-    lines = [line.removeprefix("#") for line in EXAMPLE.read_text().splitlines() if not line.startswith("# ")]
+    lines = [line.removeprefix("#") for line in EXAMPLE.read_text().splitlines() if not re.match(r"# \S", line)]
     (path := tmp_path / "all.toml").write_text("\n".join(lines))
     assert tomllib.loads(path.read_text()).keys() == set(Settings.__struct_fields__)
     settings = load_settings(str(path), {}, {})
-    for name in set(Settings.__struct_fields__) - {"name", "coordinators"}:
+    for name in set(Settings.__struct_fields__) - {"name", "coordinators", "backends"}:
         assert getattr(settings, name) == getattr(Settings(), name), name
     assert tomllib.loads(path.read_text())["coordinators"][0].keys() == set(Coordinator.__struct_fields__)
     assert settings.coordinators == [Coordinator(url=settings.coordinators[0].url)]
+    assert list(settings.backends) == ["llama.cpp", "vllm", "sglang"]
+    assert tomllib.loads(path.read_text())["backends"]["llama.cpp"].keys() == set(Backend.__struct_fields__)

@@ -6,14 +6,17 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 import flask
 from msgspec import Struct
 
 from gpud import wire
 from gpud.api.gate import Gate
+from gpud.api.logs import add_logs
 from gpud.api.openai_replies import Completion, Writer
 from gpud.api.openai_requests import ChatRequest, CompletionRequest, parse_request
+from gpud.api.passthrough import pass_through
 from gpud.api.relay import Relay, event_stream
 from gpud.api.routing import Routes, read_json, respond
 from gpud.control.controller import Controller
@@ -21,10 +24,14 @@ from gpud.control.rows import WorkerRow
 from gpud.engine.generation import Generation
 from gpud.errors import Busy, Invalid, NoLiveCopy, NotFound, Unavailable
 from gpud.tokens import INFER
+from gpud.worker.engine_instance import EngineInstance
+from gpud.worker.instance import Instance
 from gpud.worker.worker import Worker
 
 Request = CompletionRequest | ChatRequest
 _REPLY = (Completion, "text/event-stream")
+INSTANCE_HEADER = "X-Gpud-Instance"
+"""Keeps a request to one of the daemon's own instances, as a benchmark needs."""
 
 
 class ServedModel(Struct):
@@ -41,11 +48,16 @@ class ServedModels(Struct):
 
 class Inference:
     def __init__(self, controller: Controller | None, worker: Worker | None, relay: Relay | None) -> None:
-        self._controller, self._worker, self._relay = controller, worker, relay
+        self._controller, self._worker, self._relay = controller, worker, relay or Relay()
+        if relay is None:
+            self._relay.loop.start()
         self._started = int(time.time())
         self._lock = threading.Lock()
         self._open: Counter[int] = Counter()
         self._last_turn: dict[int, float] = {}
+
+    def add_logs(self, route: Routes) -> None:
+        add_logs(route, self._controller, self._worker)
 
     def models(self) -> dict[str, int]:
         if self._controller:
@@ -54,11 +66,13 @@ class Inference:
 
     def answer(self, kind: type[Request]) -> flask.Response:
         fields = read_json()
-        request: Request = parse_request(fields, kind)  # type: ignore[type-var]
-        name = request.model or self._only_model()
+        if not isinstance(name := fields.get("model") or self._only_model(), str):
+            raise Invalid("`model` must be a string")
+        # Only the instance checks the rest, since an outside engine has rules of its own.
+        fields["model"], only = name, flask.request.headers.get(INSTANCE_HEADER, "")
         abandoned = flask.request.environ.get("waitress.client_disconnected", bool)
-        if not (self._controller and self._relay):
-            return self._generate(name, request, abandoned)
+        if not self._controller or (only and self._worker):
+            return self._answer_here(kind, fields, abandoned, only)
         tried: set[int] = set()
         failure: Unavailable | Busy | None = None
         while not (failure and abandoned()) and (
@@ -69,10 +83,9 @@ class Inference:
                 stack.callback(self._release, server)
                 try:
                     if self._worker and server.id == self._worker.target.worker_id:
-                        response = self._generate(name, request, abandoned)
+                        response = self._answer_here(kind, fields, abandoned)
                     else:
-                        body = wire.encode(fields | {"model": name})
-                        response = self._relay.send(server, flask.request.path, body, abandoned)
+                        response = self._relay.to_worker(server, flask.request.path, wire.encode(fields), abandoned)
                 except NoLiveCopy:
                     raise
                 except (Unavailable, Busy, NotFound) as error:
@@ -103,10 +116,20 @@ class Inference:
         with self._lock:
             self._open[server.id] -= 1
 
-    def _generate(self, name: str, request: Request, abandoned: Callable[[], bool]) -> flask.Response:
+    def _answer_here(
+        self, kind: type[Request], fields: dict[str, Any], abandoned: Callable[[], bool], only: str = ""
+    ) -> flask.Response:
         assert self._worker
+        instance = self._worker.instance_of(fields["model"], only)
+        if isinstance(instance, EngineInstance):
+            return pass_through(self._relay, instance, flask.request.path, wire.encode(fields), abandoned)
+        return self._generate(instance, fields["model"], parse_request(fields, kind), abandoned)  # type: ignore[type-var]
+
+    def _generate(
+        self, instance: Instance, name: str, request: Request, abandoned: Callable[[], bool]
+    ) -> flask.Response:
         with contextlib.ExitStack() as stack:
-            engine = stack.enter_context(self._worker.instance_of(name).serve())
+            engine = stack.enter_context(instance.serve())
             order = request.order(engine.text)
             generation = stack.enter_context(contextlib.closing(Generation(engine, order)))
             writer, pieces = Writer(name, request, order, engine.text, generation), generation.pieces(abandoned)
@@ -119,6 +142,8 @@ class Inference:
 
 
 def add_openai(route: Routes, inference: Inference, gate: Gate) -> None:
+    inference.add_logs(route)
+
     @route("GET /v1/models", ServedModels, roles=[INFER])
     def models() -> ServedModels:
         """List the models that can be asked"""

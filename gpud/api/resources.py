@@ -115,7 +115,7 @@ def _models(route: Routes, controller: Controller, show: Show) -> None:
 
     @route("PATCH /api/v1/models/<name>", records.Model, body=records.ModelChange)
     def change(name: str) -> Any:
-        """Scale or move a model. A new `max_context` or `kv_cache_bytes` replaces its instances"""
+        """Scale or move a model. A new context, cache size, `backend_parameters` or `env` replaces its instances"""
         catalog.change(name, read_body(records.ModelChange, keep_nulls=True))
         return show(name)
 

@@ -9,7 +9,7 @@ import click
 
 from gpud.cli.connection import path_of, with_client
 from gpud.cli.output import json_option, print_json, print_moves, print_table, progress_bar
-from gpud.errors import GpudError, Invalid
+from gpud.errors import BadCheckpoint, GpudError, Invalid
 from gpud.http import Client
 from gpud.sizes import format_size
 
@@ -23,7 +23,11 @@ _PENDING_SECONDS = 10.0
 @click.option("--name", help="[default: the source's last part]")
 @click.option("--replicas", type=int, help="Instances.  [default: 1]")
 @click.option("--expert-copies", type=int, help="Of each expert, on distinct workers.  [default: 1]")
-@click.option("--backend", help="builtin, or experts for the pool alone.  [default: builtin]")
+@click.option("--backend", help="builtin, experts for the pool alone, or an outside engine.  [default: builtin]")
+@click.option(
+    "--backend-parameter", "backend_parameters", metavar="FLAG[=VALUE]", multiple=True, help="For an outside engine."
+)
+@click.option("--env", "variables", metavar="NAME", multiple=True, help="Give it this variable, from your environment.")
 @click.option("--cluster", help="[default: default]")
 @click.option("--selector", "selectors", metavar="LABEL=VALUE", multiple=True, help="Use only workers with this label.")
 @click.option("--max-context", type=int, help="In tokens.  [default: what fits]")
@@ -31,11 +35,17 @@ _PENDING_SECONDS = 10.0
 @click.option("--dry-run", is_flag=True, help="Print the memory split, and deploy nothing.")
 @json_option
 @with_client
-def deploy(client: Client, source: str, selectors: tuple[str, ...], as_json: bool, **fields: Any) -> None:
-    """Serve a folder on the controller's disk, or a Hugging Face id, and wait until it is ready."""
+def deploy(
+    client: Client, source: str, selectors: tuple[str, ...], variables: tuple[str, ...], as_json: bool, **fields: Any
+) -> None:
+    """Serve a folder or GGUF file on the controller's disk, or a Hugging Face id, and wait until it is ready."""
     if wrong := [selector for selector in selectors if "=" not in selector]:
         raise Invalid(f"--selector {wrong[0]!r} is not LABEL=VALUE")
-    if os.path.exists(folder := os.path.expanduser(source)):
+    # By name alone, since other users can read a command's arguments.
+    if unset := [name.partition("=")[0] for name in variables if name not in os.environ]:
+        raise Invalid(f"--env takes the name of a variable that is set: run `export {unset[0]}=...` first")
+    fields["env"] = {name: os.environ[name] for name in variables}
+    if os.path.exists(folder := os.path.expanduser(source)) or os.path.exists(folder.rpartition(":")[0]):
         source = os.path.abspath(folder)  # the daemon has a working folder of its own
     selector = dict(selector.split("=", 1) for selector in selectors)
     reply = client.call("POST", "/api/v1/models", {"source": source, "worker_selector": selector, **fields})
@@ -101,6 +111,10 @@ def inspect(source: str, as_json: bool) -> None:
     from gpud.checkpoint.source import cached_folder, parse_source
 
     origin = parse_source(source)
+    if source.endswith(".gguf"):
+        raise BadCheckpoint(
+            f"{source} is GGUF, which only an outside engine serves; deploy it with --backend llama.cpp"
+        )
     manifest = read_manifest(origin if isinstance(origin, Path) else cached_folder(origin))
     spec = manifest.spec
     facts = {
@@ -115,12 +129,14 @@ def inspect(source: str, as_json: bool) -> None:
         "bytes_per_expert": manifest.expert_bytes,
         "expert_bytes": manifest.expert_bytes * spec.expert_count,
         "dense_bytes": manifest.dense_bytes,
-        "max_context": spec.rope.max_context,
-    }
+        "max_context": spec.max_context,
+        "backends": manifest.backends,
+    } | ({"note": spec.refusal} if spec.refusal else {})
     if as_json:
         print_json(facts)
         return
     facts["family"] = f"{spec.family} ({FAMILIES[spec.family].title})"
+    facts["backends"] = ", ".join(manifest.backends)
     for key, value in facts.items():
         size = f" ({format_size(value)})" if "bytes" in key and isinstance(value, int) else ""
         click.echo(f"{key.replace('_', ' '):19}{value}{size}")

@@ -4,15 +4,18 @@ import contextlib
 import logging
 import math
 import threading
+from collections.abc import Collection
 from pathlib import Path
 
 from msgspec import UNSET, structs
 
-from gpud.checkpoint import source
+from gpud.checkpoint import bundle_source, source
+from gpud.checkpoint.bundle import fingerprint, pieces, read_bundle
 from gpud.checkpoint.layout import Weight
 from gpud.checkpoint.manifest import Manifest, changed_shard, read_manifest
+from gpud.control import offers
 from gpud.control.board import Demand
-from gpud.control.footprint import measure
+from gpud.control.footprint import Footprint, measure
 from gpud.control.placement import place
 from gpud.control.rows import ModelRow, Pinned
 from gpud.control.state import State
@@ -21,8 +24,9 @@ from gpud.engine.text import Text
 from gpud.errors import BadCheckpoint, Conflict, Gone, GpudError, Invalid, NotFound, describe
 from gpud.expert_set import NONE
 from gpud.loop import Loop, backoff
-from gpud.records import ModelChange, NewModel, Portion, Split
+from gpud.records import HIDDEN, ModelChange, NewModel, Portion, Split
 from gpud.sizes import format_size, parse_size
+from gpud.wire import Format
 
 log = logging.getLogger(__name__)
 
@@ -57,19 +61,19 @@ class Catalog:
         row, _ = self._draft(wish)
         if row.pinned is None:
             raise Conflict(f"a dry run needs the checkpoint's files; download {row.source} first, with `hf download`")
-        instances = [-1 - n for n in range(row.replicas if row.backend == "builtin" else 0)]
+        instances = [-1 - n for n in range(row.wanted_instances)]
         demand = Demand(
             0, row.name, row.cluster, row.worker_selector, row.sizing, row.expert_copies, unseated=instances
         )
         with self._state.lock:
             self._check_cluster(row.cluster)
             world = self._state.world()
-            plan = place(list(world.hosts.values()), [*world.demands(), demand])
+            plan = place(list(world.hosts.values()), [*world.demands(), demand._replace(engine=world.engine(row))])
         if 0 in plan.shortfalls:
             raise Conflict(plan.shortfalls[0])
         portions, seats = [], [plan.seats[n] for n in instances]
-        for slot in sorted(plan.shares[0].keys() | {seat.slot for seat in seats}):
-            count, rooms = len(plan.shares[0].get(slot, NONE)), [seat.room for seat in seats if seat.slot == slot]
+        for slot in sorted(plan.shares[0].keys() | {slot for seat in seats for slot in seat.slots}):
+            count, rooms = len(plan.shares[0].get(slot, NONE)), [seat.room for seat in seats if slot in seat.slots]
             claims, context = (
                 sum(room.claim_bytes for room in rooms),
                 min((room.context for room in rooms), default=None),
@@ -86,8 +90,14 @@ class Catalog:
         with store.transaction():
             before = store.models.named(name)
             self._check_cluster(fields.get("cluster", before.cluster))
+            if change.env is not UNSET:
+                kept = {key: value for key, value in before.env.items() if change.env.get(key) == HIDDEN}
+                fields["env"] = change.env | kept
             after = store.models.change(before, **fields)
-            if after.pinned and after.sizing != before.sizing:
+            relaunch = (after.backend_parameters, after.env) != (before.backend_parameters, before.env)
+            if relaunch or after.expert_copies != before.expert_copies:
+                self._check_backend(after)
+            if after.pinned and (relaunch or after.sizing != before.sizing):
                 after.sizing.check()
                 self._remove_instances(after)
         self._state.on_change()
@@ -116,41 +126,44 @@ class Catalog:
 
     def manifest(self, number: int) -> Manifest:
         """Refuses a checkpoint that is no longer the one that was deployed."""
-        model = self._pinned(number)
-        assert model.pinned and model.folder
-        if shard := changed_shard(Path(model.folder), model.pinned.stamps):
-            raise _changed(model, shard)
-        return self.as_deployed(model)
+        return self.as_deployed(self._unchanged(number))
 
     def weight(self, number: int, name: str) -> Weight:
-        return self.manifest(number).weight(name).under(Path(self._pinned(number).folder or ""))
+        """For an outside engine, a piece of a file."""
+        model = self._unchanged(number)
+        assert model.pinned and model.folder
+        if not model.outside:
+            return self.as_deployed(model).weight(name).under(Path(model.folder))
+        if not (found := [weight for key, _, weight in pieces(model.pinned.stamps) if key == name]):
+            raise NotFound(f"the checkpoint has no piece named {name!r}")
+        return found[0].under(Path(model.folder))
 
     def digest(self, number: int, name: str) -> str:
         weight, digests = self.weight(number, name), self._digests.setdefault(number, {})
         if name not in digests:
             digest = weight.sha256()
-            self.manifest(number)  # it may have been written meanwhile
+            self._unchanged(number)  # it may have been written meanwhile
             digests[name] = digest
         return digests[name]
 
-    def _pinned(self, number: int) -> ModelRow:
+    def _unchanged(self, number: int) -> ModelRow:
         model = self._state.store.models.by_id.get(number)
-        if model is None or model.pinned is None:
+        if model is None or model.pinned is None or model.folder is None:
             raise NotFound(f"there is no model with id {number} and a complete checkpoint")
+        if shard := changed_shard(Path(model.folder), model.pinned.stamps):
+            raise _changed(model, shard)
         return model
 
     def _draft(self, wish: NewModel) -> tuple[ModelRow, Manifest | None]:
-        if wish.backend not in ("builtin", "experts"):
-            raise Invalid(f"backend {wish.backend!r} is unknown; choose builtin or experts")
-        if wish.backend_parameters or wish.env:
-            raise Invalid(f"the {wish.backend} backend takes no {'env' if wish.env else 'backend_parameters'}")
-        origin = source.parse_source(wish.source)
+        origin, choice = named = bundle_source.parse_bundle_source(wish.source)
         row = ModelRow(
-            name=wish.name or source.default_name(origin),
-            source=str(origin),
+            name=wish.name or named.default_name,
+            source=str(named),
             repository=origin.id if isinstance(origin, source.Repository) else None,
             cluster=wish.cluster,
-            backend="builtin" if wish.backend == "builtin" else "experts",
+            backend=wish.backend,
+            backend_parameters=wish.backend_parameters,
+            env=wish.env,
             replicas=wish.replicas,
             expert_copies=wish.expert_copies,
             worker_selector=wish.worker_selector,
@@ -158,12 +171,31 @@ class Catalog:
             kv_cache_bytes=None if wish.kv_cache_bytes is None else parse_size(wish.kv_cache_bytes),
             restart_on_error=wish.restart_on_error,
         )
+        formats = self._check_backend(row)
+        if row.outside:
+            return _draft_bundle(row, named, formats, wish.dry_run), None
+        if choice:
+            raise BadCheckpoint(
+                f"{named}: this is not a folder. The {row.backend} backend reads a folder of safetensors; "
+                "a GGUF file needs an outside engine such as llama.cpp"
+            )
         if isinstance(origin, Path):
             return _pin(row, origin)
         if wish.dry_run:
             with contextlib.suppress(BadCheckpoint):
                 return _pin(row, source.cached_folder(origin))
         return row, None
+
+    def _check_backend(self, model: ModelRow) -> set[Format]:
+        """Returns the formats in which an outside engine takes it."""
+        if not model.outside:
+            if model.backend_parameters or model.env:
+                raise Invalid(f"the {model.backend} backend takes no {'env' if model.env else 'backend_parameters'}")
+            return set()
+        formats = offers.check(self._state.store.workers, model)
+        if not self._state.settings.guarded:  # or anyone on this machine could run engines behind the workers' tokens
+            raise Conflict("outside engines need a controller with tokens; restart it with require_token = true")
+        return formats
 
     def _check_cluster(self, name: str) -> None:
         if name not in self._state.store.clusters.by_name:
@@ -204,15 +236,23 @@ class Catalog:
                 log.info("%s: downloaded %s of %s", model.name, format_size(done), format_size(total))
 
         try:
-            repository = source.parse_repository(model.source)
-            assert repository
-            folder = Path(model.folder or source.download_config(repository))
-            save(folder=str(folder))
-            source.download_rest(repository.id, folder, on_progress)
-            pinned, manifest = _pin(save(), folder)
-            with state.lock:
-                save(pinned=pinned.pinned)
-                self._manifests[model.id] = manifest
+            repository, choice = bundle_source.parse_stored(model.source)
+            if model.outside:
+                folder, formats = (
+                    Path(model.folder or bundle_source.commit_folder(repository)),
+                    self._check_backend(model),
+                )
+                save(folder=str(folder))
+                choice = bundle_source.download_bundle(repository.id, folder, choice, formats, on_progress)
+                save(pinned=_pin_bundle(save(), folder, choice, formats).pinned)
+            else:
+                folder = Path(model.folder or source.download_config(repository, model.backend == "builtin"))
+                save(folder=str(folder))
+                source.download_rest(repository.id, folder, on_progress)
+                pinned, manifest = _pin(save(), folder)
+                with state.lock:
+                    save(pinned=pinned.pinned)
+                    self._manifests[model.id] = manifest
             state.on_change()
         except Exception as error:
             with state.lock:
@@ -225,12 +265,40 @@ class Catalog:
 def _pin(row: ModelRow, folder: Path) -> tuple[ModelRow, Manifest]:
     manifest = read_manifest(folder)
     if row.backend == "builtin":
+        manifest.check_decoder()
         Text(manifest.texts, ())  # so that a broken tokenizer is refused now, and not on a worker later
     row = structs.replace(
         row, folder=str(folder), pinned=Pinned(manifest.fingerprint, manifest.stamps, measure(manifest))
     )
     row.sizing.check()
     return row, manifest
+
+
+def _draft_bundle(
+    row: ModelRow, named: bundle_source.BundleSource, formats: Collection[Format], dry_run: bool
+) -> ModelRow:
+    if isinstance(named.origin, Path):
+        return _pin_bundle(row, named.origin, named.choice, formats)
+    if dry_run:
+        with contextlib.suppress(BadCheckpoint):
+            return _pin_bundle(row, bundle_source.commit_folder(named.origin, offline=True), named.choice, formats)
+    return row
+
+
+def _pin_bundle(row: ModelRow, folder: Path, choice: str, formats: Collection[Format]) -> ModelRow:
+    bundle, stamps = read_bundle(folder, choice, formats)
+    footprint = Footprint(
+        expert_layers=(),
+        layer_experts=0,
+        expert_bytes=0,
+        fixed_bytes=bundle.weight_bytes,
+        step_token_bytes=0,
+        kv_token_bytes=bundle.kv_token_bytes,
+        max_context=bundle.max_context,
+    )
+    row = structs.replace(row, folder=str(folder), pinned=Pinned(fingerprint(stamps), stamps, footprint, bundle))
+    row.sizing.check()
+    return row
 
 
 def _changed(model: ModelRow, what: str) -> BadCheckpoint:

@@ -18,8 +18,19 @@ class Directory:
     def served_models(self) -> dict[str, int]:
         """The names that the OpenAI routes take, with their times of creation."""
         return {
-            row.name: int(row.created_at.timestamp()) for row in self._state.store.models if row.backend == "builtin"
+            row.name: int(row.created_at.timestamp()) for row in self._state.store.models if row.backend != "experts"
         }
+
+    def supervisor(self, name: str) -> WorkerRow:
+        """The worker that runs an instance's outside engine."""
+        store = self._state.store
+        with self._state.lock:
+            instance = store.instances.named(name)
+            if not store.models.by_id[instance.model].outside:
+                raise Invalid(f"{name} is no outside engine; it writes to the log of its worker's daemon")
+            if instance.seat is None:
+                raise Unavailable(f"{name} has no worker yet, so it has written nothing")
+            return store.workers.by_id[instance.seat.slot.worker]
 
     def servers(self, name: str) -> list[list[WorkerRow]]:
         """The workers to try for a request, in tiers: those with a running instance, then those that may be healing."""
@@ -29,7 +40,7 @@ class Directory:
                 raise NotFound(
                     f"there is no model named {name!r}; these are served: {', '.join(self.served_models()) or 'none'}"
                 )
-            if model.backend != "builtin":
+            if model.backend == "experts":
                 raise Invalid(f"{name} has the {model.backend} backend, which serves only the forward route")
             running, unheard = [], []
             for instance in world.instances[model.id]:

@@ -111,7 +111,7 @@ def _obstacles(world: World, worker: int, shortfalls: Mapping[int, str]) -> Iter
 
 
 def _count(world: World, model: ModelRow, short: bool) -> Iterator[Action]:
-    wanted = model.replicas if model.backend == "builtin" else 0
+    wanted = model.wanted_instances
     staying = [instance for instance in world.instances[model.id] if not world.outgoing(instance)]
     if short and any(instance.seat is None for instance in staying):
         for instance in world.instances[model.id]:
@@ -138,13 +138,11 @@ def _tend(
     wait = backoff(history.restarts.get(instance.id, 0) + 1, FIRST_RESTART, LONGEST_RESTART)
     if seat and not world.alive(seat.slot.worker):
         return
-    if seat and seat.slot.device not in world.hosts[seat.slot.worker].budgets:
-        yield Action("delete", only, f"{instance.name} is deleted, as its device {seat.slot.device} has failed")
-    elif (
-        seat
-        and _claimed_through(world, instance.id, seat.slot) > world.hosts[seat.slot.worker].budgets[seat.slot.device]
-    ):
-        yield Action("delete", only, f"{instance.name} is deleted, as the budget of {seat.slot.device} has shrunk")
+    slots, budgets = (seat.slots, world.hosts[seat.slot.worker].budgets) if seat else ([], {})
+    if failed := [slot.device for slot in slots if slot.device not in budgets]:
+        yield Action("delete", only, f"{instance.name} is deleted, as its device {failed[0]} has failed")
+    elif shrunk := [slot.device for slot in slots if _claimed_through(world, instance.id, slot) > budgets[slot.device]]:
+        yield Action("delete", only, f"{instance.name} is deleted, as the budget of {shrunk[0]} has shrunk")
     elif instance.retiring:
         unheard = seat and world.presences[seat.slot.worker].status is None
         if not unheard and (not report or report.state != "running" or report.idle):
@@ -158,7 +156,7 @@ def _tend(
 def _claimed_through(world: World, last: int, slot: Slot) -> int:
     """The bytes that one instance and the older ones take on a device."""
     seats = (i.seat for i in world.seated_on(slot.worker) if i.id <= last)
-    return sum(seat.room.claim_bytes for seat in seats if seat and seat.slot == slot)
+    return sum(seat.room.claim_bytes for seat in seats if seat and slot in seat.slots)
 
 
 def _ids(instances: list[InstanceRow]) -> tuple[int, ...]:

@@ -4,12 +4,12 @@ from datetime import UTC, datetime
 
 from msgspec import Struct, field
 
+from gpud.checkpoint.bundle import Bundle
 from gpud.checkpoint.manifest import Stamps
 from gpud.control.board import Seat, Slot
 from gpud.control.footprint import Footprint, Sizing
 from gpud.expert_set import ExpertSet
-from gpud.records import Backend
-from gpud.wire import Introduction, ProxyMode
+from gpud.wire import OWN_BACKENDS, Introduction, ProxyMode
 
 
 def wall_time() -> datetime:
@@ -52,6 +52,8 @@ class Pinned(Struct, frozen=True):
     fingerprint: str
     stamps: Stamps
     footprint: Footprint
+    bundle: Bundle | None = None
+    """For an outside engine."""
 
 
 class ModelRow(Row, frozen=True, kw_only=True):
@@ -62,7 +64,7 @@ class ModelRow(Row, frozen=True, kw_only=True):
     pinned: Pinned | None = None
     """None until the download is complete."""
     cluster: str
-    backend: Backend
+    backend: str
     backend_parameters: list[str] = []
     env: dict[str, str] = {}
     replicas: int
@@ -72,6 +74,15 @@ class ModelRow(Row, frozen=True, kw_only=True):
     kv_cache_bytes: int | None
     restart_on_error: bool
     instances_made: int = 0
+
+    @property
+    def outside(self) -> bool:
+        """Whether an outside engine serves it."""
+        return self.backend not in OWN_BACKENDS
+
+    @property
+    def wanted_instances(self) -> int:
+        return 0 if self.backend == "experts" else self.replicas
 
     @property
     def sizing(self) -> Sizing:

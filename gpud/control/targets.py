@@ -3,6 +3,7 @@
 A move takes three steps: the new copy is loaded, the routes leave the old one, and the old one leaves its target.
 """
 
+import hmac
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -15,9 +16,11 @@ from gpud.control.world import World
 from gpud.expert_set import NONE, ExpertSet
 from gpud.experts.messages import pair_key
 from gpud.tokens import INFER, forwarding_token, token_hash
-from gpud.wire import Credentials, InstanceTarget, ModelTarget, Peer, Target
+from gpud.wire import Credentials, EngineTarget, InstanceTarget, ModelTarget, Peer, Target
 
 ACK_SECONDS = 5.0
+LOGS = "logs"
+"""The role in which the controller reads a worker's engine logs, which no API key may do."""
 
 
 class Routing(NamedTuple):
@@ -74,6 +77,10 @@ def peer_of(worker: WorkerRow, caller: int, guarded: bool) -> Peer:
     return Peer(id=worker.id, name=worker.name, boot=worker.boot, endpoint=worker.introduction.endpoint, key=key)
 
 
+def logs_token(worker: WorkerRow) -> str:
+    return hmac.digest(worker.secret, LOGS.encode(), "sha256").hex()
+
+
 class Targets:
     def __init__(self, epoch: str) -> None:
         self.current: dict[int, Target] = {}
@@ -115,6 +122,7 @@ class Targets:
                 continue  # until it says what it holds, nobody knows what it must keep
             old = before.get(worker.id)
             guarded = credentials.guarded
+            own = {token_hash(forwarding_token(worker.secret)): INFER, token_hash(logs_token(worker)): LOGS}
             target = Target(
                 version=old.version if old else "",
                 worker_id=worker.id,
@@ -123,9 +131,7 @@ class Targets:
                 lost=sorted({other for part in models[worker.id] for other in lost[part.id]}),
                 callers=sorted(callers[worker.id] - {worker.id}),
                 channel_secret=_channel_secret(worker, guarded),
-                credentials=replace(
-                    credentials, roles=credentials.roles | {token_hash(forwarding_token(worker.secret)): INFER}
-                ),
+                credentials=replace(credentials, roles=credentials.roles | own),
                 benchmarks=benchmarks.get(worker.id, []),
             )
             if target != old:
@@ -187,9 +193,23 @@ def _model_targets(world: World, model: ModelRow, routing: Routing, kept: Shares
             routes={other: held for other, held in routing.routes.items() if other != worker}
             if instances[worker]
             else {},
+            engine=_engine_target(model),
         )
         for worker in experts.keys() | instances.keys()
     }
+
+
+def _engine_target(model: ModelRow) -> EngineTarget | None:
+    if not (model.pinned and (bundle := model.pinned.bundle)):
+        return None
+    return EngineTarget(
+        backend=model.backend,
+        parameters=model.backend_parameters,
+        env=model.env,
+        format=bundle.format,
+        files=model.pinned.stamps,
+        entry=bundle.entry,
+    )
 
 
 def _experts_in(target: Target, model: int, device: str) -> ExpertSet:
@@ -212,5 +232,6 @@ def _instance_target(instance: InstanceRow) -> InstanceTarget:
         attempt=instance.restart_count,
         device=instance.seat.slot.device,
         retiring=instance.retiring,
+        others=instance.seat.others,
         **instance.seat.room._asdict(),
     )

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from gpud import records
 from gpud.control.board import coverage
+from gpud.control.copies import copy_sets
 from gpud.control.rows import ClusterRow, InstanceRow, ModelRow, Row, WorkerRow
 from gpud.control.world import World
 from gpud.expert_set import NONE, ExpertSet
@@ -76,6 +77,7 @@ def worker(world: World, row: WorkerRow) -> records.Worker:
         address=introduction.address,
         version=introduction.version,
         devices=devices,
+        backends=sorted(introduction.backends),
         experts=_counts(status.holdings),
         heartbeat_at=presence.heartbeat_at,
     )
@@ -101,7 +103,7 @@ def instance_state(world: World, notes: Notes, row: InstanceRow) -> tuple[record
 
 def instance(world: World, notes: Notes, row: InstanceRow) -> records.Instance:
     state, message = instance_state(world, notes, row)
-    home = row.seat.slot.worker if row.seat else None
+    home, report = row.seat.slot.worker if row.seat else None, world.report(row)
     holders = {slot.worker for slot in world.loaded(row.model)} - {home}
     return records.Instance(
         **common(row),
@@ -110,10 +112,14 @@ def instance(world: World, notes: Notes, row: InstanceRow) -> records.Instance:
         model=world.models[row.model].name,
         worker=world.workers[home].name if home else None,
         device=row.seat.slot.device if row.seat else None,
+        devices=[slot.device for slot in row.seat.slots] if row.seat else [],
         max_context=row.seat.room.context if row.seat else None,
         subordinate_workers=sorted(world.workers[holder].name for holder in holders) if home else [],
         restart_count=row.restart_count,
         last_restart_at=row.last_restart_at,
+        version=report.version or None if report else None,
+        command=report.command if report else [],
+        port=report.port if report else None,
     )
 
 
@@ -129,6 +135,8 @@ def model(world: World, notes: Notes, row: ModelRow) -> records.Model:
         revision=Path(row.folder).name if row.repository and row.folder else None,
         cluster=row.cluster,
         backend=row.backend,
+        backend_parameters=row.backend_parameters,
+        env=dict.fromkeys(row.env, records.HIDDEN),
         replicas=row.replicas,
         ready_replicas=sum(state == "running" for state, _ in states),
         expert_copies=row.expert_copies,
@@ -163,9 +171,11 @@ def _model_state(
     failures += [message for state, message in instances if state == "error"]
     waits = [message for state, message in instances if state != "running"]
     running = sum(state == "running" for state, _ in instances)
+    if row.outside:
+        progress = min(running / row.replicas, 1.0)
 
     if len(levels[0]) == count and (running or row.backend == "experts"):
-        if row.backend == "builtin" and running < row.replicas:
+        if running < row.wanted_instances:
             cause = next(iter(failures + waits), "more are being created")
             return "degraded", f"{running} of {row.replicas} replicas run: {cause}", progress
         if short := count - len(levels[-1]):
@@ -178,7 +188,7 @@ def _model_state(
         return "error" if notes.alone and "does not fit" in shortfall else "pending", shortfall, progress
     if instances and all(state == "unreachable" for state, _ in instances):
         return "pending", instances[0][1], progress
-    if not shares:
+    if not (shares or (row.outside and any(instance.seat for instance in world.instances[row.id]))):
         return "pending", "waiting to be placed", 0.0
     return "loading", f"{len(levels[0])} of {count} experts loaded" if arriving else next(iter(waits), ""), progress
 
@@ -186,23 +196,15 @@ def _model_state(
 def experts(world: World, row: ModelRow, tokens: Mapping[int, int]) -> records.Experts:
     if row.pinned is None:
         return records.Experts([])
-    footprint, shares, holdings = row.pinned.footprint, world.shares[row.id], world.holdings[row.id]
+    footprint = row.pinned.footprint
     found = [
         records.Expert(layer, index, tokens.get(n * footprint.layer_experts + index, 0), [])
         for n, layer in enumerate(footprint.expert_layers)
         for index in range(footprint.layer_experts)
     ]
-    for slot in sorted(shares.keys() | holdings.keys()):
-        holding = holdings.get(slot) or Holding(model=row.id, device=slot.device)
-        assigned = shares.get(slot, NONE)
-        groups: dict[Literal["loaded", "loading", "failed", "lost"], ExpertSet] = {"lost": assigned}
-        if world.alive(slot.worker):
-            loading = assigned - holding.loaded - holding.failed
-            groups = {"loaded": holding.loaded, "failed": holding.failed, "loading": loading}
-        for state, members in groups.items():
-            copy = records.Copy(world.workers[slot.worker].name, slot.device, state)
-            for number in members & ExpertSet.below(len(found)):
-                found[number].copies.append(copy)
+    for copy, members in copy_sets(world, row):
+        for number in members:
+            found[number].copies.append(copy)
     return records.Experts(found)
 
 

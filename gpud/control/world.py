@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 
-from gpud.control.board import Demand, Host, Shares, Slot, Standing
+from gpud.control.board import Demand, Engine, Host, Shares, Slot, Standing
 from gpud.control.liveness import Presence
+from gpud.control.offers import offers_for
 from gpud.control.rows import InstanceRow, ModelRow, ShareRow, WorkerRow
 from gpud.expert_set import ExpertSet
 from gpud.wire import Holding, InstanceReport
@@ -31,6 +32,7 @@ class World:
         self._seated: dict[int, list[InstanceRow]] = {}
         self._loaded: dict[int, Shares] = {}
         self._uncovered: dict[int, ExpertSet] = {}
+        self._engines: dict[int, Engine] = {}
         for instance in instances:
             self.instances[instance.model].append(instance)
             if instance.seat:
@@ -111,7 +113,14 @@ class World:
         model, host = self.models[instance.model], self.hosts[instance.seat.slot.worker]
         worker = self.workers[host.id]
         welcome = host.cluster == model.cluster and model.worker_selector.items() <= host.labels.items()
+        if engine := self.engine(model):
+            welcome &= host.id in engine.offers
         return instance.moving or instance.retiring or worker.draining or not (welcome or worker.maintenance)
+
+    def engine(self, model: ModelRow) -> Engine | None:
+        if model.id not in self._engines and model.pinned and (bundle := model.pinned.bundle):
+            self._engines[model.id] = Engine(model.backend, offers_for(self.workers.values(), model), bundle.kv_heads)
+        return self._engines.get(model.id)
 
     def demand(self, model: ModelRow) -> Demand:
         instances = self.instances[model.id]
@@ -127,6 +136,7 @@ class World:
             [instance.seat for instance in instances if instance.seat and not self.outgoing(instance)],
             [instance.seat for instance in instances if instance.seat and self.outgoing(instance)],
             [instance.id for instance in instances if instance.seat is None],
+            engine=self.engine(model),
         )
 
     def demands(self) -> list[Demand]:

@@ -13,6 +13,7 @@ from zmq.utils import z85
 from gpud import __version__
 from gpud.config import Settings, is_loopback, join_host
 from gpud.device.interface import CpuOptions
+from gpud.engine.meter import Meter
 from gpud.errors import NotFound, Unavailable
 from gpud.experts.budget import Budget
 from gpud.experts.channel import Channel
@@ -24,7 +25,10 @@ from gpud.tokens import ensure_token
 from gpud.wire import DeviceOffer, Endpoint, Introduction, ModelTarget, Status, Target
 from gpud.worker.benchmarks import BenchmarkRunner
 from gpud.worker.cache import WeightCache
-from gpud.worker.hardware import usable_cores
+from gpud.worker.engine_instance import EngineInstance
+from gpud.worker.engine_log import EngineLog
+from gpud.worker.engines import Engines
+from gpud.worker.hardware import describe_machine, usable_cores
 from gpud.worker.instance import Instance
 from gpud.worker.link import Link
 from gpud.worker.model import HeldModel, Workshop
@@ -64,6 +68,8 @@ class Worker:
             guarded=settings.guarded,
             devices=list(devices),
             chosen_devices=bool(settings.devices),
+            machine=describe_machine(),
+            backends={name: backend.offer for name, backend in settings.backends.items()},
         )
         self.target = Target()
         """The one in force."""
@@ -79,6 +85,7 @@ class Worker:
         cpu = CpuOptions(settings.cpu_threads or usable_cores(), settings.cpu_bf16_prefill)
         cache = WeightCache(settings.folder / "weights", parse_size(settings.weight_cache))
         self._shop = Workshop(settings, cpu, link, cache, budgets, loader, channel, self._on_change)
+        self._engines = Engines(self._shop, devices)
         self._benchmarks = BenchmarkRunner(settings, link, port)
         self.loops = [self._server.loop, self._follower, loader.loop, channel.loop, self.sync.loop]
         self.loops += self._benchmarks.loops
@@ -91,7 +98,8 @@ class Worker:
         models = self._models.values()
         return Status(
             holdings=[holding for model in models for holding in model.holdings()],
-            instances=[report for model in models for report in model.instance_reports()],
+            instances=[report for model in models for report in model.instance_reports()]
+            + [instance.report() for _, instance in self._engines.all],
             used_bytes={name: budget.used for name, budget in self._shop.budgets.items()},
         )
 
@@ -104,21 +112,33 @@ class Worker:
         return {model: dict(counter) for model, counter in counts.items() if counter}
 
     def served_models(self) -> list[str]:
-        return [model.target.name for model in self._models.values() if model.target.instances]
+        return [model.name for model in self.target.models if model.instances]
 
-    def instance_of(self, name: str) -> Instance:
-        """The least busy one that serves."""
-        model = next((model for model in self._models.values() if model.target.name == name), None)
-        if model is None or not model.target.instances:
-            raise NotFound(f"worker {self.introduction.name} has no instance of a model named {name!r}")
-        if serving := [instance for instance in model.instances.values() if instance.serving]:
+    def instance_of(self, name: str, only: str = "") -> Instance | EngineInstance:
+        """The least busy one that serves, or the one named `only`."""
+        every: list[tuple[ModelTarget, Instance | EngineInstance]] = [*self.decoders(), *self._engines.all]
+        own = [instance for model, instance in every if model.name == name and only in ("", instance.target.name)]
+        if serving := [instance for instance in own if instance.serving]:
             return min(serving, key=lambda instance: instance.requests)
-        cause = next((report.message for report in model.instance_reports() if report.message), "it is stopping")
+        numbers = {i.id for model in self.target.models if model.name == name for i in model.instances}
+        if not numbers:
+            raise NotFound(f"worker {self.introduction.name} has no instance of a model named {name!r}")
+        messages = (report.message for report in self.status().instances if report.id in numbers)
+        cause = next(filter(None, messages), "it is stopping")
         raise Unavailable(f"{name} does not run on worker {self.introduction.name} at present: {cause}")
 
     def decoders(self) -> list[tuple[ModelTarget, Instance]]:
         """The instances of the builtin backend."""
         return [(model.target, instance) for model in self._models.values() for instance in model.instances.values()]
+
+    def meters(self) -> list[tuple[ModelTarget, str, Meter]]:
+        """Of the outside engines, with their instances' names."""
+        return [(model, instance.target.name, instance.meter) for model, instance in self._engines.all]
+
+    def engine_log(self, name: str) -> EngineLog:
+        if found := [instance.log for _, instance in self._engines.all if instance.target.name == name]:
+            return found[0]
+        raise NotFound(f"worker {self.introduction.name} runs no outside engine named {name!r}")
 
     def batchers(self) -> list[Loop]:
         return [engine.batcher.loop for _, instance in self.decoders() if (engine := instance.engine)]
@@ -130,6 +150,7 @@ class Worker:
         for model in self._models.values():
             for instance in model.instances.values():
                 instance.stop(f"worker {self.introduction.name} is stopping")
+        self._engines.stop()
         self._shop.loader.stop()
         self._shop.channel.loop.stop()
         self._server.stop()
@@ -145,9 +166,10 @@ class Worker:
         target, shop = self._next, self._shop
         if target.version:
             self._server.admit(target)
+            self._engines.follow([model for model in target.models if model.engine])
         shop.channel.caller = target.worker_id
         shop.channel.set_peers(target.peers)
-        wanted = {(model.id, model.fingerprint): model for model in target.models}
+        wanted = {(model.id, model.fingerprint): model for model in target.models if not model.engine}
         for key in self._models.keys() - wanted.keys():
             self._models[key].close(f"{self._models[key].target.name} was removed from worker {self.introduction.name}")
             self._manifest_path(*key).unlink(missing_ok=True)
