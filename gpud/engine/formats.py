@@ -159,8 +159,8 @@ CALLS = (
         sign="<arg_key>",
         openers=("<tool_call>",),
         closer="</tool_call>",
-        pattern=rf"<tool_call>\s*(?P<name>{NAME}+)(?P<pairs>.*)</tool_call>",
         pair=r"<arg_key>([^<]*)</arg_key>\s*<arg_value>((?:(?!<arg_key>).)*?)</arg_value>(?=\s*(?:<arg_key>|\Z))",
+        pattern=rf"<tool_call>\s*(?P<name>{NAME}+)(?P<pairs>.*)</tool_call>",
         start="<tool_call>",
         named="NAME\n",
     ),
@@ -197,7 +197,7 @@ CALLS = (
     ),
     Calls(
         "Hermes",
-        sign="",
+        sign="",  # the commonest format, and so the best guess
         openers=("<tool_call>",),
         closer="</tool_call>",
         pattern=r"<tool_call>(?P<json>.*[\]}])\s*(?:</tool_call>|\Z)",
