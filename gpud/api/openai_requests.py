@@ -79,6 +79,7 @@ class Request(Body, kw_only=True):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     return_token_ids: bool = False
+    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
     stream: bool = False
     stream_options: StreamOptions | None = None
 
@@ -110,6 +111,7 @@ class Request(Body, kw_only=True):
             stop_tokens=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
             skip_special_tokens=self.skip_special_tokens,
+            cache_salt=self.cache_salt,
         )
 
 

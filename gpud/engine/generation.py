@@ -1,5 +1,6 @@
 """One request's way through the engine: prompts in, pieces of text out."""
 
+import hashlib
 import queue
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import numpy as np
 
 from gpud.engine.answer import Answer, Expectation, Parts
 from gpud.engine.batcher import Batcher, Finish, Job, Step, Steps
+from gpud.engine.pages import Lease
 from gpud.engine.sampling import Pick, Sampler, Sampling
 from gpud.engine.text import Text
 from gpud.engine.transcript import Transcript
@@ -39,6 +41,8 @@ class Order:
     skip_special_tokens: bool = True
     add_special_tokens: bool = True
     """To a prompt that is text. A chat template writes its own."""
+    cache_salt: str = ""
+    """Only orders with the same one share KV pages."""
     expectation: Expectation | None = None
     """Of a chat's answer. Without it, all text is content."""
 
@@ -73,11 +77,13 @@ class Generation:
         }
         most = order.max_tokens or engine.text.defaults.max_new_tokens or order.default_max_tokens or engine.context
         decode = engine.text.decoder(order.skip_special_tokens, markers)
+        salt = hashlib.sha256(b"salt " + order.cache_salt.encode()).digest()
         for prompt in self.prompts:
             for n in range(order.choices):
                 rng = np.random.default_rng(None if order.seed is None else [order.seed % 2**64, n])
                 sampler, length = Sampler(order.sampling, prompt, rng), min(len(prompt) + most, engine.context)
-                self._jobs.append(Job(len(self._jobs), list(prompt), length, stop_tokens, sampler, self._steps))
+                choice, lease = len(self._jobs), Lease(salt=salt)
+                self._jobs.append(Job(choice, list(prompt), length, stop_tokens, sampler, self._steps, lease=lease))
                 self._transcripts.append(Transcript(decode, prompt, order.stops))
                 self._answers += [Answer(expectation)] if expectation else []
         engine.batcher.submit(self._jobs)

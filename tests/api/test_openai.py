@@ -159,6 +159,8 @@ def test_several_prompts_echo_and_a_cached_start(served, complete):
     first, again = (served.call("POST", "/v1/completions", body) for _ in range(2))
     assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in (first, again)] == [0, 64]
     assert first["choices"] == again["choices"]
+    salted = [served.call("POST", "/v1/completions", body | {"cache_salt": salt}) for salt in "aba"]
+    assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in salted] == [0, 0, 64]
 
 
 def test_the_checkpoint_sets_the_defaults(served, complete, tmp_path):
