@@ -1,0 +1,107 @@
+// Workers with their memory, a page at a time, and those in trouble first.
+
+import { byId, h, render } from "./dom.js";
+import { count, memory, moment } from "./format.js";
+import { variable, workerColours } from "./palette.js";
+import { badge, bar, code, empty, lastPage, note, pager, swatch, table, toneOf } from "./widgets.js";
+
+const PAGE_SIZE = 10;
+const byName = new Intl.Collator(undefined, { numeric: true }).compare;
+const filter = byId("worker-filter");
+let workers = [];
+let page = 1;
+
+export function showWorkers(overview) {
+  workers = overview.workers;
+  draw();
+}
+
+function turn(to) {
+  page = to;
+  draw();
+}
+
+filter.oninput = () => turn(1);
+
+function draw() {
+  const words = filter.value.toLowerCase().split(/\s+/).filter(Boolean);
+  const found = workers.filter((worker) => matches(worker, words));
+  found.sort((a, b) => urgency(b) - urgency(a) || byName(a.name, b.name));
+  const colours = workerColours(workers);
+  page = Math.min(page, lastPage(found.length, PAGE_SIZE));
+  const rows = found.slice((page - 1) * PAGE_SIZE, page * PAGE_SIZE).map((w) => row(w, variable(colours.get(w.name))));
+  const nothing = workers.length ? "No worker matches." : ["No worker has joined. ", code("gpud serve --join URL"), " adds one."];
+  filter.hidden = workers.length <= PAGE_SIZE && !filter.value;
+  render(
+    byId("worker-list"),
+    workers.length > PAGE_SIZE && fleet(new Set(found)),
+    rows.length ? table(["Name", "State", "Memory", h("th.number", {}, "Experts")], rows) : empty(nothing),
+    pager({ page, per_page: PAGE_SIZE, total: found.length }, turn),
+  );
+}
+
+const labels = (worker) => Object.entries(worker.labels).map(([name, value]) => `${name}=${value}`);
+const ailing = (worker) => worker.experts.failed > 0 || worker.devices.some((device) => device.state === "failed");
+
+function matches(worker, words) {
+  const texts = [worker.name, worker.state, worker.cluster, worker.address, ...labels(worker)];
+  const text = [...texts, ...worker.devices.map((device) => device.product)].join(" ").toLowerCase();
+  return words.every((word) => text.includes(word));
+}
+
+function urgency(worker) {
+  return toneOf(worker.state) === "bad" ? 3 : ailing(worker) ? 2 : worker.state === "ready" ? 0 : 1;
+}
+
+/** A square for each worker. The filter reaches the same ones from the keyboard. */
+function fleet(found) {
+  const squares = workers.map((worker) =>
+    h("i", {
+      title: `${worker.name}: ${worker.state}`,
+      class: found.has(worker) ? null : "aside",
+      "data-name": worker.name,
+      "data-tone": urgency(worker) === 2 ? "warn" : toneOf(worker.state),
+    }),
+  );
+  const onclick = ({ target }) => {
+    filter.value = target.dataset.name ?? "";
+    turn(1);
+  };
+  return h("div.fleet", { key: "fleet", "aria-hidden": "true", onclick }, squares);
+}
+
+function row(worker, colour) {
+  const { loaded, loading, failed } = worker.experts;
+  const lost = toneOf(worker.state) === "bad";
+  const facts = [worker.cluster !== "default" && worker.cluster, ...labels(worker)].filter(Boolean);
+  return h(
+    "tr",
+    { key: worker.name, class: lost ? "lost" : null, "--colour": colour },
+    h("th", { scope: "row", title: `${worker.address} · ${worker.version}` }, swatch(), worker.name, note(facts.join(" · "))),
+    h(
+      "td.state",
+      {},
+      badge(worker.state),
+      lost && worker.heartbeat_at && h("span.faint", {}, ` last beat ${moment(worker.heartbeat_at)}`),
+      note(worker.state_message),
+    ),
+    h("td.wide", {}, h("div.devices", {}, worker.devices.map((each) => device(worker, each)))),
+    h(
+      "td.number.experts",
+      {},
+      count(loaded),
+      note(loading > 0 && `${count(loading)} loading`),
+      failed > 0 && h("div.problem", {}, `${count(failed)} failed`),
+    ),
+  );
+}
+
+function device(worker, { name, product, state, state_message, used_bytes, budget_bytes }) {
+  if (state === "failed") return h("div.problem", {}, `${name} failed: ${state_message}`);
+  return h(
+    "div",
+    { title: product },
+    h("div.caption", {}, h("span", {}, name, " ", h("span.faint", {}, product)), h("span", {}, memory(used_bytes, budget_bytes))),
+    bar("meter", `Memory of ${worker.name}/${name}`, used_bytes / budget_bytes),
+  );
+}
