@@ -32,7 +32,7 @@ class Client:
 
     def send(self, method: str, path: str, **options: Any) -> requests.Response:
         """Raises the error that the daemon answers with."""
-        headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
+        headers = options.pop("headers", {}) | ({"Authorization": f"Bearer {self.token}"} if self.token else {})
         options.setdefault("timeout", (3.0, self._timeout))
         try:
             response = self._session().request(method, self.url + path, headers=headers, **options)

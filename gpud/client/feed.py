@@ -34,7 +34,9 @@ class Feed:
         self._channel = Channel(self._loop.wake, self._loop.wake)
         self._lock = threading.Lock()
         self._model = self._calls = 0
-        self._closed = self._gaps = False
+        self._closed = False
+        self._gaps = True
+        """Some expert has no route to a worker that answers."""
         self._failure: GpudError | None = None
         """Of the last renewal."""
         self._router: Router | None = None
@@ -102,7 +104,9 @@ class Feed:
                 if self._router or isinstance(error, _REFUSALS):
                     self._failure = error
         self._renewed_at = time.monotonic()
-        return URGENT_SECONDS if self._calls and (self._gaps or self._channel.lost) else self._interval
+        reached = ExpertSet.union(held for peer, held in self._routes.items() if peer not in self._channel.lost)
+        self._gaps = len(reached) < self.outline.spec.expert_count
+        return URGENT_SECONDS if self._calls and self._gaps else self._interval
 
     def _take_tokens(self) -> dict[int, int]:
         with self._lock:
@@ -134,10 +138,10 @@ class Feed:
                 store = Store(outline.spec, outline.dtype)
                 self._router = Router(lease.model, outline.fingerprint, store, self._channel, heal)
             self._model, self._interval, self._failure = lease.model, lease.interval, None
-            self._gaps = len(ExpertSet.union(lease.routes.values())) < outline.spec.expert_count
+            self._routes = {peer: lease.routes[peer.id] for peer in lease.peers}
             self._channel.caller = lease.caller
             self._channel.set_peers(lease.peers)
-            self._router.set_routes({peer: lease.routes[peer.id] for peer in lease.peers}, lease.lost)
+            self._router.set_routes(self._routes, lease.lost)
 
     def _halt(self) -> None:
         """End the calls that wait for healing, and close the idle links."""

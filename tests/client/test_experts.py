@@ -19,7 +19,7 @@ from gpud.experts import messages
 from gpud.experts.channel import Channel
 from gpud.experts.lease import Lease
 from tests.support.cluster import ALL, FORWARD, MODEL, QUICK, Pool, Traffic
-from tests.support.daemons import FORWARD_TOLERANCE, Daemons, wait_for
+from tests.support.daemons import FORWARD_TOLERANCE, wait_for
 
 LAYER = FORWARD["layer"]
 INPUTS = {key: np.array(FORWARD[key]) for key in ("hidden_states", "topk_ids", "topk_weights")}
@@ -40,15 +40,6 @@ def raised(kind, client):
         return str(error)
     except NoLiveCopy:  # the worker has heard before the client
         return None
-
-
-@pytest.fixture(scope="module")
-def guarded(tmp_path_factory):
-    with Daemons(tmp_path_factory.mktemp("guarded")) as made:
-        daemon = made.start(require_token=True, **QUICK)
-        daemon.token = (daemon.folder / "admin.token").read_text().strip()
-        daemon.deploy(MODEL, backend="experts")
-        yield daemon
 
 
 @pytest.fixture
@@ -161,6 +152,7 @@ def test_a_model_that_is_deployed_anew_is_followed_only_if_its_checkpoint_is_the
         guarded.call("DELETE", "/api/v1/models/m")
         guarded.deploy(MODEL, name="m", backend="experts")
         wait_for(lambda: not raised((NotFound, Conflict, NoLiveCopy), client))
+        check(client)
     guarded.call("DELETE", "/api/v1/models/m")
 
 
