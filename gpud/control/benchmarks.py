@@ -107,7 +107,8 @@ class Benchmarks:
             if not (instance and instance.seat) or views.instance_state(world, notes, instance)[0] != "running":
                 return None
             if claim.boot is None:
-                facts = take_snapshot(world, notes, instance) | {"boot": home.boot, "attempt": instance.restart_count}
+                facts = take_snapshot(world, notes, instance)
+                facts |= {"boot": home.boot, "attempt": instance.restart_count}
                 benchmark = self._move(benchmark, "running", started_at=wall_time(), **facts)
             elif claim.boot != home.boot:
                 return None

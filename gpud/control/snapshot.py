@@ -45,7 +45,7 @@ def take_snapshot(world: World, notes: views.Notes, row: InstanceRow) -> dict[st
 
 
 def _worker(row: WorkerRow) -> WorkerSnapshot:
-    cpu = getattr(row.introduction, "machine", None) or _device(row, "cpu")
+    cpu = row.introduction.machine or _device(row, "cpu")
     return WorkerSnapshot(
         name=row.name,
         version=row.introduction.version,
