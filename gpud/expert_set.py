@@ -1,8 +1,10 @@
 """A set of one model's expert numbers, as the bits of an integer: 14,848 are 2 kB and unite in a microsecond."""
 
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
-import numpy as np
+if TYPE_CHECKING:
+    import numpy as np
 
 
 class ExpertSet:
@@ -39,13 +41,15 @@ class ExpertSet:
                 high = middle
         return ExpertSet(self.bits & ((1 << low) - 1))
 
-    def mask(self, count: int) -> np.ndarray:
+    def mask(self, count: int) -> "np.ndarray":
         """bool [count]"""
+        import numpy as np  # the commands start quicker without
+
         packed = self.bits.to_bytes((max(count, self.bits.bit_length()) + 7) // 8, "little")
         return np.unpackbits(np.frombuffer(packed, np.uint8), count=count, bitorder="little").view(bool)
 
     def __iter__(self) -> Iterator[int]:
-        return iter(np.flatnonzero(self.mask(self.bits.bit_length())).tolist())
+        return iter(self.mask(self.bits.bit_length()).nonzero()[0].tolist())
 
     def __len__(self) -> int:
         return self.bits.bit_count()

@@ -15,6 +15,8 @@ from gpud.errors import Invalid
 T = TypeVar("T")
 View = Callable[..., Any]
 PUBLIC = "public"
+MAX_BRACKETS = 2**21
+"""Each is a list or dict that takes thirty times its size in memory."""
 
 
 @dataclass(frozen=True)
@@ -75,8 +77,11 @@ def error_body(message: str, kind: str) -> dict[str, dict[str, str]]:
 
 def read_json() -> dict[str, Any]:
     """Whatever the Content-Type says. No body is an empty object."""
+    data = flask.request.get_data()
+    if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
+        raise Invalid(f"the body may have at most {MAX_BRACKETS} opening brackets and braces")
     try:
-        return msgspec.json.decode(flask.request.get_data().decode("utf-8-sig").strip() or "{}", type=dict[str, Any])
+        return msgspec.json.decode(data.decode("utf-8-sig").strip() or "{}", type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise Invalid(f"the body is not a JSON object: {error}") from None
 
