@@ -87,7 +87,8 @@ class Benchmarks:
 
     def remove(self, name: str) -> None:
         with self._store.transaction():
-            self.table.remove(self._announce("deleted", self.table.named(name)))
+            self.table.remove(benchmark := self._announce("deleted", self.table.named(name)))
+            self._waiting_since.pop(benchmark.id, None)
         self._assign()
 
     def take(self, worker: WorkerRow | None, numbers: Collection[int]) -> None:

@@ -1,0 +1,134 @@
+"""Benchmarks on a worker of their own, while processes and models fail."""
+
+import json
+
+import psutil
+import pytest
+
+from gpud.bench.records import RESULTS
+from tests.bench.test_api import PATH, generator_of
+from tests.support.cluster import ALL, HEAD, MODEL, QUICK, WHOLE, Pool, fault
+from tests.support.daemons import wait_for
+
+SMALL = {"model": MODEL, "input_tokens": 8, "output_tokens": 4, "total_requests": 3}
+ENDLESS = SMALL | {"request_rate": 0.001}
+
+
+def begin(pool, name, fields):
+    pool.controller.call("POST", PATH, {"name": name} | fields)
+    return generator_of(pool.controller, name)
+
+
+def failure(pool, name):
+    record = pool.controller.wait_state("benchmarks", name, "error", "completed")
+    assert record["state"] == "error" and {record[key] for key in (*RESULTS, "raw_metrics", "pid")} == {None}
+    return record["state_message"]
+
+
+def gone(process):
+    """An orphan stays a zombie where nothing reaps it."""
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_target_that_hangs_or_refuses_gives_an_error_and_no_figures(daemons):
+    pool = Pool(daemons)
+    (worker,) = pool.join(a=WHOLE)
+    pool.deploy()
+    with fault(worker, "steps-hang"):
+        pool.controller.call("POST", PATH, {"name": "hung", "timeout_seconds": 0.5} | SMALL)
+        assert failure(pool, "hung") == f"{MODEL} hangs: 3 requests got no token in 0.5 s"
+    with fault(worker, "steps-fail"):
+        pool.controller.call("POST", PATH, {"name": "refused"} | SMALL)
+        assert "injected: steps-fail" in failure(pool, "refused")
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_through_a_restart_of_the_controller_and_outlives_its_model_and_worker(daemons):
+    pool = Pool(daemons)
+    controller, (head, _) = pool.controller, pool.join(a=HEAD, b=ALL)
+    pool.deploy()
+    turns = [{"from": "human", "value": "Hello"}, {"from": "gpt", "value": "Hi"}]
+    (controller.folder / "datasets" / "long.jsonl").write_text(f"{json.dumps({'conversations': turns})}\n" * 40_000)
+    with fault(head, "steps-hang"):
+        generator = begin(pool, "through", SMALL | {"timeout_seconds": 600})
+        controller.call("POST", PATH, {"name": "next", "dataset_path": "long.jsonl"} | SMALL)
+        controller.kill()
+        controller.start()
+        pool.wait_beats(head, 2)
+        assert controller.record("benchmarks", "through")["pid"] == generator.pid and generator.is_running()
+        controller.kill()
+    wait_for(lambda: gone(generator))
+    controller.start()
+    records = [controller.wait_state("benchmarks", name, "completed", "error") for name in ("through", "next")]
+    assert [record["request_successful"] for record in records] == [3, 3]
+    assert records[0]["snapshot"]["instances"][0]["subordinate_workers"] == ["b"]
+    assert [worker["name"] for worker in records[0]["snapshot"]["workers"]] == ["a", "b"]
+
+    generator = begin(pool, "orphan", ENDLESS)
+    controller.call("DELETE", f"/api/v1/models/{MODEL}")
+    assert "was removed" in failure(pool, "orphan")
+    wait_for(lambda: gone(generator))
+    controller.call("DELETE", "/api/v1/workers/a")
+    wait_for(lambda: controller.get("/api/v1/workers/a").status_code == 404)
+    assert controller.record("benchmarks", "through") == records[0]
+
+
+@pytest.mark.slow
+def test_a_worker_that_freezes_restarts_and_stops(daemons):
+    pool = Pool(daemons, heartbeat_seconds=0.5, grace_seconds=600)
+    controller, (worker,) = pool.controller, pool.join(a=WHOLE)
+    pool.deploy()
+    generator = begin(pool, "cut", ENDLESS)
+    controller.call("POST", PATH, {"name": "patient"} | SMALL)
+    controller.wait_state("benchmarks", "patient", "queued")
+
+    worker.freeze()
+    assert "worker a is lost" in controller.wait_state("benchmarks", "cut", "unreachable")["state_message"]
+    controller.wait_state("benchmarks", "patient", "unreachable")
+    worker.thaw()
+    assert controller.wait_state("benchmarks", "cut", "running")["pid"] == generator.pid
+    controller.wait_state("benchmarks", "patient", "queued")
+
+    worker.kill()
+    wait_for(lambda: gone(generator))
+    worker.start()
+    assert failure(pool, "cut") == "worker a restarted during the run"
+    assert controller.wait_state("benchmarks", "patient", "completed", "error")["request_successful"] == 3
+
+    generator = begin(pool, "last", ENDLESS)
+    worker.stop()
+    assert gone(generator) and failure(pool, "last") == "worker a was stopped"
+
+
+@pytest.mark.slow
+def test_a_worker_that_is_given_up(daemons):
+    pool = Pool(daemons, **QUICK | {"missed_heartbeats": 10})
+    (worker,) = pool.join(a=WHOLE)
+    pool.deploy()
+    begin(pool, "running", ENDLESS)
+    pool.controller.call("POST", PATH, {"name": "waiting"} | SMALL)
+    worker.kill()
+    assert "worker a is lost" in failure(pool, "running") and "worker a is lost" in failure(pool, "waiting")
+    reply = pool.controller.post(PATH, {"name": "late"} | SMALL)
+    assert reply.status_code == 409 and "needs a running instance" in reply.text
+
+
+@pytest.mark.slow
+def test_the_controllers_own_worker_measures_only_its_own_instance(daemons):
+    """The other replica hangs. A restart of this daemon ends the run."""
+    pool = Pool(daemons)
+    pool.controller.stop()
+    pool.controller.arguments.remove("--no-worker")
+    controller, (other,) = pool.controller.start(), pool.join(a=WHOLE)
+    pool.deploy(replicas=2)
+    with fault(other, "steps-hang"):
+        controller.call("POST", PATH, {"name": "own", "worker": "controller"} | SMALL | {"total_requests": 8})
+        assert controller.wait_state("benchmarks", "own", "completed", "error")["request_successful"] == 8
+    generator = begin(pool, "cut", ENDLESS | {"worker": "controller"})
+    controller.kill()
+    wait_for(lambda: gone(generator))
+    controller.start()
+    assert failure(pool, "cut") == "worker controller restarted during the run"
