@@ -292,8 +292,9 @@ def test_markup_stays_text(guarded, visit, tmp_path):
 @pytest.mark.slow
 def test_a_hidden_tab_asks_for_nothing_and_then_catches_up(guarded, visit):
     tab = visit(guarded).sign_in()
-    expect(tab("#events li").first).to_be_visible()
     tab.page.clock.install()
+    tab.page.reload()
+    expect(tab("#events li").first).to_be_visible()
     tab.set_hidden(True)
     asked = len(tab.requests)
     guarded.deploy("olmoe")

@@ -8,6 +8,7 @@ import { empty, note, offer } from "./widgets.js";
 const [choice, transcript, form, input] = ["chat-model", "transcript", "chat-form", "message"].map(byId);
 let turns = [];
 let answering = null;
+let frame = 0;
 
 export function offerChat({ models }) {
   // A model that is healing stays on offer: a conversation must not pass to another one unnoticed.
@@ -32,7 +33,7 @@ async function ask(question) {
     const headers = { "Content-Type": "application/json" };
     for await (const chunk of streamed(await request("v1/chat/completions", { method: "POST", headers, body, signal }))) {
       take(turn, chunk);
-      draw();
+      frame ||= requestAnimationFrame(draw); // a model can write faster than a browser lays text out
     }
   } catch (error) {
     if (signal.aborted) turn.finish = "stopped";
@@ -56,6 +57,7 @@ function take(turn, { error, choices, usage }) {
 }
 
 function draw() {
+  frame = 0;
   const atEnd = transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < 24;
   const hint = choice.value ? "Ask something. The conversation stays in this tab." : "No model can answer yet.";
   render(transcript, turns.length ? turns.map(exchange) : empty(hint));
