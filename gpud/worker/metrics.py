@@ -78,7 +78,7 @@ class WorkerMetrics:
             if (engine := instance.engine)
         ]
         families = {f.name: Metric(f.name, f.documentation, f.type) for f in _METER_FAMILIES}
-        for model, name, meter in meters:
+        for model, name, meter in meters + self._worker.meters():
             labels = own | _instance_labels(model, name)
             for family in meter.registry.collect():
                 families[family.name].samples += [s._replace(labels=labels | s.labels) for s in family.samples]

@@ -140,6 +140,31 @@ def test_a_missing_expert_fails_requests_and_any_other_error_the_instance():
         rig.submit([1], 3)
 
 
+def test_the_meter_counts_each_token_once_and_each_failed_request_once():
+    rig = Rig(pages=4)
+    reading, prompt = rig.batcher.meter.registry.get_sample_value, list(range(PAGE_TOKENS + 1))
+    for first in (1, 2):  # too much for the cache together, so one is computed twice
+        rig.submit([first, *prompt], 2 * PAGE_TOKENS)
+    rig.finish()
+    assert sum(start == 0 or count > 1 for step in rig.steps for start, count in step) > 2
+    assert reading("gpud_prompt_tokens_total") == 2 * (PAGE_TOKENS + 2)
+    assert reading("gpud_output_tokens_total") == 4 * PAGE_TOKENS
+    assert reading("gpud_time_to_first_token_seconds_count") == 2
+    assert reading("gpud_inter_token_latency_seconds_count") == 4 * PAGE_TOKENS - 2
+
+    for _ in range(2):
+        rig.submit(prompt, 1)
+        rig.finish()
+    assert reading("gpud_cached_prompt_tokens_total") == PAGE_TOKENS
+
+    choices = Steps()
+    rig.submit(prompt, 1, choices), rig.submit(prompt, 1, choices)
+    rig.submit(prompt, 1).ended = True
+    assert rig.batcher.load() == (0, 2)
+    rig.batcher.close("stopped")
+    assert reading("gpud_request_failures_total") == 1 and rig.batcher.load() == (0, 0)
+
+
 def test_pages_forget_the_oldest_prefix_from_its_end():
     pages, length = Pages(4), 2 * PAGE_TOKENS
     for token in (1, 2):
