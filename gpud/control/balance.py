@@ -31,10 +31,12 @@ def better_shares(board: Board, demand: Demand) -> Shares | None:
     """A fresh placement of the experts, if that gathers them beside an instance, or puts clearly more on GPUs."""
 
     def merit(placed: Board) -> tuple[int, int]:
-        return len(_whole_boxes(placed, demand)), _on_gpus(placed, demand)
+        return len(whole_boxes(placed, demand)), _on_gpus(placed, demand)
 
     # Judged without regard to what is loaded, or a rebalance could change the verdict and be undone.
     fresh, (boxes, on_gpus) = _afresh(board, demand._replace(loaded={})), merit(board)
+    if demand.hot is not None:  # what goes on the GPUs is then for the traffic to say
+        on_gpus = len(demand.everything)
     if fresh is None or merit(fresh) <= (boxes, on_gpus + len(demand.everything) // 50):
         return None
     cheap = _afresh(board, demand)
@@ -70,7 +72,7 @@ def spread(board: Board, demand: Demand) -> Shares:
 
 
 def _even_out(board: Board, demand: Demand) -> None:
-    size, whole = demand.expert_bytes, _whole_boxes(board, demand)
+    size, whole = demand.expert_bytes, whole_boxes(board, demand)
     for gpu in (True, False):
         slots = [slot for slot in board.open_slots(demand) if slot.gpu == gpu and slot.worker not in whole]
         held = {slot: len(board.held(demand, slot)) for slot in slots}
@@ -103,7 +105,7 @@ def transfers(
     yield from ((source, None, len(experts)) for source, experts in dropped.items() if experts)
 
 
-def _whole_boxes(board: Board, demand: Demand) -> set[int]:
+def whole_boxes(board: Board, demand: Demand) -> set[int]:
     boxes = {seat.slot.worker for seat in board.seats[demand.id]}
     return {worker for worker in boxes if board.on_worker(demand, worker) == demand.everything}
 

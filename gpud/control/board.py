@@ -29,6 +29,8 @@ class Host(NamedTuple):
     standing: Standing
     budgets: Mapping[str, int]
     """Of the devices that work."""
+    speeds: Mapping[str, float] = {}
+    """At which they read weights, in bytes a second. 0 where that is not known."""
 
 
 class Seat(NamedTuple):
@@ -74,6 +76,8 @@ class Demand(NamedTuple):
     """Ids of the instances that need a seat."""
     engine: Engine | None = None
     """With one, the model has no experts."""
+    hot: Sequence[ExpertSet] | None = None
+    """Once it is placed by traffic: item n has the experts that may have n + 1 copies beyond `copies`."""
 
     @property
     def everything(self) -> ExpertSet:
@@ -138,6 +142,9 @@ class Board:
     def held(self, demand: Demand, slot: Slot) -> ExpertSet:
         return self.shares[demand.id].get(slot, NONE)
 
+    def speed(self, slot: Slot) -> float:
+        return self.hosts[slot.worker].speeds.get(slot.device) or (1e12 if slot.gpu else 25e9)
+
     def on_worker(self, demand: Demand, worker: int) -> ExpertSet:
         return ExpertSet.union(self.held(demand, Slot(worker, name)) for name in self.hosts[worker].budgets)
 
@@ -191,11 +198,17 @@ class Board:
             total += (sum(map(len, inside)) - len(firsts)) * demand.expert_bytes
         return total
 
-    def clear(self, slot: Slot, size: int, demands: Iterable[Demand], spare_only: bool) -> None:
-        """Drop copies of those models from a device until `size` bytes are free there, if that can be."""
+    def clear(self, slot: Slot, size: int, demands: Iterable[Demand], which: Literal["hot", "spare", "all"]) -> None:
+        """Drop copies of those models from a device until `size` bytes are free there, if that can be.
+
+        `spare` copies are those beyond the first, and `hot` ones those beyond what the model asks for.
+        """
+        if which != "hot":
+            self.clear(slot, size, demands := list(demands), "hot")
         for demand in demands:
-            if self.free[slot] < size and (held := self.held(demand, slot)):
-                candidates = held & self.covered(demand, 2) if spare_only else held
+            if self.free[slot] < size and (held := self.held(demand, slot)) and (demand.hot or which != "hot"):
+                kept = {"hot": demand.copies, "spare": 1, "all": 0}[which]
+                candidates = held & self.covered(demand, kept + 1) if kept else held
                 keep = len(candidates) + (self.free[slot] - size) // demand.expert_bytes
                 self.assign(demand, slot, held - candidates | candidates.first(max(keep, 0)))
 

@@ -27,8 +27,8 @@ def place(hosts: Sequence[Host], demands: Sequence[Demand]) -> Plan:
     for demand in demands:
         _trim(board, demand)
     for slot in [slot for slot, free in board.free.items() if free < 0]:  # a worker came back with a smaller budget
-        board.clear(slot, 0, demands[::-1], spare_only=True)
-        board.clear(slot, 0, demands[::-1], spare_only=False)
+        board.clear(slot, 0, demands[::-1], "spare")
+        board.clear(slot, 0, demands[::-1], "all")
 
     seats, shortfalls = {}, {}
     # Healing goes before new models, and every model's first copies before any spare ones.
@@ -64,13 +64,13 @@ def fill(board: Board, demand: Demand, copies: int) -> bool:
         return True
     slots, size = board.open_slots(demand), demand.expert_bytes
     homes = {seat.slot for seat in board.seats[demand.id]}
-    # First with room left for moving one expert, then without, and last by displacing spare copies.
-    for spare, displace in ((size, False), (0, False), (0, True))[: 3 if copies == 1 else 2]:
+    # First with room left for moving one expert, then without, and last by displacing copies that matter less.
+    for spare, displace in ((size, False), (0, False), (0, True)):
         for slot in slots:
             if not (wanted := needy - board.on_worker(demand, slot.worker)):
                 continue
             if displace:
-                board.clear(slot, len(wanted) * size, board.demands.values(), spare_only=True)
+                board.clear(slot, len(wanted) * size, board.demands.values(), "spare" if copies == 1 else "hot")
             # That room is not worth splitting a model that would just fit beside its instance.
             whole = slot in homes and board.free[slot] >= len(needy) * size
             count = max(board.free[slot] - (0 if whole else spare), 0) // size
@@ -104,7 +104,9 @@ def _trim(board: Board, demand: Demand) -> None:
         held = [board.held(demand, slot) & demand.loaded.get(slot, NONE) for slot in others]
 
         def surplus() -> ExpertSet:
-            return coverage([*held, *(board.held(demand, s) for s in worst_first)], demand.copies + 1)[-1]
+            allowed = [*(demand.hot or ()), NONE]
+            levels = coverage([*held, *(board.held(demand, s) for s in worst_first)], demand.copies + len(allowed))
+            return ExpertSet.union(level - hot for level, hot in zip(levels[demand.copies :], allowed, strict=True))
 
         extra = surplus()
         for spared in (demand.loaded, {}):
@@ -131,8 +133,8 @@ def seat_one(board: Board, demand: Demand, waiting: int) -> tuple[Board, Seat] |
             trial = board.fork()
             trial.sit(demand, seat)
             for slot in seat.slots:
-                trial.clear(slot, 0, trial.demands.values(), spare_only=True)
-                trial.clear(slot, 0, [demand, *(trial.demands.values() if pushing else ())], spare_only=False)
+                trial.clear(slot, 0, trial.demands.values(), "spare")
+                trial.clear(slot, 0, [demand, *(trial.demands.values() if pushing else ())], "all")
             fits = all(trial.free[slot] >= 0 for slot in seat.slots)
             if fits and (_push_in(trial, demand, board) if pushing else fill(trial, demand, 1)):
                 return trial, seat
@@ -155,7 +157,7 @@ def _push_in(board: Board, demand: Demand, before: Board) -> bool:
     others = [other for other in board.demands.values() if other.id != demand.id]
     for slot in () if fill(board, demand, 1) else board.open_slots(demand):
         needy = demand.everything - board.covered(demand, 1)
-        board.clear(slot, len(needy) * demand.expert_bytes, others, spare_only=False)
+        board.clear(slot, len(needy) * demand.expert_bytes, others, "all")
         board.assign(demand, slot, board.held(demand, slot) | needy.first(board.free[slot] // demand.expert_bytes))
     pushed = [other for other in others if before.covered(other, 1) - board.covered(other, 1)]
     return board.covered(demand, 1) == demand.everything and all(fill(board, other, 1) for other in pushed)

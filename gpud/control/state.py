@@ -4,6 +4,8 @@ import secrets
 from collections import Counter
 from collections.abc import Callable, Mapping
 
+import numpy as np
+
 from gpud.config import Settings
 from gpud.control.board import Shares
 from gpud.control.liveness import Liveness
@@ -28,6 +30,8 @@ class State:
         self.downloads: dict[int, Download] = {}
         self.tokens: dict[int, Counter[int]] = {}
         """By model and expert number: how many tokens were routed there since the controller started."""
+        self.traffic: dict[int, np.ndarray] = {}
+        """The same, [experts], since the model was last rebalanced. It fades with time."""
         self.benchmarks: dict[int, list[int]] = {}
         """By worker: the ids of the benchmarks that it is to run, in order."""
         self.trusted: list[tuple[str, str]] = []
@@ -50,10 +54,10 @@ class State:
     def count_tokens(self, number: int, counts: Mapping[int, int]) -> None:
         with self.lock:
             if (model := self.store.models.by_id.get(number)) and model.pinned:
-                totals = self.tokens.setdefault(number, Counter())
-                totals.update(
-                    {expert: n for expert, n in counts.items() if 0 <= expert < model.pinned.footprint.experts}
-                )
+                experts = model.pinned.footprint.experts
+                counts = {expert: n for expert, n in counts.items() if 0 <= expert < experts and 0 < n < 2**53}
+                self.tokens.setdefault(number, Counter()).update(counts)
+                self.traffic.setdefault(number, np.zeros(experts))[list(counts)] += list(counts.values())
 
     def assign(self, model: ModelRow, before: Shares, after: Shares) -> None:
         table = self.store.shares
