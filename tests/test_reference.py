@@ -5,6 +5,7 @@ import pytest
 from tests.support.daemons import DEVICE, expected
 
 SUPPORTED = ["granitemoe", "qwen3_moe", "qwen3_moe_fused", "qwen2_moe", "mixtral", "olmoe"]
+SUPPORTED += ["qwen3_moe_fp8", "gpt_oss_mxfp4", "deepseek_v3", "glm4_moe"]
 
 
 @pytest.mark.parametrize("checkpoint", SUPPORTED)

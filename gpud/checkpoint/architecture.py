@@ -56,7 +56,7 @@ class _Config(Struct, kw_only=True):
     qkv_bias: bool
     residual_multiplier: float
     routed_scaling_factor: float
-    scoring_func: Literal["softmax", "sigmoid"]
+    scoring_func: Literal["sigmoid"]
     shared_expert_intermediate_size: Annotated[int, Meta(ge=0, le=2**24)]
     sliding_window: Annotated[int, Meta(ge=0, lt=2**31)] | None
     topk_group: Count
@@ -168,7 +168,7 @@ def parse_architecture(keys: dict[str, Any], traits: Collection[Trait]) -> Archi
         moe_layers=tuple(n for n in sparse if n not in dense and (n + 1) % config.decoder_sparse_step == 0),
         routing=Routing(
             config.num_experts_per_tok,
-            config.scoring_func == "sigmoid",
+            "sigmoid router" in traits,
             config.norm_topk_prob,
             config.routed_scaling_factor,
             config.n_group,

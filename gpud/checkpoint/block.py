@@ -4,6 +4,8 @@ Its bytes are the weights of gate [I,H], up [I,H] and down [H,I]; then their sca
 biases, if they have any.
 """
 
+from typing import Any
+
 import numpy as np
 from msgspec import Struct
 
@@ -12,6 +14,8 @@ from gpud.checkpoint.shards import DTYPES
 FP8, MXFP4 = "FP8", "MXFP4"
 """E4M3 with a float scale for each tile or row; and two E2M1 to a byte, with a power of two for each MX_GROUP."""
 SCALE_BLOCK, MX_GROUP = 128, 32
+SCALE_ALIGNMENT = 4
+"""Padding after odd-sized FP8 weights, since a GPU cannot read a float from just any address."""
 _BITS = {FP8: 8, MXFP4: 4} | {name: 8 * dtype.itemsize for name, dtype in DTYPES.items()}
 
 
@@ -56,13 +60,20 @@ class Block(Struct, frozen=True):
         elif self.dtype == MXFP4:
             second = self.hidden * self.width // MX_GROUP
             first = 2 * second
-        biases, size = 3 * matrix + first + second, DTYPES[self.bias].itemsize if self.bias else 0
+        end = 3 * matrix + (-3 * matrix % SCALE_ALIGNMENT if scales else 0)
+        biases, size = end + first + second, DTYPES[self.bias].itemsize if self.bias else 0
         down_bias = biases + 2 * self.width * size
-        return 2 * matrix, 3 * matrix, 3 * matrix + first, biases, down_bias, down_bias + self.hidden * size
+        return 2 * matrix, end, end + first, biases, down_bias, down_bias + self.hidden * size
 
     @property
     def size(self) -> int:
         return self.offsets()[-1]
+
+
+def scale_tile(values: Any, scales: Any) -> tuple[int, int]:
+    """How many rows and columns of an FP8 matrix share a scale, going by the shapes of the two arrays."""
+    (rows, depth), (bands, columns) = values.shape, scales.shape
+    return 1 << (-(-rows // bands) - 1).bit_length(), SCALE_BLOCK if columns > 1 else depth
 
 
 def activation_dtype(weights: str | np.dtype) -> np.dtype:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Trait = Literal["partly rotary", "router bias", "sinks", "whole norm"]
+Trait = Literal["partly rotary", "router bias", "sigmoid router", "sinks", "whole norm"]
 """Parts of a family that no config key tells of."""
 
 # Keys that only some families read. Any other family gets this neutral value, whatever its config.json says,
@@ -29,7 +29,7 @@ NEUTRAL: Mapping[str, Any] = {
     "qkv_bias": False,
     "residual_multiplier": 1.0,
     "routed_scaling_factor": 1.0,
-    "scoring_func": "softmax",
+    "scoring_func": "sigmoid",
     "shared_expert_intermediate_size": 0,
     "sliding_window": None,
     "swiglu_limit": None,
@@ -96,12 +96,12 @@ _DEEPSEEK = _GROUPED | {
 _GPT_OSS_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 
 FAMILIES: Mapping[str, Family] = {
-    "deepseek_v3": Family("DeepSeek-V3", _DEEPSEEK),
+    "deepseek_v3": Family("DeepSeek-V3", _DEEPSEEK, traits=("sigmoid router",)),
     "glm4_moe": Family(
         "GLM-4.5",
         _GROUPED
         | {"max_position_embeddings": 131072, "partial_rotary_factor": 0.5, "rms_norm_eps": 1e-5, "use_qk_norm": False},
-        traits=("partly rotary",),
+        traits=("partly rotary", "sigmoid router"),
         spelling={"qkv_bias": "attention_bias"},
     ),
     "gpt_oss": Family(
@@ -131,7 +131,7 @@ FAMILIES: Mapping[str, Family] = {
             "residual_multiplier": 1.0,
         },
     ),
-    "kimi_k2": Family("Kimi-K2", _DEEPSEEK),
+    "kimi_k2": Family("Kimi-K2", _DEEPSEEK, traits=("sigmoid router",)),
     "mixtral": Family(
         "Mixtral",
         {"max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None},

@@ -111,10 +111,6 @@ def _read(folder: Path) -> Manifest:
     spec = parse_spec((folder / "config.json").read_bytes())
     tensors = read_tensors(folder)
     spec, layout = find_layout(spec, tensors)
-    if spec.expert.dtype not in ("BF16", "F16", "F32") or spec.expert.clamp:
-        raise BadCheckpoint(f"experts in {spec.expert.dtype} or with biases are not supported")
-    if spec.architecture and spec.architecture.routing.sigmoid:
-        spec = msgspec.structs.replace(spec, architecture=None, refusal="use the `experts` backend")
     stamps = {file: _stamp(folder / file) for file in sorted({tensor.span.file for tensor in tensors.values()})}
 
     digest = hashlib.sha256((folder / "config.json").read_bytes() + msgspec.msgpack.encode(layout))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpud.checkpoint.block import FP8, MX_GROUP, MXFP4, SCALE_BLOCK, Block, Scales
+from gpud.checkpoint.block import FP8, MX_GROUP, MXFP4, SCALE_ALIGNMENT, SCALE_BLOCK, Block, Scales
 from gpud.checkpoint.layout import Weight
 from gpud.checkpoint.refusal import for_outside_engine
 from gpud.checkpoint.shards import DTYPES, Span, Tensor
@@ -122,6 +122,9 @@ def _assemble(parts: list[Matrix], name: str, like: Block, up_row: int) -> tuple
     dtype, grids = _dtype(values, name), _scales(parts, name)
     if not grids:
         return values, replace(like, dtype=dtype)
+    first, lead = values[0].span, values[0].shape[:-2]
+    if gap := -3 * like.hidden * like.width % SCALE_ALIGNMENT:  # any bytes will do
+        values.append(Tensor(Span(first.file, first.offset, math.prod(lead) * gap), "U8", (*lead, 1, gap)))
     return values + grids, replace(like, dtype=FP8, scales=Scales(grids[0].dtype, parts[0].scale_rows, up_row))
 
 

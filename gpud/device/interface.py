@@ -2,19 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from gpud.checkpoint.block import activation_dtype
+from gpud.checkpoint.architecture import Routing
+from gpud.checkpoint.block import Block, activation_dtype
 from gpud.checkpoint.layout import Weight
 from gpud.checkpoint.spec import ModelSpec
 
 Array = Any
 """The device's own array type. Callers use only its `shape`, `dtype` and `nbytes`."""
-
-Scoring = Literal["softmax", "normalised", "sigmoid"]
-"""A router's weights: softmax over all experts, softmax over the chosen ones, or a sigmoid of each logit."""
 
 PAGE_TOKENS = 32
 
@@ -30,8 +28,7 @@ class Bank(NamedTuple):
 
     table: Array
     """int64 [E]: the address of each block, or 0 for one that is not on this device."""
-    width: int
-    dtype: np.dtype
+    block: Block
 
 
 class Batch(NamedTuple):
@@ -40,7 +37,7 @@ class Batch(NamedTuple):
     tokens: Array
     """[T]"""
     rotation: Array
-    """float32 [T, head_dim]: each token's cosines, then its sines."""
+    """float32 [T, R]: each token's cosines, then its sines, for the R numbers of a head that are rotated."""
     slots: Array
     """[T]: where each token's key and value go, as page * PAGE_TOKENS + offset."""
     last_rows: Array
@@ -65,6 +62,21 @@ class Attention:
     k_norm: Array | None
     """float32 RMS-norm gains, for one head or for all of them."""
     eps: float
+    sinks: Array | None = None
+    """float32 [heads]: one more logit for each head's softmax, whose share goes to no token."""
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    keys: Array
+    """[heads, rank, plain]: takes the unrotated start of each head's query into the latent space."""
+    values: Array
+    """[heads, value, rank]: takes each head's result out of it."""
+    norm: Array
+    """float32 [rank]"""
+    eps: float
+    scale: float
+    interleaved: bool
 
 
 def padded_head(head_dim: int) -> int:
@@ -102,8 +114,11 @@ class Device(Protocol):
     def split(self, array: Array, parts: Sequence[tuple[tuple[int, ...], np.dtype]]) -> list[Array]:
         """Consecutive views of an array's bytes, by shape and dtype."""
 
-    def cache(self, pages: int, kv_heads: int, head_dim: int, dtype: np.dtype) -> Array:
-        """One layer's KV cache, for a model of `dtype`. The layout inside a page is the device's own."""
+    def cache(self, pages: int, kv_heads: int, head_dim: int, dtype: np.dtype, parts: int = 2) -> Array:
+        """One layer's KV cache, for a model of `dtype`. The layout inside a page is the device's own.
+
+        A head has two `parts`, its keys and its values; latent attention's one head has one, which is both.
+        """
 
     def record(self, work: Callable[[], Array]) -> Callable[[], np.ndarray]:
         """A function that does `work` again, on what its input arrays then hold, and downloads the result."""
@@ -114,14 +129,25 @@ class Device(Protocol):
     def add_norm(self, x: Array, delta: Array | None, scale: float, gain: Array, eps: float, dtype: np.dtype) -> Array:
         """x [T,H] += scale * delta, in place. Returns rms_norm(x) * gain, to be multiplied by weights of `dtype`."""
 
-    def linear(self, x: Array, weight: Array, bias: Array | None = None) -> Array:
-        """x [T,N] times weight [M,N] transposed, plus float32 bias [M]: float32 [T,M]."""
+    def linear(self, x: Array, weight: Array, bias: Array | None = None, scales: Array | None = None) -> Array:
+        """x [T,N] times weight [M,N] transposed, plus float32 bias [M]: float32 [T,M].
+
+        An FP8 weight comes with float32 scales, one for each `scale_tile`.
+        """
 
     def attend(self, qkv: Array, layer: Attention, cache: Array, batch: Batch) -> Array:
         """Normalise, clip and rotate qkv, store keys and values, and attend causally: [T, heads * head_dim]."""
 
-    def route(self, logits: Array, top_k: int, scoring: Scoring, tally: Array | None = None) -> tuple[Array, Array]:
-        """The best of logits [T,E]: int32 ids [T,K] and float32 weights [T,K]. int64 tally [E] counts the picks."""
+    def attend_latent(self, q: Array, kv: Array, layer: LatentAttention, cache: Array, batch: Batch) -> Array:
+        """The same from q [T, heads * (plain + R)] and kv [T, rank + R]: [T, heads * value]."""
+
+    def route(
+        self, logits: Array, routing: Routing, preference: Array | None = None, tally: Array | None = None
+    ) -> tuple[Array, Array]:
+        """The best of logits [T,E]: int32 ids [T,K] and float32 weights [T,K]. int64 tally [E] counts the picks.
+
+        float32 preference [E] is added to sigmoid scores for choosing experts, but not for weighing them.
+        """
 
     def experts(self, x: Array, ids: Array, weights: Array, bank: Bank, plus: Array | None = None) -> Array:
         """float32 [T,H]: `plus` and the weighted sum over those of ids[:T] that the bank holds. An id may be -1."""

@@ -6,11 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpud.checkpoint.architecture import LATENT_EPS, Routing
+from gpud.checkpoint.block import activation_dtype
 from gpud.device.batch import Packer, Run
-from gpud.device.interface import PAGE_TOKENS, Array, Attention, Bank, Batch, Device
+from gpud.device.interface import PAGE_TOKENS, Array, Attention, Bank, Batch, Device, LatentAttention
 from gpud.experts.router import Router
 
 Experts = Callable[[Device, int, Array, Array, Array, Array | None], Array]
+Linear = tuple[Array, Array | None, Array | None]
+"""A weight, its bias and its scales."""
+_LINEARS = ("qkv", "q_down", "q", "kv_down", "output", "router", "mlp_gate")
+_GATE = Routing(1, sigmoid=True)
 
 
 class Limits(NamedTuple):
@@ -23,10 +29,9 @@ class Limits(NamedTuple):
 
 class _Layer(NamedTuple):
     weights: Mapping[str, Array]
-    attention: Attention
+    linears: Mapping[str, Linear]
+    attention: Attention | LatentAttention
     cache: Array
-    mlp: Bank | None
-    """A dense layer's feed-forward block, or an MoE layer's shared expert."""
     row: int | None
     """Its place among the MoE layers."""
 
@@ -37,7 +42,8 @@ class Decoder:
         self._device, self._weights, self._router = device, weights, router
         self._spec = spec = router.store.spec
         self._model = spec.check_decoder()
-        self._dtype = router.store.dtype
+        self._dtype = activation_dtype(spec.expert.dtype)
+        self._head = _linear(weights, "head" if "head" in weights else "embedding")
         self._layers = [self._layer(n) for n in range(spec.layers)]
         self._packer = Packer(self._model.rope)
         # An MLP is a bank of one, which every token picks with weight 1.
@@ -66,7 +72,7 @@ class Decoder:
     def warm_up(self) -> None:
         """Compile every kernel, with no experts. Only the cache's first page is touched."""
         spec, limits = self._spec, self.limits
-        banks = [Bank(self._device.upload(np.zeros(spec.experts, np.int64)), spec.expert.width, self._dtype)]
+        banks = [Bank(self._device.upload(np.zeros(spec.experts, np.int64)), spec.expert)]
         page = np.zeros(1, np.int32)
         shapes = [(1, 1), (2, 1), (1, 2)]
         if self._device.replays:
@@ -92,63 +98,72 @@ class Decoder:
         return self._recordings[len(runs)]()
 
     def _forward(self, batch: Batch, experts: Experts) -> Array:
-        device, dtype = self._device, self._dtype
-        scale, eps = self._model.residual_scale, self._model.norm_eps
-        stream, delta = device.gather(self._weights["embedding"], batch.tokens, self._model.embedding_scale), None
+        device, model, dtype = self._device, self._model, self._dtype
+        scale, eps = model.residual_scale, model.norm_eps
+        stream, delta = device.gather(self._weights["embedding"], batch.tokens, model.embedding_scale), None
         for layer in self._layers:
             weights = layer.weights
-            x = device.add_norm(stream, delta, scale, weights["attention_norm"], eps, dtype)
-            x = device.attend(
-                device.linear(x, weights["qkv"], weights.get("qkv_bias")), layer.attention, layer.cache, batch
-            )
+            x = self._attend(layer, device.add_norm(stream, delta, scale, weights["attention_norm"], eps, dtype), batch)
             if layer is self._layers[-1] and batch.longest_run > 1:  # from here on, only the last tokens matter
                 stream, x = (device.gather(array, batch.last_rows, 1.0) for array in (stream, x))
-            delta = device.linear(x, weights["output"], weights.get("output_bias"))
+            delta = device.linear(x, *layer.linears["output"])
             delta = self._feed_forward(
                 layer, device.add_norm(stream, delta, scale, weights["mlp_norm"], eps, dtype), experts
             )
-        x = device.add_norm(stream, delta, scale, self._weights["norm"], eps, dtype)
-        return device.linear(x, self._weights.get("head", self._weights["embedding"]))
+        return device.linear(device.add_norm(stream, delta, scale, self._weights["norm"], eps, dtype), *self._head)
+
+    def _attend(self, layer: _Layer, x: Array, batch: Batch) -> Array:
+        device, linears = self._device, layer.linears
+        if isinstance(layer.attention, Attention):
+            return device.attend(device.linear(x, *linears["qkv"]), layer.attention, layer.cache, batch)
+        kv = device.linear(x, *linears["kv_down"])
+        if "q_down" in linears:
+            x = device.linear(x, *linears["q_down"])
+            x = device.add_norm(x, None, 1.0, layer.weights["q_norm"], LATENT_EPS, self._dtype)
+        return device.attend_latent(device.linear(x, *linears["q"]), kv, layer.attention, layer.cache, batch)
 
     def _feed_forward(self, layer: _Layer, x: Array, experts: Experts) -> Array:
-        device, spec, dense = self._device, self._spec, None
-        if layer.mlp:
-            gate = layer.weights.get("mlp_gate")
-            ids, weights = (
-                (self._zeros, self._ones) if gate is None else device.route(device.linear(x, gate), 1, "sigmoid")
-            )
-            dense = device.experts(x, ids, weights, layer.mlp)
+        device, dense = self._device, None
+        if mlp := layer.weights.get("mlp_bank"):  # a dense layer's block, or an MoE layer's shared expert
+            gate = layer.linears.get("mlp_gate")
+            ids, weights = device.route(device.linear(x, *gate), _GATE) if gate else (self._zeros, self._ones)
+            dense = device.experts(x, ids, weights, mlp)
         if layer.row is None:
             return dense
-        logits = device.linear(x, layer.weights["router"])
-        ids, weights = device.route(
-            logits, spec.top_k, "normalised" if self._model.routing.normalise else "softmax", self._tallies[layer.row]
-        )
+        logits, preference = device.linear(x, *layer.linears["router"]), layer.weights.get("preference")
+        ids, weights = device.route(logits, self._model.routing, preference, self._tallies[layer.row])
         return experts(device, layer.row, x, ids, weights, dense)
 
     def _layer(self, n: int) -> _Layer:
-        device, spec, prefix = self._device, self._spec, f"{n}."
+        model, pages, prefix = self._model, self.limits.kv_pages, f"{n}."
         weights = {name.removeprefix(prefix): array for name, array in self._weights.items() if name.startswith(prefix)}
-        attention = Attention(
-            self._model.heads,
-            self._model.kv_heads,
-            self._model.head_dim,
-            self._model.attention_scale,
-            self._model.windows[n],
-            self._model.clip_qkv or math.inf,
-            weights.get("q_norm"),
-            weights.get("k_norm"),
-            self._model.norm_eps,
-        )
-        mlp = None
-        if (block := weights.get("mlp")) is not None:
-            mlp = Bank(
-                device.upload(np.array([device.address(block)])),
-                block.nbytes // (3 * spec.hidden * self._dtype.itemsize),
-                self._dtype,
+        attention: Attention | LatentAttention
+        if latent := model.latent:
+            products = weights["kv_up_keys"], weights["kv_up_values"]
+            attention = LatentAttention(
+                *products, weights["kv_norm"], LATENT_EPS, model.attention_scale, latent.interleaved
             )
-        cache = device.cache(self.limits.kv_pages, self._model.kv_heads, self._model.head_dim, self._dtype)
-        return _Layer(weights, attention, cache, mlp, spec.moe_layers.index(n) if n in spec.moe_layers else None)
+            cache = self._device.cache(pages, 1, latent.rank + latent.rotary, self._dtype, parts=1)
+        else:
+            attention = Attention(
+                model.heads,
+                model.kv_heads,
+                model.head_dim,
+                model.attention_scale,
+                model.windows[n],
+                model.clip_qkv or math.inf,
+                weights.get("q_norm"),
+                weights.get("k_norm"),
+                model.norm_eps,
+                weights.get("sinks"),
+            )
+            cache = self._device.cache(pages, model.kv_heads, model.head_dim, self._dtype)
+        linears = {name: _linear(weights, name) for name in _LINEARS if name in weights}
+        return _Layer(weights, linears, attention, cache, model.moe_layers.index(n) if n in model.moe_layers else None)
+
+
+def _linear(weights: Mapping[str, Array], name: str) -> Linear:
+    return weights[name], weights.get(f"{name}_bias"), weights.get(f"{name}_scales")
 
 
 def _from_banks(banks: list[Bank]) -> Experts:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
-from gpud.checkpoint.shards import DTYPES
 from gpud.checkpoint.spec import ModelSpec
 from gpud.device.interface import Array, Bank, Device
 from gpud.expert_set import ExpertSet
@@ -38,8 +38,8 @@ class Shelf(NamedTuple):
 class Store:
     def __init__(self, spec: ModelSpec, dtype: str) -> None:
         self.spec = spec
-        self.dtype = DTYPES[dtype]
-        self.expert_bytes = 3 * spec.hidden * spec.expert.width * self.dtype.itemsize
+        self.block = replace(spec.expert, dtype=dtype)
+        self.expert_bytes = self.block.size
         self._lock = threading.Lock()
         self._version = 0
         self._devices: dict[str, Device] = {}
@@ -101,7 +101,7 @@ class Store:
     def warm_up(self, device: Device) -> None:
         """Compile every kernel that a call of any size will need."""
         spec = self.spec
-        bank = Bank(device.upload(np.zeros(spec.experts, np.int64)), spec.expert.width, self.dtype)
+        bank = Bank(device.upload(np.zeros(spec.experts, np.int64)), self.block)
         for tokens in {1, 2, 32 * spec.experts // spec.top_k, 64 * spec.experts // spec.top_k}:
             ids = np.full((tokens, spec.top_k), -1, np.int32)
             inputs = (np.zeros((tokens, spec.hidden), np.float32), ids, np.zeros(ids.shape, np.float32))
@@ -114,7 +114,7 @@ class Store:
         addresses[list(residents)] = [device.address(resident.array) for resident in residents.values()]
         tables = device.split(device.upload(addresses), [((spec.experts,), _I64)] * len(spec.moe_layers))
         held = addresses.reshape(-1, spec.experts) != 0
-        banks = [Bank(table, spec.expert.width, self.dtype) for table in tables]
+        banks = [Bank(table, self.block) for table in tables]
         return Shelf(device, self._version, banks, held, held.all(1).tolist(), residents)
 
 

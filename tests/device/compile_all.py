@@ -1,4 +1,4 @@
-"""usage: python -m tests.device.compile_all CAPABILITY. Compiles each kernel and tile for Qwen3-30B's sizes."""
+"""usage: python -m tests.device.compile_all CAPABILITY. Compiles each kernel and tile at real models' sizes."""
 
 import json
 import math
@@ -6,10 +6,12 @@ import sys
 
 import numpy as np
 
-from gpud.checkpoint.shards import DTYPES
+from gpud.checkpoint.architecture import Routing
+from gpud.checkpoint.block import FP8, MXFP4, Block, Clamp, Scales
+from gpud.checkpoint.shards import DTYPES, STORED
 from gpud.device.cuda.device import CudaDevice
 from gpud.device.cuda.launch import Buffer, Chip
-from gpud.device.interface import Attention, Bank, Batch
+from gpud.device.interface import Attention, Bank, Batch, LatentAttention
 from tests.support.interpreter import Compiler
 
 SHARED_BYTES = {80: 166912, 86: 101376, 89: 101376, 90: 232448}
@@ -21,39 +23,76 @@ def fake(dtype, *shape):
     return Buffer(0, shape, dtype, None)
 
 
+def batch(tokens, rotary):
+    ints = fake(I32, 1, 4)
+    return Batch(ints, fake(F32, tokens, rotary), ints, ints, ints, ints, tokens)
+
+
 def attend(device, dtype, tokens, depth):
     gain = {128: fake(F32, depth), 20: fake(F32, 32 * depth)}.get(depth)
-    layer = Attention(32, 4, depth, 0.1, 0, math.inf, gain, gain, 1e-6)
-    ints = fake(I32, 1, 4)
-    batch = Batch(ints, fake(F32, tokens, depth), ints, ints, ints, ints, tokens)
-    device.attend(fake(F32, tokens, 40 * depth), layer, fake(dtype, 1), batch)
+    layer = Attention(32, 4, depth, 0.1, 0, math.inf, gain, gain, 1e-6, fake(F32, 32) if depth == 64 else None)
+    rotary = 64 if dtype == F16 else depth
+    device.attend(fake(F32, tokens, 40 * depth), layer, fake(dtype, 1), batch(tokens, rotary))
+
+
+def attend_latent(device, dtype, tokens):
+    """DeepSeek-V3's sizes."""
+    layer = LatentAttention(fake(dtype, 128, 512, 128), fake(dtype, 128, 128, 512), fake(F32, 512), 1e-6, 0.1, True)
+    device.attend_latent(fake(F32, tokens, 128 * 192), fake(F32, tokens, 576), layer, fake(dtype, 1), batch(tokens, 64))
+
+
+def feed_forward(device, block, tokens):
+    bank = Bank(fake(np.dtype(np.int64), 128), block)
+    device.experts(fake(F32, tokens, block.hidden), fake(I32, tokens, 8), fake(F32, tokens, 8), bank)
 
 
 def multiply(device, dtype, tokens):
-    x = fake(F32, tokens, 2048)
     for rows in (128, 5120, 20000):
-        device.linear(x, fake(dtype, rows, 2048))
-    bank = Bank(fake(np.dtype(np.int64), 128), 768, dtype)
-    device.experts(x, fake(I32, tokens, 8), fake(F32, tokens, 8), bank)
+        device.linear(fake(F32, tokens, 2048), fake(DTYPES[dtype], rows, 2048))
+    feed_forward(device, Block(2048, 768, dtype), tokens)
+
+
+def plain(device):
+    x = device.gather(fake(BF16, 10, 2048), fake(I32, 2), 1.0)
+    device.route(fake(F32, 2, 128), Routing(8, normalise=True), None, fake(np.dtype(np.int64), 128))
+    device.route(fake(F32, 2, 1), Routing(1, sigmoid=True))
+    device.add_norm(x, x, 1.0, fake(F32, 2048), 1e-6, BF16)
+    for tokens in (1, 2, 100, 300, 1000):
+        multiply(device, "BF16", tokens)
+    one = Bank(fake(np.dtype(np.int64), 1), Block(77, 80))  # an MLP, with sizes that no tile divides
+    for tokens in (1, 3):
+        device.experts(fake(BF16, tokens, 77), fake(I32, tokens, 1), fake(F32, tokens, 1), one, fake(F32, tokens, 77))
+    device.linear(fake(BF16, 1, 77), fake(BF16, 1, 77), fake(F32, 1))
+    multiply(device, "F32", 1000)  # which has the largest tiles
+    for dtype, depth in ((BF16, 128), (BF16, 20), (F16, 256), (F32, 256)):
+        attend(device, dtype, 1, depth)
+        attend(device, dtype, 9, depth)
+
+
+def large(device):
+    """What DeepSeek-V3, Kimi-K2, GLM-4.5-Air and gpt-oss add, at their sizes."""
+    for tokens in (1, 2, 300, 1000):
+        feed_forward(device, Block(7168, 2048, FP8, Scales("F32", 128, 2048)), tokens)
+        feed_forward(device, Block(2880, 2880, MXFP4, bias="BF16", clamp=Clamp(7.0, 1.702)), tokens)
+    feed_forward(device, Block(4096, 1408, FP8, Scales("BF16", 1, 1408)), 2)
+    feed_forward(device, Block(77, 19, FP8, Scales("F32", 128, 128)), 1)
+    feed_forward(device, Block(32, 64, MXFP4, bias="F32", clamp=Clamp(7.0, 1.702)), 1)
+    for tokens, rows in ((1, 576), (1, 24576), (100, 576), (1000, 576)):
+        device.linear(
+            fake(BF16, tokens, 7168), fake(STORED["F8_E4M3"], rows, 7168), None, fake(F32, -(-rows // 128), 56)
+        )
+    for experts, groups, top_groups in ((256, 8, 4), (384, 1, 1)):
+        device.route(fake(F32, 2, experts), Routing(8, True, True, 2.5, groups, top_groups), fake(F32, experts))
+    for tokens in (1, 9):
+        attend(device, BF16, tokens, 64)
+        attend_latent(device, BF16, tokens)
+    attend_latent(device, F32, 9)
 
 
 def main(capability):
     driver = Compiler(Chip(capability, SHARED_BYTES[capability], 100))
-    device = CudaDevice("cuda:0", driver)
-    x = device.gather(fake(BF16, 10, 2048), fake(I32, 2), 1.0)
-    device.route(fake(F32, 2, 128), 8, "normalised", fake(np.dtype(np.int64), 128))
-    device.route(fake(F32, 2, 1), 1, "sigmoid")
-    device.add_norm(x, x, 1.0, fake(F32, 2048), 1e-6, BF16)
-    for tokens in (1, 2, 100, 300, 1000):
-        multiply(device, BF16, tokens)
-    one = Bank(fake(np.dtype(np.int64), 1), 80, BF16)  # an MLP, with sizes that no tile divides
-    for tokens in (1, 3):
-        device.experts(fake(BF16, tokens, 77), fake(I32, tokens, 1), fake(F32, tokens, 1), one, fake(F32, tokens, 77))
-    device.linear(fake(BF16, 1, 77), fake(BF16, 1, 77), fake(F32, 1))
-    multiply(device, F32, 1000)  # which has the largest tiles
-    for dtype, depth in ((BF16, 128), (BF16, 20), (F16, 256), (F32, 256)):
-        attend(device, dtype, 1, depth)
-        attend(device, dtype, 9, depth)
+    for part in (plain, large):
+        part(CudaDevice("cuda:0", driver))
     print(json.dumps([(binary.metadata.name, binary.metadata.shared) for binary in driver.binaries]))
 
 

@@ -8,7 +8,7 @@ import pytest
 from tests.device.compile_all import SHARED_BYTES
 
 KERNELS = {"gather", "add_norm", "route", "linear", "prepare", "attend", "merge"}
-KERNELS |= {"sort_pairs", "expert_inner", "expert_outer", "sum_parts"}
+KERNELS |= {"sort_pairs", "expert_inner", "expert_outer", "sum_parts", "head_linear", "prepare_latent"}
 
 
 @pytest.mark.slow

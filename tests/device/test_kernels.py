@@ -6,12 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from gpud.checkpoint.architecture import Routing
+from gpud.checkpoint.block import Block
 from gpud.checkpoint.layout import Weight
 from gpud.checkpoint.rope import Rope
 from gpud.checkpoint.shards import DTYPES, Span
 from gpud.device import open_device
 from gpud.device.batch import Packer, Run
-from gpud.device.interface import PAGE_TOKENS, Attention, Bank, CpuOptions
+from gpud.device.interface import PAGE_TOKENS, Attention, Bank, CpuOptions, LatentAttention
 from gpud.errors import BadCheckpoint
 
 BF16, F32 = DTYPES["BF16"], DTYPES["F32"]
@@ -73,24 +75,42 @@ def test_linear(device, normal, dtype, tokens, rows, depth):
     check(device, result, x.astype(float) @ weight.astype(float).T + bias, dtype)
 
 
-@pytest.mark.parametrize("scoring", ["softmax", "normalised", "sigmoid"])
+@pytest.mark.parametrize("sigmoid", [False, True])
+@pytest.mark.parametrize("normalise", [False, True])
 @pytest.mark.parametrize(("experts", "top_k"), [(1, 1), (6, 6), (60, 3)])
-def test_route(device, normal, scoring, experts, top_k):
+def test_route(device, normal, sigmoid, normalise, experts, top_k):
     logits = normal(5, experts, scale=4)
     tally = device.upload(np.ones(experts, np.int64))
-    ids, weights = device.route(device.upload(logits), top_k, scoring, tally)
+    ids, weights = device.route(device.upload(logits), Routing(top_k, sigmoid, normalise), None, tally)
     best = np.argsort(-logits, axis=1)[:, :top_k]
     powers = np.exp(np.take_along_axis(logits.astype(float), best, 1))
-    totals = {"softmax": np.exp(logits).sum(1)[:, None], "normalised": powers.sum(1)[:, None], "sigmoid": 1 + powers}
+    scores = powers / (1 + powers if sigmoid else np.exp(logits).sum(1)[:, None])
     assert np.array_equal(device.download(ids), best)
     assert np.array_equal(device.download(tally), 1 + np.bincount(best.ravel(), minlength=experts))
-    check(device, weights, powers / totals[scoring])
+    check(device, weights, scores / scores.sum(1)[:, None] if normalise else scores)
 
 
-def test_route_keeps_ids_in_range_among_nans_and_ties(device):
-    logits = np.array([[np.nan] * 5, [-np.nan] * 5, [-np.inf] * 5, [1, 1, 1, 1, 1]], np.float32)
-    ids = device.download(device.route(device.upload(logits), 3, "softmax")[0])
-    assert all(len(set(row)) == 3 and set(row) <= set(range(5)) for row in ids.tolist())
+@pytest.mark.parametrize(("experts", "groups", "top_groups"), [(256, 8, 4), (35, 5, 2), (12, 1, 1), (6, 3, 2)])
+def test_route_among_the_best_groups(device, normal, experts, groups, top_groups):
+    logits, preference = normal(6, experts), normal(experts, scale=0.3) - 1  # so that some chosen ones are below 0
+    routing = Routing(4, True, True, 2.5, groups, top_groups)
+    ids, weights = device.route(device.upload(logits), routing, device.upload(preference))
+    scores = 1 / (1 + np.exp(-logits.astype(float)))
+    choices = (scores + preference).reshape(6, groups, -1)
+    merit = np.sort(choices)[..., -2:].sum(-1)
+    choices[merit < np.sort(merit)[:, -top_groups, None]] = -np.inf
+    best = np.argsort(-choices.reshape(6, -1))[:, :4]
+    chosen = np.take_along_axis(scores, best, 1)
+    assert np.array_equal(device.download(ids), best)
+    check(device, weights, 2.5 * chosen / chosen.sum(1)[:, None])
+
+
+@pytest.mark.parametrize("routing", [Routing(3), Routing(3, True, groups=3, top_groups=2)], ids=["plain", "grouped"])
+def test_route_keeps_ids_in_range_among_nans_and_ties(device, routing):
+    logits = np.array([[np.nan] * 9, [-np.nan] * 9, [-np.inf] * 9, [1] * 9], np.float32)
+    preference = device.upload(np.zeros(9, np.float32)) if routing.sigmoid else None
+    ids = device.download(device.route(device.upload(logits), routing, preference)[0])
+    assert all(len(set(row)) == 3 and set(row) <= set(range(9)) for row in ids.tolist())
     assert ids[3].tolist() == [0, 1, 2]
 
 
@@ -108,7 +128,8 @@ def expert_case(device, normal, dtype, tokens, hidden, width):
         expected += (weights * (ids == expert)).sum(1, dtype=float)[:, None] * (inner @ down.reshape(hidden, width).T)
     held = [device.upload(block) for block in blocks]
     table = np.array([0 if n == 2 else device.address(block) for n, block in enumerate(held)])
-    inputs = (*map(device.upload, (x, ids, weights)), Bank(device.upload(table), width, dtype), device.upload(plus))
+    bank = Bank(device.upload(table), Block(hidden, width, next(name for name in DTYPES if DTYPES[name] == dtype)))
+    inputs = (*map(device.upload, (x, ids, weights)), bank, device.upload(plus))
     return inputs, expected, held
 
 
@@ -144,45 +165,92 @@ def test_a_recording_sees_new_inputs(device, normal):
         assert np.allclose(replay(), fresh @ weight.T, atol=0.05)
 
 
-def plain_attention(qkv, layer, rope, norms):
-    heads, kv_heads, depth, length = layer.heads, layer.kv_heads, layer.head_dim, len(qkv)
-    q, k, v = np.split(qkv.astype(float), [heads * depth, (heads + kv_heads) * depth], axis=1)
-    if norms:
-        q, k = (rms_norm(x.reshape(length, -1, len(gain)), gain) for x, gain in zip((q, k), norms, strict=True))
-    q, k, v = (np.clip(x, -layer.clip, layer.clip).reshape(length, -1, depth) for x in (q, k, v))
-    turn = rope.gain * np.exp(1j * np.arange(length)[:, None, None] * np.array(rope.frequencies))
-    q, k = ((x[..., : depth // 2] + 1j * x[..., depth // 2 :]) * turn for x in (q, k))
-    scores = layer.scale * np.einsum("thd,shd->hts", q, k.repeat(heads // kv_heads, 1).conj()).real
-    age = np.arange(length)[:, None] - np.arange(length)
-    shares = np.exp(scores) * ((age >= 0) & (age < (layer.window or length)))
-    return np.einsum("hts,shd->thd", shares / shares.sum(2, keepdims=True), v.repeat(heads // kv_heads, 1))
+def rotated(x, rope):
+    """[tokens, heads, D]. Only the start of each head is turned, where the frequencies do not cover it."""
+    half = len(rope.frequencies)
+    turn = rope.gain * np.exp(1j * np.arange(len(x))[:, None, None] * np.array(rope.frequencies))
+    turned = (x[..., :half] + 1j * x[..., half : 2 * half]) * turn
+    return np.concatenate([turned.real, turned.imag, x[..., 2 * half :]], -1)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "heads", "kv_heads", "depth", "window", "clip", "norm"),
-    [
-        ("BF16", 4, 2, 64, 0, math.inf, None),
-        ("F16", 6, 2, 20, 40, math.inf, "head"),
-        ("F32", 3, 3, 80, 0, 1.5, "whole"),
-        ("BF16", 18, 1, 32, 1, math.inf, "head"),
-    ],
-)
-def test_attention_over_scattered_pages(device, normal, dtype, heads, kv_heads, depth, window, clip, norm):
-    rope = Rope(tuple(100.0 ** -np.linspace(0, 1, depth // 2)), 1.1, 4096)
-    norms = norm and [1 + normal(depth * (1 if norm == "head" else count), scale=0.1) for count in (heads, kv_heads)]
-    gains = map(device.upload, norms) if norms else (None, None)
-    layer = Attention(heads, kv_heads, depth, depth**-0.5, window, clip, *gains, 1e-5)
-    texts = [normal(length, (heads + 2 * kv_heads) * depth) for length in (140, 35)]
-    expected = [plain_attention(text, layer, rope, norms) for text in texts]
-    pages = [np.array([5, 0, 3, 7, 1], np.int32), np.array([6, 2], np.int32)]
+def plain_attention(q, k, v, scale, window=0, sinks=None):
+    age = np.arange(len(q))[:, None] - np.arange(len(q))
+    shares = np.exp(scale * np.einsum("thd,shd->hts", q, k)) * ((age >= 0) & (age < (window or len(q))))
+    totals = shares.sum(2, keepdims=True) + (0 if sinks is None else np.exp(sinks)[:, None, None])
+    return np.einsum("hts,shd->thd", shares / totals, v).reshape(len(q), -1)
+
+
+def check_steps(device, rope, texts, expected, attend, dtype):
+    """A first chunk, then one beside a decoding sequence, then decoding alone."""
+    pages, packer = [np.array([5, 0, 3, 7, 1], np.int32), np.array([6, 2], np.int32)], Packer(rope)
     assert all(len(own) * PAGE_TOKENS >= len(text) for own, text in zip(pages, texts, strict=True))
-
-    cache, packer = device.cache(8, kv_heads, depth, DTYPES[dtype]), Packer(rope)
-    # A first chunk, then one beside a decoding sequence, then decoding alone.
     for step in ([(0, 70), (0, 32)], [(70, 138), (32, 33)], [(138, 139), (33, 34)], [(139, 140), (34, 35)]):
         runs = [Run([0] * (end - start), start, pages[n]) for n, (start, end) in enumerate(step)]
         batch = packer.unpack(device, device.upload(packer.pack(runs)), runs)
-        qkv, wanted = (np.concatenate([of[n][slice(*run)] for n, run in enumerate(step)]) for of in (texts, expected))
-        result = device.attend(device.upload(qkv), layer, cache, batch)
+        rows, wanted = (np.concatenate([of[n][slice(*run)] for n, run in enumerate(step)]) for of in (texts, expected))
         half_cache = 3e-3 if device.name == "cpu" and dtype != "F32" else None
-        check(device, result, wanted.reshape(len(qkv), -1), DTYPES[dtype], half_cache)
+        check(device, attend(rows, batch), wanted, DTYPES[dtype], half_cache)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "kv_heads", "depth", "rotary", "window", "clip", "norm", "sunk"),
+    [
+        ("BF16", 4, 2, 64, 64, 0, math.inf, None, True),
+        ("F16", 6, 2, 20, 8, 40, math.inf, "head", True),
+        ("F32", 3, 3, 80, 80, 0, 1.5, "whole", False),
+        ("BF16", 18, 1, 32, 16, 1, math.inf, "head", False),
+    ],
+)
+def test_attention_over_scattered_pages(
+    device, normal, dtype, heads, kv_heads, depth, rotary, window, clip, norm, sunk
+):
+    rope = Rope(tuple(100.0 ** -np.linspace(0, 1, rotary // 2)), 1.1, 4096)
+    norms = norm and [1 + normal(depth * (1 if norm == "head" else count), scale=0.1) for count in (heads, kv_heads)]
+    gains, sinks = map(device.upload, norms) if norms else (None, None), 2 + normal(heads) if sunk else None
+    sizes = (heads, kv_heads, depth, depth**-0.5, window, clip)
+    layer = Attention(*sizes, *gains, 1e-5, device.upload(sinks) if sunk else None)
+
+    def expected(qkv):
+        q, k, v = np.split(qkv.astype(float), [heads * depth, (heads + kv_heads) * depth], axis=1)
+        if norms:
+            q, k = (rms_norm(x.reshape(len(x), -1, len(gain)), gain) for x, gain in zip((q, k), norms, strict=True))
+        q, k, v = (np.clip(x, -clip, clip).reshape(len(x), -1, depth) for x in (q, k, v))
+        k, v = (x.repeat(heads // kv_heads, 1) for x in (k, v))
+        return plain_attention(rotated(q, rope), rotated(k, rope), v, layer.scale, window, sinks)
+
+    def attend(qkv, batch):
+        return device.attend(device.upload(qkv), layer, cache, batch)
+
+    texts = [normal(length, (heads + 2 * kv_heads) * depth) for length in (140, 35)]
+    cache = device.cache(8, kv_heads, depth, DTYPES[dtype])
+    check_steps(device, rope, texts, list(map(expected, texts)), attend, dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "rank", "plain", "rotary", "value", "interleaved"),
+    [("BF16", 5, 64, 16, 32, 24, True), ("F32", 3, 37, 21, 6, 50, False)],
+)
+def test_latent_attention_equals_the_expanded_one(
+    device, normal, dtype, heads, rank, plain, rotary, value, interleaved
+):
+    rope, scale = Rope(tuple(100.0 ** -np.linspace(0, 1, rotary // 2)), 1.1, 4096), (plain + rotary) ** -0.5
+    keys, values = (normal(heads, *s, dtype=DTYPES[dtype], scale=rank**-0.5) for s in ((rank, plain), (value, rank)))
+    gain, width = 1 + normal(rank, scale=0.1), heads * (plain + rotary)
+    layer = LatentAttention(*map(device.upload, (keys, values, gain)), 1e-5, scale, interleaved)
+
+    def expected(text):
+        q, latent, shared = np.split(text.astype(float), [width, width + rank], axis=1)
+        q, latent = q.reshape(len(q), heads, -1), rms_norm(latent, gain)
+        order = np.r_[0:rotary:2, 1:rotary:2] if interleaved else np.arange(rotary)
+        q_end, k_end = (rotated(x[..., order], rope) for x in (q[..., plain:], shared[:, None].repeat(heads, 1)))
+        k = np.concatenate([np.einsum("tr,hrd->thd", latent, keys.astype(float)), k_end], -1)
+        v = np.einsum("tr,hdr->thd", latent, values.astype(float))
+        return plain_attention(np.concatenate([q[..., :plain], q_end], -1), k, v, scale)
+
+    def attend(rows, batch):
+        return device.attend_latent(*map(device.upload, np.split(rows, [width], axis=1)), layer, cache, batch)
+
+    texts = [normal(length, width + rank + rotary) for length in (140, 35)]
+    cache = device.cache(8, 1, rank + rotary, DTYPES[dtype], parts=1)
+    assert cache.nbytes == 8 * PAGE_TOKENS * -(-(rank + rotary) // 32) * 32 * DTYPES[dtype].itemsize
+    check_steps(device, rope, texts, list(map(expected, texts)), attend, dtype)

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -9,6 +10,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from gpud.device.cuda.launch import TYPE_NAMES, Buffer, Chip, compile_variant, parameters
+from tests.support import ptx
 
 
 def _bytes_at(address, size):
@@ -83,7 +85,8 @@ class Interpreter(HostDriver):
 
     def __init__(self):
         super().__init__()
-        _teach_bfloat16(interpreter.interpreter_builder)
+        _teach_bfloat16(builder := interpreter.interpreter_builder)
+        builder.create_dot_scaled, builder.create_inline_asm = _dot_scaled, _inline_asm
 
     def launch(self, variant, grid, *arguments):
         with np.errstate(all="ignore"):
@@ -112,6 +115,24 @@ def _teach_bfloat16(builder):
         return plain.create_dot(builder, cast(a, tl.float32), cast(b, tl.float32), *rest)
 
     builder.cast_impl, builder.create_dot = cast, dot
+
+
+def _dot_scaled(codes, scales, _, inputs, *rest):
+    """The interpreter lacks it. This is the one form that gpud uses: MXFP4 on the left, and plain bf16 on the right."""
+    nibbles = np.stack([codes.data & 15, codes.data >> 4], -1).reshape(len(codes.data), -1)
+    powers = scales.data.view(ml_dtypes.float8_e8m0fnu).repeat(32, 1)
+    weights = np.multiply(nibbles.view(ml_dtypes.float4_e2m1fn), powers, dtype=np.float32)
+    product = weights @ inputs.data.view(ml_dtypes.bfloat16).astype(np.float32)
+    return interpreter.TensorHandle(rest[-1].data + product, tl.float32)
+
+
+def _inline_asm(text, constraints, values, *_):
+    """Four bytes in, and four bf16 out."""
+    assert constraints == "=r,=r,r"
+    codes = np.ascontiguousarray(values[0].data)
+    registers = ptx.run(text, {"$2": codes.view(np.uint32)})
+    halves = np.stack([registers["$0"], registers["$1"]], -1).view(np.uint16).reshape(codes.shape)
+    return SimpleNamespace(get_result=lambda _: interpreter.TensorHandle(halves, tl.bfloat16))
 
 
 _patch_tensor = interpreter._patch_lang_tensor

@@ -17,7 +17,7 @@ PIECE_ROWS = 32
 
 
 @kernel
-def _store(kind: int, start: int, index: int, value: np.float32) -> None:
+def store(kind: int, start: int, index: int, value: np.float32) -> None:
     if kind == F16:
         pointer(start, np.uint16)[index] = half_bits(min(max(value, -HALF_MAX), HALF_MAX))
     else:
@@ -38,7 +38,7 @@ def prepare(
     cache: np.ndarray,
 ) -> None:
     """Normalise, clip and rotate qkv [T, heads + 2 * kv_heads, D] in place. cache is bytes [pages, kv_heads, 2, *]."""
-    kv_heads, depth, half = cache.shape[1], qkv.shape[2], qkv.shape[2] // 2
+    kv_heads, depth, half = cache.shape[1], qkv.shape[2], rotation.shape[1] // 2
     for t in range(len(qkv)):
         row, flat = qkv[t], qkv[t].reshape(-1)
         done = 0
@@ -59,22 +59,22 @@ def prepare(
         for h in range(kv_heads):
             keys, values = address_of(cache[page, h, 0]), address_of(cache[page, h, 1])
             for i in range(depth):
-                _store(kind, keys, i * SPAN + offset, row[heads + h, i])
+                store(kind, keys, i * SPAN + offset, row[heads + h, i])
             for start in range(0, depth, SPAN):
                 part = row[heads + kv_heads + h, start : start + SPAN]
                 for i in range(len(part)):
-                    _store(kind, values, (start + offset) * SPAN + i, part[i])
+                    store(kind, values, (start + offset) * SPAN + i, part[i])
 
 
 @kernel
-def _softmax(scores: np.ndarray) -> np.float32:
-    """Replaces scores by their unnormalised weights, and returns the sum of those."""
+def softmax(scores: np.ndarray, sink: np.float32) -> np.float32:
+    """Replaces scores by their unnormalised weights, and returns the sum of those and the sink's."""
     # As integers, since LLVM vectorises no maximum of floats that may be NaN. Flipping makes negative ones sort too.
     bits, best = scores.view(np.int32), np.int32(-(2**31))
     for i in range(len(bits)):
         best = max(best, np.int32(bits[i] ^ ((bits[i] >> np.int32(31)) & np.int32(0x7FFFFFFF))))
     highest = reinterpret(np.int32(best ^ ((best >> np.int32(31)) & np.int32(0x7FFFFFFF))), np.float32)
-    total = f32(0)
+    total = exp(sink - highest)
     for i in range(len(scores)):
         # The floor keeps products with values clear of subnormal numbers, which are slow.
         gap = scores[i] - highest
@@ -86,8 +86,8 @@ def _softmax(scores: np.ndarray) -> np.float32:
 @task
 def attention_piece(arguments: int, piece: int) -> None:
     """One KV head, for a few tokens of one sequence."""
-    kind, qkv, heads, kv_heads, depth, scale, window, cache, half_page, tiles, out = carray(
-        pointer(arguments, np.int64), 11
+    kind, qkv, heads, kv_heads, depth, scale, window, sinks, cache, half_page, tiles, out = carray(
+        pointer(arguments, np.int64), 12
     )
     tile, head = divmod(piece, kv_heads)
     row, tokens, position, page_list = carray(pointer(tiles + 32 * tile, np.int64), 4)
@@ -110,13 +110,14 @@ def attention_piece(arguments: int, piece: int) -> None:
         keys, ahead = cache + page * page_bytes, cache + pages[min(n + 2, len(pages) - 1)] * page_bytes
         for r in range(0, rows, SPAN_ROWS):
             height, target = min(SPAN_ROWS, rows - r), address_of(scores[r, n * SPAN :])
-            span_tile(kind, height, address_of(queries[r]), 4 * depth, keys, depth, target, stride, 0, ahead)
+            span_tile(kind, height, address_of(queries[r]), 4 * depth, keys, SPAN, depth, target, stride, 0, ahead)
 
     totals = np.empty(rows, np.float32)
     for r in range(rows):
         stop = position + r // group + 1 - base
         start = max(stop - window, 0) if window else 0
-        totals[r] = _softmax(scores[r, start:stop])
+        sink = pointer(sinks, np.float32)[head * group + r % group] if sinks else f32(-np.inf)
+        totals[r] = softmax(scores[r, start:stop], sink)
         scores[r, :start] = 0
         scores[r, stop:] = 0
 
@@ -130,7 +131,7 @@ def attention_piece(arguments: int, piece: int) -> None:
             for r in range(0, rows, SPAN_ROWS):
                 height, target = min(SPAN_ROWS, rows - r), address_of(sums[r, span * SPAN :])
                 shares = address_of(scores[r, n * SPAN :])
-                span_tile(kind, height, shares, stride, values, count, target, sums.strides[0], n, ahead)
+                span_tile(kind, height, shares, stride, values, SPAN, count, target, sums.strides[0], n, ahead)
 
     result = carray(pointer(out, np.float32), (row + tokens, heads, depth))
     for r in range(rows):
@@ -147,6 +148,7 @@ def attend(
     qkv: np.ndarray,
     scale: float,
     window: int,
+    sinks: np.ndarray,
     kind: int,
     cache: np.ndarray,
     sequences: np.ndarray,
@@ -162,7 +164,7 @@ def attend(
         for done in range(0, new, step):
             tiles[count] = row + done, min(step, new - done), length - new + done, address_of(pages[first_page:])
             count += 1
-    sizes = (heads, kv_heads, depth, reinterpret(scale, np.int64), window)
+    sizes = (heads, kv_heads, depth, reinterpret(scale, np.int64), window, address_of(sinks) if len(sinks) else 0)
     arguments = np.array(
         (kind, address_of(qkv), *sizes, address_of(cache), cache.shape[3], address_of(tiles), address_of(out))
     )

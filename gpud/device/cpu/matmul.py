@@ -1,10 +1,27 @@
-"""Products of activations with stored weights: plain ones, and feed-forward blocks grouped by expert."""
+"""Products of activations with stored weights."""
+
+import functools
+from typing import Any
 
 import numpy as np
+from numba import carray
 
-from gpud.device.cpu.native import address_of, keep_alive, kernel, long_kernel, pointer, task
-from gpud.device.cpu.rowwise import exp
-from gpud.device.cpu.simd import BF16, BF16_PAIRS, DOT_ROWS, DOT_TOKENS, F32, LANES, dot_tile, reinterpret
+from gpud.device.cpu.native import address_of, call, keep_alive, kernel, long_kernel, pointer, routine, task
+from gpud.device.cpu.simd import (
+    BF16,
+    BF16_PAIRS,
+    DOT_ROWS,
+    DOT_TOKENS,
+    F16,
+    F32,
+    FP8,
+    FP8_GAIN,
+    LANES,
+    MXFP4,
+    dot_tile,
+    from_half,
+    reinterpret,
+)
 from gpud.device.cpu.team import share, team_size
 
 PIECE_BYTES = 512 * 1024
@@ -15,26 +32,30 @@ TOKEN_BYTES = 384 * 1024
 """Of activations that stay in L2 while the weights pass by."""
 RUN = 32
 """Rows of inputs are padded to a multiple of this, and pieces start on one."""
+Coding = tuple[int, int]
+"""A kind of weights, and the address of its `multiplier`."""
+NO_SCALES = (0, 0, 0, 0, 0)
+f32 = np.float32
 
 
 @kernel
-def _row_bytes(kind: int, depth: int) -> int:
-    return depth * (4 if kind == F32 else 2)
+def bytes_in_row(kind: int, depth: int) -> int:
+    return depth // 2 if kind == MXFP4 else depth * (4 if kind == F32 else 1 if kind == FP8 else 2)
 
 
 @kernel
-def _piece_rows(board: int, kind: int, depth: int, rows: int) -> int:
+def piece_rows(board: int, kind: int, depth: int, rows: int) -> int:
     """Long pieces stream best, but each thread needs a few of the job's `rows`, so that all finish together."""
-    return max(min(PIECE_BYTES // _row_bytes(kind, depth), rows // (4 * team_size(board))) // RUN, 1) * RUN
+    return max(min(PIECE_BYTES // bytes_in_row(kind, depth), rows // (4 * team_size(board))) // RUN, 1) * RUN
 
 
 @kernel
-def _batch(depth: int) -> int:
+def token_batch(depth: int) -> int:
     return max(TOKEN_BYTES // (4 * depth * DOT_TOKENS), 8) * DOT_TOKENS
 
 
 @kernel
-def _input_rows(count: int, depth: int) -> tuple[np.ndarray, np.ndarray]:
+def input_rows(count: int, depth: int) -> tuple[np.ndarray, np.ndarray]:
     """Memory for rows of inputs, and each row's address. An odd number of cache lines apart, they share no set."""
     stride = -(-depth // RUN) * 4 * RUN + 64
     memory, addresses = np.empty(count * stride + 64, np.uint8), np.empty(count, np.int64)
@@ -44,7 +65,7 @@ def _input_rows(count: int, depth: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 @kernel
-def _put(kind: int, values: np.ndarray, row: int, start: int) -> None:
+def put(kind: int, values: np.ndarray, row: int, start: int) -> None:
     """Write `values`, padded to a whole RUN, into a row of inputs from column `start`, as `dot_tile` reads it."""
     count, padded = len(values), -(-len(values) // RUN) * RUN
     if kind == BF16_PAIRS:
@@ -57,7 +78,8 @@ def _put(kind: int, values: np.ndarray, row: int, start: int) -> None:
         return
     floats, source = pointer(row + 4 * start, np.float32), pointer(address_of(values), np.float32)
     whole = count // RUN * RUN
-    if kind == BF16:
+    evens_first = kind in (BF16, MXFP4)
+    if evens_first:
         for first in range(0, whole, 2 * LANES):
             for i in range(LANES):
                 floats[first + i], floats[first + LANES + i] = source[first + 2 * i], source[first + 2 * i + 1]
@@ -65,146 +87,89 @@ def _put(kind: int, values: np.ndarray, row: int, start: int) -> None:
         for i in range(whole):
             floats[i] = source[i]
     for i in range(whole, padded):
-        place = i - i % (2 * LANES) + i % 2 * LANES + i % (2 * LANES) // 2 if kind == BF16 else i
+        place = i - i % (2 * LANES) + i % 2 * LANES + i % (2 * LANES) // 2 if evens_first else i
         floats[place] = source[i] if i < count else 0
 
 
 @kernel
-def _multiply(kind: int, x: int, tokens: int, w: int, rows: int, depth: int, out: int, stride: int, then: int) -> None:
-    """out [tokens, rows] = x @ w.T.
+def read_floats(kind: int, address: int, first: int, count: int, gain: int) -> np.ndarray:
+    """`gain` times some elements of a stored array."""
+    values, halves = np.empty(count, np.float32), pointer(address, np.uint16)
+    for i in range(count):
+        if kind == BF16:
+            value = reinterpret(np.uint32(np.uint32(halves[first + i]) << np.uint32(16)), np.float32)
+        else:
+            value = from_half(halves[first + i]) if kind == F16 else pointer(address, np.float32)[first + i]
+        values[i] = value * f32(gain)
+    return values
 
-    `x` points to the inputs' addresses, and `then` to the weights that this thread will probably read afterwards.
-    """
-    row_bytes, last, tiles = _row_bytes(kind, depth), rows - 1, -(-tokens // DOT_TOKENS)
-    if tiles == 1:
-        # Memory is the limit, and four long streams draw the most from it.
-        gap = -(-rows // DOT_ROWS)
-        for r in range(gap):
-            numbers = (r, min(r + gap, last), min(r + 2 * gap, last), min(r + 3 * gap, last))
-            dot_tile(kind, tokens, x, w, depth, numbers, out, stride, x, 0)
-        return
-    # Arithmetic is the limit. While one block of weights is in use, the next is prefetched at an even pace.
-    block = max(BLOCK_BYTES // row_bytes // DOT_ROWS, 1) * DOT_ROWS
-    for first in range(0, rows, block):
-        ahead = w + (first + block) * row_bytes if first + block < rows else then
-        for tile in range(tiles):
-            t = tile * tokens // tiles
-            height = (tile + 1) * tokens // tiles - t
-            for r in range(first, min(first + block, rows), DOT_ROWS):
-                numbers = (r, min(r + 1, last), min(r + 2, last), min(r + 3, last))
-                dot_tile(kind, height, x + 8 * t, w, depth, numbers, out + t * stride, stride, ahead, -(-64 // tiles))
-                ahead += DOT_ROWS * row_bytes // tiles
+
+@functools.cache
+def multiplier(kind: int) -> Any:
+    """The routine for one kind of weights. It is compiled when a model first needs it."""
+
+    def multiply(
+        x: int, tokens: int, w: int, rows: int, depth: int, out: int, stride: int, then: int,
+        scales: int, scale_kind: int, columns: int, row: int, shift: int,
+    ) -> None:  # fmt: skip
+        """out [tokens, rows] = x @ w.T.
+
+        `x` points to the inputs' addresses, and `then` to the weights that this thread will probably read afterwards.
+        The last five describe the stored scales, of which row r of w has row (row + r) >> shift.
+        """
+        row_bytes, last, tiles = bytes_in_row(kind, depth), rows - 1, -(-tokens // DOT_TOKENS)
+        if kind == FP8:
+            band, bands = row >> shift, ((row + last) >> shift) + 1 - (row >> shift)
+            table = read_floats(scale_kind, scales, band * columns, bands * columns, FP8_GAIN)
+            scales, row = address_of(table), row - (band << shift)
+        grid = (scales, columns, row, shift)
+        if tiles == 1:
+            # Memory is the limit, and four long streams draw the most from it.
+            gap = -(-rows // DOT_ROWS)
+            for r in range(gap):
+                numbers = (r, min(r + gap, last), min(r + 2 * gap, last), min(r + 3 * gap, last))
+                dot_tile(kind, tokens, x, w, depth, numbers, grid, out, stride, x, 0)
+        else:
+            # Arithmetic is the limit. While one block of weights is in use, the next is prefetched at an even pace.
+            block, pace = max(BLOCK_BYTES // row_bytes // DOT_ROWS, 1) * DOT_ROWS, -(-64 // tiles)
+            for first in range(0, rows, block):
+                ahead = w + (first + block) * row_bytes if first + block < rows else then
+                for tile in range(tiles):
+                    t = tile * tokens // tiles
+                    height, target = (tile + 1) * tokens // tiles - t, out + t * stride
+                    for r in range(first, min(first + block, rows), DOT_ROWS):
+                        numbers = (r, min(r + 1, last), min(r + 2, last), min(r + 3, last))
+                        dot_tile(kind, height, x + 8 * t, w, depth, numbers, grid, target, stride, ahead, pace)
+                        ahead += DOT_ROWS * row_bytes // tiles
+        if kind == FP8:
+            keep_alive(table)
+
+    multiply.__qualname__ += f"_{kind}"
+    return routine(multiply)
 
 
 @task
 def linear_piece(arguments: int, piece: int) -> None:
-    job = pointer(arguments, np.int64)
-    kind, x, tokens, w, rows, depth, out = job[0], job[1], job[2], job[3], job[4], job[5], job[6]
-    size, batch = job[7], _batch(depth)
+    kind, multiply, x, tokens, w, rows, depth, out, size, scales, columns, shift = carray(
+        pointer(arguments, np.int64), 12
+    )
+    batch = token_batch(depth)
     t, first = piece // -(-rows // size) * batch, piece % -(-rows // size) * size
-    w, out = w + first * _row_bytes(kind, depth), out + 4 * (t * rows + first)
-    _multiply(kind, x + 8 * t, min(batch, tokens - t), w, min(size, rows - first), depth, out, 4 * rows, w)
+    w, out = w + first * bytes_in_row(kind, depth), out + 4 * (t * rows + first)
+    product = (x + 8 * t, min(batch, tokens - t), w, min(size, rows - first), depth, out, 4 * rows, w)
+    call(multiply, (*product, scales, F32, columns, first, shift))
 
 
 @long_kernel
-def linear(board: int, piece: int, kind: int, x: np.ndarray, w: int, out: np.ndarray) -> None:
-    (tokens, depth), rows = x.shape, out.shape[1]
-    memory, inputs = _input_rows(tokens, depth)
-    for t in range(tokens):
-        _put(kind, x[t], inputs[t], 0)
-    size = _piece_rows(board, kind, depth, rows)
-    job = np.array((kind, address_of(inputs), tokens, w, rows, depth, address_of(out), size))
-    share(board, piece, address_of(job), -(-tokens // _batch(depth)) * -(-rows // size), tokens * rows * depth)
-    keep_alive(memory, inputs, job)
-
-
-@task
-def expert_piece(arguments: int, piece: int) -> None:
-    """A slice of one group's inner activations or, once those are all known, of its outputs."""
-    job = pointer(arguments, np.int64)
-    second, kind, groups, hidden, width, x, inner, y = job[0], job[1], job[2], job[3], job[4], job[5], job[6], job[7]
-    rows, depth = (hidden, width) if second else (width, hidden)
-    row_bytes, size = _row_bytes(kind, depth), job[8]
-    group, first = pointer(groups + 24 * (piece // -(-rows // size)), np.int64), piece % -(-rows // size) * size
-    start, tokens, count, matrix = group[1], group[2], min(size, rows - first), rows * row_bytes
-    w, inner = group[0] + first * row_bytes, inner + 8 * start
-    if second:
-        w += 2 * matrix
-        _multiply(kind, inner, tokens, w, count, depth, y + 4 * (start * hidden + first), 4 * hidden, w)
-        return
-    gates, ups = np.empty((tokens, count), np.float32), np.empty((tokens, count), np.float32)
-    _multiply(kind, x + 8 * start, tokens, w, count, depth, address_of(gates), 4 * count, w + matrix)
-    _multiply(kind, x + 8 * start, tokens, w + matrix, count, depth, address_of(ups), 4 * count, w)
-    for t in range(tokens):
-        gate, up = gates[t], ups[t]
-        for i in range(count):
-            gate[i] = gate[i] * up[i] / (np.float32(1) + exp(-gate[i]))
-        _put(kind, gate, pointer(inner, np.int64)[t], first)
-
-
-@kernel
-def _group(ids: np.ndarray, table: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, int]:
-    """Sort (token, expert) pairs by expert.
-
-    Returns each pair's place or -1, groups of (address, first place, pairs), and the number of places.
-    """
-    counts = np.zeros(len(table), np.int64)
-    for expert in ids:
-        if expert >= 0 and table[expert]:
-            counts[expert] += 1
-    groups = np.empty((len(table) + len(ids) // most, 3), np.int64)
-    used = start = 0
-    for expert, count in enumerate(counts):
-        parts = -(-count // most)
-        for part in range(parts):
-            first = part * count // parts
-            groups[used, 0], groups[used, 1] = table[expert], start + first
-            groups[used, 2] = (part + 1) * count // parts - first
-            used += 1
-        counts[expert] = start
-        start += int(count)
-    places = np.empty(len(ids), np.int64)
-    for pair, expert in enumerate(ids):
-        places[pair] = -1
-        if expert >= 0 and table[expert]:
-            places[pair] = counts[expert]
-            counts[expert] += 1
-    return places, groups[:used], start
-
-
-@long_kernel
-def experts(
-    board: int,
-    piece: int,
-    kind: int,
-    x: np.ndarray,
-    ids: np.ndarray,
-    weights: np.ndarray,
-    table: np.ndarray,
-    width: int,
-    out: np.ndarray,
+def linear(
+    board: int, piece: int, coding: Coding, x: np.ndarray, w: int, scales: tuple[int, ...], out: np.ndarray
 ) -> None:
-    """out += the weighted sum, added in the order of `ids` so that it does not depend on the threads."""
-    (tokens, hidden), top_k = x.shape, ids.shape[1]
-    places, groups, pairs = _group(ids[:tokens].ravel(), table, _batch(max(hidden, width)))
-    x_memory, inputs = _input_rows(tokens, hidden)
-    inner_memory, inner = _input_rows(pairs, width)
-    sorted_inputs, y = np.empty(pairs, np.int64), np.empty((pairs, hidden), np.float32)
+    """`scales` are the address, columns and shift of float32 ones."""
+    (tokens, depth), rows = x.shape, out.shape[1]
+    memory, inputs = input_rows(tokens, depth)
     for t in range(tokens):
-        _put(kind, x[t], inputs[t], 0)
-    for pair, place in enumerate(places):
-        if place >= 0:
-            sorted_inputs[place] = inputs[pair // top_k]
-
-    arrays = (address_of(sorted_inputs), address_of(inner), address_of(y))
-    job = np.array((0, kind, address_of(groups), hidden, width, *arrays, 0))
-    for second, (rows, depth) in enumerate(((width, hidden), (hidden, width))):
-        job[0], job[8] = second, _piece_rows(board, kind, depth, len(groups) * rows)
-        share(board, piece, address_of(job), len(groups) * -(-rows // job[8]), pairs * rows * depth)
-    keep_alive(x_memory, inner_memory, inner, sorted_inputs, groups, job)
-
-    for pair, place in enumerate(places):
-        if place >= 0:
-            weight, total, part = weights[pair // top_k, pair % top_k], out[pair // top_k], y[place]
-            for i in range(hidden):
-                total[i] += weight * part[i]
+        put(coding[0], x[t], inputs[t], 0)
+    size = piece_rows(board, coding[0], depth, rows)
+    job = np.array((*coding, address_of(inputs), tokens, w, rows, depth, address_of(out), size, *scales))
+    share(board, piece, address_of(job), -(-tokens // token_batch(depth)) * -(-rows // size), tokens * rows * depth)
+    keep_alive(memory, inputs, job)

@@ -7,6 +7,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import cfunc, njit, types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 # No "nnan" or "ninf": a NaN must reach the sampler, which refuses it.
@@ -29,9 +30,14 @@ def long_kernel(function: Callable[..., Any]) -> Any:
     return njit(nogil=True, **_OPTIONS)(_versioned(function))
 
 
+def routine(function: Callable[..., None]) -> Any:
+    """A function of int64s that is called by its address. A kernel would be compiled again into each of its callers."""
+    return cfunc(types.void(*[types.int64] * function.__code__.co_argcount), **_OPTIONS)(_versioned(function))
+
+
 def task(function: Callable[[int, int], None]) -> Any:
     """A piece of a parallel job: function(address of the job's int64 arguments, piece number)."""
-    return cfunc(types.void(types.int64, types.int64), **_OPTIONS)(_versioned(function))
+    return routine(function)
 
 
 @intrinsic
@@ -78,15 +84,15 @@ def peek(_: Any, address: Any) -> Any:
 
 
 @intrinsic
-def call(_: Any, function: Any, arguments: Any, piece: Any) -> Any:
-    """Run the `task` at an address."""
+def call(_: Any, function: Any, arguments: Any) -> Any:
+    """Run the `routine` at an address, with a tuple of arguments."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        signature = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 2)
-        builder.call(builder.inttoptr(args[0], signature.as_pointer()), args[1:])
+        signature = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * len(arguments))
+        builder.call(builder.inttoptr(args[0], signature.as_pointer()), cgutils.unpack_tuple(builder, args[1]))
         return context.get_dummy_value()
 
-    return types.void(types.int64, types.int64, types.int64), emit
+    return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), emit
 
 
 @intrinsic

@@ -7,7 +7,6 @@ from gpud.device.cpu.native import kernel
 from gpud.device.cpu.simd import reinterpret
 
 f32 = np.float32
-SOFTMAX, NORMALISED, SIGMOID = range(3)
 
 
 @njit(inline="always")
@@ -44,29 +43,64 @@ def add_norm(x: np.ndarray, delta: np.ndarray, scale: float, gain: np.ndarray, e
 
 
 @kernel
-def route(logits: np.ndarray, scoring: int, ids: np.ndarray, weights: np.ndarray, tally: np.ndarray) -> None:
+def _best(values: np.ndarray, best: np.ndarray) -> None:
+    """An insertion sort. It leaves distinct, valid indices even among NaNs, and the lower one wins a tie."""
+    for index in range(len(values)):
+        place = min(index, len(best))
+        while place > 0 and values[index] > values[best[place - 1]]:
+            if place < len(best):
+                best[place] = best[place - 1]
+            place -= 1
+        if place < len(best):
+            best[place] = index
+
+
+@kernel
+def _keep_groups(choices: np.ndarray, groups: int, top_groups: int) -> None:
+    members, sums = choices.reshape(groups, -1), np.empty(groups, np.float32)
+    two, ranked = np.empty(2, np.int32), np.empty(groups, np.int32)
+    for group in range(groups):
+        _best(members[group], two)
+        sums[group] = members[group, two[0]] + members[group, two[1]]
+    _best(sums, ranked)
+    for group in ranked[top_groups:]:
+        members[group] = -np.inf
+
+
+@kernel
+def route(
+    logits: np.ndarray,
+    sigmoid: bool,
+    normalise: bool,
+    scale: float,
+    groups: int,
+    top_groups: int,
+    preference: np.ndarray,
+    ids: np.ndarray,
+    weights: np.ndarray,
+    tally: np.ndarray,
+) -> None:
     count, top_k = logits.shape[1], ids.shape[1]
     for t in range(len(logits)):
         row, best = logits[t], ids[t]
-        # An insertion sort. It leaves valid ids even among NaNs, and the lower id wins a tie.
-        for expert in range(count):
-            place = min(expert, top_k)
-            while place > 0 and row[expert] > row[best[place - 1]]:
-                if place < top_k:
-                    best[place] = best[place - 1]
-                place -= 1
-            if place < top_k:
-                best[place] = expert
-        highest, total = row[best[0]], f32(0)
+        choices = row
+        if len(preference):
+            choices = np.empty(count, np.float32)
+            for expert in range(count):
+                choices[expert] = f32(1) / (f32(1) + exp(-row[expert])) + preference[expert]
+            if top_groups < groups:
+                _keep_groups(choices, groups, top_groups)
+        _best(choices, best)
+        highest, total = row[best[0]], f32(sigmoid)
         for k in range(top_k):
             logit = row[best[k]]
-            weights[t, k] = 1 / (1 + exp(-logit)) if scoring == SIGMOID else exp(logit - highest)
-        if scoring == SOFTMAX:
+            weights[t, k] = 1 / (1 + exp(-logit)) if sigmoid else exp(logit - highest)
+        if normalise:
+            total = weights[t].sum() + f32(1e-20)
+        elif not sigmoid:
             for expert in range(count):
                 total += exp(row[expert] - highest)
-        else:
-            total = weights[t].sum() if scoring == NORMALISED else f32(1)
         for k in range(top_k):
-            weights[t, k] /= total
+            weights[t, k] *= f32(scale) / total
             if len(tally):
                 tally[best[k]] += 1

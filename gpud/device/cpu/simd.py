@@ -7,18 +7,23 @@ once for every stored dtype and tile height, behind a switch. Addresses are int6
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
+import ml_dtypes
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-BF16, F16, F32 = KINDS = range(3)
+from gpud.checkpoint.block import MX_GROUP, SCALE_BLOCK
+
+BF16, F16, F32 = range(3)
 """How an array is stored."""
-BF16_PAIRS = 3
-"""For `dot_tile` alone: bf16 weights, with inputs rounded to bf16 too."""
+FP8, MXFP4, BF16_PAIRS = range(3, 6)
+"""For `dot_tile` alone: quantised weights; and bf16 weights, with inputs rounded to bf16 too."""
+KINDS = {"BF16": BF16, "F16": F16, "F32": F32, "FP8": FP8, "MXFP4": MXFP4}
 
 _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 _AVX512 = "+avx512bw" in _FEATURES
@@ -50,6 +55,10 @@ class _BFloat(ir.Type):  # type: ignore[misc]
 
 
 _STORED = {BF16: (ir.IntType(16), "i16", 2), F16: (ir.HalfType(), "f16", 2), F32: (ir.FloatType(), "f32", 4)}
+_STORED |= {FP8: (ir.IntType(8), "i8", 1), MXFP4: (ir.IntType(8), "i8", 1), BF16_PAIRS: _STORED[BF16]}
+FP8_GAIN = 256
+"""`dot_tile` reads E4M3 as a float16 that is this many times too small. The scales must make up for it."""
+_PERMUTE = "llvm.x86.avx512.permvar.sf.512" if _AVX512 else "llvm.x86.avx2.permps" if "+avx2" in _FEATURES else None
 
 
 class _Emitter:
@@ -91,6 +100,36 @@ class _Emitter:
         pairs = self.b.bitcast(halves, words)
         bits = self.b.and_(pairs, words([-0x10000] * LANES)) if odd else self.b.shl(pairs, words([16] * LANES))
         return self.b.bitcast(bits, _FLOATS)
+
+    def scalar(self, address: Any, kind: Any) -> Any:
+        return self.b.load(self.b.inttoptr(address, kind.as_pointer()))
+
+    def e4m3(self, codes: Any) -> list[Any]:
+        """Vectors of the codes' values over FP8_GAIN, by way of float16, which has one more bit of exponent."""
+        count = codes.type.count
+        shorts = ir.VectorType(ir.IntType(16), count)
+        bits = self.b.shl(self.b.sext(codes, shorts), shorts([7] * count))
+        # That bit now repeats the sign. It is cleared, unless a carry reaches it from the code for NaN.
+        bits = self.b.xor(bits, self.b.and_(self.b.add(bits, shorts([0x80] * count)), shorts([0x4000] * count)))
+        halves = self.b.bitcast(bits, ir.VectorType(ir.HalfType(), count))
+        return [self.widen(self.shuffle(halves, halves, range(n, n + LANES)), F16) for n in range(0, count, LANES)]
+
+    def e2m1(self, codes: Any, scale: Any, odd: int) -> Any:
+        """The even or odd elements of MXFP4 bytes, looked up in the row for their scale."""
+        words = ir.VectorType(_I32, LANES)
+        nibbles = self.b.lshr(self.b.zext(codes, words), words([4 * odd] * LANES))
+        row = self.at(_mxfp4_table(self.b), self.b.zext(scale, _I64), 64)
+        if _PERMUTE:
+            values = self.invoke(_PERMUTE, _FLOATS, self.load(row, F32), nibbles)
+        else:
+            values = _FLOATS(None)
+            for lane in map(_I32, range(LANES)):
+                index = self.b.zext(self.b.and_(self.b.extract_element(nibbles, lane), _I32(7)), _I64)
+                values = self.b.insert_element(values, self.scalar(self.at(row, index, 4), ir.FloatType()), lane)
+        if _AVX512:
+            return values
+        signs = self.b.shl(nibbles, words([28] * LANES))
+        return self.b.bitcast(self.b.xor(self.b.bitcast(values, words), signs), _FLOATS)
 
     def fma(self, total: Any, first: Any, second: Any) -> Any:
         return self.invoke(f"llvm.fmuladd.v{LANES}f32", _FLOATS, first, second, total)
@@ -139,61 +178,121 @@ class _Emitter:
         self.b.position_at_end(end)
 
 
+def _mxfp4_table(builder: Any) -> Any:
+    """The address of float32 [scale, code].
+
+    With fewer than 16 lanes only the magnitudes are looked up, and the whole code is then XORed into the top four bits
+    to set the sign. These entries undo what its other three bits do there.
+    """
+    if (table := builder.module.globals.get("mxfp4")) is None:
+        scales, codes = np.arange(256, dtype=np.uint8), np.arange(16, dtype=np.uint8)
+        with np.errstate(over="ignore"):
+            values = np.multiply.outer(
+                scales.view(ml_dtypes.float8_e8m0fnu), codes.view(ml_dtypes.float4_e2m1fn), dtype=np.float32
+            )
+        bits = values.view(np.uint32) ^ (0 if _AVX512 else codes.astype(np.uint32) << 28)
+        table = cgutils.global_constant(builder.module, "mxfp4", cgutils.make_bytearray(bits.tobytes()))
+        table.align = 64
+    return builder.ptrtoint(table, _I64)
+
+
 def _wide(context: Any, builder: Any) -> _Emitter:
     # Without this, LLVM splits 512-bit vectors in two on Intel's cores.
     set.add(builder.function.attributes, f'"min-legal-vector-width"="{32 * LANES}"')
     return _Emitter(builder)
 
 
-def _dot_turn(e: _Emitter, kind: int, inputs: list[Any], rows: list[Any], sums: list[list[Any]], count: Any) -> None:
-    """Add the products of one vector's worth of stored weights at each of `rows` with those at each of `inputs`."""
-    stored = BF16 if kind == BF16_PAIRS else kind
-    raw = [e.load(row, stored, _turn_length(kind), count) for row in rows]
-    for half in range(2 if kind == BF16 else 1):
-        if kind == BF16:
-            weights = [e.alternate(vector, half) for vector in raw]
-        else:
-            weights = [vector if kind == BF16_PAIRS else e.widen(vector, kind) for vector in raw]
-        for address, totals in zip(inputs, sums, strict=True):
-            x = e.load(e.at(address, half, 4 * LANES), F32)
-            for total, w in zip(totals, weights, strict=True):
-                e.accumulate(total, e.pair_fma if kind == BF16_PAIRS else e.fma, w, x)
+class _Tile(NamedTuple):
+    """One case of `dot_tile`, with the addresses at which its inputs, its rows and their scales start."""
+
+    kind: int
+    inputs: list[Any]
+    rows: list[Any]
+    scales: list[Any]
+    scale_step: Any
+    """Between the scales of an FP8 row."""
+    sums: list[list[Any]]
+
+    @property
+    def length(self) -> int:
+        """Of one turn. A tall FP8 tile has no registers for the longer, cheaper decoding."""
+        short = self.kind in (F16, F32) or (self.kind == FP8 and len(self.inputs) > DOT_TOKENS // 2)
+        return LANES if short else 2 * LANES
+
+    @property
+    def turn_bytes(self) -> int:
+        return LANES if self.kind == MXFP4 else self.length * _STORED[self.kind][2]
+
+    def turn(self, e: _Emitter, turn: Any, count: Any = None) -> None:
+        """Add the products of `length` weights of each row, or only `count`, with those of each input."""
+        kind, pairs = self.kind, self.kind == BF16_PAIRS
+        stored = self.turn_bytes // _STORED[kind][2]
+        raw = [e.load(e.at(row, turn, self.turn_bytes), kind, stored, count) for row in self.rows]
+        for half in range(1 if pairs else self.length // LANES):
+            weights = [self._decode(e, turn, *row, half) for row in zip(raw, self.scales, strict=True)]
+            for address, totals in zip(self.inputs, self.sums, strict=True):
+                x = e.load(e.at(e.at(address, turn, self.length * (2 if pairs else 4)), half, 4 * LANES), F32)
+                for total, w in zip(totals, weights, strict=True):
+                    e.accumulate(total, e.pair_fma if pairs else e.fma, w, x)
+
+    def _decode(self, e: _Emitter, turn: Any, raw: Any, scales: Any, half: int) -> Any:
+        if self.kind == FP8:
+            scale = e.at(scales, e.b.udiv(turn, _I64(SCALE_BLOCK // self.length)), self.scale_step)
+            return e.b.fmul(e.e4m3(raw)[half], e.splat(e.scalar(scale, ir.FloatType())))
+        if self.kind == MXFP4:
+            scale = e.at(scales, e.b.udiv(turn, _I64(MX_GROUP // self.length)))
+            return e.e2m1(raw, e.scalar(scale, ir.IntType(8)), half)
+        return e.alternate(raw, half) if self.kind == BF16 else e.widen(raw, self.kind)
 
 
-def _turn_length(kind: int) -> int:
-    return 2 * LANES if kind in (BF16, BF16_PAIRS) else LANES
-
-
-@intrinsic
+@intrinsic(prefer_literal=True)
 def dot_tile(
-    _: Any, kind: Any, tokens: Any, x: Any, w: Any, depth: Any, rows: Any, out: Any, stride: Any, ahead: Any, pace: Any
+    _: Any,
+    kind: Any,
+    tokens: Any,
+    x: Any,
+    w: Any,
+    depth: Any,
+    rows: Any,
+    grid: Any,
+    out: Any,
+    stride: Any,
+    ahead: Any,
+    pace: Any,
 ) -> Any:
     """float32 out[t, r] = x[t] . w[r], for t below `tokens` and the DOT_ROWS numbers r in `rows`.
 
-    `x` points to the addresses of the inputs. These are float32 and padded with zeros to a multiple of 2 * LANES.
-    For BF16, each such run has its even elements first; for BF16_PAIRS, the inputs are bf16 too.
+    `kind` is a constant. `x` points to the addresses of the inputs.
+    These are float32 and padded with zeros to a multiple of 2 * LANES.
+    For BF16 and MXFP4, each such run has its even elements first; for BF16_PAIRS, the inputs are bf16 too.
+    `grid` is (address, columns, phase, shift): the scales of row r are row (r + phase) >> shift of that array.
     Meanwhile `pace` / 64 bytes are prefetched from `ahead` for each byte that is read of w.
     A sum does not depend on the tile that it is part of, so results do not change with the batch.
     """
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        kind, tokens, x, w, depth, rows, out, stride, ahead, pace = args
+        code, tokens, x, w, depth, rows, grid, out, stride, ahead, pace = args
         e, rows = _wide(context, builder), cgutils.unpack_tuple(builder, rows)
-        for case, height in e.cases(kind, tokens, [*KINDS, BF16_PAIRS] if PAIRED else KINDS, DOT_TOKENS):
-            length, size = _turn_length(case), 4 if case == F32 else 2
-            inputs = [builder.load(builder.inttoptr(e.at(x, t, 8), _I64.as_pointer())) for t in range(height)]
-            starts = [e.at(w, builder.mul(row, depth), size) for row in rows]
-            sums = [e.sums(DOT_ROWS) for _ in range(height)]
-            x_step, lines = length * (2 if case == BF16_PAIRS else 4), max(DOT_ROWS * length * size // 64, 1)
-            turns, rest = builder.udiv(depth, _I64(length)), builder.urem(depth, _I64(length))
+        scales, columns, phase, shift = cgutils.unpack_tuple(builder, grid)
+        for case, height in e.cases(code, tokens, [kind.literal_value], DOT_TOKENS):
+            row_bytes = builder.lshr(depth, _I64(1)) if case == MXFP4 else e.at(_I64(0), depth, _STORED[case][2])
+            bands = [builder.mul(builder.lshr(e.at(row, phase), shift), columns) for row in rows]
+            tile = _Tile(
+                case,
+                [e.scalar(e.at(x, t, 8), _I64) for t in range(height)],
+                [e.at(w, row, row_bytes) for row in rows],
+                [e.at(scales, band, 4 if case == FP8 else 1) for band in bands],
+                builder.select(builder.icmp_signed(">", columns, _I64(1)), _I64(4), _I64(0)),
+                sums := [e.sums(DOT_ROWS) for _ in range(height)],
+            )
+            turns, rest = builder.udiv(depth, _I64(tile.length)), builder.urem(depth, _I64(tile.length))
             with e.loop(turns) as turn:
-                for line in range(lines):
+                for line in range(lines := max(DOT_ROWS * tile.turn_bytes // 64, 1)):
                     e.prefetch(e.at(ahead, e.at(_I64(line), turn, lines), pace))
-                at = [e.at(address, turn, x_step) for address in inputs], [e.at(a, turn, length * size) for a in starts]
-                _dot_turn(e, case, *at, sums, None)
-            with builder.if_then(builder.icmp_signed("!=", rest, _I64(0)), likely=False):
-                at = [e.at(a, turns, x_step) for a in inputs], [e.at(a, turns, length * size) for a in starts]
-                _dot_turn(e, case, *at, sums, rest)
+                tile.turn(e, turn)
+            if case != MXFP4:  # whose rows are whole turns
+                with builder.if_then(builder.icmp_signed("!=", rest, _I64(0)), likely=False):
+                    tile.turn(e, turns, rest)
             for t in range(height):
                 totals = e.reduce([builder.load(total) for total in sums[t]])
                 for r, row in enumerate(rows):
@@ -202,7 +301,7 @@ def dot_tile(
         return context.get_dummy_value()
 
     word = types.int64
-    return types.void(*[word] * 5, types.UniTuple(word, DOT_ROWS), *[word] * 4), emit
+    return types.void(*[word] * 5, types.UniTuple(word, DOT_ROWS), types.UniTuple(word, 4), *[word] * 4), emit
 
 
 @intrinsic
@@ -213,6 +312,7 @@ def span_tile(
     a: Any,
     a_stride: Any,
     b: Any,
+    b_row: Any,
     depth: Any,
     out: Any,
     out_stride: Any,
@@ -221,11 +321,11 @@ def span_tile(
 ) -> Any:
     """out [rows, SPAN] = a [rows, depth] @ b [depth, SPAN], added to what out holds if `keep`.
 
-    a and out are float32. As many bytes as b has are prefetched from `ahead`.
+    a and out are float32, and b's rows are `b_row` elements apart. Bytes that lie like b's are prefetched from `ahead`.
     """
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        kind, rows, a, a_stride, b, depth, out, out_stride, keep, ahead = args
+        kind, rows, a, a_stride, b, b_row, depth, out, out_stride, keep, ahead = args
         e, vectors = _wide(context, builder), range(SPAN // LANES)
         for stored, height in e.cases(kind, rows, (F16, F32), SPAN_ROWS):
             size = _STORED[stored][2]
@@ -235,10 +335,9 @@ def span_tile(
                 for (r, v), place in places.items():
                     builder.store(e.load(place, F32), sums[r][v])
             with e.loop(depth) as k:
-                e.prefetch(e.at(ahead, k, SPAN * size))
-                line = [
-                    e.widen(e.load(e.at(e.at(b, k, SPAN * size), v, LANES * size), stored), stored) for v in vectors
-                ]
+                offset = e.at(_I64(0), builder.mul(k, b_row), size)
+                e.prefetch(e.at(ahead, offset))
+                line = [e.widen(e.load(e.at(e.at(b, offset), v, LANES * size), stored), stored) for v in vectors]
                 for r in range(height):
                     factor = builder.load(
                         builder.inttoptr(e.at(e.at(a, r, a_stride), k, 4), ir.FloatType().as_pointer())
@@ -249,7 +348,7 @@ def span_tile(
                 builder.store(builder.load(sums[r][v]), builder.inttoptr(place, _FLOATS.as_pointer()), align=4)
         return context.get_dummy_value()
 
-    return types.void(*[types.int64] * 10), emit
+    return types.void(*[types.int64] * 11), emit
 
 
 @intrinsic
@@ -260,6 +359,14 @@ def half_bits(_: Any, value: Any) -> Any:
         return builder.bitcast(builder.fptrunc(args[0], ir.HalfType()), ir.IntType(16))
 
     return types.uint16(types.float32), emit
+
+
+@intrinsic
+def from_half(_: Any, bits: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        return builder.fpext(builder.bitcast(args[0], ir.HalfType()), ir.FloatType())
+
+    return types.float32(types.uint16), emit
 
 
 @intrinsic

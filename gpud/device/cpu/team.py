@@ -48,7 +48,7 @@ def _work(board: int) -> None:
         if left > 0:
             # Read after the claim: the job cannot be replaced while one of its pieces is unfinished.
             job = pointer(board + _JOB, np.int64)
-            call(job[0], job[1], job[2] - left)
+            call(job[0], (job[1], job[2] - left))
             fetch_add(board + _FINISHED, 1)
 
 
@@ -76,7 +76,7 @@ def share(board: int, task: int, arguments: int, pieces: int, products: int) -> 
     """
     if products < _SMALL_JOB or exchange(board + _OWNED, 1):
         for piece in range(pieces):
-            call(task, arguments, piece)
+            call(task, (arguments, piece))
         return
     job = pointer(board + _JOB, np.int64)
     job[0], job[1], job[2] = task, arguments, pieces

@@ -7,6 +7,7 @@ from gpud.device.interface import PAGE_TOKENS
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 MAX_SPLITS = tl.constexpr(32)
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -19,6 +20,7 @@ def _move_heads(
     clip: tl.tensor,
     COUNT: tl.constexpr,
     DEPTH: tl.constexpr,
+    ROTARY: tl.constexpr,
     STEP: tl.constexpr,
     PER_HEAD: tl.constexpr,
 ) -> None:
@@ -27,20 +29,26 @@ def _move_heads(
     h = tl.arange(0, triton.next_power_of_2(COUNT))[:, None]
     i = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
     inside = (h < COUNT) & (i < HALF)
-    low, high = tl.load(source + h * DEPTH + i, inside, 0.0), tl.load(source + h * DEPTH + HALF + i, inside, 0.0)
+    # Each number is paired with the one that it turns with. Those past the first ROTARY are paired too, and turn by 0.
+    TURNS: tl.constexpr = ROTARY // 2
+    if ROTARY == DEPTH:
+        first, second = i, HALF + i
+    else:
+        first, second = tl.where(i < TURNS, i, TURNS + i), tl.where(i < TURNS, TURNS + i, HALF + i)
+    low, high = tl.load(source + h * DEPTH + first, inside, 0.0), tl.load(source + h * DEPTH + second, inside, 0.0)
     if norm is not None:
         squares = tl.sum(low * low + high * high, 1, keep_dims=True) / DEPTH
         scale = tl.rsqrt((squares if PER_HEAD else tl.sum(squares) / COUNT) + eps)
-        gains = norm + h * (0 if PER_HEAD else DEPTH) + i
-        low *= scale * tl.load(gains, inside)
-        high *= scale * tl.load(gains + HALF, inside)
+        gains = norm + h * (0 if PER_HEAD else DEPTH)
+        low *= scale * tl.load(gains + first, inside)
+        high *= scale * tl.load(gains + second, inside)
     low = tl.clamp(low, -clip, clip, tl.PropagateNan.ALL)
     high = tl.clamp(high, -clip, clip, tl.PropagateNan.ALL)
     if rotation is not None:
-        cos, sin = tl.load(rotation + i, i < HALF), tl.load(rotation + HALF + i, i < HALF)
+        cos, sin = tl.load(rotation + i, i < TURNS, 1.0), tl.load(rotation + TURNS + i, i < TURNS, 0.0)
         low, high = low * cos - high * sin, high * cos + low * sin
-    tl.store(target + h * STEP + i, low, inside)
-    tl.store(target + h * STEP + HALF + i, high, inside)
+    tl.store(target + h * STEP + first, low, inside)
+    tl.store(target + h * STEP + second, high, inside)
 
 
 @triton.jit
@@ -58,22 +66,25 @@ def prepare(
     KV_HEADS: tl.constexpr,
     DEPTH: tl.constexpr,
     STRIDE: tl.constexpr,
+    ROTARY: tl.constexpr,
     PER_HEAD: tl.constexpr,
 ) -> None:
     """Three programs for each token: one writes its queries, and the others its keys and values."""
     t, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     qkv += t * (HEADS + 2 * KV_HEADS) * DEPTH
-    rotation += t * DEPTH
+    rotation += t * ROTARY
     slot = tl.load(slots + t).to(tl.int64)
     STEP: tl.constexpr = 2 * PAGE * STRIDE
     keys = cache + slot // PAGE * (KV_HEADS * STEP) + slot % PAGE * STRIDE
     if part == 0:
-        _move_heads(qkv, queries + t * HEADS * DEPTH, q_norm, rotation, eps, clip, HEADS, DEPTH, DEPTH, PER_HEAD)
+        _move_heads(
+            qkv, queries + t * HEADS * DEPTH, q_norm, rotation, eps, clip, HEADS, DEPTH, ROTARY, DEPTH, PER_HEAD
+        )
     elif part == 1:
-        _move_heads(qkv + HEADS * DEPTH, keys, k_norm, rotation, eps, clip, KV_HEADS, DEPTH, STEP, PER_HEAD)
+        _move_heads(qkv + HEADS * DEPTH, keys, k_norm, rotation, eps, clip, KV_HEADS, DEPTH, ROTARY, STEP, PER_HEAD)
     else:
         values = qkv + (HEADS + KV_HEADS) * DEPTH
-        _move_heads(values, keys + PAGE * STRIDE, None, None, eps, clip, KV_HEADS, DEPTH, STEP, PER_HEAD)
+        _move_heads(values, keys + PAGE * STRIDE, None, None, eps, clip, KV_HEADS, DEPTH, DEPTH, STEP, PER_HEAD)
 
 
 @triton.jit
@@ -82,6 +93,7 @@ def attend(
     cache: tl.tensor,
     sequences: tl.tensor,
     pages: tl.tensor,
+    sinks: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
     splits: tl.tensor,
@@ -91,12 +103,14 @@ def attend(
     KV_HEADS: tl.constexpr,
     DEPTH: tl.constexpr,
     STRIDE: tl.constexpr,
+    EXTRA: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
     """BM query rows (tokens by the heads of a group) of one sequence and KV head, against a split of its context.
 
     out is [T, HEADS, splits, DEPTH]. With several splits, `log_sums` tells `merge` how to weigh them.
+    In latent attention, queries and keys are EXTRA longer than DEPTH, and the start of a key is also its value.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # the longest rows start first
@@ -105,10 +119,14 @@ def attend(
     first_row, new, length = tl.load(sequences), tl.load(sequences + 1), tl.load(sequences + 2)
     pages += tl.load(sequences + 3)
     if tile * BM < new * GROUP:
-        r, d = tile * BM + tl.arange(0, BM), tl.arange(0, triton.next_power_of_2(STRIDE))
+        r, d = tile * BM + tl.arange(0, BM), tl.arange(0, triton.next_power_of_2((DEPTH + 31) // 32 * 32))
         live, positions = r < new * GROUP, length - new + r // GROUP
         rows = (first_row + r // GROUP).to(tl.int64) * HEADS + head * GROUP + r % GROUP
-        q = tl.load(queries + rows[:, None] * DEPTH + d[None, :], live[:, None] & (d < DEPTH)[None, :], 0.0)
+        query = queries + rows[:, None] * (DEPTH + EXTRA)
+        q = tl.load(query + d[None, :], live[:, None] & (d < DEPTH)[None, :], 0.0)
+        if EXTRA:
+            e = tl.arange(0, triton.next_power_of_2((EXTRA + 31) // 32 * 32))[None, :]
+            q_extra = tl.load(query + DEPTH + e, live[:, None] & (e < EXTRA), 0.0)
 
         start = tl.maximum(length - new + tile * BM // GROUP + 1 - window, 0) // BN * BN
         end = tl.minimum(length - new + tl.cdiv(tile * BM + BM, GROUP), length)
@@ -118,19 +136,28 @@ def attend(
 
         highest = tl.full([BM], -1e30, tl.float32)
         total = tl.zeros([BM], tl.float32)
+        if sinks is not None:
+            highest = tl.where(split == 0, tl.load(sinks + head * GROUP + r % GROUP) * _LOG2_E, highest)
+            total += (split == 0).to(tl.float32)
         sums = tl.zeros(q.shape, tl.float32)
         for done in range(start, end, BN):
             n = done + tl.arange(0, BN)
             page = tl.load(pages + n // PAGE, n < end, 0).to(tl.int64)
-            at = cache + (((page * KV_HEADS + head) * 2 * PAGE + n % PAGE) * STRIDE)[:, None] + d[None, :]
+            at = cache + (((page * KV_HEADS + head) * (1 if EXTRA else 2) * PAGE + n % PAGE) * STRIDE)[:, None]
             stored = (n < end)[:, None] & (d < DEPTH)[None, :]
-            scores = tl.dot(q, tl.trans(tl.load(at, stored, 0.0))) * (scale * 1.4426950408889634)
+            keys = tl.load(at + d[None, :], stored, 0.0)
+            scores = tl.dot(q, tl.trans(keys))
+            if EXTRA:
+                extra = tl.load(at + DEPTH + e, (n < end)[:, None] & (e < EXTRA), 0.0)
+                scores = tl.dot(q_extra, tl.trans(extra), scores)
+            scores *= scale * _LOG2_E
             age = positions[:, None] - n[None, :]
             scores = tl.where((age >= 0) & (age < window), scores, float("-inf"))
             higher = tl.maximum(highest, tl.max(scores, 1))
             shares, decay = tl.exp2(scores - higher[:, None]), tl.exp2(highest - higher)
             total = total * decay + tl.sum(shares, 1)
-            sums = tl.dot(shares.to(q.dtype), tl.load(at + PAGE * STRIDE, stored, 0.0), sums * decay[:, None])
+            values = keys if EXTRA else tl.load(at + d[None, :] + PAGE * STRIDE, stored, 0.0)
+            sums = tl.dot(shares.to(q.dtype), values, sums * decay[:, None])
             highest = higher
 
         rows = rows * splits + split

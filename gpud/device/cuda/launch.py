@@ -9,13 +9,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from gpud.checkpoint.shards import DTYPES, Span
+from gpud.checkpoint.shards import DTYPES, STORED, Span
 from gpud.errors import GpudError
 
 TYPE_NAMES = {
     DTYPES["BF16"]: "bf16",
     DTYPES["F16"]: "fp16",
     DTYPES["F32"]: "fp32",
+    STORED["F8_E4M3"]: "u8",
     np.dtype(np.int32): "i32",
     np.dtype(np.int64): "i64",
 }

@@ -6,31 +6,7 @@ A tile is BM tokens by BN outputs, summed BK terms at a time. A pair is one (tok
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def _product(
-    x: tl.tensor,
-    x_rows: tl.tensor,
-    live: tl.tensor,
-    w: tl.tensor,
-    w_rows: tl.tensor,
-    DEPTH: tl.constexpr,
-    BK: tl.constexpr,
-) -> tl.tensor:
-    """float32 [BM,BN]: x[x_rows] @ w[w_rows].T, with zeros for the rows that are not `live`."""
-    k = tl.arange(0, BK)
-    a = x + x_rows.to(tl.int64)[:, None] * DEPTH + k[None, :]
-    b = w + w_rows.to(tl.int64)[None, :] * DEPTH + k[:, None]
-    total = tl.zeros([x_rows.shape[0], w_rows.shape[0]], tl.float32)
-    for done in range(0, DEPTH, BK):
-        if DEPTH % BK == 0:
-            total = tl.dot(tl.load(a, live[:, None], 0.0), tl.load(b), total)
-        else:
-            inside = k < DEPTH - done
-            total = tl.dot(tl.load(a, live[:, None] & inside[None, :], 0.0), tl.load(b, inside[:, None], 0.0), total)
-        a += BK
-        b += BK
-    return total
+from gpud.device.cuda import products
 
 
 @triton.jit
@@ -38,8 +14,11 @@ def linear(
     x: tl.tensor,
     w: tl.tensor,
     bias: tl.tensor,
+    scales: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
+    BAND: tl.constexpr,
+    COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
     BM: tl.constexpr,
@@ -48,7 +27,11 @@ def linear(
 ) -> None:
     n = tl.program_id(0) * BN + tl.arange(0, BN)
     t = tl.program_id(1) * BM + tl.arange(0, BM)
-    total = _product(x, t, t < tokens, w, tl.minimum(n, ROWS - 1), DEPTH, BK)
+    rows = tl.minimum(n, ROWS - 1)
+    if scales is None:
+        total = products.plain(x, t, t < tokens, w, rows, DEPTH, DEPTH, BK)
+    else:
+        total = products.fp8(x, t, t < tokens, w, rows, scales, rows // BAND, COLUMNS, DEPTH, BK)
     if bias is not None:
         total += tl.load(bias + n, n < ROWS)[None, :]
     tl.store(out + t.to(tl.int64)[:, None] * ROWS + n[None, :], total, (t < tokens)[:, None] & (n < ROWS)[None, :])
@@ -98,6 +81,41 @@ def _find_pairs(
 
 
 @triton.jit
+def _block_product(
+    x: tl.tensor,
+    x_rows: tl.tensor,
+    live: tl.tensor,
+    address: tl.tensor,
+    rows: tl.tensor,
+    grid_rows: tl.tensor,
+    CODING: tl.constexpr,
+    START: tl.constexpr,
+    SCALES: tl.constexpr,
+    SCALE_TYPE: tl.constexpr,
+    BAND: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BIAS: tl.constexpr,
+    BIAS_TYPE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    BK: tl.constexpr,
+) -> tl.tensor:
+    """With `rows` of a matrix in the block at `address`, whose weights, scales and biases begin at those bytes of it."""
+    block = tl.multiple_of(address.to(tl.pointer_type(tl.uint8)), 16)
+    if CODING == "FP8":
+        scales = (address + SCALES).to(tl.pointer_type(SCALE_TYPE))
+        total = products.fp8(x, x_rows, live, block + START, rows, scales, grid_rows // BAND, COLUMNS, DEPTH, BK)
+    elif CODING == "MXFP4":
+        total = products.mxfp4(x, x_rows, live, block + START, rows, block + SCALES, DEPTH, BK)
+    else:
+        w = tl.multiple_of(address.to(tl.pointer_type(x.dtype.element_ty)), 16)
+        w += START // (x.dtype.element_ty.primitive_bitwidth // 8)
+        total = products.plain(x, x_rows, live, w, rows, DEPTH, DEPTH, BK)
+    if BIAS_TYPE is not None:
+        total += tl.load((address + BIAS).to(tl.pointer_type(BIAS_TYPE)) + rows).to(tl.float32)[None, :]
+    return total
+
+
+@triton.jit
 def expert_inner(
     x: tl.tensor,
     ids: tl.tensor,
@@ -107,22 +125,55 @@ def expert_inner(
     inner: tl.tensor,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    UP_ROW: tl.constexpr,
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
+    CODING: tl.constexpr,
+    START: tl.constexpr,
+    SCALES: tl.constexpr,
+    SCALE_TYPE: tl.constexpr,
+    BAND: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BIAS: tl.constexpr,
+    BIAS_TYPE: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    """inner[pair] = silu(gate(x)) * up(x). A tile takes gate and up rows in turn, so that one product gives both."""
+    """inner[pair] = the activation of gate(x) and up(x). A tile takes gate and up rows in turn: one product gives both."""
     address, pairs, live = _find_pairs(ids, table, order, ranges, EXPERTS, BM)
     if address != 0:
-        w = tl.multiple_of(address.to(tl.pointer_type(x.dtype.element_ty)), 16)
         both = tl.program_id(0) * BN + tl.arange(0, BN)
-        total = _product(x, pairs // TOP_K, live, w, tl.minimum(both // 2, WIDTH - 1) + both % 2 * WIDTH, HIDDEN, BK)
+        unit, is_up = tl.minimum(both // 2, WIDTH - 1), both % 2
+        rows = unit + is_up * WIDTH if LIMIT is None else 2 * unit + is_up
+        grid_rows = unit + is_up * UP_ROW if LIMIT is None else rows
+        total = _block_product(
+            x,
+            pairs // TOP_K,
+            live,
+            address,
+            rows,
+            grid_rows,
+            CODING,
+            START,
+            SCALES,
+            SCALE_TYPE,
+            BAND,
+            COLUMNS,
+            BIAS,
+            BIAS_TYPE,
+            HIDDEN,
+            BK,
+        )
         gate, up = tl.split(tl.reshape(total, [BM, BN // 2, 2]))
+        if LIMIT is not None:
+            gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
+            up = tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL) + 1
         n = tl.program_id(0) * (BN // 2) + tl.arange(0, BN // 2)
         at = pairs.to(tl.int64)[:, None] * WIDTH + n[None, :]
-        tl.store(inner + at, gate * tl.sigmoid(gate) * up, live[:, None] & (n < WIDTH)[None, :])
+        tl.store(inner + at, gate * tl.sigmoid(ALPHA * gate) * up, live[:, None] & (n < WIDTH)[None, :])
 
 
 @triton.jit
@@ -136,6 +187,14 @@ def expert_outer(
     EXPERTS: tl.constexpr,
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
+    CODING: tl.constexpr,
+    START: tl.constexpr,
+    SCALES: tl.constexpr,
+    SCALE_TYPE: tl.constexpr,
+    BAND: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BIAS: tl.constexpr,
+    BIAS_TYPE: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -143,9 +202,26 @@ def expert_outer(
     """parts[pair] = down(inner[pair])"""
     address, pairs, live = _find_pairs(ids, table, order, ranges, EXPERTS, BM)
     if address != 0:
-        w = tl.multiple_of(address.to(tl.pointer_type(inner.dtype.element_ty)), 16) + 2 * HIDDEN * WIDTH
         n = tl.program_id(0) * BN + tl.arange(0, BN)
-        total = _product(inner, pairs, live, w, tl.minimum(n, HIDDEN - 1), WIDTH, BK)
+        rows = tl.minimum(n, HIDDEN - 1)
+        total = _block_product(
+            inner,
+            pairs,
+            live,
+            address,
+            rows,
+            rows,
+            CODING,
+            START,
+            SCALES,
+            SCALE_TYPE,
+            BAND,
+            COLUMNS,
+            BIAS,
+            BIAS_TYPE,
+            WIDTH,
+            BK,
+        )
         at = pairs.to(tl.int64)[:, None] * HIDDEN + n[None, :]
         tl.store(parts + at, total, live[:, None] & (n < HIDDEN)[None, :])
 

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+_NEVER = tl.constexpr(-0x7FFFFFFF)
+
 
 @triton.jit
 def gather(
@@ -38,32 +40,62 @@ def add_norm(
 
 
 @triton.jit
+def _ordered(values: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    """Integers in the order of the floats. Even among NaNs, each pick is then a distinct, valid one."""
+    bits = values.to(tl.int32, bitcast=True)
+    return tl.where(valid, tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), _NEVER + 1), _NEVER)
+
+
+@triton.jit
+def _in_best_groups(choices: tl.tensor, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr) -> tl.tensor:
+    """Whether each lane's group is one of those whose two best are best. Spare lanes hold -inf."""
+    ROWS: tl.constexpr = triton.next_power_of_2(GROUPS)
+    members = tl.reshape(choices, [ROWS, choices.shape[0] // ROWS])
+    group, member = tl.arange(0, ROWS), tl.arange(0, members.shape[1])
+    best, place = tl.max(members, 1, return_indices=True)
+    second = tl.max(tl.where(member[None, :] == place[:, None], float("-inf"), members), 1)
+    keys = _ordered(best + second, group < GROUPS)
+    ahead = (keys[None, :] > keys[:, None]) | ((keys[None, :] == keys[:, None]) & (group[None, :] < group[:, None]))
+    kept = tl.sum(ahead.to(tl.int32), 1) < TOP_GROUPS
+    return tl.reshape(tl.broadcast_to(kept[:, None], members.shape), choices.shape)
+
+
+@triton.jit
 def route(
     logits: tl.tensor,
+    preference: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
     tally: tl.tensor,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
-    SCORING: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    NORMALISE: tl.constexpr,
+    SCALE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    t, expert = tl.program_id(0), tl.arange(0, BLOCK)
-    row = tl.load(logits + t * EXPERTS + expert, expert < EXPERTS, float("-inf"))
-    # Integers in the order of the floats. Even among NaNs, each pick is then a distinct, valid expert.
-    bits = row.to(tl.int32, bitcast=True)
-    keys = tl.where(expert < EXPERTS, tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), -0x7FFFFFFE), -0x7FFFFFFF)
-    rank = tl.full([BLOCK], TOP_K, tl.int32)
+    """Each group of experts has BLOCK lanes."""
+    SIZE: tl.constexpr = EXPERTS // GROUPS
+    t, lane = tl.program_id(0), tl.arange(0, triton.next_power_of_2(GROUPS) * BLOCK)
+    expert, valid = lane // BLOCK * SIZE + lane % BLOCK, (lane // BLOCK < GROUPS) & (lane % BLOCK < SIZE)
+    row = tl.load(logits + t * EXPERTS + expert, valid, float("-inf"))
+    scores = tl.sigmoid(row) if SIGMOID else tl.exp(row - tl.max(row))
+    if preference is not None:
+        row = scores + tl.load(preference + expert, valid, float("-inf"))
+        if TOP_GROUPS < GROUPS:
+            valid &= _in_best_groups(row, GROUPS, TOP_GROUPS)
+    keys, rank = _ordered(row, valid), tl.full(lane.shape, TOP_K, tl.int32)
     for k in tl.static_range(TOP_K):
-        picked = expert == tl.min(tl.where(keys == tl.max(keys), expert, BLOCK))
+        picked = lane == tl.min(tl.where(keys == tl.max(keys), lane, lane.shape[0]))
         rank = tl.where(picked, k, rank)
-        keys = tl.where(picked, -0x7FFFFFFF, keys)
-    if SCORING == "sigmoid":
-        scores = tl.sigmoid(row)
-    else:
-        scores = tl.exp(row - tl.max(row))
-        scores /= tl.sum(scores if SCORING == "softmax" else tl.where(rank < TOP_K, scores, 0.0))
+        keys = tl.where(picked, _NEVER, keys)
+    if NORMALISE:
+        scores /= tl.sum(tl.where(rank < TOP_K, scores, 0.0)) + 1e-20
+    elif not SIGMOID:
+        scores /= tl.sum(scores)
     tl.store(ids + t * TOP_K + rank, expert, rank < TOP_K)
-    tl.store(weights + t * TOP_K + rank, scores, rank < TOP_K)
+    tl.store(weights + t * TOP_K + rank, scores * SCALE, rank < TOP_K)
     if tally is not None:
         tl.atomic_add(tally + expert, 1, rank < TOP_K, sem="relaxed")

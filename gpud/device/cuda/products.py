@@ -1,0 +1,126 @@
+"""One tile of x @ w.T, for each way that w is stored: float32 [BM,BN], with zeros for the rows that are not `live`.
+
+Quantised weights are the left operand, which Hopper's tensor cores take from registers, where they are decoded.
+"""
+
+import triton
+import triton.language as tl
+
+from gpud.checkpoint.block import MX_GROUP, SCALE_BLOCK
+
+_TILE, _GROUP = tl.constexpr(SCALE_BLOCK), tl.constexpr(MX_GROUP)
+_E2M1, _BF16 = tl.constexpr("e2m1"), tl.constexpr("bf16")
+
+# Four E4M3 codes -> four bf16. sm_80 and sm_86 have no FP8 type, and the others convert it to bf16 only at a low rate.
+# Each code is widened with its sign and moved under bf16's fields, where it is 2^120 times too small. The code for NaN
+# is found by comparing the same bits as float16; the mask that this gives is itself a NaN, and is added.
+_HALF_OF_E4M3 = """
+prmt.b32 bits, $2, 0, {selector};
+shl.b32 bits, bits, 4;
+and.b32 bits, bits, 0x87F087F0;
+abs.f16x2 size, bits;
+set.eq.u32.f16x2 size, size, top;
+fma.rn.bf16x2 {result}, bits, gain, size;
+"""
+_E4M3_TO_BF16 = tl.constexpr(
+    "{\n.reg .b32 bits, size, top, gain, first;\nmov.b32 top, 0x07F007F0;\nmov.b32 gain, 0x7B807B80;"
+    + _HALF_OF_E4M3.format(selector="0x9180", result="first")
+    + _HALF_OF_E4M3.format(selector="0xB3A2", result="$1")
+    + "mov.b32 $0, first;\n}"
+)
+
+
+@triton.jit
+def _step(at: tl.tensor, k: tl.tensor, live: tl.tensor, left: tl.tensor, WHOLE: tl.constexpr) -> tl.tensor:
+    """The next columns `k` of some rows, of which only `left` remain unless the steps are WHOLE."""
+    if WHOLE:
+        values = tl.load(at) if live is None else tl.load(at, live, 0)
+    else:
+        values = tl.load(at, k < left if live is None else live & (k < left), 0)
+    return values
+
+
+@triton.jit
+def plain(
+    x: tl.tensor,
+    x_rows: tl.tensor,
+    live: tl.tensor,
+    w: tl.tensor,
+    w_rows: tl.tensor,
+    X_WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    BK: tl.constexpr,
+) -> tl.tensor:
+    k = tl.arange(0, BK)
+    a = x + x_rows.to(tl.int64)[:, None] * X_WIDTH + k[None, :]
+    b = w + w_rows.to(tl.int64)[None, :] * DEPTH + k[:, None]
+    total = tl.zeros([x_rows.shape[0], w_rows.shape[0]], tl.float32)
+    for done in range(0, DEPTH, BK):
+        inputs = _step(a, k[None, :], live[:, None], DEPTH - done, DEPTH % BK == 0)
+        total = tl.dot(inputs, _step(b, k[:, None], None, DEPTH - done, DEPTH % BK == 0), total)
+        a += BK
+        b += BK
+    return total
+
+
+@triton.jit
+def fp8(
+    x: tl.tensor,
+    x_rows: tl.tensor,
+    live: tl.tensor,
+    w: tl.tensor,
+    w_rows: tl.tensor,
+    scales: tl.tensor,
+    bands: tl.tensor,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    BK: tl.constexpr,
+) -> tl.tensor:
+    """`bands` are the rows of `scales` for w_rows. Scales multiply float32 sums, so that no weight is rounded."""
+    k = tl.arange(0, BK)
+    a = x + x_rows.to(tl.int64)[None, :] * DEPTH + k[:, None]
+    b = w + w_rows.to(tl.int64)[:, None] * DEPTH + k[None, :]
+    scales += bands[:, None] * COLUMNS
+    scale = tl.load(scales).to(tl.float32)
+    total = tl.zeros([w_rows.shape[0], x_rows.shape[0]], tl.float32)
+    for done in range(0, DEPTH, BK):
+        codes = _step(b, k[None, :], None, DEPTH - done, DEPTH % BK == 0)
+        inputs = _step(a, k[:, None], live[None, :], DEPTH - done, DEPTH % BK == 0)
+        weights = tl.inline_asm_elementwise(_E4M3_TO_BF16, "=r,=r,r", [codes], tl.bfloat16, is_pure=True, pack=4)
+        if COLUMNS == 1:
+            total = tl.dot(weights, inputs, total)
+        else:
+            following = tl.load(scales + tl.minimum((done + BK) // _TILE, COLUMNS - 1))  # early, to hide its latency
+            total += tl.dot(weights, inputs) * scale
+            scale = following.to(tl.float32)
+        a += BK
+        b += BK
+    return tl.trans(total * scale if COLUMNS == 1 else total)
+
+
+@triton.jit
+def mxfp4(
+    x: tl.tensor,
+    x_rows: tl.tensor,
+    live: tl.tensor,
+    w: tl.tensor,
+    w_rows: tl.tensor,
+    scales: tl.tensor,
+    DEPTH: tl.constexpr,
+    BK: tl.constexpr,
+) -> tl.tensor:
+    k, pair, group = tl.arange(0, BK)[:, None], tl.arange(0, BK // 2)[None, :], tl.arange(0, BK // _GROUP)[None, :]
+    a = x + x_rows.to(tl.int64)[None, :] * DEPTH + k
+    b = w + w_rows[:, None] * (DEPTH // 2) + pair
+    scales += w_rows[:, None] * (DEPTH // _GROUP) + group
+    total = tl.zeros([w_rows.shape[0], x_rows.shape[0]], tl.float32)
+    for done in range(0, DEPTH, BK):
+        left = DEPTH - done
+        codes = _step(b, pair, None, left // 2, DEPTH % BK == 0)
+        powers = _step(scales, group, None, left // _GROUP, DEPTH % BK == 0)
+        inputs = _step(a, k, live[None, :], left, DEPTH % BK == 0)
+        total = tl.dot_scaled(codes, powers, _E2M1, inputs, None, _BF16, total, fast_math=True)
+        a += BK
+        b += BK // 2
+        scales += BK // _GROUP
+    return tl.trans(total)
