@@ -10,7 +10,7 @@ from gpud.control.catalog import Catalog
 from gpud.control.rows import ModelRow
 from gpud.control.state import State
 from gpud.control.targets import peer_of
-from gpud.errors import Unavailable
+from gpud.errors import Conflict, Unavailable
 from gpud.experts.channel import Channel
 from gpud.experts.inputs import checked_forward, row_of
 from gpud.experts.lease import Lease, Origin, Outline, Renewal, sample_experts
@@ -121,6 +121,8 @@ class Gateway:
 
     def _serving(self, name: str) -> ModelRow:
         model = self._state.store.models.named(name)
+        if model.outside:
+            raise Conflict(f"{name} runs under {model.backend}, which keeps its experts to itself; use backend experts")
         if model.pinned is None or (not self._state.targets.routes.get(model.id) and not self._placed(model)):
             cause = self._state.shortfalls.get(model.id, "it is stopped, or still downloading")
             raise Unavailable(f"{name} has no experts loaded: {cause}")

@@ -111,6 +111,15 @@ def test_a_reference_checkpoint_generates_its_tokens(load, name):
     check_greedy(model, expected(name)["greedy"])
 
 
+def test_the_pool_keeps_its_experts_where_transformers_would_compute_in_fp8(load, monkeypatch):
+    from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)  # as on an H100
+    model = load("qwen3_moe_fp8")
+    modules = (model.model.layers[0].self_attn.q_proj, model.model.layers[0].mlp.experts, model.lm_head)
+    assert [type(module).__name__ for module in modules] == ["FP8Linear", "PoolExperts", "Linear"]
+
+
 def test_kimi_k2_runs_as_the_architecture_that_it_names(load, tmp_path):
     model = load(altered(tmp_path / "kimi", "deepseek_v3", model_type="kimi_k2"), dtype="float32")
     check_greedy(model, expected("deepseek_v3")["greedy"])
