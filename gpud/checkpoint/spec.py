@@ -10,7 +10,6 @@ from gpud.checkpoint.block import Block, Clamp
 from gpud.checkpoint.families import FAMILIES
 from gpud.checkpoint.quantisation import check_quantisation
 from gpud.checkpoint.refusal import for_experts_backend, for_outside_engine
-from gpud.checkpoint.rope import Rope
 from gpud.errors import BadCheckpoint
 
 EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
@@ -52,10 +51,6 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     @property
     def hidden(self) -> int:
         return self.expert.hidden
-
-    @property
-    def rope(self) -> Rope:
-        return Rope((), 1.0, self.max_context)
 
     @property
     def expert_count(self) -> int:

@@ -15,6 +15,7 @@ from gpud.device.interface import PAGE_TOKENS, Device, kv_token_bytes
 from gpud.engine.batcher import Batcher
 from gpud.engine.decoder import Decoder, Limits
 from gpud.engine.generation import Engine
+from gpud.engine.sampling import compile_kernels
 from gpud.engine.text import Text
 from gpud.engine.weights import load_dense
 from gpud.errors import GpudError, Unavailable, describe
@@ -103,6 +104,7 @@ class Instance:
             decoder = Decoder(device, load_dense(manifest, device, checkpoint.locate), router, limits)
             self._doing = "compiling kernels"
             decoder.warm_up()
+            compile_kernels()
         except Exception as error:
             if not self._stopped.is_set():
                 self._failure = describe(error)

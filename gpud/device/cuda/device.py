@@ -16,7 +16,8 @@ from gpud.device.cuda import attention, latent, matmul, rowwise, tiles
 from gpud.device.cuda.launch import TYPE_NAMES, Buffer, Driver, Variant
 from gpud.device.interface import PAGE_TOKENS, Attention, Bank, Batch, LatentAttention, padded_head
 
-_F32, _I32 = np.dtype(np.float32), np.dtype(np.int32)
+_F16, _F32, _I32 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.int32)
+_F16_MAX = 65504
 
 
 def _blocks(count: int, size: int) -> int:
@@ -116,15 +117,17 @@ class CudaDevice:
         return out
 
     def attend(self, qkv: Buffer, layer: Attention, cache: Buffer, batch: Batch) -> Buffer:
-        tokens, heads, depth = qkv.shape[0], layer.heads, layer.head_dim
+        tokens, heads, depth, dtype, clip = qkv.shape[0], layer.heads, layer.head_dim, cache.dtype, layer.clip
+        if dtype.itemsize == 2:  # float16 for every 16-bit model: it is as fast as bf16, and has three more bits
+            cache, clip = cache._replace(dtype=_F16), min(clip, _F16_MAX)
         sizes = (heads, layer.kv_heads, depth, padded_head(depth))
         queries = self._empty(cache.dtype, tokens, heads * depth)
         per_head = layer.q_norm is not None and layer.q_norm.shape == (depth,)
-        inputs = (qkv, layer.q_norm, layer.k_norm, batch.rotation, batch.slots, float(layer.eps), float(layer.clip))
+        inputs = (qkv, layer.q_norm, layer.k_norm, batch.rotation, batch.slots, float(layer.eps), float(clip))
         variant = Variant(attention.prepare, (*sizes, batch.rotation.shape[1], per_head))
         self._driver.launch(variant, (tokens, 3), *inputs, queries, cache)
         tile = tiles.attention_tile(batch.longest_run == 1, _cover(depth), cache.dtype.itemsize)
-        return self._mix(queries, cache, batch, (*sizes, 0), tile, layer.scale, layer.window, layer.sinks)
+        return self._mix(queries, cache, batch, (*sizes, 0), tile, dtype, layer.scale, layer.window, layer.sinks)
 
     def attend_latent(self, q: Buffer, kv: Buffer, layer: LatentAttention, cache: Buffer, batch: Batch) -> Buffer:
         (tokens, depth), (heads, rank, plain) = kv.shape, layer.keys.shape
@@ -133,7 +136,8 @@ class CudaDevice:
         inputs = (q, kv, layer.norm, batch.rotation, batch.slots, float(layer.eps))
         self._driver.launch(Variant(latent.prepare_latent, constants), (tokens, 2), *inputs, queries, cache)
         tile = tiles.latent_tile(batch.longest_run == 1, cache.dtype.itemsize, self._driver.chip.shared_bytes)
-        mixed = self._mix(queries, cache, batch, (heads, 1, rank, padded_head(depth), depth - rank), tile, layer.scale)
+        sizes = (heads, 1, rank, padded_head(depth), depth - rank)
+        mixed = self._mix(queries, cache, batch, sizes, tile, cache.dtype, layer.scale)
         return self._head_linear(mixed, layer.values, layer.values.shape[1], cache.dtype)
 
     def route(
@@ -184,6 +188,7 @@ class CudaDevice:
         batch: Batch,
         sizes: tuple[int, ...],
         tile: tiles.Tile,
+        dtype: np.dtype,
         scale: float,
         window: int = 0,
         sinks: Buffer | None = None,
@@ -195,7 +200,7 @@ class CudaDevice:
         # A few decoding sequences would leave most of the GPU idle, so their contexts are split.
         room = 2 * self._driver.chip.processors // (sequences * kv_heads * row_tiles)
         splits = max(min(room, attention.MAX_SPLITS.value), 1) if decoding else 1
-        out = self._empty(cache.dtype, tokens, heads * depth)
+        out = self._empty(dtype, tokens, heads * depth)
         parts = self._empty(_F32, tokens, heads, splits, depth) if decoding else out
         log_sums = self._empty(_F32, tokens, heads, splits) if decoding else None
         variant = Variant(attention.attend, (*sizes, tile.tokens, tile.outputs), tile.warps, tile.stages)
