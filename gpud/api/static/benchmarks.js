@@ -41,7 +41,8 @@ export const benchmarkPoll = new Poll(async (signal) => {
     compared.clear();
     listing.items.filter(hasResults).slice(0, FIRST_COMPARED).reverse().forEach(tick);
   }
-  for (const benchmark of listing.items) if (compared.has(benchmark.id)) compared.get(benchmark.id).benchmark = benchmark;
+  for (const benchmark of listing.items)
+    if (compared.has(benchmark.id)) compared.get(benchmark.id).benchmark = benchmark;
   draw();
   return listing.items.some(isActive) ? 2 : 30;
 });
@@ -71,7 +72,9 @@ function draw() {
   const { items, pagination } = listing;
   const headings = [heading("th", "Name", "", "name"), heading("th", "State", "", "state")];
   headings.push(...RESULTS.map((result) => heading("th.number", ...result)));
-  const nothing = query.search ? "No benchmark matches." : ["No benchmark yet. ", code("gpud bench run"), " makes one."];
+  const nothing = query.search
+    ? "No benchmark matches."
+    : ["No benchmark yet. ", code("gpud bench run"), " makes one."];
   search.hidden = pagination.total <= query.per_page && !search.value && document.activeElement !== search;
   render(
     byId("benchmark-list"),
@@ -108,11 +111,16 @@ function row(benchmark) {
       "td.state",
       {},
       badge(state, state === "running" ? "busy" : toneOf(state)),
-      state === "running" && [h("span.faint", {}, ` ${percent(progress)}`), bar("progressbar", `Running ${name}`, progress)],
+      state === "running" && [
+        h("span.faint", {}, ` ${percent(progress)}`),
+        bar("progressbar", `Running ${name}`, progress),
+      ],
       errors > 0 && h("div.problem", {}, `${count(errors)} of ${count(benchmark.request_total)} failed`),
       note(benchmark.state_message),
     ),
-    RESULTS.map(([label, unit, sort]) => h("td.number", { "data-label": `${label} ${unit}` }, figure(benchmark[fieldOf(sort)]))),
+    RESULTS.map(([label, unit, sort]) =>
+      h("td.number", { "data-label": `${label} ${unit}` }, figure(benchmark[fieldOf(sort)])),
+    ),
   );
 }
 

@@ -5,7 +5,8 @@ import { figure } from "./format.js";
 import { onThemeChange, themeColour, variable } from "./palette.js";
 import { swatch } from "./widgets.js";
 
-const spread = (field) => Object.fromEntries(["mean", "p50", "p95", "p99"].map((label) => [label, `${field}_${label}`]));
+const spread = (field) =>
+  Object.fromEntries(["mean", "p50", "p95", "p99"].map((label) => [label, `${field}_${label}`]));
 const CHARTS = [
   ["Throughput", "tokens/s", { input: "input_tokens_per_second_mean", output: "output_tokens_per_second_mean" }],
   ["Time to first token", "ms", spread("time_to_first_token")],
@@ -37,14 +38,15 @@ export function compare(compared, drop) {
 }
 
 function inWords(unit, fields) {
-  const values = (benchmark) => Object.entries(fields).map(([label, field]) => `${label} ${figure(benchmark[field])} ${unit}`);
+  const values = (benchmark) =>
+    Object.entries(fields).map(([label, field]) => `${label} ${figure(benchmark[field])} ${unit}`);
   return entries.map(({ benchmark }) => `${benchmark.name}: ${values(benchmark).join(", ")}`).join("; ");
 }
 
 async function draw() {
   if (!entries.length) return;
   await import("./chart.umd.min.js");
-  Object.assign(Chart.defaults.font, { family: getComputedStyle(panel).fontFamily, size: 11 });
+  Object.assign(Chart.defaults.font, { family: getComputedStyle(panel).fontFamily, size: 10 });
   panel.querySelectorAll("canvas").forEach((canvas, index) => {
     const [, unit, fields] = CHARTS[index];
     const chart = Chart.getChart(canvas) ?? new Chart(canvas, { type: "bar", options: options(unit) });
@@ -66,7 +68,7 @@ function options(unit) {
     interaction: { mode: "index", intersect: false },
     datasets: { bar: { borderRadius: 2, maxBarThickness: 28 } },
     scales: {
-      x: { ticks: { color, maxRotation: 0, autoSkip: false }, grid: { display: false }, border: { display: false } },
+      x: { ticks: { color, autoSkip: false }, grid: { display: false }, border: { display: false } },
       y: { ticks: { color, maxTicksLimit: 5 }, grid: { color: () => themeColour("line") }, border: { display: false } },
     },
     plugins: {

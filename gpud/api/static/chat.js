@@ -13,15 +13,20 @@ let frame = 0;
 export function offerChat({ models }) {
   // A model that is healing stays on offer: a conversation must not pass to another one unnoticed.
   const usable = (model) => model.backend !== "experts" && (model.ready_replicas > 0 || model.name === choice.value);
-  offer(choice, models.filter(usable).map((model) => model.name));
+  offer(
+    choice,
+    models.filter(usable).map((model) => model.name),
+  );
   draw();
 }
 
 async function ask(question) {
-  const history = turns.filter((turn) => turn.content).flatMap((turn) => [
-    { role: "user", content: turn.question },
-    { role: "assistant", content: turn.content },
-  ]);
+  const history = turns
+    .filter((turn) => turn.content)
+    .flatMap((turn) => [
+      { role: "user", content: turn.question },
+      { role: "assistant", content: turn.content },
+    ]);
   const messages = [...history, { role: "user", content: question }];
   const body = JSON.stringify({ model: choice.value, messages, stream: true, stream_options: { include_usage: true } });
   const turn = { question, reasoning: "", content: "", began: performance.now() };
@@ -31,7 +36,9 @@ async function ask(question) {
   transcript.scrollTop = transcript.scrollHeight;
   try {
     const headers = { "Content-Type": "application/json" };
-    for await (const chunk of streamed(await request("v1/chat/completions", { method: "POST", headers, body, signal }))) {
+    for await (const chunk of streamed(
+      await request("v1/chat/completions", { method: "POST", headers, body, signal }),
+    )) {
       take(turn, chunk);
       frame ||= requestAnimationFrame(draw); // a model can write faster than a browser lays text out
     }

@@ -25,7 +25,10 @@ export function eventPoll(onNews) {
     const { items, last_id } = reply;
     if (after === null || items.length < KEPT) position = last_id;
     events = [...(after === null ? [] : events), ...items].slice(-KEPT);
-    render(byId("event-list"), events.length ? events.toReversed().map(row) : h("li.empty", {}, "Nothing has happened yet."));
+    render(
+      byId("event-list"),
+      events.length ? events.toReversed().map(row) : h("li.empty", {}, "Nothing has happened yet."),
+    );
     if (items.length) onNews(items);
     return 0;
   });

@@ -49,7 +49,10 @@ export function offerMaps({ models, workers }) {
   const before = choice.value;
   colours = workerColours(workers);
   wantedCopies = new Map(models.map((model) => [model.name, model.expert_copies]));
-  offer(choice, models.filter((model) => model.expert_layers.length).map((model) => model.name));
+  offer(
+    choice,
+    models.filter((model) => model.expert_layers.length).map((model) => model.name),
+  );
   byId("experts").hidden = !choice.value;
   if (choice.value !== before) return choose();
   mapPoll.wake();
@@ -61,12 +64,17 @@ function choose() {
   mapPoll.restart();
 }
 
+const isLoaded = (copy) => copy.state === "loaded";
 const isLost = (copy) => copy.state === "lost" || copy.state === "failed";
 
 function unpack({ layers, tokens, copies }) {
   const columns = tokens.length / layers.length;
   const means = layers.map((_, row) => sum(tokens.slice(row * columns, (row + 1) * columns), Number) / columns);
-  const experts = tokens.map((tokens, n) => ({ tokens, share: tokens / (means[Math.floor(n / columns)] || 1), copies: [] }));
+  const experts = tokens.map((tokens, n) => ({
+    tokens,
+    share: tokens / (means[Math.floor(n / columns)] || 1),
+    copies: [],
+  }));
   const held = new Map();
   for (const copy of copies) {
     copy.members = copy.edges.flatMap((start, n) => (n % 2 ? [] : experts.slice(start, copy.edges[n + 1])));
@@ -76,8 +84,9 @@ function unpack({ layers, tokens, copies }) {
   for (const copy of copies.sort((a, b) => held.get(b.worker) - held.get(a.worker))) {
     for (const expert of copy.members) expert.copies.push(copy);
   }
-  // A model that is stopped, or not placed yet, has lost nothing.
-  for (const expert of experts) expert.missing = copies.length > 0 && expert.copies.every(isLost);
+  // A model that is stopped, not placed yet or loading for the first time has lost nothing.
+  const isMissing = (own) => (own.length ? own.some(isLost) && !own.some(isLoaded) : copies.length > 0);
+  for (const expert of experts) expert.missing = isMissing(expert.copies);
   const tally = (test) => sum(copies.filter(test), (copy) => copy.members.length);
   const missing = experts.filter((expert) => expert.missing).length;
   return { layers, columns, experts, held, missing, lost: tally(isLost), loading: tally((c) => c.state === "loading") };
@@ -108,7 +117,10 @@ function draw() {
   if (!map.held.has(singled)) singled = null;
   grid = new Grid(canvas, map.layers, map.columns, planes());
   grid.paint(look);
-  render(byId("map-modes"), ["Worker", "Traffic"].map((name) => toggle(name, mode === name, () => (mode = name), name)));
+  render(
+    byId("map-modes"),
+    ["Worker", "Traffic"].map((name) => toggle(name, mode === name, () => (mode = name), name)),
+  );
   render(byId("map-legend"), losses(), mode === "Worker" ? workerLegend() : heatLegend());
   point(cursor);
 }
@@ -123,18 +135,24 @@ function toggle(key, pressed, change, ...content) {
 
 function losses() {
   const copies = (number, state) => `${count(number)} ${number === 1 ? "copy" : "copies"} ${state}`;
+  const red = [
+    map.missing && `${plural(map.missing, "expert")} with no live copy`,
+    map.lost && copies(map.lost, "lost or failed"),
+  ];
   return [
-    map.missing > 0 && h("span.problem", {}, swatch(variable("loss")), `${plural(map.missing, "expert")} with no live copy`),
-    map.lost > 0 && h("span.problem", {}, swatch(variable("loss")), copies(map.lost, "lost or failed")),
+    red.some(Boolean) && h("span.problem", {}, swatch(variable("loss")), red.filter(Boolean).join(", ")),
     map.loading > 0 && h("span.faint", {}, copies(map.loading, "loading (pale)")),
   ];
 }
 
 function workerLegend() {
-  const entries = [...map.held].sort(([, a], [, b]) => b - a).slice(0, MOST_IN_LEGEND).map(([name, copies]) => {
-    const content = [swatch(variable(colours.get(name))), name, h("span.faint", {}, ` ${count(copies)}`)];
-    return toggle(name, singled === name, () => (singled = singled === name ? null : name), content);
-  });
+  const entries = [...map.held]
+    .sort(([, a], [, b]) => b - a)
+    .slice(0, MOST_IN_LEGEND)
+    .map(([name, copies]) => {
+      const content = [swatch(variable(colours.get(name))), name, h("span.faint", {}, ` ${count(copies)}`)];
+      return toggle(name, singled === name, () => (singled = singled === name ? null : name), content);
+    });
   const rest = map.held.size - entries.length;
   return [entries, rest > 0 && h("span.faint", {}, `and ${plural(rest, "more worker")}`)];
 }

@@ -6,7 +6,11 @@ const formatter = (options) => {
 };
 
 export const count = formatter({ maximumFractionDigits: 0 });
-export const figure = formatter({ maximumSignificantDigits: 3, maximumFractionDigits: 0, roundingPriority: "morePrecision" });
+export const figure = formatter({
+  maximumSignificantDigits: 3,
+  maximumFractionDigits: 0,
+  roundingPriority: "morePrecision",
+});
 export const percent = (share) => `${Math.floor(100 * share)}%`;
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);

@@ -28,7 +28,8 @@ export class Grid {
   at({ offsetX, offsetY }) {
     for (const { left, top } of this.origins) {
       const [column, row] = [(offsetX - left) / this.width, (offsetY - top) / this.height].map(Math.floor);
-      if (column >= 0 && column < this.columns && row >= 0 && row < this.layers.length) return row * this.columns + column;
+      if (column >= 0 && column < this.columns && row >= 0 && row < this.layers.length)
+        return row * this.columns + column;
     }
     return null;
   }

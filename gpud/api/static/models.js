@@ -56,6 +56,10 @@ function seat(instance) {
     "div",
     { key: instance.id, title: `${instance.name}: ${instance.state_message || instance.state}` },
     badge(place, toneOf(instance.state)),
-    h("span.faint", {}, facts.filter(Boolean).map((fact) => ` · ${fact}`)),
+    h(
+      "span.faint",
+      {},
+      facts.filter(Boolean).map((fact) => ` · ${fact}`),
+    ),
   );
 }

@@ -15,12 +15,18 @@ export function troubleOf({ workers, models }) {
 
 export function showSummary({ workers, models, instances }) {
   const living = workers.filter((worker) => toneOf(worker.state) !== "bad");
-  const devices = inState(living.flatMap((worker) => worker.devices), "ready");
+  const devices = inState(
+    living.flatMap((worker) => worker.devices),
+    "ready",
+  );
   const [loaded, loading, failed] = ["loaded", "loading", "failed"].map((state) =>
     sum(models, (model) => model.experts[state]),
   );
   const arriving = [loading && `${count(loading)} loading`, failed && `${count(failed)} failed`].filter(Boolean);
-  const used = memory(sum(devices, (device) => device.used_bytes), sum(devices, (device) => device.budget_bytes));
+  const used = memory(
+    sum(devices, (device) => device.used_bytes),
+    sum(devices, (device) => device.budget_bytes),
+  );
   render(
     byId("summary"),
     tally("Workers ready", workers, "ready"),
@@ -32,7 +38,7 @@ export function showSummary({ workers, models, instances }) {
 }
 
 function tally(label, records, ...states) {
-  const tone = ["bad", "warn"].find((tone) => inTone(records, tone).length);
+  const tone = ["bad", "warn", "busy"].find((tone) => inTone(records, tone).length);
   return entry(label, count(inState(records, ...states).length), `/ ${count(records.length)}`, tone);
 }
 

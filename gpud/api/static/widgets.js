@@ -40,6 +40,9 @@ export function pager({ page, per_page: size, total }, turn) {
 
 /** The choice stays for as long as it is offered. */
 export function offer(select, names) {
-  render(select, names.map((name) => h("option", { key: name, value: name }, name)));
+  render(
+    select,
+    names.map((name) => h("option", { key: name, value: name }, name)),
+  );
   select.hidden = !names.length;
 }

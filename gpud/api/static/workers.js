@@ -30,7 +30,9 @@ function draw() {
   const colours = workerColours(workers);
   page = Math.min(page, lastPage(found.length, PAGE_SIZE));
   const rows = found.slice((page - 1) * PAGE_SIZE, page * PAGE_SIZE).map((w) => row(w, variable(colours.get(w.name))));
-  const nothing = workers.length ? "No worker matches." : ["No worker has joined. ", code("gpud serve --join URL"), " adds one."];
+  const nothing = workers.length
+    ? "No worker matches."
+    : ["No worker has joined. ", code("gpud serve --join URL"), " adds one."];
   filter.hidden = workers.length <= PAGE_SIZE && !filter.value;
   render(
     byId("worker-list"),
@@ -77,7 +79,13 @@ function row(worker, colour) {
   return h(
     "tr",
     { key: worker.name, class: lost ? "lost" : null, "--colour": colour },
-    h("th", { scope: "row", title: `${worker.address} · ${worker.version}` }, swatch(), worker.name, note(facts.join(" · "))),
+    h(
+      "th",
+      { scope: "row", title: `${worker.address} · ${worker.version}` },
+      swatch(),
+      worker.name,
+      note(facts.join(" · ")),
+    ),
     h(
       "td.state",
       {},
@@ -85,7 +93,15 @@ function row(worker, colour) {
       lost && worker.heartbeat_at && h("span.faint", {}, ` last beat ${moment(worker.heartbeat_at)}`),
       note(worker.state_message),
     ),
-    h("td.wide", {}, h("div.devices", {}, worker.devices.map((each) => device(worker, each)))),
+    h(
+      "td.wide",
+      {},
+      h(
+        "div.devices",
+        {},
+        worker.devices.map((each) => device(worker, each)),
+      ),
+    ),
     h(
       "td.number.experts",
       {},
@@ -101,7 +117,12 @@ function device(worker, { name, product, state, state_message, used_bytes, budge
   return h(
     "div",
     { title: product },
-    h("div.caption", {}, h("span", {}, name, " ", h("span.faint", {}, product)), h("span", {}, memory(used_bytes, budget_bytes))),
+    h(
+      "div.caption",
+      {},
+      h("span", {}, name, " ", h("span.faint", {}, product)),
+      h("span", {}, memory(used_bytes, budget_bytes)),
+    ),
     bar("meter", `Memory of ${worker.name}/${name}`, used_bytes / budget_bytes),
   );
 }
