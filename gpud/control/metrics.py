@@ -18,7 +18,6 @@ from gpud.metrics import Family, render
 from gpud.wire import ProxyMode
 
 REFRESH_SECONDS = 3.0
-_POOLED = ("builtin", "experts")
 
 Labels = dict[str, str]
 
@@ -153,15 +152,15 @@ def _models(world: World, notes: views.Notes, places: dict[str, Labels]) -> Iter
         source = "huggingface" if row.repository else "local"
         info.add(1, labels | runtime, source=source, source_key=row.repository or row.source)
         status.add(1, labels, state=record.state)
-        desired.add(0 if row.backend == "experts" else row.replicas, labels)
+        desired.add(row.wanted_instances, labels)
         running.add(record.ready_replicas, labels)
-        if row.backend in _POOLED and row.pinned:
+        if row.pinned and not row.outside:
             uncovered.add(len(world.uncovered(row)) if row.replicas else 0, labels)
     yield from (info, status, desired, running, uncovered)
 
 
 def _runtime_version(world: World, row: ModelRow) -> str:
-    if row.backend in _POOLED:
+    if not row.outside:
         return __version__
     return next(
         (report.version for report in map(world.report, world.instances[row.id]) if report and report.version), ""

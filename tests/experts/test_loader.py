@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from prometheus_client import REGISTRY
 
 from gpud.checkpoint.spec import parse_spec
 from gpud.device import open_device
@@ -110,6 +111,21 @@ def test_loads_are_bounded_in_number_and_in_bytes_and_a_full_device_is_reported_
     rig.want(2, 3, 4, 5)
     rig.settles([2, 3, 4, 5], 4)
     assert sorted(rig.reads) == list(range(6))
+
+
+def test_loads_and_failures_are_counted(rig):
+    def totals():
+        names = ("bytes", "seconds", "failures")
+        return np.array([REGISTRY.get_sample_value(f"gpud_expert_load_{n}_total", {"device": "cpu"}) for n in names])
+
+    before, rig.broken = totals(), {1}
+    rig.gate.clear()
+    rig.want(0, 1, 2)
+    until(lambda: len(rig.reads) == 3)
+    rig.now += 4
+    rig.gate.set()
+    until(rig.reported.is_set)
+    assert totals() - before == pytest.approx([2 * rig.store.expert_bytes, 8, 1])
 
 
 def test_an_evicted_expert_is_freed_but_not_while_a_shelf_is_held(rig):
