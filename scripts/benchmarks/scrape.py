@@ -16,7 +16,7 @@ from tests.support.cluster import CONTEXT, MODEL, metric
 from tests.support.daemons import CHECKPOINTS, Daemon, Daemons, wait_for
 
 REPLICAS = 100
-"""Of each model."""
+"""Of each model. They are deployed in turn, since heartbeats wait while instances are placed."""
 
 
 class Obedient(Simulated):
@@ -64,7 +64,7 @@ def measure(controller: Daemon, options: argparse.Namespace) -> None:
     for first in range(0, options.instances, REPLICAS):
         model = {"name": f"model-{first}", "replicas": min(REPLICAS, options.instances - first), "max_context": CONTEXT}
         controller.call("POST", "/api/v1/models", model | {"source": str(CHECKPOINTS / MODEL)})
-    reach("gpud_model_instance_status", options.instances, state="running")
+        reach("gpud_model_instance_status", first + model["replicas"], state="running")
     print(f"{options.workers} workers are ready and {options.instances} instances run")
 
     for path in ("/metrics", "/metrics/targets"):
