@@ -22,7 +22,7 @@ class InstanceSnapshot(Struct, kw_only=True):
     state_message: str
     worker: str
     source: str
-    resolved_path: str | None
+    resolved_path: str
     backend: str
     backend_version: str
     backend_parameters: list[str]

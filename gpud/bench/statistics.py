@@ -76,6 +76,8 @@ def _caveats(requests: Sequence[RequestRecord], results: Results) -> list[str]:
         caveats.append(f"max_concurrency held {held} requests behind the schedule")
     if other := sum(request.output_tokens != request.max_tokens for request in good):
         caveats.append(f"{other} answers were not of the length that was asked for")
+    if lumps := sum(request.output_tokens > 1 and request.first_token_at == request.last_token_at for request in good):
+        caveats.append(f"{lumps} answers arrived in one piece, so their first and last tokens have the same time")
     if cached := sum(request.cached_tokens for request in good):
         caveats.append(f"the engine took {cached} prompt tokens from its cache")
     return caveats

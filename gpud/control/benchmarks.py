@@ -15,7 +15,7 @@ from gpud.control import views
 from gpud.control.benchmark_table import BenchmarkTable, Claim
 from gpud.control.datasets import find_dataset
 from gpud.control.rows import InstanceRow, WorkerRow, wall_time
-from gpud.control.snapshot import take_snapshot
+from gpud.control.snapshot import resolved_path, take_snapshot
 from gpud.control.state import State
 from gpud.control.world import World
 from gpud.errors import Conflict, Forbidden, Invalid
@@ -117,8 +117,8 @@ class Benchmarks:
         return Order(
             benchmark=benchmark,
             context=instance.seat.room.context,
-            tokenizer=_tokenizer(model.folder),
-            extra_fields={} if model.backend == "builtin" else {"cache_prompt": False},  # llama.cpp has no salt
+            tokenizer=_tokenizer(resolved_path(model)),
+            extra_fields={"cache_prompt": False} if model.outside else {},  # llama.cpp has no salt
             token=forwarding_token(home.secret),
         )
 
@@ -236,7 +236,9 @@ class Benchmarks:
                 state.on_change()
 
 
-def _tokenizer(folder: str | None) -> str | None:
-    with contextlib.suppress(OSError, UnicodeError):
-        return (Path(folder) / "tokenizer.json").read_text("utf-8-sig") if folder else None
-    return None
+def _tokenizer(checkpoint: Path) -> str | None:
+    """A GGUF file has none. One that lies beside it may be another model's."""
+    try:
+        return (checkpoint / "tokenizer.json").read_text("utf-8-sig")
+    except (OSError, UnicodeError):
+        return None

@@ -1,11 +1,12 @@
 """What a benchmark ran on. Pure."""
 
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 from gpud.bench.records import GpuSnapshot, InstanceSnapshot, Snapshot, WorkerSnapshot
 from gpud.control import views
-from gpud.control.rows import InstanceRow, WorkerRow
+from gpud.control.rows import InstanceRow, ModelRow, WorkerRow
 from gpud.control.world import World
 from gpud.wire import DeviceOffer
 
@@ -23,7 +24,7 @@ def take_snapshot(world: World, notes: views.Notes, row: InstanceRow) -> dict[st
         state_message=record.state_message,
         worker=home.name,
         source=model.source,
-        resolved_path=model.folder,
+        resolved_path=str(resolved_path(model)),
         backend=model.backend,
         backend_version=home.introduction.version if model.backend == "builtin" else report.version,
         backend_parameters=model.backend_parameters,
@@ -42,6 +43,12 @@ def take_snapshot(world: World, notes: views.Notes, row: InstanceRow) -> dict[st
         "gpu_summary": ", ".join(f"{n} x {name}" for name, n in sorted(Counter(g.name for g in gpus).items())) or None,
         "gpu_vendor_summary": ", ".join(sorted({gpu.vendor for gpu in gpus})) or None,
     }
+
+
+def resolved_path(model: ModelRow) -> Path:
+    """On the controller: the checkpoint's folder, or a GGUF file."""
+    assert model.pinned and model.folder
+    return Path(model.folder, model.pinned.bundle.entry if model.pinned.bundle else "")
 
 
 def _worker(row: WorkerRow) -> WorkerSnapshot:

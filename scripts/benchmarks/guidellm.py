@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from gpud.worker.hardware import usable_cores
 from tests.support.daemons import DEVICE, GRANITE, Daemon, Daemons
 
 MODEL = "granite"
@@ -65,14 +66,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--guidellm", default="guidellm", help="its executable, best from an environment of its own")
     parser.add_argument("--source", default=GRANITE)
-    parser.add_argument("--input-tokens", type=int, default=128)
+    parser.add_argument("--input-tokens", type=int, default=64)
     parser.add_argument("--output-tokens", type=int, default=32)
-    parser.add_argument("--request-rate", type=float, default=0.25, help="keep it below what the machine can serve")
-    parser.add_argument("--total-requests", type=int, default=20)
+    parser.add_argument("--request-rate", type=float, default=0.2, help="keep it below what the machine can serve")
+    parser.add_argument("--total-requests", type=int, default=12)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, Daemons(Path(folder)) as daemons:
-        daemon = daemons.start(devices=DEVICE)
+        # A core is left free, so that neither client's own work slows the model.
+        daemon = daemons.start(devices=DEVICE, cpu_threads=max(usable_cores() - 1, 1))
         daemon.deploy(options.source, name=MODEL, max_context=4096)
         warm = ours(daemon, argparse.Namespace(**vars(options) | {"total_requests": 2}), 0)
         tokenizer = warm["snapshot"]["instances"][0]["resolved_path"]

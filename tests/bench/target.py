@@ -1,6 +1,6 @@
 """An OpenAI server with known delays, and the generator's process pointed at it.
 
-`python -m tests.bench.target PORT [MANNER]` serves alone. The manner can also be asked for as the model's name.
+The model's name says how it misbehaves. `python -m tests.bench.target PORT` is an outside engine.
 """
 
 import asyncio
@@ -25,8 +25,8 @@ TOKEN = "the-forwarding-token"
 class Target:
     """The first token comes after `first` seconds, and then one each `gap`. A chunk holds `chunk` of them."""
 
-    def __init__(self, first=0.0, gap=0.0, chunk=1, manner=None):
-        self.first, self.gap, self.chunk, self.manner = first, gap, chunk, manner
+    def __init__(self, first=0.0, gap=0.0, chunk=1):
+        self.first, self.gap, self.chunk = first, gap, chunk
         self.bodies, self.headers, self.open, self.most_open = [], [], 0, 0
         self.app = web.Application(client_max_size=2**26)
         self.app.add_routes([web.post("/v1/completions", self._answer), web.get("/{any:.*}", self._healthy)])
@@ -54,7 +54,7 @@ class Target:
         began, body = time.monotonic(), await request.json()
         self.bodies.append(body)
         self.headers.append(request.headers)
-        manner, _, turn = (self.manner or body["model"]).partition("-")  # `breaks-3` breaks every third
+        manner, _, turn = body["model"].partition("-")  # `breaks-3` breaks every third
         if turn and len(self.bodies) % int(turn):
             manner = "works"
         self.open += 1
@@ -114,5 +114,6 @@ def generate(order, dataset=b""):
 
 
 if __name__ == "__main__":
-    target = Target(manner=sys.argv[2] if sys.argv[2:] else None)
-    web.run_app(target.app, host="127.0.0.1", port=int(sys.argv[1]), handler_cancellation=True, shutdown_timeout=0.1)
+    web.run_app(
+        Target(gap=0.3).app, host="127.0.0.1", port=int(sys.argv[1]), handler_cancellation=True, shutdown_timeout=0.1
+    )

@@ -1,14 +1,15 @@
 """Benchmarks on a worker of their own, while processes and models fail."""
 
 import json
+import sys
 
-import psutil
 import pytest
 
 from gpud.bench.records import RESULTS
 from tests.bench.test_api import PATH, generator_of
 from tests.support.cluster import ALL, HEAD, MODEL, QUICK, WHOLE, Pool, fault
-from tests.support.daemons import wait_for
+from tests.support.daemons import DATA, wait_for
+from tests.support.engines import alive, write_config
 
 SMALL = {"model": MODEL, "input_tokens": 8, "output_tokens": 4, "total_requests": 3}
 ENDLESS = SMALL | {"request_rate": 0.001}
@@ -23,14 +24,6 @@ def failure(pool, name):
     record = pool.controller.wait_state("benchmarks", name, "error", "completed")
     assert record["state"] == "error" and {record[key] for key in (*RESULTS, "raw_metrics", "pid")} == {None}
     return record["state_message"]
-
-
-def gone(process):
-    """An orphan stays a zombie where nothing reaps it."""
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_a_target_that_hangs_or_refuses_gives_an_error_and_no_figures(daemons):
@@ -60,7 +53,7 @@ def test_a_run_goes_on_through_a_restart_of_the_controller_and_outlives_its_mode
         pool.wait_beats(head, 2)
         assert controller.record("benchmarks", "through")["pid"] == generator.pid and generator.is_running()
         controller.kill()
-    wait_for(lambda: gone(generator))
+    wait_for(lambda: not alive(generator.pid))
     controller.start()
     records = [controller.wait_state("benchmarks", name, "completed", "error") for name in ("through", "next")]
     assert [record["request_successful"] for record in records] == [3, 3]
@@ -70,7 +63,7 @@ def test_a_run_goes_on_through_a_restart_of_the_controller_and_outlives_its_mode
     generator = begin(pool, "orphan", ENDLESS)
     controller.call("DELETE", f"/api/v1/models/{MODEL}")
     assert "was removed" in failure(pool, "orphan")
-    wait_for(lambda: gone(generator))
+    wait_for(lambda: not alive(generator.pid))
     controller.call("DELETE", "/api/v1/workers/a")
     wait_for(lambda: controller.get("/api/v1/workers/a").status_code == 404)
     assert controller.record("benchmarks", "through") == records[0]
@@ -93,14 +86,14 @@ def test_a_worker_that_freezes_restarts_and_stops(daemons):
     controller.wait_state("benchmarks", "patient", "queued")
 
     worker.kill()
-    wait_for(lambda: gone(generator))
+    wait_for(lambda: not alive(generator.pid))
     worker.start()
     assert failure(pool, "cut") == "worker a restarted during the run"
     assert controller.wait_state("benchmarks", "patient", "completed", "error")["request_successful"] == 3
 
     generator = begin(pool, "last", ENDLESS)
     worker.stop()
-    assert gone(generator) and failure(pool, "last") == "worker a was stopped"
+    assert not alive(generator.pid) and failure(pool, "last") == "worker a was stopped"
 
 
 @pytest.mark.slow
@@ -129,6 +122,25 @@ def test_the_controllers_own_worker_measures_only_its_own_instance(daemons):
         assert controller.wait_state("benchmarks", "own", "completed", "error")["request_successful"] == 8
     generator = begin(pool, "cut", ENDLESS | {"worker": "controller"})
     controller.kill()
-    wait_for(lambda: gone(generator))
+    wait_for(lambda: not alive(generator.pid))
     controller.start()
     assert failure(pool, "cut") == "worker controller restarted during the run"
+
+
+@pytest.mark.slow
+def test_outside_engines_that_work_hang_and_refuse(daemons, tmp_path):
+    entry = {"command": [sys.executable, "-m", "tests.bench.target", "{port}", "{path}"], "allow_env": ["PASSWORD"]}
+    entry |= {"env": {"PYTHONPATH": str(DATA.parent.parent)}, "overhead": "1MB"}
+    daemon = daemons.start("solo", "--config", write_config(tmp_path / "gpud.toml", other=entry))
+    daemon.token = (daemon.folder / "admin.token").read_text().strip()
+    records = {}
+    for name, timeout in (("works", 60), ("hangs", 0.5), ("refuses", 60)):
+        daemon.deploy(MODEL, name=name, backend="other", env={"PASSWORD": "hunter2"}, max_context=128)
+        daemon.call("POST", PATH, SMALL | {"name": name, "model": name, "timeout_seconds": timeout})
+        records[name] = daemon.wait_state("benchmarks", name, "completed", "error")
+    assert [record["request_successful"] for record in records.values()] == [3, None, None]
+    assert "got no token" in records["hangs"]["state_message"] and "out of order" in records["refuses"]["state_message"]
+    assert records["works"]["inter_token_latency_mean"] > 0, "the worker passes each token on as it comes"
+    (instance,) = records["works"]["snapshot"]["instances"]
+    assert (instance["backend"], instance["env"]) == ("other", ["PASSWORD"]) and "hunter2" not in json.dumps(records)
+    assert str(instance["ports"][0]) in instance["command"]

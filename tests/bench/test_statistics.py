@@ -83,6 +83,10 @@ def test_what_spoils_the_figures_is_said(fields, message):
     assert conclude([request(1.0, 2.0, 3.0, 3.0, **fields)]).message == message
 
 
+def test_an_answer_that_was_not_streamed_is_said():
+    assert conclude([request(1.0, 3.0, 3.0, 3.0)]).message.startswith("1 answers arrived in one piece")
+
+
 def test_failures_are_said_and_kept():
     outcome = conclude(RECORDED)
     assert outcome.message == "2 of 5 requests failed: HTTP 503"
