@@ -11,6 +11,8 @@ from gpud.errors import Conflict, Invalid
 from gpud.expert_set import NONE, ExpertSet
 
 PROTOCOL = 1
+FIRST_RESTART, LONGEST_RESTART = 1.0, 60.0
+"""The controller's backoff for an instance that has failed, in seconds."""
 
 Name = Annotated[str, Meta(pattern=r"^[^\W_][\w.+-]*(?![\s\S])", max_length=128)]
 """Letters, digits and `._+-`, starting with a letter or digit."""
@@ -191,6 +193,7 @@ class EngineTarget(Struct, frozen=True, kw_only=True):
     """The size and modification time of each, by its path in the model's folder."""
     entry: str
     """The one that the engine is pointed at. Empty for the folder itself."""
+    restart_on_error: bool
 
 
 class ModelTarget(Struct, frozen=True, kw_only=True):

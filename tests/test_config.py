@@ -22,6 +22,7 @@ def test_lists_and_maps_in_variables():
     [
         ({}, ("127.0.0.1", 8620), False),
         ({"require_token": True}, ("127.0.0.1", 8620), True),
+        ({"backends": {"x": {"command": ["engine", "{path}", "{port}"]}}}, ("127.0.0.1", 8620), True),
         ({"listen": "localhost:1"}, ("127.0.0.1", 1), False),
         ({"listen": "[::1]:1"}, ("::1", 1), False),
         ({"listen": "0.0.0.0:1"}, ("0.0.0.0", 1), True),
@@ -49,6 +50,12 @@ def test_only_loopback_goes_without_tokens(flags, address, guarded):
         ('weight_cache = "big"', {}, "weight_cache: 'big' is not a size"),
         ("", {"GPUD_LABELS": "rack:a"}, "GPUD_LABELS: 'rack:a' is not LABEL=VALUE"),
         ('join = "http://box:8620"\nworker = false', {}, "--no-worker"),
+        ('backends.x.command = "engine {path} {port}"', {}, "Expected `array`, got `str`.*command"),
+        ('backends.x.command = ["engine", "{path}"]', {}, "backends.x: the command needs the placeholder {port}"),
+        ('backends.x.command = ["{path}", "{port}", "{gpu}"]', {}, "{gpu} is unknown; there are .*gpus"),
+        ('backends.builtin.command = ["{path}", "{port}"]', {}, "builtin is one of gpud's own"),
+        ('backends.x = {command = ["{path}{port}"], key_variable = "K", allow_env = ["K"]}', {}, "gpud sets K itself"),
+        ('backends.x = {command = ["{path}{port}"], overhead = "some"}', {}, "backends.x.overhead: 'some'"),
     ],
 )
 def test_a_bad_setting_is_named(tmp_path, text, variables, cause):

@@ -5,12 +5,19 @@ import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from gpud.checkpoint.bundle import beside_weights, choose_gguf
 from gpud.checkpoint.shards import INDEX, SINGLE, missing_weights, parse_index
 from gpud.checkpoint.source import Repository, _hub_errors, default_name, parse_repository, parse_source
 from gpud.errors import BadCheckpoint
 from gpud.wire import Format
+
+_HUB_FILE = re.compile(
+    r"(https?://)?((huggingface|hf)\.co/)?(?P<id>\w[\w.-]*/\w[\w.-]*)(/(blob|resolve)/(?P<revision>[\w.-]+))?"
+    r"/(?P<file>[^:?#]+\.gguf)([?#].*)?",
+    re.ASCII,
+)
 
 
 class BundleSource(NamedTuple):
@@ -32,6 +39,8 @@ def parse_bundle_source(text: str) -> BundleSource:
     origin = parse_source(text)
     if isinstance(origin, Path) and origin.is_file():
         return BundleSource(origin.parent, origin.name)
+    if isinstance(origin, Path) and not origin.parent.exists() and (match := _HUB_FILE.fullmatch(text.strip())):
+        return BundleSource(Repository(match["id"], match["revision"]), unquote(match["file"]))
     head, colon, choice = text.rpartition(":")
     if isinstance(origin, Path) and not origin.exists() and colon and head:
         return BundleSource(parse_source(head), choice)

@@ -9,9 +9,8 @@ from gpud.control.rows import InstanceRow, ModelRow
 from gpud.control.world import World
 from gpud.expert_set import ExpertSet
 from gpud.loop import backoff
-from gpud.wire import Status
+from gpud.wire import FIRST_RESTART, LONGEST_RESTART, Status
 
-FIRST_RESTART, LONGEST_RESTART = 1.0, 60.0
 STABLE_SECONDS = 300.0
 """An instance that has run this long starts its backoff afresh."""
 STUCK_SECONDS = 600.0

@@ -209,6 +209,7 @@ def _engine_target(model: ModelRow) -> EngineTarget | None:
         format=bundle.format,
         files=model.pinned.stamps,
         entry=bundle.entry,
+        restart_on_error=model.restart_on_error,
     )
 
 

@@ -1,4 +1,4 @@
-"""One attempt at running an outside engine, from claiming its memory to its end. The controller orders the next."""
+"""One try at running an outside engine, from claiming its memory to its end."""
 
 import contextlib
 import logging
@@ -43,10 +43,13 @@ class Doorway(NamedTuple):
 
 class EngineInstance:
     def __init__(self, model: ModelTarget, target: InstanceTarget, shop: Workshop, before: "EngineInstance | None"):
-        """It carries on the log and the counts of the attempt `before` it."""
+        """It carries on the log and the counts of the try `before` it."""
         self.target = target
         self.log: EngineLog = before.log if before else EngineLog()
         self.meter: Meter = before.meter if before else Meter()
+        self.failures: int = max(before.failures + 1 if before else 0, target.attempt)
+        """Of the runs before this one."""
+        self.failed_at = math.inf
         self.requests = 0
         self.ended = threading.Event()
         self._model, self._shop = model, shop
@@ -123,6 +126,7 @@ class EngineInstance:
                 with self._lock:
                     self._doorway, self._failure, self._doing = None, failure, "stopping"
                 if failure:
+                    self.failed_at = time.monotonic()
                     log.error("%s: %s", self.target.name, failure, exc_info=not isinstance(error, GpudError))
                     self.log.add(f"[gpud] {failure}")
                     self._shop.on_change()

@@ -1,5 +1,6 @@
 """The last lines that an outside engine wrote, through all its restarts."""
 
+import json
 import re
 import threading
 from collections import deque
@@ -51,8 +52,8 @@ class Secrets:
     def __init__(self, values: Iterable[str]) -> None:
         lines = {_CONTROLS.sub("", line).strip() for value in values for line in value.splitlines()}
         # Programs also print their environment as a quoted structure.
-        forms = {form for line in lines if len(line) >= SHORTEST_SECRET for form in (line, repr(line)[1:-1])}
-        forms |= {form.replace('"', '\\"') for form in forms}
+        forms = {line for line in lines if len(line) >= SHORTEST_SECRET}
+        forms |= {quote(line)[1:-1] for line in forms for quote in (repr, json.dumps)}
         self._pattern = re.compile("|".join(map(re.escape, sorted(forms, key=len, reverse=True))) or "(?!)")
 
     def hide(self, text: str) -> str:

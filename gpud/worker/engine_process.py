@@ -61,7 +61,7 @@ class EngineProcess:
     def __init__(self, launch: Launch, log: EngineLog, on_end: Callable[[], None]) -> None:
         self.ended = threading.Event()
         self._keeper = subprocess.Popen(
-            [sys.executable, "-m", keeper.__name__],
+            [sys.executable, "-P", "-m", keeper.__name__],
             env={name: value for name, value in os.environ.items() if not name.startswith("GPUD_")},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -5,7 +5,8 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpud.wire import DeviceOffer, ModelTarget
+from gpud.loop import backoff
+from gpud.wire import FIRST_RESTART, LONGEST_RESTART, DeviceOffer, ModelTarget
 from gpud.worker.engine_files import EngineFiles
 from gpud.worker.engine_instance import EngineInstance
 from gpud.worker.keeper import GRACE_SECONDS
@@ -37,7 +38,7 @@ class Engines:
         for model in models:
             for target in (t for t in model.instances if {t.device, *t.others} <= self._devices.keys()):
                 instance = before[target.id].instance if target.id in before else None
-                if instance and instance.target.attempt == target.attempt:
+                if instance and instance.target.attempt == target.attempt and not self._overdue(model, instance):
                     instance.target = target
                     del before[target.id]
                 else:
@@ -59,6 +60,13 @@ class Engines:
             instance.stop()
         for instance in instances:
             instance.ended.wait(max(deadline - time.monotonic(), 0))
+
+    def _overdue(self, model: ModelTarget, instance: EngineInstance) -> bool:
+        """The controller orders restarts, and counts them. Well past its backoff, it must be away."""
+        settings = self._shop.settings
+        wait = backoff(instance.failures + 1, FIRST_RESTART, LONGEST_RESTART) + settings.grace_seconds
+        wanted = settings.join and model.engine and model.engine.restart_on_error and not instance.target.retiring
+        return bool(wanted) and time.monotonic() - instance.failed_at > wait
 
 
 def _key(model: ModelTarget) -> str:

@@ -49,6 +49,9 @@ def pool(shared):
         return shared.near.deploy(source, state, **fields)
 
     yield SimpleNamespace(**vars(shared), deploy=deploy)
+    for daemon in (shared.near, shared.far):
+        if daemon.process.poll() is not None:
+            daemon.start()
     for model in shared.near.items("models"):
         shared.near.call("DELETE", f"/api/v1/models/{model['name']}")
     wait_for(lambda: not any(w["devices"][0]["used_bytes"] for w in shared.near.items("workers")))
@@ -121,6 +124,24 @@ def test_requests_pass_through_as_they_are_and_secrets_stay_in(pool, at):
         options = {"headers": {"Authorization": f"Bearer {key}"}}
         wait_for(lambda: daemon.get("/v1/models", **options).ok)  # noqa: B023
         assert daemon.get("/api/v1/instances/m-0/logs", **options).status_code == 403
+
+
+def test_an_engine_is_measured_like_any_instance(pool):
+    pool.deploy("far")
+    ask(pool.near)
+    events(pool.near.post("/v1/completions", {"stream": True}, stream=True))
+    events(pool.near.post("/v1/completions", {"stream": True, "act": "die"}, stream=True))
+    wanted = {"requests_total": 3, "request_failures_total": 1, "prompt_tokens_total": 5, "output_tokens_total": 11}
+    wanted |= {"time_to_first_token_seconds_count": 2, "inter_token_latency_seconds_count": 2}
+
+    def scraped():
+        found = re.findall(r'(?m)^gpud_(\w+){.*model_instance_name="m-0".*} (\S+)$', pool.far.get("/metrics").text)
+        return {name: float(value) for name, value in found if name in wanted}
+
+    wait_for(lambda: scraped() == wanted, explain=scraped)
+    wait_for(
+        lambda: re.search('gpud_model_info{.*runtime="fake",runtime_version="1.2.3"', pool.near.get("/metrics").text)
+    )
 
 
 def test_an_engine_that_dies_or_hangs_is_restarted_and_keeps_its_log(pool):
@@ -203,6 +224,7 @@ def test_one_gguf_of_a_repository_is_downloaded(pool, tmp_path):
     assert pool.deploy("far", "org/dense", name="dense")["revision"] == "b" * 40
 
 
+@pytest.mark.slow
 def test_no_process_outlives_a_killed_worker_and_its_instance_goes_elsewhere(pool):
     pool.deploy("far", backend_parameters=["--stubborn", "--escape"])
     pids, copy = ask(pool.near)["pids"], Path(ask(pool.near)["argv"][0]).stat()
@@ -215,11 +237,33 @@ def test_no_process_outlives_a_killed_worker_and_its_instance_goes_elsewhere(poo
     # Its keeper is killed as well, as by a pattern that matches both.
     pool.near.call("PATCH", "/api/v1/models/m", {"backend_parameters": []})
     wait_for(lambda: (reply := pool.near.post("/v1/completions", {})).ok and len(reply.json()["pids"]) == 2)
-    pids = ask(pool.near)["pids"]
+    pids, doomed = ask(pool.near)["pids"], instance(pool, state="running")["name"]
     pool.far.freeze()
     os.kill(psutil.Process(pids[0]).ppid(), signal.SIGKILL)
     pool.far.kill()
     wait_for(lambda: not any(map(alive, pids)))
+    wait_for(lambda: instance(pool)["name"] != doomed)
     pool.near.call("PATCH", "/api/v1/models/m", {"worker_selector": {}})
     instance(pool, state="running", worker="near")
-    pool.far.start()
+    assert f"so its instances are deleted: {doomed}" in pool.near.log
+
+
+@pytest.mark.slow
+def test_a_worker_restarts_its_engine_while_the_controller_is_away(pool):
+    pool.deploy("far")
+    first = ask(pool.far)["pids"][0]
+    pool.near.kill()
+    os.kill(first, signal.SIGKILL)
+    wait_for(lambda: not alive(first) and pool.far.post("/v1/completions", {}).ok)
+    second = ask(pool.far)["pids"][0]
+    pool.near.start()
+    instance(pool, name="m-0", state="running")
+    assert ask(pool.near)["pids"][0] == second != first
+
+
+@pytest.mark.slow
+def test_a_controller_without_tokens_runs_no_engine(daemons, tmp_path):
+    controller = daemons.start("controller", "--no-worker")
+    daemons.start("w", "--join", controller.url, "--config", write_config(tmp_path / "gpud.toml", fake=ENTRY))
+    reply = controller.post("/api/v1/models", {"source": str(CHECKPOINTS / "mixtral"), "backend": "fake"})
+    assert reply.status_code == 409 and "require_token = true" in reply.text
