@@ -1,5 +1,7 @@
 """The status page: its routes, and then the page itself in Chromium."""
 
+# ruff: noqa: RUF001  (the page has real multiplication signs and dashes)
+
 import json
 import re
 import shutil
@@ -160,7 +162,8 @@ class Tab:
 
 @pytest.fixture(scope="module")
 def browser():
-    assert (path := shutil.which("chromium") or shutil.which("chromium-browser")), "these tests need chromium on PATH"
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert path, "these tests need chromium on PATH"
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path)
 
@@ -329,15 +332,16 @@ def many_experts(folder, layers=48, experts=128, width=16):
 @pytest.mark.slow
 def test_a_map_of_6144_experts_works_by_keyboard_and_on_a_phone(daemons, visit, tmp_path):
     daemon = daemons.start()
-    daemon.deploy(many_experts(tmp_path / "many"), backend="experts")
+    daemon.deploy(many_experts(tmp_path / "many"), "degraded", backend="experts", expert_copies=2)
     tab = visit(daemon, viewport={"width": 360, "height": 740}, device_scale_factor=2)
-    expect(tab("#map-readout")).to_have_text("48 layers × 128 experts")
+    expect(tab("#map-readout")).to_have_text("48 layers × 128 experts, drawn once for each copy")
     assert tab.fits() and tab("#message").is_disabled()
     body = {"hidden_states": [[1.0] * 64] * 3, "topk_ids": [[126]] * 3, "topk_weights": [[1.0]] * 3}
     daemon.call("POST", "/api/v1/models/many/layers/47/forward", body)
     for key in ("PageDown", "End", "ArrowRight", "ArrowLeft"):
         tab("#map").press(key)
     expect(tab("#map-readout")).to_have_text("Layer 47, expert 126 · solo/cpu loaded · 3 tokens (128× even)")
+    expect(tab("#map-cursor i")).to_have_count(2)
     all_cells = tab.pixels("series-0")
     tab("#map-modes button", "Traffic").press("Enter")
     expect(tab("#map-modes [aria-pressed=true]")).to_be_focused()
@@ -349,13 +353,18 @@ def test_a_map_of_6144_experts_works_by_keyboard_and_on_a_phone(daemons, visit, 
 @pytest.mark.slow
 def test_a_thousand_workers_are_paged_with_the_lost_ones_first(guarded, visit):
     overview = guarded.call("GET", "/api/v1/overview")
-    overview["workers"] = [overview["workers"][0] | {"id": n, "name": f"w{n}"} for n in range(1000)]
-    overview["workers"][777] |= {"state": "not_ready", "state_message": MARKUP}
+    (real,) = overview["workers"]
+    gpu = real["devices"][0] | {"product": "H100", "used_bytes": 20 * 10**9, "budget_bytes": 80 * 10**9}
+    gpus = [gpu | {"name": f"cuda:{n}"} for n in range(8)]
+    gpus[3] |= {"state": "failed", "state_message": "it is missing"}
+    overview["workers"] = [real | {"id": n, "name": f"w{n}", "labels": {}, "devices": gpus} for n in range(1000)]
+    overview["workers"][777] |= {"name": MARKUP, "state": "not_ready", "state_message": MARKUP}
     tab = visit(guarded)
     tab.page.route("**/overview", lambda route: route.fulfill(json=overview))
     names = tab.sign_in()("#workers tbody th")
-    expect(names).to_contain_text(["w777", *(f"w{n}" for n in range(9))])
+    expect(names).to_have_text([MARKUP, *(f"w{n}" for n in range(9))])
     expect(tab("#workers .state .note")).to_have_text(MARKUP)
+    expect(tab(".devices").first).to_have_text("7 × H100" + "140.0 / 560.0 GB" + "cuda:3 failed: it is missing")
     expect(tab("#summary dd").first).to_have_text("999 / 1,000")
     tab("#workers button", "Next").click()
     expect(tab("#workers .pager span")).to_have_text("11–20 of 1,000")

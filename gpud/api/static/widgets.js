@@ -19,7 +19,7 @@ export const swatch = (colour) => h("i.swatch", { "--colour": colour });
 
 export function bar(role, label, share) {
   const value = Math.floor(100 * Math.min(share || 0, 1));
-  return h("div.bar", { role, "aria-label": label, "aria-valuenow": value, "--share": `${value}%` });
+  return h("div.bar", { role, title: label, "aria-valuenow": value, "--share": `${value}%` });
 }
 
 /** A heading is a string or a `th`. */

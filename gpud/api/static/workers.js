@@ -1,7 +1,7 @@
 // Workers with their memory, a page at a time, and those in trouble first.
 
 import { byId, h, render } from "./dom.js";
-import { count, memory, moment } from "./format.js";
+import { count, memory, moment, sum } from "./format.js";
 import { variable, workerColours } from "./palette.js";
 import { badge, bar, code, empty, lastPage, note, pager, swatch, table, toneOf } from "./widgets.js";
 
@@ -93,15 +93,7 @@ function row(worker, colour) {
       lost && worker.heartbeat_at && h("span.faint", {}, ` last beat ${moment(worker.heartbeat_at)}`),
       note(worker.state_message),
     ),
-    h(
-      "td.wide",
-      {},
-      h(
-        "div.devices",
-        {},
-        worker.devices.map((each) => device(worker, each)),
-      ),
-    ),
+    h("td.wide", {}, h("div.devices", {}, devices(worker))),
     h(
       "td.number.experts",
       {},
@@ -112,17 +104,21 @@ function row(worker, colour) {
   );
 }
 
-function device(worker, { name, product, state, state_message, used_bytes, budget_bytes }) {
-  if (state === "failed") return h("div.problem", {}, `${name} failed: ${state_message}`);
-  return h(
-    "div",
-    { title: product },
-    h(
-      "div.caption",
-      {},
-      h("span", {}, name, " ", h("span.faint", {}, product)),
-      h("span", {}, memory(used_bytes, budget_bytes)),
-    ),
-    bar("meter", `Memory of ${worker.name}/${name}`, used_bytes / budget_bytes),
+/** Devices of one product share a line, with a bar for each. */
+function devices(worker) {
+  const { ready = [], failed = [] } = Object.groupBy(worker.devices, (device) => device.state);
+  return [
+    [...Map.groupBy(ready, (device) => device.product).values()].map((alike) => line(worker, alike)),
+    failed.map((device) => h("div.problem", {}, `${device.name} failed: ${device.state_message}`)),
+  ];
+}
+
+function line(worker, alike) {
+  const [{ name, product }] = alike;
+  const total = memory(...["used_bytes", "budget_bytes"].map((field) => sum(alike, (device) => device[field])));
+  const title = h("span", {}, alike.length > 1 ? `${alike.length} ×` : name, " ", h("span.faint", {}, product));
+  const bars = alike.map(({ name, used_bytes, budget_bytes }) =>
+    bar("meter", `${worker.name}/${name}: ${memory(used_bytes, budget_bytes)}`, used_bytes / budget_bytes),
   );
+  return [h("div.caption", {}, title, h("span", {}, total)), h("div.bars", {}, bars)];
 }
