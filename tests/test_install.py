@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from gpud.cli.connection import SYSTEM_DATA_DIR
 from gpud.config import load_settings
+from gpud.http import SYSTEM_DATA_DIR
 
 pytestmark = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd's tools")
 

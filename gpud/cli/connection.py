@@ -1,21 +1,17 @@
 """How a command finds its daemon."""
 
-import contextlib
 import functools
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
-from urllib.parse import quote, urlsplit
 
 import click
 
-from gpud.config import DEFAULT_LISTEN, default_data_dir, is_loopback
-from gpud.errors import Invalid, Unauthorized
-from gpud.http import Client, Unreachable
-from gpud.tokens import given_token, read_token
-
-SYSTEM_DATA_DIR = "/var/lib/gpud-moe"
+from gpud.config import DEFAULT_LISTEN
+from gpud.errors import Unauthorized
+from gpud.http import SYSTEM_DATA_DIR, Client, Unreachable, local_token
+from gpud.http import path_of as path_of
+from gpud.tokens import given_token
 
 
 def with_client(command: Callable[..., None]) -> Callable[..., None]:
@@ -28,21 +24,17 @@ def with_client(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(url: str, token_file: str | None, **options: Any) -> None:
         client = Client(url)
-        client.token = given_token(token_file) or _local_token(client.url)
+        client.token = given_token(token_file) or local_token(client.url)
         try:
             command(client, **options)
         except Unreachable as error:
             raise Unreachable(f"{error}. Start a daemon with `gpud serve`, or set GPUD_URL.") from None
         except Unauthorized as error:
-            raise Unauthorized(f"{error}. Set GPUD_TOKEN, or pass --token-file.") from None
+            hidden = os.path.isdir(SYSTEM_DATA_DIR) and not os.access(SYSTEM_DATA_DIR, os.X_OK)
+            sudo = " For this machine's service, use sudo." if hidden else ""
+            raise Unauthorized(f"{error}. Set GPUD_TOKEN, or pass --token-file.{sudo}") from None
 
     return run
-
-
-def path_of(collection: str, name: str, *rest: object) -> str:
-    if not name.strip("."):
-        raise Invalid(f"{name!r} is not a name")
-    return "/".join(["/api/v1", collection, quote(name, safe=""), *map(str, rest)])
 
 
 def list_all(client: Client, collection: str) -> list[dict[str, Any]]:
@@ -53,14 +45,3 @@ def list_all(client: Client, collection: str) -> list[dict[str, Any]]:
         if page * 1000 >= reply["pagination"]["total"]:
             break
     return items
-
-
-def _local_token(url: str) -> str:
-    """A token goes only to the address of the daemon that it belongs to, which that daemon wrote beside it."""
-    wanted = urlsplit(url)
-    for folder in filter(None, (os.environ.get("GPUD_DATA_DIR"), str(default_data_dir()), SYSTEM_DATA_DIR)):
-        with contextlib.suppress(OSError, ValueError, Invalid):
-            own = urlsplit((Path(folder).expanduser() / "url").read_text().strip())
-            if own.port == wanted.port and (own.hostname == wanted.hostname or is_loopback(wanted.hostname or "")):
-                return read_token(Path(folder).expanduser() / "admin.token")
-    return ""
