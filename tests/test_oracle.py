@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 from gpud.checkpoint.manifest import read_manifest
+from gpud.checkpoint.shards import SINGLE
 from gpud.checkpoint.source import Repository, download_config, download_rest
 from gpud.engine.text import Text
 from tests.support.daemons import CHECKPOINTS, GRANITE, LOGPROB_TOLERANCE
+from tests.support.quantised import to_fp8, to_mxfp4, write_tensors
 
 pytestmark = pytest.mark.slow
 
@@ -18,7 +20,18 @@ NEW_TOKENS, NEAR_TIE = 12, 0.05
 BASE = {"vocab_size": 263, "hidden_size": 72, "intermediate_size": 52, "num_hidden_layers": 2, "pad_token_id": None}
 BASE |= {"num_attention_heads": 6, "num_key_value_heads": 2, "num_experts_per_tok": 3, "max_position_embeddings": 1024}
 QWEN = {"num_experts": 7, "moe_intermediate_size": 37}
+GROUPED = {
+    "n_routed_experts": 12,
+    "moe_intermediate_size": 37,
+    "first_k_dense_replace": 1,
+    "n_group": 1,
+    "topk_group": 1,
+}
+LATENT = {"kv_lora_rank": 27, "q_lora_rank": 35, "qk_nope_head_dim": 13, "qk_rope_head_dim": 10, "v_head_dim": 17}
 SIZES = {
+    "deepseek_v3": GROUPED | LATENT | {"num_key_value_heads": 6},
+    "glm4_moe": GROUPED | {"head_dim": 24},
+    "gpt_oss": {"num_local_experts": 6, "head_dim": 20},
     "granitemoe": {"num_local_experts": 5},
     "mixtral": {"num_local_experts": 6},
     "olmoe": {"num_experts": 9},
@@ -38,6 +51,8 @@ class Case(NamedTuple):
     rest: dict = {}
     saving: dict = {}
     prompt: int = 43
+    coding: str = ""
+    """How the matrices are quantised."""
 
 
 CASES = {
@@ -114,6 +129,55 @@ CASES = {
         {"save_original_format": False},
     ),
     "qwen3-one-expert-each": Case("qwen3_moe", "bfloat16", {"rope_theta": 50.0}, {"num_experts_per_tok": 1}),
+    "deepseek-groups-yarn": Case(
+        "deepseek_v3",
+        "bfloat16",
+        {"topk_group": 2, "routed_scaling_factor": 1.3, "rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 2.0}},
+        {"n_group": 4, "n_shared_experts": 2, "num_hidden_layers": 3},
+        prompt=555,
+    ),
+    "deepseek-plain-queries": Case(
+        "deepseek_v3",
+        "float32",
+        {"rope_interleave": False, "norm_topk_prob": False, "rms_norm_eps": 0.5},
+        {"q_lora_rank": None, "attention_bias": True, "first_k_dense_replace": 0},
+        {"save_original_format": False},
+    ),
+    "glm-norms-biases": Case(
+        "glm4_moe",
+        "float16",
+        {"partial_rotary_factor": 0.25, "routed_scaling_factor": 2.5},
+        {"use_qk_norm": True, "attention_bias": True, "n_group": 3, "topk_group": 1},
+    ),
+    "glm-yarn": Case("glm4_moe", "float32", {"rope_scaling": YARN, "norm_topk_prob": False}),
+    "gpt-oss-transposed": Case(
+        "gpt_oss",
+        "bfloat16",
+        {"sliding_window": 9, "swiglu_limit": 0.8, "swiglu_alpha": 0.7},
+        {"intermediate_size": 72, "num_hidden_layers": 3},
+    ),
+    "gpt-oss-layer-types": Case(
+        "gpt_oss",
+        "float32",
+        {"layer_types": ["full_attention", "sliding_attention"], "rope_theta": 100.0},
+        {"sliding_window": 5, "attention_bias": False},
+    ),
+}
+WIDE = {"hidden_size": 138, "intermediate_size": 261, "moe_intermediate_size": 133}
+QUANTISED = {
+    "qwen3": Case("qwen3_moe", "float32", {}, WIDE | {"head_dim": 44, "mlp_only_layers": [0]}, coding="tiles"),
+    "qwen2-fused": Case(
+        "qwen2_moe", "float32", {}, WIDE | {"hidden_size": 156}, {"save_original_format": False}, coding="tiles"
+    ),
+    "deepseek": Case("deepseek_v3", "float32", {}, WIDE | {"kv_lora_rank": 140, "q_lora_rank": 150}, coding="tiles"),
+    "glm": Case("glm4_moe", "float32", {}, WIDE | {"attention_bias": True, "use_qk_norm": True}, coding="rows"),
+    "gpt-oss": Case("gpt_oss", "float32", {}, {"hidden_size": 96, "intermediate_size": 160}, coding="mxfp4"),
+}
+BY_ROW = {"weights": {"type": "float", "num_bits": 8, "strategy": "channel", "block_structure": None}}
+CODINGS = {
+    "tiles": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "rows": {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": {"group_0": BY_ROW}},
+    "mxfp4": {"quant_method": "mxfp4"},
 }
 
 
@@ -142,11 +206,16 @@ def build(folder, case):
     (folder / "config.json").write_text(json.dumps(config))
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
     torch.manual_seed(0)
+    for name, weight in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            weight.normal_(std=0.2)
     for name, weight in sorted(model.named_parameters()):
         if "norm" in name:
             weight.data.uniform_(0.6, 1.4)
+        elif name.endswith("sinks"):
+            weight.data.normal_(2.0)
         else:
-            gain = 2.5 if name.endswith(("lm_head.weight", "gate.weight")) else 1.0
+            gain = 2.5 if name.endswith(("lm_head.weight", "gate.weight", "router.weight")) else 1.0
             weight.data.normal_(std=0.3 if name.endswith("bias") else gain * weight.shape[-1] ** -0.5)
     model.to(getattr(torch, case.dtype)).save_pretrained(folder, **case.saving)
     shutil.copy(CHECKPOINTS / "mixtral" / "tokenizer.json", folder)
@@ -191,7 +260,48 @@ def test_agrees_with_transformers(daemon, tmp_path, name):
         assert np.abs(change).max() > 2 * LOGPROB_TOLERANCE, f"this case would pass even if {key} were ignored"
 
 
-@pytest.mark.parametrize("name", ["granite-biases-linear", "qwen2-window-layers", "qwen3-window-mscale"])
+@pytest.mark.parametrize("name", QUANTISED)
+def test_quantised_weights_give_what_their_values_give_in_transformers(daemon, tmp_path, name):
+    from safetensors.numpy import load_file
+
+    case, stored = QUANTISED[name], {}
+    config, values = build(tmp_path, case), load_file(tmp_path / SINGLE)
+    for key, tensor in values.items():
+        if case.coding == "mxfp4" and key.endswith("_proj"):
+            stored[f"{key}_blocks"], stored[f"{key}_scales"], exact = to_mxfp4(tensor.swapaxes(1, 2))
+            values[key] = exact.swapaxes(1, 2)
+        elif case.coding != "mxfp4" and "_proj" in key and tensor.ndim > 1:
+            scales = key + ("_scale" if case.coding == "rows" else "_scale_inv")
+            stored[key], stored[scales], values[key] = to_fp8(tensor, by_row=case.coding == "rows")
+        else:
+            stored[key] = tensor
+    write_tensors(tmp_path / SINGLE, values)
+    (folder := tmp_path / "quantised").mkdir()
+    write_tensors(folder / SINGLE, stored)
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": CODINGS[case.coding]}))
+    shutil.copy(tmp_path / "tokenizer.json", folder)
+    assert read_manifest(folder).dtype == ("MXFP4" if case.coding == "mxfp4" else "FP8")
+    check(daemon, folder, load(tmp_path, config), case.prompt)
+
+
+def test_kimi_k2_is_deepseek_v3_by_another_name(daemon, tmp_path):
+    yarn = {"type": "yarn", "factor": 32.0, "original_max_position_embeddings": 32, "beta_fast": 1.0, "beta_slow": 1.0}
+    keys = {"rope_scaling": yarn | {"mscale": 1.0, "mscale_all_dim": 1.0}, "routed_scaling_factor": 2.827}
+    model = load(tmp_path, config := build(tmp_path, Case("deepseek_v3", "bfloat16", keys, {"rope_theta": 50000.0})))
+    (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "kimi_k2"}))
+    check(daemon, tmp_path, model, 43)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "granite-biases-linear",
+        "qwen2-window-layers",
+        "qwen3-window-mscale",
+        "deepseek-plain-queries",
+        "glm-norms-biases",
+    ],
+)
 def test_reads_the_config_that_transformers_writes(daemon, tmp_path, name):
     build(tmp_path, CASES[name])
     check(daemon, tmp_path, load(tmp_path), 29)

@@ -1,15 +1,14 @@
 """An outside engine's source: as for gpud's own, or a GGUF file, or either with `:CHOICE` to pick one GGUF model."""
 
-import io
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from gpud.checkpoint.bundle import beside_weights, choose_gguf
 from gpud.checkpoint.shards import INDEX, SINGLE, missing_weights, parse_index
-from gpud.checkpoint.source import Repository, _hub_errors, default_name, parse_repository, parse_source
+from gpud.checkpoint.source import Repository, default_name, hub_errors, parse_repository, parse_source, progress_meter
 from gpud.errors import BadCheckpoint
 from gpud.wire import Format
 
@@ -59,7 +58,7 @@ def commit_folder(repository: Repository, offline: bool = False) -> Path:
     """Where the files of the commit that the repository is at belong. Its name is that commit."""
     from huggingface_hub import snapshot_download
 
-    with _hub_errors(repository):
+    with hub_errors(repository):
         only = ["config.json"]
         return Path(
             snapshot_download(
@@ -76,21 +75,14 @@ def download_bundle(
     `on_progress` gets bytes done and bytes in all, and may raise to stop.
     """
     import huggingface_hub as hub
-    from tqdm import tqdm
 
     pinned, done, total = Repository(repository_id, folder.name), 0, 0
-
-    class Progress(tqdm):  # type: ignore[misc]
-        def __init__(self, *args: Any, name: str = "", **options: Any) -> None:
-            super().__init__(*args, **options | {"file": io.StringIO(), "disable": False, "mininterval": 0.2})
-
-        def display(self, *_: Any, **__: Any) -> None:
-            on_progress(min(done + int(self.n), total), total)
+    meter = progress_meter(lambda count: on_progress(min(done + count, total), total))
 
     def fetch(name: str) -> Path:
-        return Path(hub.hf_hub_download(pinned.id, name, revision=pinned.revision, tqdm_class=Progress))
+        return Path(hub.hf_hub_download(pinned.id, name, revision=pinned.revision, tqdm_class=meter))
 
-    with _hub_errors(pinned):
+    with hub_errors(pinned):
         tree = hub.list_repo_tree(pinned.id, revision=pinned.revision, recursive=True)
         sizes = {entry.path: entry.size for entry in tree if isinstance(entry, hub.RepoFile)}
         if not (names := (parts := choose_gguf(sizes, choice, formats))):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from gpud.checkpoint.architecture import Architecture, Latent
 from gpud.checkpoint.block import MXFP4, Block
 from gpud.checkpoint.layout import Layout, Weight
-from gpud.checkpoint.refusal import for_experts_backend, for_outside_engine
+from gpud.checkpoint.refusal import Unsupported, for_experts_backend
 from gpud.checkpoint.shards import Tensor
 from gpud.checkpoint.spec import ModelSpec
 from gpud.checkpoint.tensors import Tensors
@@ -51,18 +51,20 @@ def find_layout(spec: ModelSpec, tensors: dict[str, Tensor]) -> tuple[ModelSpec,
     """Also returns `spec`, with what only the tensors can tell."""
     for suffix, method in _QUANTISED.items():
         if name := next((name for name in tensors if name.endswith(suffix)), None):
-            raise for_outside_engine(f"tensor {name} is quantised ({method}), which is not supported")
+            raise Unsupported(f"tensor {name} is quantised ({method}), which is not supported")
     source = Tensors(tensors)
     spec, name, experts = _experts(spec, source)
     if stray := next((name for name in _unused(spec, source) if _EXPERT.search(name)), None):
-        raise for_outside_engine(f"tensor {stray} has no part in the experts that config.json describes")
+        raise Unsupported(f"tensor {stray} has no part in the experts that config.json describes")
     if spec.architecture is None:
         return spec, Layout(name, experts, {}, {})
 
-    dense, blocks = _dense(spec, spec.architecture, source)
-    if strays := _unused(spec, source):
-        refusal = for_experts_backend(f"tensor {strays[0]} has no part in the model that config.json describes")
-        return replace(spec, architecture=None, refusal=refusal), Layout(name, experts, {}, {})
+    try:
+        dense, blocks = _dense(spec, spec.architecture, source)
+        if strays := _unused(spec, source):
+            raise Unsupported(f"tensor {strays[0]} has no part in the model that config.json describes")
+    except Unsupported as error:
+        return replace(spec, architecture=None, refusal=for_experts_backend(error.cause)), Layout(name, experts, {}, {})
     return spec, Layout(name, experts, dense, blocks)
 
 
@@ -81,7 +83,7 @@ def _experts(spec: ModelSpec, source: Tensors) -> tuple[ModelSpec, str, list[Wei
     schemes = _SCHEMES[:1] if spec.expert.clamp else _SCHEMES
     scheme = next((s for s in schemes if any(s.found(prefix, source) for prefix in prefixes.values())), None)
     if scheme is None:
-        raise for_outside_engine("there are no expert tensors in a layout that gpud knows")
+        raise Unsupported("there are no expert tensors in a layout that gpud knows")
     if spec.architecture is None:
         prefixes = {n: prefix for n, prefix in prefixes.items() if scheme.found(prefix, source)}
 
@@ -102,7 +104,7 @@ def _experts(spec: ModelSpec, source: Tensors) -> tuple[ModelSpec, str, list[Wei
         dtypes = sorted(
             block.dtype + (f" with {block.scales.dtype} scales" if block.scales else "") for block in blocks
         )
-        raise for_outside_engine(f"the experts differ in dtype: {', '.join(dtypes)}")
+        raise Unsupported(f"the experts differ in dtype: {', '.join(dtypes)}")
     name = MXFP4 if block.dtype == MXFP4 else scheme.name + ", transposed" * bool(experts[0].turned)
     return replace(spec, moe_layers=tuple(prefixes), expert=block), name, experts
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from gpud.checkpoint.block import SCALE_BLOCK
-from gpud.checkpoint.refusal import for_outside_engine
+from gpud.checkpoint.refusal import Unsupported
 
 _BLOCK = [SCALE_BLOCK, SCALE_BLOCK]
 
@@ -28,9 +28,9 @@ def check_quantisation(config: Any) -> None:
             _require(name, weights, "strategy", "channel", "block")
             _require(name, weights, "block_structure", _BLOCK, None)
     elif method != "mxfp4":
-        raise for_outside_engine(f"{name} is not supported, only FP8 and MXFP4")
+        raise Unsupported(f"{name} is not supported, only FP8 and MXFP4")
 
 
 def _require(name: str, keys: dict[str, Any], key: str, *allowed: object) -> None:
     if keys.get(key) not in allowed:
-        raise for_outside_engine(f"{name} with {key} {keys.get(key)!r} is not supported, only with {allowed[0]!r}")
+        raise Unsupported(f"{name} with {key} {keys.get(key)!r} is not supported, only with {allowed[0]!r}")

@@ -61,7 +61,7 @@ def download_config(repository: Repository, builtin: bool = False) -> Path:
     """
     from huggingface_hub import errors, hf_hub_download, list_repo_files
 
-    with _hub_errors(repository):
+    with hub_errors(repository):
         try:
             folder = Path(hf_hub_download(repository.id, "config.json", revision=repository.revision)).parent
         except errors.RemoteEntryNotFoundError:
@@ -75,19 +75,11 @@ def download_config(repository: Repository, builtin: bool = False) -> Path:
 def download_rest(repository_id: str, folder: Path, on_progress: Callable[[int, int], None]) -> None:
     """Fill the commit's folder. `on_progress` gets bytes done and bytes in all, and may raise to stop."""
     import huggingface_hub as hub
-    from tqdm import tqdm
 
     pinned, done, total = Repository(repository_id, folder.name), 0, 0
+    meter = progress_meter(lambda count: on_progress(min(done + count, total), total))
 
-    class Meter(tqdm):  # type: ignore[misc]
-        def __init__(self, *args: Any, **options: Any) -> None:
-            options.pop("name", None)
-            super().__init__(*args, **options | {"file": io.StringIO(), "disable": False, "mininterval": 0.2})
-
-        def display(self, *_: Any, **__: Any) -> None:
-            on_progress(min(done + int(self.n), total), total)
-
-    with _hub_errors(pinned):
+    with hub_errors(pinned):
         hub.snapshot_download(pinned.id, revision=pinned.revision, allow_patterns=[INDEX, *TEXT_FILES])
         shards = set(parse_index((folder / INDEX).read_bytes()).values()) if (folder / INDEX).exists() else {SINGLE}
         absent = sorted(shard for shard in shards if not (folder / shard).exists())
@@ -97,12 +89,26 @@ def download_rest(repository_id: str, folder: Path, on_progress: Callable[[int, 
         sizes = [hub.get_hf_file_metadata(url).size or 0 for url in urls]
         total = sum(sizes)
         for shard, size in zip(absent, sizes, strict=True):
-            hub.hf_hub_download(pinned.id, shard, revision=pinned.revision, tqdm_class=Meter)
+            hub.hf_hub_download(pinned.id, shard, revision=pinned.revision, tqdm_class=meter)
             done += size
 
 
+def progress_meter(on_bytes: Callable[[int], None]) -> Any:
+    """A `tqdm_class` for the hub that draws nothing, and tells how much of its file has come."""
+    from tqdm import tqdm
+
+    class Meter(tqdm):  # type: ignore[misc]
+        def __init__(self, *args: Any, name: str = "", **options: Any) -> None:
+            super().__init__(*args, **options | {"file": io.StringIO(), "disable": False, "mininterval": 0.2})
+
+        def display(self, *_: Any, **__: Any) -> None:
+            on_bytes(int(self.n))
+
+    return Meter
+
+
 @contextlib.contextmanager
-def _hub_errors(repository: Repository) -> Iterator[None]:
+def hub_errors(repository: Repository) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:

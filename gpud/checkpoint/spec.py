@@ -9,7 +9,7 @@ from gpud.checkpoint.architecture import Architecture, Count, Positions, Size, p
 from gpud.checkpoint.block import Block, Clamp
 from gpud.checkpoint.families import FAMILIES
 from gpud.checkpoint.quantisation import check_quantisation
-from gpud.checkpoint.refusal import for_experts_backend, for_outside_engine
+from gpud.checkpoint.refusal import Unsupported, for_experts_backend
 from gpud.errors import BadCheckpoint
 
 EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
@@ -85,7 +85,7 @@ def _resolve(raw: dict[str, Any]) -> ModelSpec:
     if name not in FAMILIES or experts == 0:
         sparse = experts != 0 and any(value for key, value in raw.items() if "expert" in key or key == "ffn_config")
         verdict = "is not supported" if sparse else "is a dense model, with no experts"
-        raise for_outside_engine(f"config.json: model_type {name!r} {verdict}")
+        raise Unsupported(f"config.json: model_type {name!r} {verdict}")
     family = FAMILIES[name]
     keys = family.read(raw | {"num_experts": experts})
     config = msgspec.convert(keys, _Config)
@@ -93,7 +93,7 @@ def _resolve(raw: dict[str, Any]) -> ModelSpec:
     picks, eos = config.num_experts_per_tok, config.eos_token_id
     top_k = picks if isinstance(picks, int) else max(picks)
     if config.hidden_act not in ("silu", "swish"):
-        raise for_outside_engine(f"config.json: hidden_act {config.hidden_act!r} is not supported, only silu")
+        raise Unsupported(f"config.json: hidden_act {config.hidden_act!r} is not supported, only silu")
     if top_k > config.num_experts:
         raise BadCheckpoint("config.json: num_experts_per_tok exceeds the number of experts")
     if not (width := config.moe_intermediate_size or config.intermediate_size):
@@ -106,7 +106,7 @@ def _resolve(raw: dict[str, Any]) -> ModelSpec:
         except BadCheckpoint as error:
             refusal = str(error)
     if architecture and not architecture.moe_layers:
-        raise for_outside_engine("config.json: every layer is dense")
+        raise Unsupported("config.json: every layer is dense")
     clamp = Clamp(config.swiglu_limit, config.swiglu_alpha) if config.swiglu_limit else None
     return ModelSpec(
         family=name,

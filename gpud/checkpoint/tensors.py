@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gpud.checkpoint.block import FP8, MX_GROUP, MXFP4, SCALE_ALIGNMENT, SCALE_BLOCK, Block, Scales
 from gpud.checkpoint.layout import Weight
-from gpud.checkpoint.refusal import for_outside_engine
+from gpud.checkpoint.refusal import Unsupported
 from gpud.checkpoint.shards import DTYPES, Span, Tensor
 from gpud.errors import BadCheckpoint
 
@@ -34,7 +34,7 @@ class Tensors:
         if tensor is None:
             raise BadCheckpoint(f"tensor {name} is missing")
         if tensor.dtype not in dtypes:
-            raise for_outside_engine(f"tensor {name} has dtype {tensor.dtype}, where gpud reads {', '.join(dtypes)}")
+            raise Unsupported(f"tensor {name} has dtype {tensor.dtype}, where gpud reads {', '.join(dtypes)}")
         if tensor.shape != shape:
             raise BadCheckpoint(f"tensor {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
         self.unused.discard(name)
@@ -97,7 +97,7 @@ class Tensors:
             parts = [self.matrix(name, count, *shape[:: -1 if turned else 1]) for name, shape in shapes.items()]
             tensors, block = _assemble(parts, names[0], like, up_row=like.width)
             if turned and parts[0].scale_rows == 1:
-                raise for_outside_engine(f"tensor {names[0]} is transposed, with a scale for each input")
+                raise Unsupported(f"tensor {names[0]} is transposed, with a scale for each input")
         matrices = tuple((tensor.shape[1], tensor.shape[2]) for tensor in tensors) if turned else ()
         if like.clamp:
             biases = [self.take(f"{name}_bias", count, rows) for name, (rows, _) in shapes.items()]
@@ -130,13 +130,13 @@ def _assemble(parts: list[Matrix], name: str, like: Block, up_row: int) -> tuple
 
 def _scales(parts: list[Matrix], name: str) -> list[Tensor]:
     if len({(part.scale_rows, part.scales and part.scales.dtype) for part in parts}) > 1:
-        raise for_outside_engine(f"tensor {name} and its companions differ in how they are scaled")
+        raise Unsupported(f"tensor {name} and its companions differ in how they are scaled")
     return [part.scales for part in parts if part.scales]
 
 
 def _dtype(parts: list[Tensor], name: str) -> str:
     if len(dtypes := {part.dtype for part in parts}) > 1:
-        raise for_outside_engine(f"tensor {name} and its companions differ in dtype: {', '.join(sorted(dtypes))}")
+        raise Unsupported(f"tensor {name} and its companions differ in dtype: {', '.join(sorted(dtypes))}")
     return parts[0].dtype
 
 

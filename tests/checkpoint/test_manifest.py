@@ -11,7 +11,8 @@ from tests.support.daemons import CHECKPOINTS
 
 SHARD = (CHECKPOINTS / "mixtral" / SINGLE).read_bytes()
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
-NORM = "model.norm.weight"
+NORM, EXPERT = "model.norm.weight", "model.layers.0.block_sparse_moe.experts.0.w1.weight"
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 
 
 def with_header(change):
@@ -33,6 +34,16 @@ def extra(name):
         ("qwen3_moe", "per expert", ["mlp.experts.{}." + n + "_proj.weight" for n in ("gate", "up", "down")]),
         ("qwen3_moe_fused", "fused", ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]),
         ("granitemoe", "fused", [f"block_sparse_moe.{n}_linear.weight" for n in ("input", "output")]),
+        (
+            "qwen3_moe_fp8",
+            "per expert",
+            [f"mlp.experts.{{}}.{n}_proj.weight{end}" for end in ("", "_scale_inv") for n in ("gate", "up", "down")],
+        ),
+        (
+            "gpt_oss_mxfp4",
+            "MXFP4",
+            [f"mlp.experts.{n}_proj_{end}" for end in ("blocks", "scales", "bias") for n in ("gate_up", "down")],
+        ),
     ],
 )
 def test_an_expert_is_its_own_bytes_and_no_others(checkpoint, layout, names):
@@ -44,7 +55,7 @@ def test_an_expert_is_its_own_bytes_and_no_others(checkpoint, layout, names):
     for number in range(manifest.spec.expert_count):
         layer, index = manifest.spec.locate(number)
         parts = [tensors[f"model.layers.{layer}." + name.format(index)] for name in names]
-        if layout == "fused":
+        if layout != "per expert":
             parts = [part[index * (size := len(part) // manifest.spec.experts) :][:size] for part in parts]
         assert [span.read() for span in manifest.weight(f"expert.{number}").under(folder).spans] == parts
 
@@ -52,7 +63,7 @@ def test_an_expert_is_its_own_bytes_and_no_others(checkpoint, layout, names):
 @pytest.mark.parametrize(
     ("checkpoint", "cause"),
     [
-        ("awq_unsupported", "quantisation 'awq'"),
+        ("awq_unsupported", "quantisation 'awq'.*`vllm` or `sglang`"),
         ("absent", "no such folder"),
         ("mixtral/config.json", "not a folder"),
     ],
@@ -72,17 +83,38 @@ def test_an_unsupported_checkpoint_is_refused_by_name(checkpoint, cause):
         ({"files": {SINGLE: POINTER}}, "Git LFS pointer"),
         ({"files": {"tokenizer.json": POINTER}}, "tokenizer.json is a Git LFS pointer"),
         ({"files": {SINGLE: None, "pytorch_model.bin": b""}}, "pickled"),
-        ({"files": {SINGLE: None, "config.json": None, "model.gguf": b""}}, "GGUF"),
+        ({"files": {SINGLE: None, "config.json": None, "model.gguf": b""}}, "GGUF.*`llama.cpp` backend"),
         ({"files": {"config.json": None}}, "config.json is missing"),
         ({"files": {"config.json": b"{"}}, "config.json"),
-        ({"files": {"config.json": {"model_type": "llama"}}}, "dense model"),
+        ({"files": {"config.json": {"model_type": "llama"}}}, "dense model.*`vllm`"),
         ({"files": {INDEX: {"weight_map": {NORM: "../other/model.safetensors"}}}}, "outside"),
         ({"files": {INDEX: {"weight_map": {NORM: str(CHECKPOINTS / "mixtral" / SINGLE)}}}}, "outside"),
         ({"files": {INDEX: {"weight_map": {NORM: "part-2.safetensors"}}}}, "part-2.safetensors is missing"),
         ({"files": {INDEX: {"weight_map": {"stray": SINGLE}}}}, "does not hold it"),
         ({"files": with_header(lambda header: header.pop(NORM))}, f"{NORM} is missing"),
         ({"files": with_header(lambda header: header[NORM].update(shape=[65]))}, "byte range"),
-        ({"files": with_header(lambda header: header[NORM].update(dtype="I16"))}, "dtype I16"),
+        ({"files": with_header(lambda header: header[EXPERT].update(dtype="I16"))}, "dtype I16.*`vllm`"),
+        ({"files": with_header(lambda header: header[EXPERT].update(dtype="F16"))}, "differ in dtype"),
+        ({"files": extra("model.layers.0.mlp.experts.0.up_proj.weight_packed")}, "compressed-tensors.*`vllm`"),
+        ({"files": extra("model.layers.0.mlp.experts.0.up_proj.weight_scale_2")}, "NVFP4.*`vllm`"),
+        ({"files": extra("model.layers.0.mlp.experts.0.up_proj.weight.absmax")}, "bitsandbytes.*`vllm`"),
+        ({"model_type": "deepseek_v4"}, "'deepseek_v4' is not supported.*`vllm`"),
+        ({"model_type": "granitemoehybrid", "num_local_experts": 0}, "dense model.*`vllm`"),
+        ({"checkpoint": "deepseek_v3", "first_k_dense_replace": 2}, "every layer is dense.*`vllm`"),
+        (
+            {"checkpoint": "deepseek_v3", "first_k_dense_replace": 0},
+            "layers.0.mlp.experts.0.gate_proj.weight is missing",
+        ),
+        ({"checkpoint": "gpt_oss_mxfp4", "intermediate_size": 48}, "that 32 divides"),
+        ({"checkpoint": "gpt_oss_mxfp4", "model_type": "qwen3_moe"}, "down_proj_bias has no part"),
+        ({"quantization_config": FP8 | {"weight_block_size": [64, 64]}}, r"weight_block_size \[64, 64\].*`vllm`"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "weight_block_size None"),
+        ({"quantization_config": FP8 | {"fmt": "e5m2"}}, "fmt 'e5m2'"),
+        ({"quantization_config": FP8 | {"activation_scheme": "static"}}, "activation_scheme 'static'"),
+        ({"quantization_config": {"quant_method": "compressed-tensors", "format": "pack-quantized"}}, "pack-quantized"),
+        ({"quantization_config": {"quant_method": "compressed-tensors", "format": "float-quantized"}}, "strategy"),
+        ({"quantization_config": {"group_size": 64, "bits": 4}}, "quantisation 'mlx'"),
+        ({"text_config": {"quantization_config": {"quant_method": "gptq"}}}, "quantisation 'gptq'"),
         ({"files": extra("model.layers.0.block_sparse_moe.experts.0.w1.bias")}, "w1.bias has no part.*vllm"),
         ({"checkpoint": "awq_unsupported", "quantization_config": None}, "AWQ or GPTQ"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
@@ -105,6 +137,12 @@ def test_a_broken_checkpoint_is_refused_with_its_cause(tmp_path, changes, cause)
     [
         ({"model_type": "phimoe"}, "attention of model_type 'phimoe'"),
         ({"files": extra("model.layers.0.self_attn.sinks")}, "sinks has no part"),
+        ({"files": with_header(lambda header: header[NORM].update(dtype="I16"))}, "dtype I16"),
+        ({"checkpoint": "deepseek_v3", "topk_method": "greedy"}, "topk_method"),
+        ({"checkpoint": "deepseek_v3", "scoring_func": "softmax"}, "scoring_func"),
+        ({"checkpoint": "deepseek_v3", "moe_layer_freq": 2}, "moe_layer_freq"),
+        ({"checkpoint": "glm4_moe", "n_group": 3}, "n_group"),
+        ({"checkpoint": "glm4_moe", "n_group": 4, "num_experts_per_tok": 3}, "too few experts"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
@@ -115,7 +153,7 @@ def test_a_broken_checkpoint_is_refused_with_its_cause(tmp_path, changes, cause)
 )
 def test_what_only_the_decoder_cannot_honour_leaves_the_experts_backend(tmp_path, changes, cause):
     manifest = read_manifest(altered(tmp_path / "model", **changes))
-    assert manifest.backends == ["experts"] and len(manifest.layout.experts) == manifest.spec.expert_count == 16
+    assert manifest.backends == ["experts"] and len(manifest.layout.experts) == manifest.spec.expert_count > 0
     with pytest.raises(BadCheckpoint, match=f"{cause}.*`experts` backend"):
         manifest.check_decoder()
 

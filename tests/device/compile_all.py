@@ -36,9 +36,11 @@ def attend(device, dtype, tokens, depth):
 
 
 def attend_latent(device, dtype, tokens):
-    """DeepSeek-V3's sizes."""
-    layer = LatentAttention(fake(dtype, 128, 512, 128), fake(dtype, 128, 128, 512), fake(F32, 512), 1e-6, 0.1, True)
-    device.attend_latent(fake(F32, tokens, 128 * 192), fake(F32, tokens, 576), layer, fake(dtype, 1), batch(tokens, 64))
+    """DeepSeek-V3's sizes. In float32, which nobody publishes, its rank is too large for sm_86 and sm_89."""
+    rank = 256 if dtype == F32 else 512
+    layer = LatentAttention(fake(dtype, 128, rank, 128), fake(dtype, 128, 128, rank), fake(F32, rank), 1e-6, 0.1, True)
+    q, kv = fake(F32, tokens, 128 * 192), fake(F32, tokens, rank + 64)
+    device.attend_latent(q, kv, layer, fake(dtype, 1), batch(tokens, 64))
 
 
 def feed_forward(device, block, tokens):

@@ -21,6 +21,7 @@ from gpud.device.cpu.simd import (
     dot_tile,
     from_half,
     reinterpret,
+    unpack_mxfp4,
 )
 from gpud.device.cpu.team import share, team_size
 
@@ -107,6 +108,8 @@ def read_floats(kind: int, address: int, first: int, count: int, gain: int) -> n
 @functools.cache
 def multiplier(kind: int) -> Any:
     """The routine for one kind of weights. It is compiled when a model first needs it."""
+    # Many tokens leave no registers for decoding MXFP4, so each block of it is unpacked for them first.
+    tall = BF16 if kind == MXFP4 else kind
 
     def multiply(
         x: int, tokens: int, w: int, rows: int, depth: int, out: int, stride: int, then: int,
@@ -131,16 +134,25 @@ def multiplier(kind: int) -> Any:
                 dot_tile(kind, tokens, x, w, depth, numbers, grid, out, stride, x, 0)
         else:
             # Arithmetic is the limit. While one block of weights is in use, the next is prefetched at an even pace.
-            block, pace = max(BLOCK_BYTES // row_bytes // DOT_ROWS, 1) * DOT_ROWS, -(-64 // tiles)
+            tall_bytes = bytes_in_row(tall, depth)
+            block = max(BLOCK_BYTES // tall_bytes // DOT_ROWS, 1) * DOT_ROWS
+            pace, source = -(-64 * row_bytes // (tiles * tall_bytes)), w
+            if kind == MXFP4:
+                memory, unpacked = input_rows(1, block * depth // 2)
             for first in range(0, rows, block):
                 ahead = w + (first + block) * row_bytes if first + block < rows else then
+                if kind == MXFP4:
+                    count, source = min(block, rows - first) * depth, unpacked[0] - first * tall_bytes
+                    unpack_mxfp4(w + first * row_bytes, scales + (row + first) * columns, count, unpacked[0])
                 for tile in range(tiles):
                     t = tile * tokens // tiles
                     height, target = (tile + 1) * tokens // tiles - t, out + t * stride
                     for r in range(first, min(first + block, rows), DOT_ROWS):
                         numbers = (r, min(r + 1, last), min(r + 2, last), min(r + 3, last))
-                        dot_tile(kind, height, x + 8 * t, w, depth, numbers, grid, target, stride, ahead, pace)
+                        dot_tile(tall, height, x + 8 * t, source, depth, numbers, grid, target, stride, ahead, pace)
                         ahead += DOT_ROWS * row_bytes // tiles
+            if kind == MXFP4:
+                keep_alive(memory)
         if kind == FP8:
             keep_alive(table)
 

@@ -301,7 +301,25 @@ def dot_tile(
         return context.get_dummy_value()
 
     word = types.int64
-    return types.void(*[word] * 5, types.UniTuple(word, DOT_ROWS), types.UniTuple(word, 4), *[word] * 4), emit
+    return types.void(kind, *[word] * 4, types.UniTuple(word, DOT_ROWS), types.UniTuple(word, 4), *[word] * 4), emit
+
+
+@intrinsic
+def unpack_mxfp4(_: Any, codes: Any, scales: Any, count: Any, out: Any) -> Any:
+    """`count` elements, in whole groups -> bf16, which holds each of them exactly."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        codes, scales, count, out = args
+        e, words = _wide(context, builder), ir.VectorType(_I32, LANES)
+        with e.loop(builder.udiv(count, _I64(2 * LANES))) as turn:
+            raw = e.load(e.at(codes, turn, LANES), MXFP4)
+            scale = e.scalar(e.at(scales, builder.udiv(turn, _I64(MX_GROUP // (2 * LANES)))), ir.IntType(8))
+            even, odd = (builder.bitcast(e.e2m1(raw, scale, half), words) for half in range(2))
+            pairs = builder.or_(builder.lshr(even, words([16] * LANES)), odd)
+            builder.store(pairs, builder.inttoptr(e.at(out, turn, 4 * LANES), words.as_pointer()), align=4)
+        return context.get_dummy_value()
+
+    return types.void(*[types.int64] * 4), emit
 
 
 @intrinsic

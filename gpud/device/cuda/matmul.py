@@ -99,7 +99,7 @@ def _block_product(
     DEPTH: tl.constexpr,
     BK: tl.constexpr,
 ) -> tl.tensor:
-    """With `rows` of a matrix in the block at `address`, whose weights, scales and biases begin at those bytes of it."""
+    """With `rows` of one matrix of the block at `address`. START, SCALES and BIAS are offsets in bytes."""
     block = tl.multiple_of(address.to(tl.pointer_type(tl.uint8)), 16)
     if CODING == "FP8":
         scales = (address + SCALES).to(tl.pointer_type(SCALE_TYPE))
@@ -142,7 +142,7 @@ def expert_inner(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    """inner[pair] = the activation of gate(x) and up(x). A tile takes gate and up rows in turn: one product gives both."""
+    """inner[pair] = the activation. A tile takes gate and up rows in turn, so that one product gives both."""
     address, pairs, live = _find_pairs(ids, table, order, ranges, EXPERTS, BM)
     if address != 0:
         both = tl.program_id(0) * BN + tl.arange(0, BN)
