@@ -38,9 +38,9 @@ class Daemon:
         self._metrics_socket = _listen(*settings.metrics_address) if settings.metrics_address else None
         self.controller = None if settings.join else Controller(settings)
         self.worker = self._build_worker(port) if settings.worker else None
-        self._relay = Relay(self.controller.directory.is_lost) if self.controller else None
+        self._relay = Relay(self.controller.directory.is_lost) if self.controller else Relay()
         self._loops = [loop for part in (self.controller, self.worker) if part for loop in part.loops]
-        self._loops += [self._relay.loop] if self._relay else []
+        self._loops.append(self._relay.loop)
         metrics = Metrics(self.controller, self.worker, self.loops)
         app = build_app(settings, self.controller, self.worker, self._relay, metrics, self.loops)
         self._servers = [HttpServer("http", app, self._socket, settings.max_requests)]
@@ -82,7 +82,7 @@ class Daemon:
             link = LocalLink(self.controller)
         else:
             link = HttpLink(settings.join, given_token(settings.token_file))
-        devices = offer_devices(settings.budgets)
+        devices = offer_devices(settings.budgets, cpu_threads=settings.cpu_threads)
         summary = ", ".join(f"{d.name} ({format_size(d.budget_bytes)})" for d in devices if not d.failure)
         log.info("worker %s has %s", settings.worker_name, summary or "no usable device")
         host, metrics_port = advertised_host(settings), None

@@ -72,13 +72,13 @@ def path_of(collection: str, name: str, *rest: object) -> str:
 
 def local_token(url: str) -> str:
     """A token goes only to the address of the daemon that it belongs to, which that daemon wrote beside it."""
-    wanted = urlsplit(url)
+    wanted, found = urlsplit(url), []
     for folder in filter(None, (os.environ.get("GPUD_DATA_DIR"), str(default_data_dir()), SYSTEM_DATA_DIR)):
         with contextlib.suppress(OSError, ValueError, Invalid):
-            own = urlsplit((Path(folder).expanduser() / "url").read_text().strip())
+            own = urlsplit((file := Path(folder).expanduser() / "url").read_text().strip())
             if own.port == wanted.port and (own.hostname == wanted.hostname or is_loopback(wanted.hostname or "")):
-                return read_token(Path(folder).expanduser() / "admin.token")
-    return ""
+                found.append((file.stat().st_mtime, read_token(file.with_name("admin.token"))))
+    return max(found, default=(0, ""))[1]  # the others are from daemons that have stopped
 
 
 def error_in(status: int, body: bytes) -> GpudError:

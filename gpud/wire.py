@@ -38,6 +38,8 @@ class DeviceOffer(Struct, frozen=True, kw_only=True):
     cores: int = 0
     driver: str = ""
     """The host's is its operating system."""
+    speed: Bytes = 0
+    """An estimate of how many bytes of weights it reads in a second."""
 
 
 class Endpoint(Struct, frozen=True, kw_only=True):
@@ -165,6 +167,8 @@ class Peer(Struct, frozen=True, cache_hash=True, kw_only=True):
     endpoint: Endpoint
     key: bytes = b""
     """Signs the messages between these two. Empty while tokens are off."""
+    speed: int = 1
+    """Of its fastest device."""
 
 
 class InstanceTarget(Struct, frozen=True, kw_only=True):

@@ -16,6 +16,7 @@ from gpud.api.events import add_events
 from gpud.api.exchange import add_exchange
 from gpud.api.forward import add_forward
 from gpud.api.gate import Gate
+from gpud.api.logs import add_logs
 from gpud.api.metrics import Metrics
 from gpud.api.openai import Inference, add_openai
 from gpud.api.openapi import describe_api
@@ -45,7 +46,7 @@ def build_app(
     settings: Settings,
     controller: Controller | None,
     worker: Worker | None,
-    relay: Relay | None,
+    relay: Relay,
     metrics: Metrics,
     loops: Callable[[], Sequence[Loop]],
 ) -> flask.Flask:
@@ -54,6 +55,7 @@ def build_app(
     _add_basics(route, worker, loops)
     metrics.add_routes(route)
     add_openai(route, Inference(controller, worker, relay), gate)
+    add_logs(route, controller, worker)
     if controller:
         add_page(route)
         add_overview(route, controller)

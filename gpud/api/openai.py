@@ -13,7 +13,6 @@ from msgspec import Struct
 
 from gpud import wire
 from gpud.api.gate import Gate
-from gpud.api.logs import add_logs
 from gpud.api.openai_replies import Completion, Writer
 from gpud.api.openai_requests import ChatRequest, CompletionRequest, parse_request
 from gpud.api.passthrough import pass_through
@@ -47,17 +46,12 @@ class ServedModels(Struct):
 
 
 class Inference:
-    def __init__(self, controller: Controller | None, worker: Worker | None, relay: Relay | None) -> None:
-        self._controller, self._worker, self._relay = controller, worker, relay or Relay()
-        if relay is None:
-            self._relay.loop.start()
+    def __init__(self, controller: Controller | None, worker: Worker | None, relay: Relay) -> None:
+        self._controller, self._worker, self._relay = controller, worker, relay
         self._started = int(time.time())
         self._lock = threading.Lock()
         self._open: Counter[int] = Counter()
         self._last_turn: dict[int, float] = {}
-
-    def add_logs(self, route: Routes) -> None:
-        add_logs(route, self._controller, self._worker)
 
     def models(self) -> dict[str, int]:
         if self._controller:
@@ -142,8 +136,6 @@ class Inference:
 
 
 def add_openai(route: Routes, inference: Inference, gate: Gate) -> None:
-    inference.add_logs(route)
-
     @route("GET /v1/models", ServedModels, roles=[INFER])
     def models() -> ServedModels:
         """List the models that can be asked"""

@@ -133,8 +133,8 @@ def _models(route: Routes, controller: Controller, show: Show) -> None:
 
     @route("POST /api/v1/models/<name>/rebalance", Moves, body=Trial)
     def rebalance(name: str) -> Moves:
-        """Spread a model's experts over its workers, in proportion to their room"""
-        return maintenance.rebalance(state, name, read_body(Trial).dry_run)
+        """Even out a model's experts over its devices: by their traffic, or by bytes while there is little"""
+        return controller.rebalancer.rebalance(name, read_body(Trial).dry_run)
 
     @route("POST /api/v1/models/<name>/layers/<int:layer>/verify", records.Verdict)
     def verify(name: str, layer: int) -> records.Verdict:

@@ -166,5 +166,5 @@ def verify(client: Client, model: str) -> None:
 @click.option("--dry-run", is_flag=True, help="Print the moves, and make none.")
 @with_client
 def rebalance(client: Client, model: str, dry_run: bool) -> None:
-    """Spread a model's experts over its workers, in proportion to their room. It serves meanwhile."""
+    """Even out a model's experts by their traffic, or by bytes while there is little. It serves meanwhile."""
     print_moves(client.call("POST", path_of("models", model, "rebalance"), {"dry_run": dry_run}))

@@ -30,7 +30,7 @@ class Host(NamedTuple):
     budgets: Mapping[str, int]
     """Of the devices that work."""
     speeds: Mapping[str, float] = {}
-    """At which they read weights, in bytes a second. 0 where that is not known."""
+    """At which they read weights, in bytes a second."""
 
 
 class Seat(NamedTuple):
@@ -143,7 +143,7 @@ class Board:
         return self.shares[demand.id].get(slot, NONE)
 
     def speed(self, slot: Slot) -> float:
-        return self.hosts[slot.worker].speeds.get(slot.device) or (1e12 if slot.gpu else 25e9)
+        return self.hosts[slot.worker].speeds.get(slot.device) or 1
 
     def on_worker(self, demand: Demand, worker: int) -> ExpertSet:
         return ExpertSet.union(self.held(demand, Slot(worker, name)) for name in self.hosts[worker].budgets)

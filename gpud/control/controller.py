@@ -9,6 +9,7 @@ from gpud.control.coordinators import Coordinators
 from gpud.control.directory import Directory
 from gpud.control.fleet import Fleet
 from gpud.control.gateway import Gateway
+from gpud.control.rebalancer import Rebalancer
 from gpud.control.scheduler import Scheduler
 from gpud.control.state import State
 from gpud.control.store import Store
@@ -24,16 +25,17 @@ class Controller:
         channel = Channel(lambda: self.fleet.suspect(peer.id for peer in channel.lost))
         self.fleet: Fleet = Fleet(state, channel)
         self.catalog = Catalog(state)
-        self.gateway = Gateway(state, self.catalog, channel)
+        self.gateway = Gateway(state, self.catalog, channel, self.fleet.suspect)
         self.benchmarks = Benchmarks(state)
         self.directory = Directory(state)
+        self.rebalancer = Rebalancer(state)
         self._scheduler = Scheduler(state)
         self.coordinators = Coordinators(state)
         self._reconciler = Loop("reconciler", self._reconcile, 0.5)
         self._cleaner = Loop("cleaner", self._clean, 0.5)
         state.on_change = self._on_change
         self.loops = [self._reconciler, self._cleaner, self.fleet.heartbeats, self.fleet.prober]
-        self.loops += [self.catalog.downloader, channel.loop, *self.benchmarks.loops]
+        self.loops += [self.catalog.downloader, channel.loop, self.rebalancer.loop, *self.benchmarks.loops]
 
     def stop(self) -> None:
         for loop in self.loops:

@@ -1,5 +1,6 @@
 """The way to the experts for callers without an instance: the `forward` route, Python clients, and `verify`."""
 
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -23,8 +24,10 @@ from gpud.wire import PROTOCOL, Peer
 
 
 class Gateway:
-    def __init__(self, state: State, catalog: Catalog, channel: Channel) -> None:
-        self._state, self._catalog, self._channel = state, catalog, channel
+    def __init__(
+        self, state: State, catalog: Catalog, channel: Channel, suspect: Callable[[Iterable[int]], None]
+    ) -> None:
+        self._state, self._catalog, self._channel, self._suspect = state, catalog, channel, suspect
         self._routers: dict[int, Router] = {}
         self._origins: dict[int, Origin] = {}
 
@@ -66,9 +69,7 @@ class Gateway:
                 raise Unavailable("the controller has just started")  # no routes would be worse than the last ones
             workers = state.store.workers.by_id
             routes = {n: held for n, held in state.targets.routes.get(model.id, {}).items() if n in workers}
-            for worker in routes.keys() & renewal.suspects:  # one failed probe will confirm the loss
-                if (presence := state.liveness.presences.get(worker)) and presence.health == "ready":
-                    presence.probe_at = 0
+            self._suspect(routes.keys() & renewal.suspects)
             return Lease(
                 model=model.id,
                 outline=outline,

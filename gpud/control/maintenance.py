@@ -1,11 +1,11 @@
-"""What operators do to a running pool: drain, resume, rebalance, and change or delete a worker."""
+"""What operators do to a running pool: drain, resume, change or delete a worker."""
 
 import logging
 
 from msgspec import UNSET, structs
 
 from gpud.control import balance
-from gpud.control.board import Board, Demand, Seat, Slot
+from gpud.control.board import Demand, Seat, Shares, Slot
 from gpud.control.placement import place
 from gpud.control.rows import WorkerRow
 from gpud.control.state import State
@@ -54,22 +54,11 @@ def delete_worker(state: State, name: str) -> bool:
     return not busy
 
 
-def rebalance(state: State, name: str, dry_run: bool) -> Moves:
-    with state.store.transaction():
-        model, world = state.store.models.named(name), state.world()
-        if model.pinned is None or model.id in state.shortfalls:
-            raise Conflict(f"{name} cannot be rebalanced: {state.shortfalls.get(model.id, 'it is still downloading')}")
-        demand = world.demand(model)
-        before, after = world.shares[model.id], balance.spread(Board(world.hosts.values(), world.demands()), demand)
-        moves = [
-            Move(name, _label(world, source), _label(world, target), count, count * demand.expert_bytes)
-            for source, target, count in balance.transfers(before, after)
-        ]
-        if moves and not dry_run:
-            state.assign(model, before, after)
-            log.info("rebalancing %s moves %d experts", name, sum(move.experts for move in moves))
-    state.on_change()
-    return Moves(moves, dry_run)
+def moves_between(world: World, demand: Demand, after: Shares) -> list[Move]:
+    return [
+        Move(demand.name, _label(world, source), _label(world, target), count, count * demand.expert_bytes)
+        for source, target, count in balance.transfers(demand.shares, after)
+    ]
 
 
 def _drain_moves(world: World, worker: WorkerRow) -> list[Move]:
@@ -90,10 +79,7 @@ def _drain_moves(world: World, worker: WorkerRow) -> list[Move]:
         if homeless or any(slot.worker == worker.id for slot in plan.shares[demand.id]):
             raise Conflict(f"worker {worker.name} cannot be drained, because without it {plan.shortfalls[demand.id]}")
         if any(slot.worker == worker.id for slot in demand.shares):
-            moves += [
-                Move(demand.name, _label(world, source), _label(world, target), count, count * demand.expert_bytes)
-                for source, target, count in balance.transfers(demand.shares, plan.shares[demand.id])
-            ]
+            moves += moves_between(world, demand, plan.shares[demand.id])
     for number, (name, old) in replaced.items():
         new = plan.seats[number]
         size = new.room.claim_bytes * len(new.slots)

@@ -29,7 +29,7 @@ def initial(db: Database) -> None:
         "source TEXT, repository TEXT, folder TEXT, pinned TEXT, cluster TEXT REFERENCES clusters (name), "
         "backend TEXT, backend_parameters TEXT, env TEXT, replicas INTEGER, expert_copies INTEGER, "
         "worker_selector TEXT, max_context INTEGER, kv_cache_bytes INTEGER, restart_on_error INTEGER, "
-        "instances_made INTEGER",
+        "instances_made INTEGER, hot TEXT",
     )
     _create(
         db,

@@ -74,6 +74,8 @@ class ModelRow(Row, frozen=True, kw_only=True):
     kv_cache_bytes: int | None
     restart_on_error: bool
     instances_made: int = 0
+    hot: list[ExpertSet] | None = None
+    """See `Demand.hot`."""
 
     @property
     def outside(self) -> bool:

@@ -20,7 +20,7 @@ from gpud.control.migrations import migrations
 from gpud.errors import Conflict, GpudError, NotFound, Unavailable
 
 R = TypeVar("R", bound=rows.Row)
-_BOOKKEEPING = {"boot", "credential_hash", "folder", "instances_made", "introduction", "last_restart_at", "pinned"}
+_BOOKKEEPING = {"boot", "credential_hash", "folder", "hot", "instances_made", "introduction", "pinned"}
 _FAILURES = prometheus_client.Counter("gpud_database_write_failures", "Transactions that the disk did not take")
 
 

@@ -74,7 +74,8 @@ def _routes(world: World, model: int, loaded: Shares, needed: Shares) -> dict[in
 
 def peer_of(worker: WorkerRow, caller: int, guarded: bool) -> Peer:
     key = pair_key(_channel_secret(worker, guarded), caller)
-    return Peer(id=worker.id, name=worker.name, boot=worker.boot, endpoint=worker.introduction.endpoint, key=key)
+    endpoint, speeds = worker.introduction.endpoint, (d.speed for d in worker.introduction.devices if not d.failure)
+    return Peer(id=worker.id, name=worker.name, boot=worker.boot, endpoint=endpoint, key=key, speed=max([1, *speeds]))
 
 
 def logs_token(worker: WorkerRow) -> str:

@@ -37,9 +37,9 @@ class _Devices(NamedTuple):
 
     def times(self, held: np.ndarray, load: np.ndarray) -> np.ndarray:
         """bool held [..., D] and load [...] give what each of those experts costs each device, [..., D]."""
-        near = held * self.home
-        even = (1 - near.sum(-1, keepdims=True)) * held / np.maximum(held.sum(-1, keepdims=True), 1)
-        times: np.ndarray = load[..., None] * (near + even) / self.speed
+        near, pull = held * self.home, held * self.speed  # routers share out the rest by speed
+        far = (1 - near.sum(-1, keepdims=True)) * pull / np.maximum(pull.sum(-1, keepdims=True), 1e-30)
+        times: np.ndarray = load[..., None] * (near + far) / self.speed
         return times
 
 

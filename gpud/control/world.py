@@ -55,6 +55,7 @@ class World:
                 worker.labels,
                 self._standing(worker),
                 {device.name: device.budget_bytes for device in worker.introduction.devices if not device.failure},
+                {device.name: device.speed for device in worker.introduction.devices},
             )
             for worker in self.workers.values()
         }
@@ -136,7 +137,8 @@ class World:
             [instance.seat for instance in instances if instance.seat and not self.outgoing(instance)],
             [instance.seat for instance in instances if instance.seat and self.outgoing(instance)],
             [instance.id for instance in instances if instance.seat is None],
-            engine=self.engine(model),
+            self.engine(model),
+            model.hot,
         )
 
     def demands(self) -> list[Demand]:

@@ -25,6 +25,8 @@ CALL_SECONDS = Histogram(
 
 # A call's deadline allows for a machine this slow, on top of a fixed wait.
 _PATIENCE_SECONDS, _SLOW_READS, _SLOW_FLOPS, _SLOW_LINK = 5.0, 0.5e9, 5e9, 5e6
+SHARED_TOKENS = 8
+"""From so many in a call, an expert's copies share its work. For fewer, that is not worth more messages."""
 
 
 class _Route(NamedTuple):
@@ -58,8 +60,8 @@ class Router:
             held = experts.mask(spec.expert_count).reshape(-1, spec.experts)
             for row in np.flatnonzero(held.any(1)):
                 table[row].append(_Route(peer, held[row], bool(held[row].all())))
-        for options in table:  # the fewest messages
-            options.sort(key=lambda option: -option.held.sum())
+        for options in table:  # clearly faster workers first, and then the fewest messages
+            options.sort(key=lambda option: (-(option.peer.speed.bit_length() // 2), -option.held.sum()))
         with self._changed:
             self._used = {peer for peer in routes if peer in self._used or peer not in self._peers}
             self._routes, self._peers = table, routes
@@ -126,20 +128,17 @@ class Router:
     ) -> np.ndarray | None:
         """One round of calls. Returns the pairs still owed, if any: `ids` itself if there was nobody to ask."""
         share = self.store.compute(row, x, ids, weights)
-        rest, calls = share.rest, {}
+        rest, calls, options = share.rest, {}, []
+        for option in self._routes[row]:
+            if option.peer in self._channel.lost:
+                self._turn_from(option.peer)
+            elif refused and option.peer in refused:
+                options.append(_Route(option.peer, option.held & ~refused[option.peer], False))
+            else:
+                options.append(option)
         asked: dict[Peer, tuple[np.ndarray | slice, np.ndarray]] = {}
-        for peer, held, whole in self._routes[row]:
-            if peer in self._channel.lost:
-                self._turn_from(peer)
-                continue
-            if rest is None:
-                break
-            if whole and peer not in refused:  # the usual case, which needs no sorting out
-                asked[peer], rest = (slice(None), rest), None
-            elif (theirs := (rest >= 0) & (held & ~refused[peer] if peer in refused else held)[rest]).any():
-                asked[peer] = theirs.any(1).nonzero()[0], np.where(theirs, rest, -1)
-                others = np.where(theirs, -1, rest)
-                rest = others if others.max() >= 0 else None
+        if rest is not None and options:
+            asked, rest = _divide(options, rest, self._channel.caller)
         for peer, (tokens, wanted) in asked.items():
             arrays = x[tokens], wanted[tokens], weights[tokens]
             calls[peer] = self._call(row, *arrays[1].shape), arrays
@@ -183,3 +182,21 @@ class Router:
             top_k=top_k,
             patience=_PATIENCE_SECONDS + seconds + 8 * tokens * spec.hidden / _SLOW_LINK,
         )
+
+
+def _divide(
+    options: list[_Route], ids: np.ndarray, caller: int
+) -> tuple[dict[Peer, tuple[np.ndarray | slice, np.ndarray]], np.ndarray | None]:
+    """Give each pair of ids [T,K] to one holder. Returns each one's tokens and ids, and the pairs that nobody holds."""
+    if options[0].whole and (len(ids) < SHARED_TOKENS or len(options) == 1):  # the usual case
+        return {options[0].peer: (slice(None), ids)}, None
+    reach = np.cumsum([option.held * float(option.peer.speed) for option in options], 0)[:, ids]  # [P,T,K]
+    # By speed, with multiples of the golden ratio as lots: they spread evenly, and are the same for the same call.
+    lots = (np.arange(len(ids)) + caller % 1024) * 0.618034 % 1 * (len(ids) >= SHARED_TOKENS)
+    chosen = np.where(ids >= 0, (reach <= lots[:, None] * reach[-1]).sum(0), -1)
+    asked: dict[Peer, tuple[np.ndarray | slice, np.ndarray]] = {}
+    for number, option in enumerate(options):
+        if (theirs := chosen == number).any():
+            asked[option.peer] = theirs.any(1).nonzero()[0], np.where(theirs, ids, -1)
+    nowhere = chosen == len(options)
+    return asked, ids if not asked else np.where(nowhere, ids, -1) if nowhere.any() else None

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 PROBE_SECONDS = 10.0
 GIB = 2**30
+CORE_SPEED, HOST_SPEED = 12 * 10**9, 200 * 10**9
+"""Typical rates of reading memory, in bytes a second. Only their ratios to other devices' matter."""
 CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -54,11 +56,13 @@ def offer_devices(
     budgets: Mapping[str, int | None],
     probe: Callable[[], list[DeviceOffer]] = find_gpus,
     patience: float = PROBE_SECONDS,
+    cpu_threads: int = 0,
 ) -> list[DeviceOffer]:
     """The devices named in `budgets`, or all if it is empty."""
     gpus, failure = ([], "") if set(budgets) == {"cpu"} else _probe_aside(probe, patience)
     free = free_host_memory()
     cpu = replace(describe_machine(), budget_bytes=max(free - max(GIB, free // 10), free // 4))
+    cpu = replace(cpu, speed=min(CORE_SPEED * min(cpu_threads or cpu.cores, cpu.cores), HOST_SPEED))
     found = {device.name: device for device in [*gpus, cpu]}
     if failure and not budgets:
         log.warning("serving without GPUs: %s", failure)
@@ -121,9 +125,11 @@ def _gpu(index: int) -> DeviceOffer:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
         major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
         uuid, product = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
-        driver, cores = pynvml.nvmlSystemGetDriverVersion(), 0
+        driver, cores, speed = pynvml.nvmlSystemGetDriverVersion(), 0, 0
         with contextlib.suppress(pynvml.NVMLError):  # not every GPU tells, and none is the worse for that
             cores = pynvml.nvmlDeviceGetNumGpuCores(handle)
+            megahertz = pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_MEM)
+            speed = 2 * 10**6 * megahertz * pynvml.nvmlDeviceGetMemoryBusWidth(handle) // 8
     except pynvml.NVMLError as error:
         return DeviceOffer(name="cuda:0", budget_bytes=0, failure=f"NVML: {error}")
     failure = ""
@@ -142,6 +148,7 @@ def _gpu(index: int) -> DeviceOffer:
         memory_bytes=memory.total,
         cores=cores,
         driver=driver,
+        speed=speed or 10**12,
     )
 
 

@@ -8,6 +8,7 @@ import re
 import pytest
 
 from gpud.control import maintenance
+from gpud.control.rebalancer import Rebalancer
 from gpud.errors import Conflict
 from gpud.expert_set import NONE, ExpertSet
 from gpud.records import WorkerChange
@@ -62,7 +63,7 @@ def disturb(pool, rng, faults):
         lambda: maintenance.drain(state, name, False),
         lambda: resume(pool, name),
         lambda: [resume(pool, other) for other in list(pool.store.workers.by_name)],
-        lambda: maintenance.rebalance(state, model, False),
+        lambda: Rebalancer(state).rebalance(model, False),
         lambda: len(pool.store.workers.by_id) > 3 and maintenance.delete_worker(state, name),
         lambda: setattr(machine, "loads_fail", not machine.loads_fail),
         pool.restart,
@@ -312,7 +313,7 @@ def test_a_rebalance_keeps_both_copies_throughout(pool):
     third = pool.join(14)
     third.speed = 1
     pool.run(1)
-    assert sum(move.experts for move in maintenance.rebalance(pool.state, "m", False).moves) == 8
+    assert sum(move.experts for move in Rebalancer(pool.state).rebalance("m", False).moves) == 8
     seen = set()
     pool.run(15, lambda: seen.add(min(pool.copies("m"))))
     assert (seen, [machine.used("cpu") for machine in pool.machines.values()]) == ({2}, [8 * MB] * 3)

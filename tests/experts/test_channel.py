@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import zmq
+from msgspec.structs import replace
 
 from gpud.checkpoint.manifest import read_manifest
 from gpud.device import open_device
@@ -76,6 +77,17 @@ def test_pairs_count_once_among_overlapping_copies_and_stale_routes(net, copies)
     routes = {net.serve(held): ALL for held in ([8, 9, 10, 11], [10, 11, 12], [9, 13, 14, 15])}
     check(net.route(routes, store_of([11, 12])), copies)
     assert not net.channel.lost  # "not held" is no failure
+
+
+def test_copies_share_a_large_call_by_speed_and_a_small_one_goes_to_the_fastest(net, monkeypatch):
+    slow, fast = (replace(net.serve(ALL), speed=speed) for speed in (10**10, 4 * 10**10))
+    routed, sizes, send = net.route({slow: ALL, fast: ALL}), [], net.channel.send
+    monkeypatch.setattr(
+        net.channel, "send", lambda calls: sizes.append({p: c.tokens for p, (c, _) in calls.items()}) or send(calls)
+    )
+    check(routed)
+    check(routed, copies=100)
+    assert sizes == [{fast: 5}, {fast: pytest.approx(400, abs=2), slow: pytest.approx(100, abs=2)}]
 
 
 def test_experts_on_a_gpu_and_in_host_memory_are_summed(net, device):

@@ -18,23 +18,25 @@ MB = 10**6
 TICK = 0.5
 
 
-def worker_row(name, budgets, **labels):
+def worker_row(name, budgets, speed=10**9, **labels):
     introduction = Introduction(
         name=name,
         version="0",
         address=f"{name}.invalid:1",
         endpoint=Endpoint(address=f"tcp://{name}.invalid:2"),
-        devices=[DeviceOffer(name=device, budget_bytes=size) for device, size in budgets.items()],
+        devices=[
+            DeviceOffer(name=d, budget_bytes=b, speed=speed * (1 if d == "cpu" else 40)) for d, b in budgets.items()
+        ],
     )
     secrets = {"identity_hash": name, "credential_hash": name, "secret": bytes(range(32)), "boot": name}
     return WorkerRow(name=name, introduction=introduction, cluster="default", labels=labels, **secrets)
 
 
-def model_row(name, experts, **fields):
+def model_row(name, experts, layers=1, **fields):
     """An expert takes 1 MB, and an instance 2.56 MB."""
     defaults = {"backend": "builtin", "replicas": 1, "expert_copies": 1, "worker_selector": {}}
     defaults |= {"restart_on_error": True, "max_context": None, "kv_cache_bytes": None, "cluster": "default"}
-    pinned = Pinned("f", {"shard": (1, 2)}, Footprint((0,), experts, MB, 0, 0, 10_000, 256))
+    pinned = Pinned("f", {"shard": (1, 2)}, Footprint(tuple(range(layers)), experts // layers, MB, 0, 0, 10_000, 256))
     return ModelRow(name=name, source=name, **defaults | {"folder": name, "pinned": pinned} | fields)
 
 

@@ -1,0 +1,110 @@
+"""Rebalancing a model: on request, and by itself when the traffic shows a clear gain."""
+
+import logging
+
+import numpy as np
+
+from gpud.control import balance, traffic
+from gpud.control.board import Board, Demand, Shares
+from gpud.control.maintenance import moves_between
+from gpud.control.rows import ModelRow
+from gpud.control.state import State
+from gpud.errors import Conflict
+from gpud.expert_set import ExpertSet
+from gpud.loop import Loop
+from gpud.records import Moves
+
+log = logging.getLogger(__name__)
+
+LEAST_TOKENS = 32
+"""For each expert, on average. Fewer say more about chance than about the traffic."""
+CLEAR_GAIN = 1.2
+HALF_LIFE_SECONDS = 600.0
+MESSAGE_SECONDS = 1e-4
+"""What it costs to involve one more device in a layer."""
+
+
+class Rebalancer:
+    def __init__(self, state: State) -> None:
+        self.loop = Loop("rebalancer", self.watch, 30.0)
+        self._state = state
+        self._promising: set[int] = set()
+        self._watched_at = state.clock()
+
+    def rebalance(self, name: str, dry_run: bool) -> Moves:
+        state = self._state
+        with state.lock:
+            model = state.store.models.named(name)
+            if model.pinned is None or model.id in state.shortfalls:
+                cause = state.shortfalls.get(model.id, "it is still downloading")
+                raise Conflict(f"{name} cannot be rebalanced: {cause}")
+            board, demand, tokens = self._facts(model)
+            world = state.world()
+        # Planning takes long enough to hold up heartbeats, so it is done outside the lock.
+        if outlook := traffic.plan(board, demand, tokens) if tokens is not None else None:
+            shares, hot = outlook.shares, outlook.hot
+        elif model.hot is None and not demand.engine:
+            shares, hot = balance.spread(board, demand), None
+        else:
+            return Moves([], dry_run)
+        if not dry_run and not self._adopt(board, demand, shares, hot):
+            raise Conflict(f"the pool changed while {name}'s moves were being planned; try again")
+        return Moves(moves_between(world, demand, shares), dry_run)
+
+    def watch(self) -> float:
+        """A gain counts when it is seen twice running, so that a burst moves nothing."""
+        state, promising = self._state, set()
+        with state.lock:
+            fading = 0.5 ** ((state.clock() - self._watched_at) / HALF_LIFE_SECONDS)
+            self._watched_at, models = state.clock(), state.store.models.by_id
+            state.traffic = {number: fading * tokens for number, tokens in state.traffic.items() if number in models}
+            busy = list(state.traffic)
+        for number in busy:
+            with state.lock:
+                if (model := state.store.models.by_id.get(number)) is None or number in state.shortfalls:
+                    continue
+                board, demand, tokens = self._facts(model)
+            if tokens is None or not _is_settled(board, demand) or (model.hot is None and _is_quick(board, demand)):
+                continue
+            if (outlook := traffic.plan(board, demand, tokens)) and outlook.gain >= CLEAR_GAIN:
+                if number in self._promising:
+                    self._adopt(board, demand, outlook.shares, outlook.hot)
+                else:
+                    promising.add(number)
+        self._promising = promising
+        return min(max(state.settings.settle_seconds, 1.0), 60.0)
+
+    def _facts(self, model: ModelRow) -> tuple[Board, Demand, np.ndarray | None]:
+        world, tokens = self._state.world(), self._state.traffic.get(model.id)
+        board = Board(world.hosts.values(), world.demands())
+        return board, board.demands[model.id], None if tokens is None or tokens.mean() < LEAST_TOKENS else tokens.copy()
+
+    def _adopt(self, board: Board, demand: Demand, shares: Shares, hot: list[ExpertSet] | None) -> bool:
+        """Unless the plan is out of date."""
+        state = self._state
+        with state.store.transaction():
+            if (model := state.store.models.by_id.get(demand.id)) is None:
+                return False
+            now = self._facts(model)[0]
+            if (now.hosts, now.free, now.shares) != (board.hosts, board.free, board.shares):
+                return False
+            loads = sum(count for _, target, count in balance.transfers(demand.shares, shares) if target)
+            if shares != demand.shares:
+                line = f"rebalancing by {'bytes' if hot is None else 'traffic'} loads {loads} experts"
+                state.assign(model, dict(demand.shares), shares)
+                state.store.models.change(model, hot=hot)
+                state.store.events.add("model.changed", model.id, model.name, None, line)
+                log.info("%s: %s", model.name, line)
+        if hot is not None:
+            state.traffic.pop(demand.id, None)  # the next plan answers only to what comes after this one
+        state.on_change()
+        return True
+
+
+def _is_settled(board: Board, demand: Demand) -> bool:
+    return bool(demand.shares) and board.counted(demand) == demand.loaded and not (demand.unseated or demand.outgoing)
+
+
+def _is_quick(board: Board, demand: Demand) -> bool:
+    """Its experts take less time than a message, so spreading each layer would slow a single stream down."""
+    return demand.expert_bytes < MESSAGE_SECONDS * min(map(board.speed, demand.shares))
