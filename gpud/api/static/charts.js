@@ -68,7 +68,7 @@ function options(unit) {
     interaction: { mode: "index", intersect: false },
     datasets: { bar: { borderRadius: 2, maxBarThickness: 28 } },
     scales: {
-      x: { ticks: { color, autoSkip: false }, grid: { display: false }, border: { display: false } },
+      x: { ticks: { color, autoSkip: false, maxRotation: 0 }, grid: { display: false }, border: { display: false } },
       y: { ticks: { color, maxTicksLimit: 5 }, grid: { color: () => themeColour("line") }, border: { display: false } },
     },
     plugins: {

@@ -32,7 +32,12 @@ export function showSummary({ workers, models, instances }) {
     tally("Workers ready", workers, "ready"),
     tally("Models serving", models, "ready", "degraded"),
     tally("Instances running", instances, "running"),
-    entry("Expert copies", count(loaded), arriving.join(", "), failed && "bad"),
+    entry(
+      "Expert copies",
+      count(loaded),
+      arriving.map((words) => ` · ${words}`),
+      failed && "bad",
+    ),
     entry("Memory in use", ...used.split(/ (?=\/)/)),
   );
 }
