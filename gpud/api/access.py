@@ -10,7 +10,7 @@ import flask
 from gpud.api.routing import PUBLIC, read_json
 from gpud.config import is_loopback
 from gpud.errors import Forbidden, Unauthorized
-from gpud.tokens import ADMIN, WORKER
+from gpud.tokens import ADMIN, INFER, JOIN, WORKER
 
 
 class Access(NamedTuple):
@@ -36,19 +36,35 @@ class Access(NamedTuple):
         if role != ADMIN and role not in roles:
             raise Forbidden(f"a token with the role `{role}` may not use this route")
 
+    def may_send_body(self, authorization: str, address: str) -> bool:
+        """Asked before the body is read, so that a stranger cannot fill the memory or the disk."""
+        if not self.guarded():
+            return True
+        if token := _token_in(authorization):
+            return self.role_of(token) in (ADMIN, INFER, JOIN, WORKER)
+        return bool(_models_for(address, self.trusted()))
+
 
 def bearer_token() -> str:
-    scheme, _, token = flask.request.headers.get("Authorization", "").partition(" ")
+    return _token_in(flask.request.headers.get("Authorization", ""))
+
+
+def _token_in(authorization: str) -> str:
+    scheme, _, token = authorization.partition(" ")
     return token.strip() if scheme.lower() == "bearer" else ""
+
+
+def _models_for(host: str | None, trusted: Sequence[tuple[str, str]]) -> list[str]:
+    address = ipaddress.ip_address(host or "0.0.0.0")
+    address = getattr(address, "ipv4_mapped", None) or address
+    return [model for network, model in trusted if address in ipaddress.ip_network(network)]
 
 
 def _is_coordinator(request: flask.Request, trusted: Sequence[tuple[str, str]]) -> bool:
     """It sends no token, so it is known by its address. That says nothing of whoever is behind a proxy or a browser."""
     if not trusted or _proxy_header(request) or "Origin" in request.headers:
         return False
-    address = ipaddress.ip_address(request.remote_addr or "0.0.0.0")
-    address = getattr(address, "ipv4_mapped", None) or address
-    if not (models := [model for network, model in trusted if address in ipaddress.ip_network(network)]):
+    if not (models := _models_for(request.remote_addr, trusted)):
         return False
     if request.endpoint in ("POST /v1/completions", "POST /v1/chat/completions"):
         if read_json().get("model") not in models:

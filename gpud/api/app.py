@@ -8,6 +8,7 @@ from typing import Any
 import flask
 from msgspec import Struct
 from werkzeug.exceptions import HTTPException
+from werkzeug.routing import IntegerConverter
 
 from gpud.api.access import Access
 from gpud.api.backup import add_backup
@@ -35,11 +36,16 @@ from gpud.worker.worker import Worker
 log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 64 * 2**20
+MAX_MESSAGE = 8192
 _ANY_TOKEN = [INFER, SCRAPE]
 
 
 class Health(Struct):
     status: str = "ok"
+
+
+class _Integer(IntegerConverter):
+    regex = "[0-9]{1,18}"  # what SQLite can hold
 
 
 def build_app(
@@ -98,6 +104,8 @@ def _access(guarded: bool, controller: Controller | None, worker: Worker | None)
 def _routes(access: Access) -> Routes:
     app = flask.Flask("gpud", static_folder=None)
     app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES
+    app.extensions["access"] = access
+    app.url_map.converters["int"] = _Integer
     app.url_map.strict_slashes = app.url_map.merge_slashes = False
     app.register_error_handler(Exception, _render_error)
     route = Routes(app)
@@ -145,6 +153,8 @@ def _render_error(error: Exception) -> flask.Response:
     else:
         log.error("%s %r failed", request.method, request.path, exc_info=error)
         status, kind, message = 500, GpudError.type, f"internal error ({type(error).__name__}); see the daemon's log"
+    if len(message) > MAX_MESSAGE:  # it quotes a huge value
+        message = f"{message[: MAX_MESSAGE // 2]}...{message[-MAX_MESSAGE // 2 :]}"
     response = respond(error_body(message.encode(errors="replace").decode(), kind), status)
     response.headers.update(headers)
     if status in (429, 503):

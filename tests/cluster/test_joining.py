@@ -1,7 +1,6 @@
 """Tokens, refusals at the door, and how weights reach a worker."""
 
 import os
-import re
 import shutil
 import socket
 import stat
@@ -17,7 +16,7 @@ def refusal(worker):
     return worker.log
 
 
-def test_each_token_opens_only_its_own_routes(daemons, tmp_path):
+def test_tokens_from_joining_to_revoking(daemons, tmp_path):
     pool = Pool(daemons, require_token=True)
     controller = pool.controller
     files = {role: controller.folder / f"{role}.token" for role in ("admin", "join", "scrape")}
@@ -42,16 +41,7 @@ def test_each_token_opens_only_its_own_routes(daemons, tmp_path):
         }
 
     wait_for(lambda: "key" in admitted(head, "GET", "/v1/models"))
-    for daemon in (controller, head):
-        daemon.token = tokens["admin"]
-        for path, methods in daemon.call("GET", "/openapi.json")["paths"].items():
-            rules = {"/healthz|/readyz": set(tokens), "/v1/.*|.*/forward": {"key"}, "/metrics.*": {"scrape"}}
-            rules["/|/openapi.json"] = {"key", "scrape"}
-            allowed = next((roles for pattern, roles in rules.items() if re.fullmatch(pattern, path)), set())
-            for method in methods:
-                assert admitted(daemon, method, re.sub("{.*?}", "0", path)) == allowed | {"admin"}, (method, path)
-    assert admitted(controller, "POST", "/api/v1/enrol") == {"admin", "join"}
-    assert admitted(controller, "POST", "/api/v1/exchange") == {"admin", "worker"}
+    head.token = tokens["admin"]
     assert admitted(controller, "GET", "/api/v1/checkpoints/1/weights/expert.0") == {"worker"}
     assert admitted(controller, "GET", "/api/v1/checkpoints/2/manifest") == set()
 

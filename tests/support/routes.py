@@ -1,0 +1,21 @@
+"""Every route that a controller has, also those that /openapi.json leaves out."""
+
+import functools
+import tempfile
+
+from gpud.api.app import build_app
+from gpud.api.metrics import Metrics
+from gpud.api.relay import Relay
+from gpud.config import Settings
+from gpud.control.controller import Controller
+
+
+@functools.cache
+def all_routes():
+    """Each is a method and a path, such as ("GET", "/api/v1/models/<name>")."""
+    with tempfile.TemporaryDirectory() as folder:
+        controller = Controller(settings := Settings(data_dir=folder, worker=False))
+        app = build_app(settings, controller, None, Relay(), Metrics(controller, None, list), list)
+        controller.stop()
+        controller.state.store.close()
+    return [(method, rule.rule) for rule in app.url_map.iter_rules() for method in rule.methods - {"HEAD"}]
