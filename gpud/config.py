@@ -16,6 +16,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from gpud.errors import Invalid
+from gpud.files import read_text, user_path
 from gpud.sizes import parse_size
 from gpud.wire import OWN_BACKENDS, BackendOffer, Format, Labels, Name, ProxyMode
 
@@ -168,11 +169,11 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def folder(self) -> Path:
-        return Path(self.data_dir).expanduser().absolute() if self.data_dir else default_data_dir()
+        return user_path(self.data_dir).absolute() if self.data_dir else default_data_dir()
 
     @property
     def datasets_folder(self) -> Path:
-        return Path(self.datasets_dir).expanduser().absolute() if self.datasets_dir else self.folder / "datasets"
+        return user_path(self.datasets_dir).absolute() if self.datasets_dir else self.folder / "datasets"
 
     @property
     def worker_name(self) -> str:
@@ -194,7 +195,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 def default_data_dir() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser() / "gpud-moe"
+    return user_path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "gpud-moe"
 
 
 def is_loopback(host: str) -> bool:
@@ -209,7 +210,7 @@ def join_host(host: str, port: int) -> str:
 
 
 def load_settings(file: str | None, environment: Mapping[str, str], flags: Mapping[str, Any]) -> Settings:
-    values = (_from_file(Path(file).expanduser()) if file else {}) | _from_environment(environment) | dict(flags)
+    values = (_from_file(user_path(file)) if file else {}) | _from_environment(environment) | dict(flags)
     try:
         return msgspec.convert(values, Settings, strict=False)
     except msgspec.ValidationError as error:
@@ -218,25 +219,26 @@ def load_settings(file: str | None, environment: Mapping[str, str], flags: Mappi
 
 def _address(setting: str, text: str) -> tuple[str, int]:
     with contextlib.suppress(ValueError):
-        parts = urlsplit("//" + text)
-        if parts.hostname and parts.port is not None and not parts.path:
+        parts = urlsplit("//" + text.strip())
+        if parts.hostname and parts.port is not None and not parts.path and "@" not in text:
             return "127.0.0.1" if parts.hostname == "localhost" else parts.hostname, parts.port
     raise Invalid(f"{setting}: {text!r} is not HOST:PORT, such as 127.0.0.1:8620 or [::1]:8620")
 
 
 def _size(setting: str, value: str | int) -> int:
     try:
-        return parse_size(value)
+        count = parse_size(value)
     except Invalid as error:
         raise Invalid(f"{setting}: {error}") from None
+    if 0 < count < 1024 and str(value).strip().isdigit():
+        raise Invalid(f"{setting}: {value} would be so many bytes; add a unit, as in {value}GiB")
+    return count
 
 
 def _from_file(path: Path) -> dict[str, Any]:
     try:
-        values = tomllib.loads(path.read_text("utf-8-sig"))
-    except UnicodeDecodeError:
-        raise Invalid(f"{path} is not UTF-8; save it in that encoding") from None
-    except (OSError, tomllib.TOMLDecodeError) as error:
+        values = tomllib.loads(read_text(path))
+    except (OSError, Invalid, ValueError, RecursionError) as error:
         raise Invalid(f"{path}: {error}") from None
     for key in values.keys() - Settings.__struct_fields__:
         close = difflib.get_close_matches(key, Settings.__struct_fields__, 1)
@@ -246,16 +248,17 @@ def _from_file(path: Path) -> dict[str, Any]:
 
 def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    for variable, text in environment.items():
-        key = variable.removeprefix("GPUD_").lower()
+    for variable, given in environment.items():
+        key, text = variable.removeprefix("GPUD_").lower(), given.strip()
+        entries = [entry.strip() for entry in text.split(",") if entry.strip()]
         if not variable.startswith("GPUD_") or not text:
             continue
         if key == "devices":
-            values[key] = text.split(",")
+            values[key] = entries
         elif key == "labels":
-            if wrong := [pair for pair in text.split(",") if "=" not in pair]:
+            if wrong := [pair for pair in entries if "=" not in pair]:
                 raise Invalid(f"{variable}: {wrong[0]!r} is not LABEL=VALUE")
-            values[key] = {name.strip(): value for name, _, value in (pair.partition("=") for pair in text.split(","))}
+            values[key] = {name.strip(): value.strip() for name, _, value in (pair.partition("=") for pair in entries)}
         elif key in Settings.__struct_fields__:
             values[key] = text
         elif close := difflib.get_close_matches(key, Settings.__struct_fields__, 1, 0.8):

@@ -5,7 +5,6 @@ import json
 import os
 import threading
 import weakref
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -13,6 +12,7 @@ import requests
 
 from gpud.config import default_data_dir, is_loopback
 from gpud.errors import GpudError, Invalid, Unavailable, from_reply
+from gpud.files import user_path
 from gpud.tokens import read_token
 
 SYSTEM_DATA_DIR = "/var/lib/gpud-moe"
@@ -24,7 +24,7 @@ class Unreachable(Unavailable):
 
 class Client:
     def __init__(self, url: str, token: str = "", timeout: float = 60.0) -> None:
-        self.url = (url if "://" in url else f"http://{url}").rstrip("/")
+        self.url = (url.strip() if "://" in url else f"http://{url.strip()}").rstrip("/")
         self.token = token
         self._timeout = timeout
         self._local = threading.local()
@@ -72,10 +72,11 @@ def path_of(collection: str, name: str, *rest: object) -> str:
 
 def local_token(url: str) -> str:
     """A token goes only to the address of the daemon that it belongs to, which that daemon wrote beside it."""
-    wanted, found = urlsplit(url), []
+    found = []
     for folder in filter(None, (os.environ.get("GPUD_DATA_DIR"), str(default_data_dir()), SYSTEM_DATA_DIR)):
         with contextlib.suppress(OSError, ValueError, Invalid):
-            own = urlsplit((file := Path(folder).expanduser() / "url").read_text().strip())
+            wanted = urlsplit(url)
+            own = urlsplit((file := user_path(folder) / "url").read_text().strip())
             if own.port == wanted.port and (own.hostname == wanted.hostname or is_loopback(wanted.hostname or "")):
                 found.append((file.stat().st_mtime, read_token(file.with_name("admin.token"))))
     return max(found, default=(0, ""))[1]  # the others are from daemons that have stopped

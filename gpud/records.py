@@ -106,8 +106,8 @@ class Logs(Struct):
 
 
 class LogsQuery(Struct, forbid_unknown_fields=True):
-    after: Annotated[int, Meta(ge=0)] = 0
-    tail: Annotated[int, Meta(ge=0, description="At most so many of the last lines")] | None = None
+    after: Annotated[int, Meta(ge=0, le=2**62)] = 0
+    tail: Annotated[int, Meta(ge=0, le=2**62, description="At most so many of the last lines")] | None = None
 
 
 class Key(Record, kw_only=True):

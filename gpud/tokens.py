@@ -7,13 +7,15 @@ import secrets
 from pathlib import Path
 
 from gpud.errors import Invalid
+from gpud.files import read_text, user_path
 
 ADMIN, JOIN, SCRAPE, INFER, WORKER = "admin", "join", "scrape", "infer", "worker"
 """Roles. The first three each have a file in the controller's data folder."""
+_PREFIX = "gpud_"
 
 
 def new_token() -> str:
-    return "gpud_" + secrets.token_urlsafe(32)
+    return _PREFIX + secrets.token_urlsafe(32)
 
 
 def token_hash(token: str) -> str:
@@ -28,19 +30,25 @@ def forwarding_token(worker_secret: bytes) -> str:
 
 def read_token(path: Path) -> str:
     try:
-        token = path.read_text("utf-8-sig").strip()
-    except (OSError, UnicodeDecodeError) as error:
+        text = read_text(path)
+    except (OSError, Invalid) as error:
+        if path.name.startswith(_PREFIX) and len(path.name) == len(new_token()):  # which must not reach a log
+            raise Invalid("a token was given in place of a file's name; put it in a file, or in GPUD_TOKEN") from None
         raise Invalid(f"cannot read the token file {path}: {error}") from None
-    if not (token.isascii() and token.isprintable() and token):
-        raise Invalid(f"{path} does not hold a token: one line of ASCII")
+    return _checked(text, path)
+
+
+def _checked(text: str, origin: object) -> str:
+    if not ((token := text.strip()) and token.isascii() and token.isprintable()):
+        raise Invalid(f"{origin} does not hold a token: one line of ASCII")
     return token
 
 
 def given_token(file: str | None) -> str:
     """From the file if one is named, else from GPUD_TOKEN, else empty. Under systemd, a bare name is a credential."""
     if not file:
-        return os.environ.get("GPUD_TOKEN", "").strip()
-    return read_token(os.environ.get("CREDENTIALS_DIRECTORY", "") / Path(file).expanduser())
+        return (token := os.environ.get("GPUD_TOKEN", "").strip()) and _checked(token, "GPUD_TOKEN")
+    return read_token(os.environ.get("CREDENTIALS_DIRECTORY", "") / user_path(file))
 
 
 def ensure_token(path: Path) -> str:

@@ -30,6 +30,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "length_penalty": (1,),
     "min_tokens": (0,),
     "modalities": (["text"],),
+    "moderation": (),
     "prediction": (),
     "response_format": ({"type": "text"},),
     "suffix": ("",),
@@ -44,7 +45,7 @@ _CHAT_ONLY: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
 }
 _HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier"}
-_HARMLESS |= {"prompt_cache_key", "prompt_cache_retention"}
+_HARMLESS |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Length = Annotated[int, Meta(ge=1, lt=2**31)]
@@ -185,9 +186,9 @@ def parse_request(fields: dict[str, Any], kind: type[R]) -> R:
         if value is not None and value not in neutral and (name, value) != ("best_of", fields.get("n")):
             but = f", except as {json.dumps(neutral[0])}" if neutral else ""
             raise Invalid(f"`{name}` is not supported{but}")
-    return validate(
-        {name: value for name, value in fields.items() if name not in unsupported and name not in _HARMLESS}, kind
-    )
+    # A client sends null for parameters that are newer than gpud.
+    ignored = _HARMLESS.union(unsupported, (name for name, value in fields.items() if value is None))
+    return validate({name: value for name, value in fields.items() if name not in ignored}, kind)
 
 
 def _first(*values: T | None) -> T:

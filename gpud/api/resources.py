@@ -116,7 +116,7 @@ def _models(route: Routes, controller: Controller, show: Show) -> None:
     @route("PATCH /api/v1/models/<name>", records.Model, body=records.ModelChange)
     def change(name: str) -> Any:
         """Scale or move a model. A new context, cache size, `backend_parameters` or `env` replaces its instances"""
-        catalog.change(name, read_body(records.ModelChange, keep_nulls=True))
+        catalog.change(name, read_body(records.ModelChange))
         return show(name)
 
     @route("DELETE /api/v1/models/<name>", status=204)

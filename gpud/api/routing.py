@@ -1,6 +1,8 @@
 """A route is declared once. Its access rule, its body's validation and its OpenAPI entry follow from that."""
 
+import codecs
 import difflib
+import functools
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -17,6 +19,8 @@ View = Callable[..., Any]
 PUBLIC = "public"
 MAX_BRACKETS = 2**21
 """Each is a list or dict that takes thirty times its size in memory."""
+MAX_COMMAS = 2**22
+"""Each is a value that takes up to twenty times its size."""
 
 
 @dataclass(frozen=True)
@@ -80,24 +84,33 @@ def read_json() -> dict[str, Any]:
     data = flask.request.get_data()
     if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
         raise Invalid(f"the body may have at most {MAX_BRACKETS} opening brackets and braces")
+    if data.count(b",") > MAX_COMMAS:
+        raise Invalid(f"the body may have at most {MAX_COMMAS} commas")
     try:
-        return msgspec.json.decode(data.decode("utf-8-sig").strip() or "{}", type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise UnicodeError
+        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8).strip() or b"{}", type=dict[str, Any])
+    except UnicodeError:
+        raise Invalid("the body is not UTF-8; send it in that encoding") from None
+    except RecursionError:
+        raise Invalid("the body is nested too deeply") from None
+    except msgspec.DecodeError as error:
         raise Invalid(f"the body is not a JSON object: {error}") from None
 
 
-def read_body(kind: type[T], keep_nulls: bool = False) -> T:
-    return validate(read_json(), kind, keep_nulls)
+def read_body(kind: type[T]) -> T:
+    return validate(read_json(), kind)
 
 
 def read_query(kind: type[T]) -> T:
     return validate(flask.request.args.to_dict(), kind, strict=False)
 
 
-def validate(fields: Mapping[str, Any], kind: type[T], keep_nulls: bool = False, strict: bool = True) -> T:
+def validate(fields: Mapping[str, Any], kind: type[T], strict: bool = True) -> T:
     """A null counts as a field that was left out, except where it resets one."""
     known: tuple[str, ...] = kind.__struct_encode_fields__  # type: ignore[attr-defined]
-    given = {name: value for name, value in fields.items() if value is not None or keep_nulls or name not in known}
+    absent = _never_null(kind)  # type: ignore[arg-type]
+    given = {name: value for name, value in fields.items() if value is not None or name not in absent}
     try:
         return msgspec.convert(given, kind, strict=strict)
     except (msgspec.ValidationError, RecursionError) as error:
@@ -108,3 +121,9 @@ def validate(fields: Mapping[str, Any], kind: type[T], keep_nulls: bool = False,
         if message.endswith("at `name`") and "regex" in message:
             message = "name must start with a letter or digit, and have only those and . _ + -"
         raise Invalid(message) from None
+
+
+@functools.cache
+def _never_null(kind: Any) -> set[str]:
+    fields = msgspec.inspect.type_info(kind).fields  # type: ignore[attr-defined]
+    return {field.encode_name for field in fields if not getattr(field.type, "includes_none", False)}

@@ -14,6 +14,7 @@ from gpud.checkpoint import gguf_header
 from gpud.checkpoint.layout import Weight
 from gpud.checkpoint.manifest import Stamps
 from gpud.checkpoint.shards import Span, read_tensors
+from gpud.checkpoint.text_files import parse_object, read_file
 from gpud.errors import BadCheckpoint
 from gpud.wire import Format
 
@@ -47,7 +48,7 @@ def read_bundle(folder: Path, choice: str, formats: Collection[Format]) -> tuple
             files, shape = weights, _gguf_shape(gguf_header.read_settings(folder / weights[0]))
         else:
             weights = sorted({tensor.span.file for tensor in read_tensors(folder).values()})
-            files, shape = [*weights, *beside_weights(names)], _config_shape((folder / "config.json").read_bytes())
+            files, shape = [*weights, *beside_weights(names)], _config_shape(read_file(folder / "config.json"))
         stamps = {name: ((status := os.stat(folder / name)).st_size, status.st_mtime_ns) for name in files}
     except (BadCheckpoint, OSError) as error:
         raise BadCheckpoint(f"{folder}: {error}") from None
@@ -112,7 +113,11 @@ def _number(fields: Mapping[str, Any], *keys: str) -> int:
 
 def _shape(layers: int, kv_heads: int, head_values: int, context: int) -> tuple[int, int, int]:
     """A model without attention has no cache to speak of."""
-    return kv_heads or 1, max(2 * layers * kv_heads * head_values, 1), min(context or ASSUMED_CONTEXT, 2**30)
+    return (
+        min(kv_heads or 1, 2**20),
+        min(max(2 * layers * kv_heads * head_values, 1), 2**40),
+        min(context or ASSUMED_CONTEXT, 2**30),
+    )
 
 
 def _gguf_shape(fields: Mapping[str, Any]) -> tuple[int, int, int]:
@@ -125,11 +130,8 @@ def _gguf_shape(fields: Mapping[str, Any]) -> tuple[int, int, int]:
     )
 
 
-def _config_shape(text: bytes) -> tuple[int, int, int]:
-    try:
-        config = msgspec.json.decode(text.decode("utf-8-sig"), type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise BadCheckpoint(f"config.json: {error}") from None
+def _config_shape(text: str) -> tuple[int, int, int]:
+    config = parse_object("config.json", text)
     if isinstance(config.get("text_config"), dict):  # of a model that also sees or hears
         config |= config["text_config"]
     layers, heads = _number(config, "num_hidden_layers", "n_layer"), _number(config, "num_attention_heads", "n_head")

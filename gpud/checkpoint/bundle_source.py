@@ -1,5 +1,6 @@
 """An outside engine's source: as for gpud's own, or a GGUF file, or either with `:CHOICE` to pick one GGUF model."""
 
+import os
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -7,13 +8,21 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from gpud.checkpoint.bundle import beside_weights, choose_gguf
-from gpud.checkpoint.shards import INDEX, SINGLE, missing_weights, parse_index
-from gpud.checkpoint.source import Repository, default_name, hub_errors, parse_repository, parse_source, progress_meter
+from gpud.checkpoint.shards import INDEX, SINGLE, missing_weights, read_index
+from gpud.checkpoint.source import (
+    HUB,
+    Repository,
+    default_name,
+    hub_errors,
+    parse_repository,
+    parse_source,
+    progress_meter,
+)
 from gpud.errors import BadCheckpoint
 from gpud.wire import Format
 
 _HUB_FILE = re.compile(
-    r"(https?://)?((huggingface|hf)\.co/)?(?P<id>\w[\w.-]*/\w[\w.-]*)(/(blob|resolve)/(?P<revision>[\w.-]+))?"
+    rf"({HUB})?(?P<id>\w[\w.-]*/\w[\w.-]*)(/(blob|resolve)/(?P<revision>\w[\w.-]*))?"
     r"/(?P<file>[^:?#]+\.gguf)([?#].*)?",
     re.ASCII,
 )
@@ -24,7 +33,7 @@ class BundleSource(NamedTuple):
     choice: str
 
     def __str__(self) -> str:
-        if isinstance(self.origin, Path) and self.choice and (self.origin / self.choice).is_file():
+        if isinstance(self.origin, Path) and self.choice and os.path.isfile(self.origin / self.choice):
             return str(self.origin / self.choice)
         return f"{self.origin}:{self.choice}" if self.choice else str(self.origin)
 
@@ -36,12 +45,18 @@ class BundleSource(NamedTuple):
 
 def parse_bundle_source(text: str) -> BundleSource:
     origin = parse_source(text)
-    if isinstance(origin, Path) and origin.is_file():
+    if isinstance(origin, Path) and os.path.isfile(origin):
         return BundleSource(origin.parent, origin.name)
-    if isinstance(origin, Path) and not origin.parent.exists() and (match := _HUB_FILE.fullmatch(text.strip())):
+    if isinstance(origin, Path) and not os.path.exists(origin.parent) and (match := _HUB_FILE.fullmatch(text.strip())):
         return BundleSource(Repository(match["id"], match["revision"]), unquote(match["file"]))
     head, colon, choice = text.rpartition(":")
-    if isinstance(origin, Path) and not origin.exists() and colon and head:
+    missing = isinstance(origin, Path) and not os.path.exists(origin)
+    if missing and "://" in text and not parse_repository(head):
+        raise BadCheckpoint(
+            "this URL is not that of a model on the Hugging Face hub; give one like https://huggingface.co/ORG/NAME, "
+            "or download the model and name its folder"
+        )
+    if missing and colon and head:
         return BundleSource(parse_source(head), choice)
     return BundleSource(origin, "")
 
@@ -88,7 +103,7 @@ def download_bundle(
         if not (names := (parts := choose_gguf(sizes, choice, formats))):
             if not sizes.keys() & {INDEX, SINGLE}:
                 raise BadCheckpoint(missing_weights(list(sizes)))
-            shards = set(parse_index(fetch(INDEX).read_bytes()).values()) if INDEX in sizes else {SINGLE}
+            shards = set(read_index(fetch(INDEX)).values()) if INDEX in sizes else {SINGLE}
             names = [*beside_weights(sizes), *sorted(shards)]
         total = sum(sizes.get(name, 0) for name in names)
         for name in names:

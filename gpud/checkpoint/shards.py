@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
+from gpud.checkpoint.text_files import parse_object, read_file
 from gpud.errors import BadCheckpoint
 
 INDEX = "model.safetensors.index.json"
@@ -26,7 +27,8 @@ DTYPES: dict[str, np.dtype] = {
 }
 STORED = DTYPES | {"F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn), "U8": np.dtype(np.uint8)}
 """The floats, and the dtypes that quantised weights come in."""
-Natural = Annotated[int, Meta(ge=0)]
+Natural = Annotated[int, Meta(ge=0, lt=2**62)]
+MAX_DIMENSIONS = 32
 
 
 class Span(Struct, frozen=True, array_like=True):
@@ -69,7 +71,7 @@ class Tensor(Struct, frozen=True, array_like=True):
 
 class _Entry(Struct):
     dtype: str
-    shape: tuple[Natural, ...]
+    shape: Annotated[tuple[Natural, ...], Meta(max_length=MAX_DIMENSIONS)]
     data_offsets: tuple[Natural, Natural]
 
 
@@ -83,7 +85,7 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
         if not (folder / SINGLE).exists():
             raise BadCheckpoint(missing_weights([path.name for path in folder.iterdir()]))
         return _read_header(folder, SINGLE)
-    files = parse_index((folder / INDEX).read_bytes())
+    files = read_index(folder / INDEX)
     headers = {file: _read_header(folder, file) for file in sorted(set(files.values()))}
     for name, file in files.items():
         if name not in headers[file]:
@@ -91,11 +93,11 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
     return {name: headers[file][name] for name, file in files.items()}
 
 
-def parse_index(text: bytes) -> dict[str, str]:
+def read_index(path: Path) -> dict[str, str]:
     """Tensor name -> file."""
     try:
-        files = msgspec.json.decode(text, type=_Index).weight_map
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        files = msgspec.convert(parse_object(INDEX, read_file(path)), _Index).weight_map
+    except msgspec.ValidationError as error:
         raise BadCheckpoint(f"{INDEX}: {error}") from None
     for file in set(files.values()):
         # Judged by name: a Hugging Face cache is made of symbolic links that leave the folder.
@@ -105,6 +107,8 @@ def parse_index(text: bytes) -> dict[str, str]:
 
 
 def missing_weights(names: list[str]) -> str:
+    if {"snapshots", "blobs"} <= set(names):
+        return "this is a whole entry of a Hugging Face cache; name the model's id, or a folder in snapshots/"
     for suffix, cause in (
         (".safetensors", f"there are safetensors files, but no {SINGLE} and no {INDEX} that names them"),
         (".gguf", "the weights are GGUF, and gpud reads safetensors; deploy them with the `llama.cpp` backend"),

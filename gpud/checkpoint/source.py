@@ -4,19 +4,28 @@ import contextlib
 import io
 import os
 import re
+import string
+import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from gpud.checkpoint.manifest import TEXT_FILES, missing_config
-from gpud.checkpoint.shards import INDEX, SINGLE, missing_weights, parse_index
+from gpud.checkpoint.shards import INDEX, SINGLE, missing_weights, read_index
 from gpud.checkpoint.spec import parse_spec
+from gpud.checkpoint.text_files import read_file
 from gpud.errors import BadCheckpoint, GpudError
 
 _REPOSITORY = r"(?P<id>\w[\w.-]*/\w[\w.-]*)"
 _ID = re.compile(_REPOSITORY + r"(@(?P<revision>[\w./-]+))?/?", re.ASCII)
+HUB = r"(https?://)?(www\.)?(huggingface|hf)\.co/"
+# As copied from any of a model's pages. A folder or a GGUF file inside it would be another model.
+_PAGE = (
+    r"/(tree|commits?)/(?P<revision>\w[\w.%-]*)|/(blob|resolve|raw)/(?P<file_revision>\w[\w.%-]*)/[^/?#]+(?<!\.gguf)"
+)
 _URL = re.compile(
-    r"(https?://)?(huggingface|hf)\.co/" + _REPOSITORY + r"(/tree/(?P<revision>[\w.-]+))?/?([?#].*)?", re.ASCII
+    rf"({HUB}|hf://)(?!datasets/|spaces/){_REPOSITORY}({_PAGE}|/discussions(/\d+)?)?/?([?#].*)?", re.ASCII
 )
 
 
@@ -31,24 +40,34 @@ class Repository(NamedTuple):
 def parse_source(text: str) -> Path | Repository:
     """A folder that exists wins over an id of the same spelling."""
     folder = Path(os.path.abspath(os.path.expanduser(text)))
-    return folder if os.path.exists(folder) else parse_repository(text) or folder
+    if os.path.exists(folder):
+        return folder
+    pasted = text.strip(string.whitespace + "'\"")
+    return parse_repository(pasted) or (Path(os.path.abspath(os.path.expanduser(pasted))) if pasted else folder)
 
 
 def parse_repository(text: str) -> Repository | None:
     match = _URL.fullmatch(text.strip()) or _ID.fullmatch(text.strip())
-    return Repository(match["id"], match["revision"]) if match else None
+    if not match:
+        return None
+    revision = unquote(match["revision"] or match.groupdict().get("file_revision") or "")
+    # The hub's library opens a revision as a path in its cache.
+    if revision and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)*/?", revision, re.ASCII):
+        return None
+    return Repository(match["id"].removesuffix(".git"), revision.rstrip("/") or None)
 
 
 def default_name(source: Path | Repository) -> str:
     last = source.id.rpartition("/")[2] if isinstance(source, Repository) else source.name
-    return re.sub(r"[^\w.+-]+", "-", last).lstrip("_.+-")[:128] or "model"
+    return re.sub(r"[^\w.+-]+", "-", unicodedata.normalize("NFC", last)).lstrip("_.+-")[:128] or "model"
 
 
 def cached_folder(repository: Repository) -> Path:
     """Without using the network."""
     from huggingface_hub import try_to_load_from_cache
 
-    config = try_to_load_from_cache(repository.id, "config.json", revision=repository.revision)
+    with hub_errors(repository):
+        config = try_to_load_from_cache(repository.id, "config.json", revision=repository.revision)
     if not isinstance(config, str):
         raise BadCheckpoint(f"{repository} is no folder, and has not been downloaded from the Hugging Face hub")
     return Path(config).parent
@@ -66,7 +85,7 @@ def download_config(repository: Repository, builtin: bool = False) -> Path:
             folder = Path(hf_hub_download(repository.id, "config.json", revision=repository.revision)).parent
         except errors.RemoteEntryNotFoundError:
             raise BadCheckpoint(missing_config(list_repo_files(repository.id, revision=repository.revision))) from None
-    spec = parse_spec((folder / "config.json").read_bytes())
+    spec = parse_spec(read_file(folder / "config.json").encode())
     if builtin:
         spec.check_decoder()
     return folder
@@ -81,12 +100,12 @@ def download_rest(repository_id: str, folder: Path, on_progress: Callable[[int, 
 
     with hub_errors(pinned):
         hub.snapshot_download(pinned.id, revision=pinned.revision, allow_patterns=[INDEX, *TEXT_FILES])
-        shards = set(parse_index((folder / INDEX).read_bytes()).values()) if (folder / INDEX).exists() else {SINGLE}
+        shards = set(read_index(folder / INDEX).values()) if (folder / INDEX).exists() else {SINGLE}
         absent = sorted(shard for shard in shards if not (folder / shard).exists())
         if absent == [SINGLE] and SINGLE not in (names := hub.list_repo_files(pinned.id, revision=pinned.revision)):
             raise BadCheckpoint(missing_weights(names))
         urls = [hub.hf_hub_url(pinned.id, shard, revision=pinned.revision) for shard in absent]
-        sizes = [hub.get_hf_file_metadata(url).size or 0 for url in urls]
+        sizes = [hub.get_hf_file_metadata(url, timeout=60).size or 0 for url in urls]
         total = sum(sizes)
         for shard, size in zip(absent, sizes, strict=True):
             hub.hf_hub_download(pinned.id, shard, revision=pinned.revision, tqdm_class=meter)
@@ -119,6 +138,8 @@ def hub_errors(repository: Repository) -> Iterator[None]:
         raise BadCheckpoint(f"{repository} is neither a folder nor a model that the Hugging Face hub shows") from None
     except errors.RevisionNotFoundError:
         raise BadCheckpoint(f"{repository.id} has no branch, tag or commit named {repository.revision!r}") from None
+    except errors.HFValidationError as error:
+        raise BadCheckpoint(f"{repository} is neither a folder nor a Hugging Face id: {error}") from None
     except GpudError:
         raise
     except Exception as error:  # from the hub's HTTP library, the disk, or the hub itself

@@ -1,12 +1,13 @@
 """gpud backup"""
 
+import os
 import time
-from pathlib import Path
 
 import click
 
 from gpud.cli.connection import with_client
 from gpud.errors import GpudError
+from gpud.files import user_path
 from gpud.http import Client
 from gpud.sizes import format_size
 from gpud.tokens import write_private
@@ -20,10 +21,10 @@ def backup(client: Client, file: str | None) -> None:
 
     FILE must be new, and is by default named after the time. - is standard output.
     """
-    path = Path(file or ".").expanduser()
-    if path.is_dir():
+    path = user_path(file or ".")
+    if os.path.isdir(path):
         path /= time.strftime("gpud-%Y%m%dT%H%M%SZ.tar", time.gmtime())
-    if file != "-" and path.exists():
+    if file != "-" and os.path.lexists(path):
         raise GpudError(f"{path} exists; name a new file")
     data = client.send("GET", "/api/v1/backup").content
     if file == "-":

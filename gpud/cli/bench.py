@@ -18,6 +18,7 @@ from gpud.cli.bench_tables import print_benchmark, print_comparison, print_list
 from gpud.cli.connection import path_of, with_client
 from gpud.cli.output import json_option, print_json, progress_bar
 from gpud.errors import GpudError, Invalid
+from gpud.files import user_path
 from gpud.http import Client, Unreachable
 
 OUTAGE_SECONDS = 60.0
@@ -183,7 +184,7 @@ def export(client: Client, names: tuple[str, ...], form: str | None, output: Pat
         click.echo(text.encode(), nl=False)
         return
     try:
-        output.write_bytes(text.encode())
+        user_path(str(output)).write_bytes(text.encode())
     except OSError as error:
         raise GpudError(f"cannot write {output}: {error.strerror}") from None
 

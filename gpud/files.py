@@ -1,0 +1,28 @@
+"""Paths and text files as people write and save them."""
+
+import io
+import json
+import os
+from pathlib import Path
+
+from gpud.errors import Invalid
+from gpud.sizes import format_size
+
+MAX_TEXT_BYTES = 100_000_000
+
+
+def user_path(text: str) -> Path:
+    """`~` as in a shell, where an unknown user's name stays as it is."""
+    return Path(os.path.expanduser(text))
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or the UTF-16 that PowerShell writes, with any line ends. The caller says which file a fault is in."""
+    with path.open("rb") as stream:
+        data = stream.read(MAX_TEXT_BYTES + 1)
+    if len(data) > MAX_TEXT_BYTES:
+        raise Invalid(f"it is larger than {format_size(MAX_TEXT_BYTES)}")
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except UnicodeError:
+        raise Invalid("it is not UTF-8; save it in that encoding") from None
