@@ -88,6 +88,7 @@ def test_it_serves_a_checkpoint_and_compiles_its_kernels_once(box, daemons):
     mapped = {region.path for region in python_of(daemon).memory_maps()}
     assert not [path for path in mapped if path.startswith((str(ROOT), sys.prefix, sys.base_prefix + "/lib/python"))]
     (unpacked,) = box.tmp.iterdir()
+    assert list(unpacked.rglob("readline.*")), "gpud chat needs it at a terminal"
     for page in (ROOT / "gpud/api/static").iterdir():
         assert (unpacked / page.relative_to(ROOT)).read_bytes() == page.read_bytes()
     assert daemon.stop() == 0

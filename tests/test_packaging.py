@@ -1,5 +1,6 @@
 """gpud works when installed away from its checkout."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -43,6 +44,7 @@ def test_an_installed_gpud_serves(tmp_path, daemons, origin):
     run(python, "-m", "pip", "install", "--no-index", "--no-build-isolation", "--no-deps", "-I", requirement, cwd=venv)
     shutil.rmtree(copy)
     assert Path(run(python, "-c", "import gpud; print(gpud.__file__)", cwd=tmp_path)).is_relative_to(packages)
+    assert sorted(os.listdir(packages / "gpud/api/static")) == sorted(os.listdir(ROOT / "gpud/api/static"))
 
     daemon = daemons.start("installed", "--model", CHECKPOINTS / "olmoe", launcher=[venv / "bin" / "gpud"])
     daemon.wait_state("models", "olmoe", "ready", seconds=600)

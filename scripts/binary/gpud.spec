@@ -11,7 +11,7 @@ ROOT = Path(SPECPATH).parent.parent
 CUDA = sys.argv[1] != "cpu"
 
 # Libraries import these when they are there. The daemon has no use for them.
-excludes = ["torch", "transformers", "gpud.client", "IPython", "matplotlib", "pandas", "scipy", "tkinter", "readline"]
+excludes = ["torch", "transformers", "gpud.client", "IPython", "matplotlib", "pandas", "scipy", "tkinter"]
 excludes += ["pytest", "_pytest", "hypothesis", "mypy", "setuptools", "pip", "numba.cuda", "numba.tests"]
 excludes += ["kernels", "pydantic", "pydantic_core"]
 # The machine's own driver must be the one that loads, and gpud calls none of the CUDA toolkit's libraries.
