@@ -1,6 +1,10 @@
 """Each way of storing weights, from a safetensors file through each device, against NumPy in float64."""
 
 import hashlib
+import os
+import platform
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -140,3 +144,14 @@ def test_experts(device, tmp_path, layout, coding, hidden, width, clamp, tokens)
         inner = both[..., :width] / (1 + np.exp(-both[..., :width])) * both[..., width:]
     expected = np.einsum("tki,tkhi->th", inner, down[ids]) + (down_bias[ids].astype(float).sum(1) if clamp else 0)
     check(device, run(device, tmp_path, weights, block, x, ids), expected, BF16)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 features")
+@pytest.mark.parametrize("features", ["+avx,+avx2,+fma,+f16c", "+f16c"], ids=["8 lanes", "4 lanes"])
+def test_narrower_processors_decode_alike(features):
+    """Each vector width has its own code. The narrowest is the one that ARM gets too."""
+    environment = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "cpu and (fp8 or mxfp4)"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
