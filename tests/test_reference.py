@@ -4,8 +4,9 @@ import pytest
 
 from tests.support.daemons import DEVICE, expected
 
-SUPPORTED = ["granitemoe", "qwen3_moe", "qwen3_moe_fused", "qwen2_moe", "mixtral", "olmoe"]
-SUPPORTED += ["qwen3_moe_fp8", "gpt_oss_mxfp4", "deepseek_v3", "glm4_moe"]
+LARGE = ["qwen3_moe_fp8", "gpt_oss_mxfp4", "deepseek_v3", "glm4_moe"]
+"""Small models in the formats and families of the largest ones."""
+SUPPORTED = ["granitemoe", "qwen3_moe", "qwen3_moe_fused", "qwen2_moe", "mixtral", "olmoe", *LARGE]
 
 
 @pytest.mark.parametrize("checkpoint", SUPPORTED)

@@ -17,7 +17,7 @@ from gpud.experts.router import Router
 from gpud.experts.store import Resident, Store
 from tests.support.daemons import CHECKPOINTS, expected
 from tests.support.interpreter import Recorder
-from tests.test_reference import SUPPORTED
+from tests.test_reference import LARGE, SUPPORTED
 
 PAGES = np.arange(64, dtype=np.int32)
 
@@ -34,7 +34,10 @@ def build(checkpoint, device, spilled=()):
     return Decoder(device, weights, Router(1, "", store, Channel(), 1), Limits(2048, 64, 2048, 64)), store
 
 
-@pytest.mark.parametrize(("checkpoint", "spilled"), [*((name, ()) for name in SUPPORTED), ("qwen2_moe", range(3, 12))])
+CASES = [pytest.param(name, (), marks=[pytest.mark.slow] if name in LARGE else []) for name in SUPPORTED]
+
+
+@pytest.mark.parametrize(("checkpoint", "spilled"), [*CASES, ("qwen2_moe", range(3, 12))])
 def test_greedy_continuation(device, checkpoint, spilled):
     (decoder, _), case = build(checkpoint, device, spilled), expected(checkpoint)["greedy"]
     run = Run(case["prompt"], 0, PAGES[1:2])
@@ -47,9 +50,10 @@ def test_greedy_continuation(device, checkpoint, spilled):
         run = Run([token], run.start + len(run.tokens), run.pages)
 
 
-def test_no_step_after_the_warm_up_needs_another_gpu_kernel():
+@pytest.mark.parametrize("checkpoint", ["qwen2_moe", *LARGE])
+def test_no_step_after_the_warm_up_needs_another_gpu_kernel(checkpoint):
     device = CudaDevice("cuda:0", driver := Recorder())
-    decoder, store = build("qwen2_moe", device)
+    decoder, store = build(checkpoint, device)
     store.warm_up(device)
     decoder.warm_up()
     compiled = set(driver.variants)
