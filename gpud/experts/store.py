@@ -78,7 +78,8 @@ class Store:
 
     def compute(self, row: int, x: np.ndarray, ids: np.ndarray, weights: np.ndarray) -> "Share":
         """Take on those of ids [T,K] in the `row`-th MoE layer that are held here."""
-        tasks, rest = [], ids
+        tasks: list[tuple[Shelf, np.ndarray]] = []
+        rest = ids
         for shelf in self.shelves().values():
             if shelf.whole[row]:
                 return Share(row, x, weights, [*tasks, (shelf, rest)], None)

@@ -89,6 +89,7 @@ class Interpreter(HostDriver):
         builder.create_dot_scaled, builder.create_inline_asm = _dot_scaled, _inline_asm
 
     def launch(self, variant, grid, *arguments):
+        _patched.clear()
         with np.errstate(all="ignore"):
             variant.kernel[grid](*map(_as_triton, arguments), *variant.constants)
 
@@ -145,3 +146,14 @@ def _patch_tensor_for_numpy_2(tensor, scope):
 
 
 interpreter._patch_lang_tensor = _patch_tensor_for_numpy_2
+_patch_language, _patched = interpreter._patch_lang, {}
+
+
+def _patch_once_a_launch(function):
+    """The interpreter patches the whole language again at each nested call, which would take most of its time."""
+    if function.__module__ not in _patched:
+        _patched[function.__module__] = _patch_language(function)
+    return _patched[function.__module__]
+
+
+interpreter._patch_lang = _patch_once_a_launch

@@ -74,7 +74,7 @@ def softmax(scores: np.ndarray, sink: np.float32) -> np.float32:
     for i in range(len(bits)):
         best = max(best, np.int32(bits[i] ^ ((bits[i] >> np.int32(31)) & np.int32(0x7FFFFFFF))))
     highest = reinterpret(np.int32(best ^ ((best >> np.int32(31)) & np.int32(0x7FFFFFFF))), np.float32)
-    total = exp(sink - highest)
+    total: np.float32 = exp(sink - highest)
     for i in range(len(scores)):
         # The floor keeps products with values clear of subnormal numbers, which are slow.
         gap = scores[i] - highest

@@ -28,28 +28,21 @@ def _cover(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
+def _triton_type(dtype: str | None) -> tl.dtype | None:
+    return tl.dtype(TYPE_NAMES[DTYPES[dtype]]) if dtype else None
+
+
 @functools.cache
-def _storage(block: Block) -> list[tuple[object, ...]]:
-    """How gate and up are stored, and how down is: the kernels' constants from CODING to BIAS_TYPE."""
-    down, *scale_starts, bias, down_bias, _ = block.offsets()
-    scales = block.scales
-    scale_type, bias_type = (
-        name and tl.dtype(TYPE_NAMES[DTYPES[name]]) for name in (scales and scales.dtype, block.bias)
-    )
-    matrices = zip((0, down), scale_starts, (block.hidden, block.width), (bias, down_bias), strict=True)
-    return [
-        (
-            block.dtype,
-            start,
-            grid,
-            scale_type,
-            scales and scales.rows,
-            scales and scales.columns(depth),
-            biases,
-            bias_type,
-        )
-        for start, grid, depth, biases in matrices
-    ]
+def _storage(block: Block) -> list[matmul.Storage]:
+    """Of gate and up, and of down."""
+    down, *grids, bias, down_bias, _ = block.offsets()
+    found, scales = [], block.scales
+    for start, grid, depth, biases in zip(
+        (0, down), grids, (block.hidden, block.width), (bias, down_bias), strict=True
+    ):
+        fp8 = (_triton_type(scales.dtype), scales.rows, scales.columns(depth)) if scales else (None, 0, 0)
+        found.append(matmul.Storage(block.dtype, start, grid, *fp8, biases, _triton_type(block.bias)))
+    return found
 
 
 class CudaDevice:
@@ -166,13 +159,13 @@ class CudaDevice:
         inner, (gate_up, down) = self._empty(dtype, pairs, width), _storage(block)
         clamp = astuple(block.clamp) if block.clamp else (None, 1.0)
         sizes = (experts, top_k, *clamp, block.scales.up_row if block.scales else width, hidden, width)
-        constants = (*sizes, *gate_up, *first.sizes(hidden, dtype.itemsize))
+        constants = (*sizes, gate_up, *first.sizes(hidden, dtype.itemsize))
         variant = Variant(matmul.expert_inner, constants, first.warps, first.stages)
         grid = (_blocks(2 * width, first.outputs), blocks)
         self._driver.launch(variant, grid, self._converted(x, dtype), *routing, inner)
 
         parts = self._empty(dtype, pairs, hidden)
-        constants = (experts, hidden, width, *down, *second.sizes(width, dtype.itemsize))
+        constants = (experts, hidden, width, down, *second.sizes(width, dtype.itemsize))
         variant = Variant(matmul.expert_outer, constants, second.warps, second.stages)
         self._driver.launch(variant, (_blocks(hidden, second.outputs), blocks), inner, *routing, parts)
 

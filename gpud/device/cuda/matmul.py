@@ -3,10 +3,27 @@
 A tile is BM tokens by BN outputs, summed BK terms at a time. A pair is one (token, expert), numbered token * TOP_K + k.
 """
 
+from dataclasses import dataclass
+
 import triton
 import triton.language as tl
 
 from gpud.device.cuda import products
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How one matrix of a feed-forward block is stored. `start`, `scales` and `bias` are offsets in bytes."""
+
+    coding: str
+    start: int
+    scales: int
+    scale_type: tl.dtype | None
+    band: int
+    """How many rows share a row of FP8 scales."""
+    columns: int
+    bias: int
+    bias_type: tl.dtype | None
 
 
 @triton.jit
@@ -88,30 +105,25 @@ def _block_product(
     address: tl.tensor,
     rows: tl.tensor,
     grid_rows: tl.tensor,
-    CODING: tl.constexpr,
-    START: tl.constexpr,
-    SCALES: tl.constexpr,
-    SCALE_TYPE: tl.constexpr,
-    BAND: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    BIAS: tl.constexpr,
-    BIAS_TYPE: tl.constexpr,
+    STORAGE: tl.constexpr,
     DEPTH: tl.constexpr,
     BK: tl.constexpr,
 ) -> tl.tensor:
-    """With `rows` of one matrix of the block at `address`. START, SCALES and BIAS are offsets in bytes."""
+    """With `rows` of one matrix of the block at `address`."""
     block = tl.multiple_of(address.to(tl.pointer_type(tl.uint8)), 16)
-    if CODING == "FP8":
-        scales = (address + SCALES).to(tl.pointer_type(SCALE_TYPE))
-        total = products.fp8(x, x_rows, live, block + START, rows, scales, grid_rows // BAND, COLUMNS, DEPTH, BK)
-    elif CODING == "MXFP4":
-        total = products.mxfp4(x, x_rows, live, block + START, rows, block + SCALES, DEPTH, BK)
+    if STORAGE.coding == "FP8":
+        scales = (address + STORAGE.scales).to(tl.pointer_type(STORAGE.scale_type))
+        total = products.fp8(
+            x, x_rows, live, block + STORAGE.start, rows, scales, grid_rows // STORAGE.band, STORAGE.columns, DEPTH, BK
+        )
+    elif STORAGE.coding == "MXFP4":
+        total = products.mxfp4(x, x_rows, live, block + STORAGE.start, rows, block + STORAGE.scales, DEPTH, BK)
     else:
         w = tl.multiple_of(address.to(tl.pointer_type(x.dtype.element_ty)), 16)
-        w += START // (x.dtype.element_ty.primitive_bitwidth // 8)
+        w += STORAGE.start // (x.dtype.element_ty.primitive_bitwidth // 8)
         total = products.plain(x, x_rows, live, w, rows, DEPTH, DEPTH, BK)
-    if BIAS_TYPE is not None:
-        total += tl.load((address + BIAS).to(tl.pointer_type(BIAS_TYPE)) + rows).to(tl.float32)[None, :]
+    if STORAGE.bias_type is not None:
+        total += tl.load((address + STORAGE.bias).to(tl.pointer_type(STORAGE.bias_type)) + rows).to(tl.float32)[None, :]
     return total
 
 
@@ -130,14 +142,7 @@ def expert_inner(
     UP_ROW: tl.constexpr,
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
-    CODING: tl.constexpr,
-    START: tl.constexpr,
-    SCALES: tl.constexpr,
-    SCALE_TYPE: tl.constexpr,
-    BAND: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    BIAS: tl.constexpr,
-    BIAS_TYPE: tl.constexpr,
+    STORAGE: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -149,24 +154,7 @@ def expert_inner(
         unit, is_up = tl.minimum(both // 2, WIDTH - 1), both % 2
         rows = unit + is_up * WIDTH if LIMIT is None else 2 * unit + is_up
         grid_rows = unit + is_up * UP_ROW if LIMIT is None else rows
-        total = _block_product(
-            x,
-            pairs // TOP_K,
-            live,
-            address,
-            rows,
-            grid_rows,
-            CODING,
-            START,
-            SCALES,
-            SCALE_TYPE,
-            BAND,
-            COLUMNS,
-            BIAS,
-            BIAS_TYPE,
-            HIDDEN,
-            BK,
-        )
+        total = _block_product(x, pairs // TOP_K, live, address, rows, grid_rows, STORAGE, HIDDEN, BK)
         gate, up = tl.split(tl.reshape(total, [BM, BN // 2, 2]))
         if LIMIT is not None:
             gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
@@ -187,14 +175,7 @@ def expert_outer(
     EXPERTS: tl.constexpr,
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
-    CODING: tl.constexpr,
-    START: tl.constexpr,
-    SCALES: tl.constexpr,
-    SCALE_TYPE: tl.constexpr,
-    BAND: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    BIAS: tl.constexpr,
-    BIAS_TYPE: tl.constexpr,
+    STORAGE: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -204,24 +185,7 @@ def expert_outer(
     if address != 0:
         n = tl.program_id(0) * BN + tl.arange(0, BN)
         rows = tl.minimum(n, HIDDEN - 1)
-        total = _block_product(
-            inner,
-            pairs,
-            live,
-            address,
-            rows,
-            rows,
-            CODING,
-            START,
-            SCALES,
-            SCALE_TYPE,
-            BAND,
-            COLUMNS,
-            BIAS,
-            BIAS_TYPE,
-            WIDTH,
-            BK,
-        )
+        total = _block_product(inner, pairs, live, address, rows, rows, STORAGE, WIDTH, BK)
         at = pairs.to(tl.int64)[:, None] * HIDDEN + n[None, :]
         tl.store(parts + at, total, live[:, None] & (n < HIDDEN)[None, :])
 
