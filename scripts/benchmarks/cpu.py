@@ -35,6 +35,23 @@ def read_rate(memory: np.ndarray, threads: int) -> float:
         return 3 * memory.nbytes / (time.perf_counter() - began)
 
 
+def transformers_prefill(length: int, threads: int) -> Callable[[], float]:
+    import torch
+    import transformers
+
+    torch.set_num_threads(threads)
+    model = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
+
+    @torch.inference_mode()
+    def rate() -> float:
+        began = time.perf_counter()
+        model(torch.randint(model.config.vocab_size, (1, length)), logits_to_keep=1)
+        return length / (time.perf_counter() - began)
+
+    rate()
+    return rate
+
+
 def peak_memory(daemon: Daemon) -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{daemon.process.pid}/status").read_text())[0])
 
@@ -43,6 +60,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--peer-dir", type=Path, default=Path("build/peers"), help="for llama.cpp and its weights")
+    parser.add_argument("--transformers", action=argparse.BooleanOptionalAction, default=True, help="in float32")
     options, threads = parser.parse_args(), usable_cores()
     options.peer_dir.mkdir(parents=True, exist_ok=True)
     program, gguf = llama.build(options.peer_dir), options.peer_dir / "granite-bf16.gguf"
@@ -71,6 +89,8 @@ def main() -> None:
             ),
             "8 streams / 1 stream": (partial(decode, exact, 8, streams=8), partial(decode, exact, 8)),
         }
+        if options.transformers:
+            cases["prefill, 128 / transformers"] = (partial(prefill, exact, 128), transformers_prefill(128, threads))
         if PAIRED:
             rounded = daemons.start("rounded", devices="cpu=4GiB", cpu_bf16_prefill=True)
             rounded.deploy(GRANITE)
