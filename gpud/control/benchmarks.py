@@ -20,10 +20,13 @@ from gpud.control.state import State
 from gpud.control.world import World
 from gpud.errors import Conflict, Forbidden, Invalid
 from gpud.loop import Loop
+from gpud.sizes import format_size
 from gpud.tokens import forwarding_token
 
 log = logging.getLogger(__name__)
 
+MAX_DATASET_BYTES = 2 * 10**9
+"""The load generator holds it whole, beside a worker's models."""
 WAIT_SECONDS = 600.0
 """The longest that a benchmark waits for an instance that does not run."""
 
@@ -48,7 +51,7 @@ class Benchmarks:
 
     def create(self, wish: NewBenchmark) -> Benchmark:
         if wish.dataset_path:
-            find_dataset(self._state.settings.datasets_folder, wish.dataset_path)
+            self._find_dataset(wish.dataset_path)
         with self._store.transaction():
             world, now = self._state.world(), wall_time()
             instance = self._choose(world, wish)
@@ -125,7 +128,13 @@ class Benchmarks:
     def dataset(self, worker: WorkerRow | None, number: int) -> Path:
         with self._state.lock:
             name = self._claim(worker, number).benchmark.dataset_path
-        return find_dataset(self._state.settings.datasets_folder, name or "")
+        return self._find_dataset(name or "")
+
+    def _find_dataset(self, name: str) -> Path:
+        path = find_dataset(self._state.settings.datasets_folder, name)
+        if path.stat().st_size > MAX_DATASET_BYTES:
+            raise Invalid(f"dataset_path: {name!r} is larger than {format_size(MAX_DATASET_BYTES)}; use a part of it")
+        return path
 
     def update(self, worker: WorkerRow | None, number: int, update: Update) -> None:
         with self._store.transaction():
