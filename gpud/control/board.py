@@ -78,6 +78,8 @@ class Demand(NamedTuple):
     """With one, the model has no experts."""
     hot: Sequence[ExpertSet] | None = None
     """Once it is placed by traffic: item n has the experts that may have n + 1 copies beyond `copies`."""
+    failing: Sequence[Slot] = ()
+    """The devices on which its loads keep failing."""
 
     @property
     def everything(self) -> ExpertSet:

@@ -1,5 +1,7 @@
 """Where an outside engine may sit: on one device, or on several GPUs of one box with an equal part on each. Pure."""
 
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -11,20 +13,21 @@ from gpud.sizes import format_size
 
 def seat_options(board: Board, demand: Demand, waiting: int, pushing: bool) -> Iterator[Seat]:
     """Best first: apart from the other replicas, on GPUs, with a useful context, and on as few devices as will do."""
-    usable, taken = _usable(board, pushing), [seat.slot.worker for seat in board.seats[demand.id]]
+    usable, taken = _usable(board, pushing), Counter(seat.slot.worker for seat in board.seats[demand.id])
     slots, ranked = board.open_slots(demand), []
+    rooms = {gpu: sorted(usable[slot] for slot in slots if slot.gpu == gpu) for gpu in (False, True)}
     for group, part in _groups(demand, slots, usable):
         first, room = group[0], min(usable[slot] for slot in group)
         least, useful = (part.room(first.device, context).claim_bytes for context in (SMALLEST_CONTEXT, USEFUL_CONTEXT))
         if room < least:
             continue
         # The replicas that find no device of their own come here too.
-        places = sum(slot.gpu == first.gpu and usable[slot] >= least for slot in slots) // len(group)
+        places = (len(rooms[first.gpu]) - bisect_left(rooms[first.gpu], least)) // len(group)
         share = room / -(-waiting // places)
         # Half of what is to spare, so that a long context does not keep the next model out.
         size = max((least + share) / 2, min(useful, share))
         seat = Seat(first, part.largest(first.device, size), tuple(slot.device for slot in group[1:]))
-        ranked.append(((taken.count(first.worker), not first.gpu, room < useful, len(group), -room), seat))
+        ranked.append(((taken[first.worker], not first.gpu, room < useful, len(group), -room), seat))
     return (seat for _, seat in sorted(ranked))
 
 

@@ -3,7 +3,7 @@
 import logging
 import secrets
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 
 import msgspec
 
@@ -24,12 +24,12 @@ PEERS_AT_ONCE = 64
 
 
 class Fleet:
-    def __init__(self, state: State, channel: Channel) -> None:
+    def __init__(self, state: State, channel: Channel, callers: Executor | None = None) -> None:
         self._state, self._channel = state, channel
-        self.heartbeats, self.prober = Loop("heartbeats", self.check_heartbeats, 0), Loop("prober", self._probe, 0)
+        self.heartbeats, self.prober = Loop("heartbeats", self.check_heartbeats, 0), Loop("prober", self.probe, 0)
         self.pace()
         # A frozen peer takes a second to give up on, which must not hold up the others.
-        self._callers = ThreadPoolExecutor(8, "fleet")
+        self._callers = callers or ThreadPoolExecutor(8, "fleet")
         self._credentials = {worker.credential_hash: worker.id for worker in state.store.workers}
         self._probing: set[int] = set()
         self._nudging: set[int] = set()
@@ -146,7 +146,7 @@ class Fleet:
         self._nudging.difference_update(peer.id for peer in peers)
         self._channel.ask(peers, messages.call("nudge"))
 
-    def _probe(self) -> None:
+    def probe(self) -> None:
         state = self._state
         with state.lock:
             now = state.clock()

@@ -1,5 +1,6 @@
 """Where instances and experts go. Pure: hosts and demands in, a plan out, with as few changes as will do."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
@@ -30,14 +31,14 @@ def place(hosts: Sequence[Host], demands: Sequence[Demand]) -> Plan:
         board.clear(slot, 0, demands[::-1], "spare")
         board.clear(slot, 0, demands[::-1], "all")
 
-    seats, shortfalls = {}, {}
+    seats: dict[int, Seat] = {}
+    shortfalls = {}
     # Healing goes before new models, and every model's first copies before any spare ones.
     for demand in sorted((demand for demand in demands if demand.copies), key=lambda demand: not demand.shares):
-        for n, instance in enumerate(demand.unseated):
-            if not (seated := seat_one(board, demand, len(demand.unseated) - n)):
-                shortfalls[demand.id] = _shortfall(board, demand, instance=True)
-                break
-            board, seats[instance] = seated
+        board, found = _seat_all(board, demand)
+        seats |= zip(demand.unseated, found, strict=False)
+        if len(found) < len(demand.unseated):
+            shortfalls[demand.id] = _shortfall(board, demand, instance=True)
         if not demand.shares and demand.id not in shortfalls and _hopeless(board, demand):
             shortfalls[demand.id] = _shortfall(board, demand, instance=False)
         if board.covered(demand, 1) != demand.everything and (demand.shares or demand.id not in shortfalls):
@@ -50,9 +51,12 @@ def place(hosts: Sequence[Host], demands: Sequence[Demand]) -> Plan:
             if demand.shares or demand.id not in shortfalls:  # a part of a new model would be of no use
                 board = trial
     for demand in demands:
+        _avoid_failing(board, demand)
+    for demand in demands:
         if board.shares[demand.id]:
             for copies in range(2, demand.copies + 1):
                 fill(board, demand, copies)
+            _avoid_failing(board, demand)
             _release_leavers(board, demand)
     return Plan(board.shares, seats, shortfalls)
 
@@ -123,13 +127,56 @@ def _release_leavers(board: Board, demand: Demand) -> None:
             board.assign(demand, slot, experts - board.covered(demand, 1))
 
 
+def _avoid_failing(board: Board, demand: Demand) -> None:
+    """What a device keeps failing to load goes to free room elsewhere. Without any, it stays and is tried again."""
+    for slot in demand.failing:
+        if not (stuck := board.held(demand, slot) - demand.loaded.get(slot, NONE)):
+            continue
+        others = [other for other in board.open_slots(demand) if other not in demand.failing]
+        for other in sorted(others, key=lambda other: not stuck & demand.loaded.get(other, NONE)):
+            movable = stuck if other.worker == slot.worker else stuck - board.on_worker(demand, other.worker)
+            if moved := movable.first(max(board.free[other], 0) // demand.expert_bytes):
+                board.assign(demand, slot, board.held(demand, slot) - moved)
+                board.assign(demand, other, board.held(demand, other) | moved)
+                stuck -= moved
+
+
+def _seat_all(board: Board, demand: Demand) -> tuple[Board, list[Seat]]:
+    """Seats for as many of the model's waiting instances as have a place."""
+    seats: list[Seat] = []
+    while (waiting := len(demand.unseated) - len(seats)) and (seated := seat_one(board, demand, waiting)):
+        board, seat = seated
+        seats += [seat, *_seat_round(board, demand, waiting - 1)]
+    return board, seats
+
+
+def _seat_round(board: Board, demand: Demand, waiting: int) -> list[Seat]:
+    """A seat in free room changes no other worker's rank, so one ranking serves until a worker's second turn."""
+    seats: dict[int, Seat] = {}
+    taken, fewest = Counter(seat.slot.worker for seat in board.seats[demand.id]), None
+    for seat in _options(board, demand, waiting, pushing=False) if waiting else ():
+        if (worker := seat.slot.worker) in seats:
+            continue
+        if fewest not in (None, taken[worker]) or any(board.free[s] < seat.room.claim_bytes for s in seat.slots):
+            break
+        seats[worker], fewest = seat, taken[worker]
+        if len(seats) == waiting:
+            break
+    for seat in seats.values():
+        board.sit(demand, seat)
+    return list(seats.values())
+
+
+def _options(board: Board, demand: Demand, waiting: int, pushing: bool) -> Iterator[Seat]:
+    return (engine_seats.seat_options if demand.engine else _seat_options)(board, demand, waiting, pushing)
+
+
 def seat_one(board: Board, demand: Demand, waiting: int) -> tuple[Board, Seat] | None:
     """Seat one of `waiting` instances so that every expert still has a place."""
     if _hopeless(board, demand):
         return None
-    options = engine_seats.seat_options if demand.engine else _seat_options
     for pushing in (False, True)[: 1 + _may_push(board, demand)]:
-        for seat in islice(options(board, demand, waiting, pushing), _SEATS_TO_TRY):
+        for seat in islice(_options(board, demand, waiting, pushing), _SEATS_TO_TRY):
             trial = board.fork()
             trial.sit(demand, seat)
             for slot in seat.slots:
@@ -143,9 +190,11 @@ def seat_one(board: Board, demand: Demand, waiting: int) -> tuple[Board, Seat] |
 
 def _hopeless(board: Board, demand: Demand) -> bool:
     """Its first copies exceed the whole cluster's room. Asked first, as a search that fails is long and recurs."""
+    if not (needy := demand.everything - board.covered(demand, 1)):
+        return False
     slots = [slot for slot in board.free if board.hosts[slot.worker].cluster == demand.cluster]
     room = board.obtainable([slot for slot in slots if board.hosts[slot.worker].standing == "up"])
-    return len(demand.everything - board.covered(demand, 1)) * demand.expert_bytes > room
+    return len(needy) * demand.expert_bytes > room
 
 
 def _may_push(board: Board, demand: Demand) -> bool:
@@ -177,15 +226,17 @@ def _seat_options(board: Board, demand: Demand, waiting: int, pushing: bool) -> 
     for slot in slots:
         boxes[slot.worker] = boxes.get(slot.worker, 0) + usable[slot]
     weights = len(demand.everything) * size
-    taken = [seat.slot.worker for seat in board.seats[demand.id]]
+    taken = Counter(seat.slot.worker for seat in board.seats[demand.id])
+
+    claims = {name: demand.sizing.room(name, SMALLEST_CONTEXT).claim_bytes for name in {s.device for s in slots}}
 
     def least(slot: Slot) -> int:
-        return demand.sizing.room(slot.device, SMALLEST_CONTEXT).claim_bytes
+        return claims[slot.device]
 
     def rank(slot: Slot) -> tuple[object, ...]:
         whole = weights + least(slot)
         fits = (usable[slot] < whole, boxes[slot.worker] < whole)
-        return taken.count(slot.worker), not slot.gpu, *fits, -own[slot], -usable[slot], slot
+        return taken[slot.worker], not slot.gpu, *fits, -own[slot], -usable[slot], slot
 
     # What is left over in the pool once the experts are in, less a part of one that each device may waste.
     pool = sum(board.free[slot] + own[slot] for slot in slots) - size * len(slots)

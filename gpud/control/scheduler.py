@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from gpud.control import balance, reconcile, views
 from gpud.control.board import Board
@@ -11,27 +11,19 @@ from gpud.control.placement import place
 from gpud.control.reconcile import Action, History
 from gpud.control.rows import InstanceRow, wall_time
 from gpud.control.state import State
+from gpud.control.timers import FailingDevices, Stopwatches
 from gpud.control.world import World
 from gpud.errors import Unavailable
-from gpud.records import Cluster, Model, Worker
+from gpud.records import Cluster, Model
 
 log = logging.getLogger(__name__)
-
-
-class _Stopwatches:
-    def __init__(self) -> None:
-        self._started: dict[tuple[int, Hashable], float] = {}
-
-    def read(self, values: Mapping[int, Hashable], now: float, earliest: float) -> dict[int, float]:
-        """For each id, how long its value has stayed the same."""
-        self._started = {item: max(self._started.get(item, now), earliest) for item in values.items()}
-        return {number: now - started for (number, _), started in self._started.items()}
 
 
 class Scheduler:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._instances, self._drains = _Stopwatches(), _Stopwatches()
+        self._instances, self._drains = Stopwatches[int](), Stopwatches[int]()
+        self._failing = FailingDevices()
         self._restarts: dict[int, int] = {}
         self._improved_at = state.clock()
         self._lines: list[tuple[int, str]] = []
@@ -79,6 +71,7 @@ class Scheduler:
             if not (self._apply(reconcile.reconcile(*facts)) or self._apply(reconcile.finish_drains(*facts))):
                 break
             world = state.world()
+        self._failing.watch(world, now, state.liveness.awake_since(now), state.settings.heal_seconds / 3)
         if self._improve(world, now):
             world = state.world()
         return state.world() if self._place(world) else world
@@ -86,10 +79,11 @@ class Scheduler:
     def _note_states(self, world: World) -> None:
         store, notes = self._state.store, self._state.notes()
 
-        def sightings(found: Iterable[Cluster | Model | Worker]) -> dict[int, Sighting]:
+        def sightings(found: Iterable[Cluster | Model]) -> dict[int, Sighting]:
             return {record.id: Sighting(record.name, record.state, record.state_message) for record in found}
 
-        store.events.note_states("worker", sightings(views.worker(world, row) for row in store.workers))
+        workers = {row.id: Sighting(row.name, *views.worker_state(world, row)) for row in store.workers}
+        store.events.note_states("worker", workers)
         store.events.note_states("cluster", sightings(views.cluster(world, row) for row in store.clusters))
         instances = {row.id: Sighting(row.name, *views.instance_state(world, notes, row)) for row in store.instances}
         store.events.note_states("instance", instances)
@@ -146,7 +140,7 @@ class Scheduler:
 
     def _place(self, world: World) -> bool:
         state, hosts = self._state, world.hosts
-        plan = place(list(hosts.values()), world.demands())
+        plan = place(list(hosts.values()), self._failing.mark(world.demands()))
         for model, shortfall in plan.shortfalls.items():
             if model not in state.shortfalls and any(host.standing == "up" for host in hosts.values()):
                 self._say(shortfall, logging.WARNING)
@@ -182,13 +176,13 @@ class Scheduler:
             else host
             for host in world.hosts.values()
         ]
-        demands = world.demands()
+        demands = self._failing.mark(world.demands())
         board = Board(hosts, demands)
         for demand in demands:
             settled = bool(demand.shares) and board.counted(demand) == demand.loaded
             if demand.engine:
                 settled = all(map(world.runs, world.instances[demand.id]))
-            if not (settled and demand.copies) or demand.unseated or demand.outgoing:
+            if not (settled and demand.copies) or demand.unseated or demand.outgoing or demand.failing:
                 continue
             if (n := balance.better_seat(board, demand)) is not None:
                 instance = world.instances[demand.id][n]

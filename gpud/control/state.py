@@ -53,7 +53,7 @@ class State:
 
     def count_tokens(self, number: int, counts: Mapping[int, int]) -> None:
         with self.lock:
-            if (model := self.store.models.by_id.get(number)) and model.pinned:
+            if (model := self.store.models.by_id.get(number)) and model.pinned and not model.outside:
                 experts = model.pinned.footprint.experts
                 counts = {expert: n for expert, n in counts.items() if 0 <= expert < experts and 0 < n < 2**53}
                 self.tokens.setdefault(number, Counter()).update(counts)
@@ -61,7 +61,7 @@ class State:
 
     def assign(self, model: ModelRow, before: Shares, after: Shares) -> None:
         table = self.store.shares
-        for slot in before.keys() | after.keys():
+        for slot in sorted(before.keys() | after.keys()):
             name = f"{model.id}/{slot.worker}/{slot.device}"
             if slot not in after:
                 table.remove(table.named(name))

@@ -1,6 +1,7 @@
 """The SQLite file, with every row also in memory so that reading costs no query."""
 
 import contextlib
+import functools
 import json
 import sqlite3
 import threading
@@ -30,7 +31,7 @@ class Table(Generic[R]):
     def __init__(self, db: Database, noun: str, kind: type[R], events: Events | None = None) -> None:
         self._events = events
         self._table, self._noun, self._kind = db.table(noun + "s"), noun, kind
-        self._nested = {field.name for field in msgspec.inspect.type_info(kind).fields if _is_nested(field.type)}  # type: ignore[attr-defined]
+        self._nested = _nested_fields(kind)
         self.by_id: dict[int, R] = {}
         self.by_name: dict[str, R] = {}
         self.reload()
@@ -96,6 +97,11 @@ def _mention(field: str, value: object) -> str:
     return f"{field} = {json.dumps(value)}" if isinstance(value, int) else field
 
 
+@functools.cache
+def _nested_fields(kind: type) -> set[str]:
+    return {field.name for field in msgspec.inspect.type_info(kind).fields if _is_nested(field.type)}  # type: ignore[attr-defined]
+
+
 def _is_nested(kind: msgspec.inspect.Type) -> bool:
     types = msgspec.inspect
     if isinstance(kind, types.UnionType):
@@ -104,15 +110,11 @@ def _is_nested(kind: msgspec.inspect.Type) -> bool:
 
 
 class Store:
-    def __init__(self, path: Path, steps: Migrations = migrations) -> None:
+    def __init__(self, file: Path | Database, steps: Migrations = migrations) -> None:
+        """A database that is open already must have the current schema."""
         self.lock = threading.RLock()
         """Held for every use of the store, and of the controller's other state."""
-        try:
-            path.touch(0o600)  # it holds the workers' secrets
-            self.db = db = Database(sqlite3.connect(path, check_same_thread=False), execute_plugins=False)
-            _migrate(db, path, steps)
-        except (sqlite3.Error, OSError) as error:
-            raise GpudError(f"cannot open the database {path}: {error}") from None
+        self.db = db = file if isinstance(file, Database) else _open(file, steps)
         self.events = events = Events(db, self.lock)
         self.clusters = Table(db, "cluster", rows.ClusterRow, events)
         self.workers = Table(db, "worker", rows.WorkerRow, events)
@@ -149,6 +151,16 @@ class Store:
     def close(self) -> None:
         with self.lock:
             self.db.close()
+
+
+def _open(path: Path, steps: Migrations) -> Database:
+    try:
+        path.touch(0o600)  # it holds the workers' secrets
+        db = Database(sqlite3.connect(path, check_same_thread=False), execute_plugins=False)
+        _migrate(db, path, steps)
+    except (sqlite3.Error, OSError) as error:
+        raise GpudError(f"cannot open the database {path}: {error}") from None
+    return db
 
 
 def _migrate(db: Database, path: Path, steps: Migrations) -> None:

@@ -44,14 +44,19 @@ def cluster(world: World, row: ClusterRow) -> records.Cluster:
     )
 
 
+def worker_state(world: World, row: WorkerRow) -> tuple[records.WorkerState, str]:
+    presence = world.presences[row.id]
+    if row.draining and presence.health == "ready":
+        status = presence.status or Status()
+        experts = sum(len(holding.loaded) for holding in status.holdings)
+        return "draining", f"{experts} experts and {len(status.instances)} instances left"
+    resting = row.maintenance and not row.draining
+    return "maintenance" if resting else presence.health, presence.cause or row.drain_failure
+
+
 def worker(world: World, row: WorkerRow) -> records.Worker:
     presence, introduction = world.presences[row.id], row.introduction
-    status = presence.status or Status()
-    state: records.WorkerState = presence.health
-    if row.maintenance and not row.draining:
-        state = "maintenance"
-    elif row.draining and state == "ready":
-        state = "draining"
+    status, (state, message) = presence.status or Status(), worker_state(world, row)
     devices = [
         records.Device(
             name=device.name,
@@ -63,13 +68,10 @@ def worker(world: World, row: WorkerRow) -> records.Worker:
         )
         for device in introduction.devices
     ]
-    left = (
-        f"{sum(len(holding.loaded) for holding in status.holdings)} experts and {len(status.instances)} instances left"
-    )
     return records.Worker(
         **common(row),
         state=state,
-        state_message=left if state == "draining" else presence.cause or row.drain_failure,
+        state_message=message,
         cluster=row.cluster,
         labels=row.labels,
         maintenance=row.maintenance,

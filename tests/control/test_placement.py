@@ -279,3 +279,13 @@ def test_an_instance_moves_to_a_gpu_that_its_own_experts_have_filled():
     (model,), _ = improve([host(1, 30, [20]), host(2, 40)], [model._replace(shares=full, loaded=full)])
     assert [seat.slot for seat in model.seats] == [(1, "cuda:0")]
     assert counts(model.shares)["w1/cuda:0"] == 17
+
+
+def test_many_replicas_are_seated_apart_with_a_few_rankings(monkeypatch):
+    rankings, rank = [], Board.open_slots
+    monkeypatch.setattr(Board, "open_slots", lambda *facts: rankings.append(1) or rank(*facts))
+    hosts = [host(number, 50, [80] * 8) for number in range(1, 101)]
+    plan, placed = carry_out(hosts, [demand(1, 1500, copies=2, replicas=250)])
+    check(hosts, placed)
+    assert Counter(Counter(seat.slot.worker for seat in plan.seats.values()).values()) == {2: 50, 3: 50}
+    assert len(rankings) < 50

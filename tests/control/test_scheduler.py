@@ -1,8 +1,6 @@
 """Cleaning, reconciling, draining and targets, driven together on a virtual clock."""
 
-import contextlib
 import logging
-import random
 import re
 
 import pytest
@@ -10,14 +8,15 @@ import pytest
 from gpud.control import maintenance
 from gpud.control.rebalancer import Rebalancer
 from gpud.errors import Conflict
-from gpud.expert_set import NONE, ExpertSet
+from gpud.expert_set import ExpertSet
 from gpud.records import WorkerChange
-from tests.support.simulation import MB, TICK, Pool, worker_row
+from tests.support.machine import MB
+from tests.support.simulation import TICK, Pool
 
 
 @pytest.fixture
-def pool(tmp_path):
-    made = Pool(tmp_path)
+def pool():
+    made = Pool()
     yield made
     made.store.close()
 
@@ -51,81 +50,6 @@ def resume(pool, name):
     maintenance.change_worker(pool.state, name, WorkerChange(maintenance=False))
 
 
-def disturb(pool, rng, faults):
-    name, model = rng.choice(list(pool.store.workers.by_name)), rng.choice(list(pool.store.models.by_name))
-    machine, state = pool.machines[name], pool.state
-    planned = [
-        lambda: pool.join(rng.randint(4, 40), rng.choice([0, 0, 15])),
-        lambda: pool.deploy(f"m{pool.now}", rng.randint(2, 20)) if len(pool.store.models.by_id) < 3 else None,
-        lambda: pool.change(model, replicas=rng.randint(1, 3)),
-        lambda: pool.change(model, expert_copies=rng.randint(1, 3)),
-        lambda: maintenance.drain(state, name, False),
-        lambda: maintenance.drain(state, name, False),
-        lambda: resume(pool, name),
-        lambda: [resume(pool, other) for other in list(pool.store.workers.by_name)],
-        lambda: Rebalancer(state).rebalance(model, False),
-        lambda: len(pool.store.workers.by_id) > 3 and maintenance.delete_worker(state, name),
-        lambda: setattr(machine, "loads_fail", not machine.loads_fail),
-        pool.restart,
-    ]
-    unplanned = [
-        lambda: machine.power(False),
-        lambda: machine.power(True),
-        lambda: [other.power(True) for other in pool.machines.values() if not other.on],
-        lambda: pool.goodbye(machine),
-        lambda: pool.change(model, replicas=0),
-        lambda: setattr(machine, "connected", not machine.connected),
-        lambda: setattr(machine, "starts_fail", not machine.starts_fail),
-        lambda: setattr(pool, "now", pool.now + 40),
-    ]
-    with contextlib.suppress(Conflict):
-        rng.choice(planned + unplanned * faults)()
-
-
-@pytest.mark.parametrize("faults", [False, True])
-@pytest.mark.parametrize("seed", range(15))
-def test_no_move_drops_a_last_copy_and_all_that_fits_settles(tmp_path, seed, faults):
-    rng, pool = random.Random(seed), Pool(tmp_path, settle_seconds=8, heal_seconds=8, grace_seconds=3)
-    for _ in range(rng.randint(3, 5)):
-        pool.join(rng.randint(6, 30), rng.choice([0, 0, 12]))
-    pool.deploy("m", rng.randint(5, 40), expert_copies=rng.randint(1, 2), backend=rng.choice(["builtin", "experts"]))
-    had = {}
-
-    def no_last_copy_is_dropped():
-        for name in () if faults else pool.store.models.by_name:
-            has = ExpertSet.of(n for n, count in enumerate(pool.copies(name)) if count)
-            assert list(had.get(name, NONE) - has) == []
-            routes = pool.state.targets.routes[pool.store.models.named(name).id]
-            had[name] = had.get(name, NONE) | has & ExpertSet.union(routes.values())  # live from its first route on
-
-    for _ in range(30):
-        pool.run(rng.choice([0.5, 0.5, 1, 2, 9]), no_last_copy_is_dropped, late=lambda: rng.random() < 0.2)
-        disturb(pool, rng, faults)
-    for machine in pool.machines.values():
-        machine.connected, machine.loads_fail, machine.starts_fail = True, False, False
-        if not machine.on:
-            machine.power(True)
-    pool.run(80, no_last_copy_is_dropped)
-
-    assert {pool.worker(name).state for name in pool.store.workers.by_name} <= {"ready", "maintenance"}
-    for row in pool.store.models:
-        states = [instance.state for instance in pool.instances() if instance.model == row.name]
-        assert len(states) == row.replicas * (row.backend == "builtin")
-        if row.id not in pool.state.shortfalls:
-            assert set(states) <= {"running"} and pool.model(row.name).state in ("ready", "degraded", "stopped")
-    world = pool.state.world()
-    assert all(world.loaded(model) == world.shares[model] for model in world.models)
-    before = pool.seats(), dict(pool.state.targets.current)
-    pool.run(5)
-    assert (pool.seats(), pool.state.targets.current) == before
-
-    for _ in range(3):
-        pool.join(200)
-    pool.run(30, no_last_copy_is_dropped)
-    assert all(pool.model(row.name).state == ("ready" if row.replicas else "stopped") for row in pool.store.models)
-    pool.store.close()
-
-
 def test_a_silent_worker_is_not_ready_after_five_beats_and_cleaned_ten_seconds_later(pool, caplog):
     first, _ = serving(pool, [30, 20])
     first.power(False)
@@ -152,7 +76,8 @@ def test_a_goodbye_waits_for_no_timeout(pool):
 
 def test_an_unreachable_worker_loses_its_instance_after_the_grace(pool):
     first, _ = serving(pool, [30, 20])
-    pool.state.liveness.probed(first.id, "timed out", pool.now)
+    first.reachable = False
+    pool.fleet.probe()
     pool.run(10 - TICK)
     assert (pool.worker("w1").state, pool.seats()) == ("unreachable", [("m-0", "w1", "unreachable")])
     pool.run(3)
@@ -386,10 +311,44 @@ def test_a_model_scaled_to_nothing_frees_its_memory(tmp_path):
 def test_a_budget_that_has_shrunk_under_two_instances_keeps_the_older(pool):
     (machine,) = serving(pool, [30], experts=1, replicas=2)
     machine.budgets["cpu"] = 4 * MB
-    with pool.store.transaction():
-        pool.store.workers.change(
-            pool.store.workers.named("w1"), introduction=worker_row("w1", machine.budgets).introduction
-        )
     machine.power(True)
     pool.run(4)
     assert pool.seats() == [("m-0", "w1", "running"), ("m-2", None, "pending")]
+
+
+def test_loads_that_keep_failing_go_elsewhere_and_stay_there(pool):
+    broken, other = pool.join(5, gpu=30), pool.join(20)
+    broken.loads_fail = True
+    pool.deploy("m", 12, backend="experts")
+    pool.run(10)
+    assert pool.model("m").state == "error"
+    pool.run(15)  # its GPU is given up, and then its CPU
+    assert (pool.model("m").state, other.used("cpu")) == ("ready", 12 * MB)
+    before = dict(pool.state.targets.current)
+    pool.run(200)
+    assert pool.state.targets.current == before
+    broken.loads_fail = False
+    broken.power(True)
+    pool.run(45)
+    assert (broken.used("cuda:0"), other.used("cpu")) == (12 * MB, 0)
+
+
+def test_loads_that_fail_everywhere_are_tried_until_they_work(pool):
+    machines = [pool.join(20), pool.join(20)]
+    for machine in machines:
+        machine.loads_fail = True
+    pool.deploy("m", 12, backend="experts")
+    pool.run(40)
+    assert (pool.model("m").state, pool.model("m").experts.failed) == ("error", 12)
+    for machine in machines:
+        machine.loads_fail = False
+    pool.run(3)
+    assert pool.model("m").state == "ready"
+
+
+def test_a_drain_passes_over_a_worker_whose_loads_fail(pool):
+    _, second, third = serving(pool, [30, 25, 20], backend="experts")
+    second.loads_fail = True
+    maintenance.drain(pool.state, "w1", False)
+    pool.run(20)
+    assert (pool.worker("w1").state, third.used("cpu")) == ("maintenance", 12 * MB)

@@ -2,11 +2,12 @@ import contextlib
 import sqlite3
 
 import pytest
-from sqlite_utils import Migrations
+from sqlite_utils import Database, Migrations
 
 from gpud.control import migrations, rows
 from gpud.control.board import Seat, Slot
 from gpud.control.footprint import Room
+from gpud.control.ledger import CoordinatorRow, Entry, Ledger, Message, Told
 from gpud.control.store import Store, Table
 from gpud.errors import Conflict, GpudError, Unavailable
 from gpud.expert_set import ExpertSet
@@ -35,6 +36,8 @@ def store(path):
                 made.shares.add(rows.ShareRow(name=name, model=model.id, slot=seat.slot, experts=experts))
             made.keys.add(rows.KeyRow(name="key", key_hash="0012"))
             made.dismissals.add(rows.DismissalRow(name="boot"))
+            told = Ledger("null", {7: Told(entry := Entry(7, "a", "null", "[::1]:1"))}, [Message("add", [entry])])
+            made.coordinators.add(CoordinatorRow(name="http://router.invalid", ledger=told))
         yield made
 
 
@@ -56,7 +59,8 @@ def query(path, sql):
 
 def newer(step):
     steps = Migrations("gpud")
-    steps(name="001_initial")(migrations.initial)
+    for known in migrations.migrations.pending(Database(memory=True)):
+        steps(name=known.name)(known.fn)
     steps(name="999_future")(step)
     return steps
 

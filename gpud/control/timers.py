@@ -1,0 +1,46 @@
+"""How long things have been as they are, which the world of one moment does not show."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Generic, TypeVar
+
+from gpud.control.board import Demand, Slot
+from gpud.control.world import World
+
+K = TypeVar("K")
+FORGIVE_SECONDS = 300.0
+
+
+class Stopwatches(Generic[K]):
+    def __init__(self) -> None:
+        self._started: dict[tuple[K, Hashable], float] = {}
+
+    def read(self, values: Mapping[K, Hashable], now: float, earliest: float) -> dict[K, float]:
+        """For each key, how long its value has stayed the same."""
+        self._started = {item: max(self._started.get(item, now), earliest) for item in values.items()}
+        return {key: now - started for (key, _), started in self._started.items()}
+
+
+class FailingDevices:
+    """Those on which a model's loads keep failing. They are remembered for a while, or its experts would go back."""
+
+    def __init__(self) -> None:
+        self._stalls = Stopwatches[tuple[int, Slot, str]]()
+        self._seen_at: dict[tuple[int, Slot, str], float] = {}
+        """By model, device and the worker's boot: a restart may be the cure."""
+
+    def watch(self, world: World, now: float, earliest: float, patience: float) -> None:
+        progress = {
+            (model, slot, world.workers[slot.worker].boot): holding.loaded
+            for model in world.models
+            for slot, holding in world.holdings[model].items()
+            if holding.failed and world.alive(slot.worker)
+        }
+        stalls = self._stalls.read(progress, now, earliest)
+        self._seen_at = {
+            (model, slot, boot): seen_at
+            for (model, slot, boot), seen_at in self._seen_at.items()
+            if now - seen_at < FORGIVE_SECONDS and (worker := world.workers.get(slot.worker)) and worker.boot == boot
+        } | {key: now for key, stall in stalls.items() if stall >= patience}
+
+    def mark(self, demands: Iterable[Demand]) -> list[Demand]:
+        return [d._replace(failing=[slot for model, slot, _ in self._seen_at if model == d.id]) for d in demands]

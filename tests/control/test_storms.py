@@ -1,0 +1,92 @@
+"""The seeded simulation, and the faults that it must be able to catch."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpud.control import ledger, targets
+from gpud.control.board import Board
+from gpud.control.events import Events
+from gpud.control.scheduler import Scheduler
+from gpud.expert_set import NONE
+from tests.support import simulation
+from tests.support.storm import play
+
+QUICK, SLOW = range(40), range(40, 600)
+
+
+@pytest.mark.parametrize("seeds", [QUICK, pytest.param(SLOW, marks=pytest.mark.slow)], ids=["quick", "slow"])
+def test_the_rules_hold_at_each_step_and_all_that_fits_is_served_once_faults_stop(seeds):
+    for seed in seeds:
+        play(seed)
+
+
+def test_a_seed_tells_the_same_story_in_another_process():
+    def story(hash_seed):
+        command, env = [sys.executable, "-m", "tests.support.storm", "19"], os.environ | {"PYTHONHASHSEED": hash_seed}
+        lines = subprocess.check_output(command, env=env, cwd=Path(__file__).parents[2], text=True).splitlines()
+        return [line for line in lines if "last heartbeat" not in line]  # those give the time of day
+
+    first = story("1")
+    assert len(first) > 40 and first == story("2")
+
+
+def break_before_make(patch):
+    route = targets.route
+    patch.setattr(targets, "route", lambda *facts: {m: r._replace(needed={}) for m, r in route(*facts).items()})
+
+
+def instances_take_no_memory(patch):
+    patch.setattr(Board, "_claim", lambda *_: None)
+
+
+def copies_may_share_a_worker(patch):
+    patch.setattr(Board, "on_worker", lambda *_: NONE)
+
+
+def the_newest_id_is_forgotten(patch):
+    restart = simulation.Pool.restart
+    patch.setattr(
+        simulation.Pool, "restart", lambda pool: restart(pool) or pool.store.db.execute("DELETE FROM sqlite_sequence")
+    )
+
+
+def a_deletion_has_no_event(patch):
+    add = Events.add
+    patch.setattr(Events, "add", lambda events, kind, *rest: kind.endswith("deleted") or add(events, kind, *rest))
+
+
+def a_retired_instance_stays(patch):
+    do = Scheduler._do
+    patch.setattr(Scheduler, "_do", lambda scheduler, verb, *rest: verb == "delete" or do(scheduler, verb, *rest))
+
+
+def the_coordinator_is_never_repaired(patch):
+    patch.setattr(ledger, "repair", lambda *_: [ledger.Message("add", [])])
+
+
+@pytest.mark.parametrize(
+    ("plant", "finding"),
+    [
+        (break_before_make, "the last live copy"),
+        (instances_take_no_memory, "a budget is exceeded"),
+        (copies_may_share_a_worker, "two copies of an expert"),
+        (the_newest_id_is_forgotten, "is used again"),
+        (a_deletion_has_no_event, "the events give"),
+        (a_retired_instance_stays, "does not settle"),
+        (the_coordinator_is_never_repaired, "the coordinator has"),
+    ],
+)
+def test_a_planted_fault_is_caught(monkeypatch, plant, finding):
+    plant(monkeypatch)
+    for seed in range(200):
+        try:
+            play(seed)
+        except AssertionError as error:
+            if finding in str(error):  # another rule may break first
+                assert str(error).endswith(f"scripts/simulate {seed}")
+                return
+    pytest.fail("no seed catches it")

@@ -1,0 +1,139 @@
+"""A model of a worker: it follows its target within its budgets, a few loads at a time, and reports as `Sync` does."""
+
+from gpud.errors import Gone, GpudError, Unauthorized
+from gpud.expert_set import NONE, ExpertSet
+from gpud.wire import (
+    BackendOffer,
+    DeviceOffer,
+    Endpoint,
+    Enrolment,
+    Holding,
+    InstanceReport,
+    Introduction,
+    Report,
+    Status,
+    Target,
+)
+
+MB = 10**6
+
+
+def introduction(name, budgets, speed=10**9, broken=(), **labels):
+    devices = [
+        DeviceOffer(name=d, budget_bytes=size, speed=speed * (1 if d == "cpu" else 40), failure="ECC" * (d in broken))
+        for d, size in budgets.items()
+    ]
+    return Introduction(
+        name=name,
+        version="0",
+        labels=labels,
+        address=f"{name}.invalid:1",
+        endpoint=Endpoint(address=f"tcp://{name}.invalid:2"),
+        devices=devices,
+        backends={"vllm": BackendOffer(gpus=(0, 1, 2))},
+    )
+
+
+class Machine:
+    def __init__(self, name, budgets, **traits):
+        self.name, self.budgets, self.traits = name, budgets, traits
+        self.id, self.credential, self.boots, self.loads, self.speed = 0, "", 0, 0, 6
+        self.stored, self.broken, self.tokens, self.suspects = Target(), (), {}, []
+        self.busy = False
+        self.mend()
+        self.power(True)
+
+    def mend(self):
+        self.connected = self.reachable = True
+        """The first is for all traffic, and the second for its channel alone."""
+        self.frozen = self.loads_fail = self.starts_fail = False
+
+    def power(self, on):
+        self.on, self.frozen, self.boots = on, False, self.boots + 1
+        self.boot, self.target, self.followed = f"{self.name}.{self.boots}", Target(), ""
+        self.held, self.failed, self.started = {}, {}, {}
+        self.introduction = introduction(self.name, self.budgets, broken=self.broken, **self.traits)
+        self._known = None
+
+    def answers(self, boot):
+        """Whether a ping on its channel does."""
+        there = self.on and self.connected and self.reachable and not self.frozen
+        return there and boot == self.boot and bool(self.followed)
+
+    def has(self, model):
+        return ExpertSet.union(held for (number, _), held in self.held.items() if number == model)
+
+    def used(self, device):
+        experts = sum(len(experts) for (_, name), experts in self.held.items() if name == device)
+        running = (i for i, state in self.started.values() if state == "running" and device in (i.device, *i.others))
+        return experts * MB + sum(i.claim_bytes for i in running)
+
+    def room(self, device):
+        return self.budgets[device] - self.used(device)
+
+    def follow(self):
+        models, self.followed = self.target.models, self.target.version
+        wanted = {(m.id, d): experts for m in models for d, experts in m.experts.items() if d not in self.broken}
+        self.held = {key: self.held.get(key, NONE) & experts for key, experts in wanted.items()}
+        instances = [i for model in models for i in model.instances if i.device not in self.broken]
+        before = {(i.id, i.attempt): state for i, state in self.started.values()}
+        self.started = {i.id: (i, before.get((i.id, i.attempt), "starting")) for i in instances}
+        for i in instances:
+            if before.get((i.id, i.attempt)) == "starting" and i.claim_bytes <= min(
+                map(self.room, (i.device, *i.others))
+            ):
+                self.started[i.id] = i, "error" if self.starts_fail else "running"
+        self.failed = {key: experts - self.held[key] for key, experts in wanted.items() if self.loads_fail}
+        for key, experts in wanted.items():
+            if not self.loads_fail and (missing := experts - self.held[key]):
+                new = missing.first(min(self.speed, self.room(key[1]) // MB))
+                self.held[key] |= new
+                self.loads += len(new)
+
+    def status(self):
+        holdings = [
+            Holding(model=key[0], device=key[1], loaded=held, failed=self.failed.get(key, NONE), failure="disk full")
+            for key, held in self.held.items()
+        ]
+        reports = [
+            InstanceReport(id=i.id, attempt=i.attempt, state=state, message="boom", idle=i.retiring and not self.busy)
+            for i, state in self.started.values()
+        ]
+        return Status(holdings=holdings, instances=reports)
+
+    def enrol(self, call):
+        enrolment = Enrolment(identity=self.name, boot=self.boot, introduction=self.introduction)
+        self.credential = call("enrol", enrolment).credential
+
+    def sync(self, call):
+        """`call(method, *arguments)` reaches the controller's `Fleet`, or raises."""
+        try:
+            any(self._exchange(call) for _ in range(3))
+        except Gone:
+            self.target = self.stored = Target()
+        except GpudError:
+            if not self.target.version:
+                self.target = self.stored
+
+    def _exchange(self, call):
+        """Returns whether the next can wait for a heartbeat."""
+        status, known, self._known = self.status(), self._known, None
+        report = Report(
+            boot=self.boot,
+            target_version=self.followed,
+            introduction=None if known else self.introduction,
+            status=None if status == known else status,
+            suspects=self.suspects,
+            tokens=self.tokens,
+        )
+        self.tokens, self.suspects = {}, []
+        try:
+            reply = call("exchange", self.credential, report)
+        except Unauthorized:
+            self.enrol(call)
+            return False
+        self._known = None if reply.resend else status
+        if reply.target:
+            self.target = self.stored = reply.target
+            self.id = reply.target.worker_id
+        return not reply.resend
