@@ -47,7 +47,7 @@ class Daemon:
         if self._metrics_socket:
             app = build_metrics_app(settings, self.controller, self.worker, metrics)
             self._servers.append(HttpServer("metrics-http", app, self._metrics_socket, 0))
-        self._loops += [*metrics.loops, *(server.loop for server in self._servers)]
+        self._loops += [*metrics.loops, *(loop for server in self._servers for loop in server.loops)]
 
     def loops(self) -> list[Loop]:
         announcers = self.controller.coordinators.loops() if self.controller else []
@@ -60,8 +60,6 @@ class Daemon:
             self.controller.catalog.ensure(self._settings.model)
         for loop in self._loops:
             loop.start()
-        for server in self._servers:
-            server.start()
         log.info("gpud %s listens on %s", __version__, self.url)
         if self._settings.guarded and self.controller:
             log.info("callers need a token; those for admin, join and scrape are in %s", self._settings.folder)

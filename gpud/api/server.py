@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 import flask
+from waitress import wasyncore
 from waitress.server import create_server
 from waitress.task import ThreadedTaskDispatcher
 
@@ -49,15 +50,16 @@ class HttpServer:
         # waitress waits for ever for a client that has frozen in the middle of a reply, and its thread with it.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 60_000)
         self._threads = _Threads(max_requests + TRANSFERS + WATCHERS + SPARE_THREADS)
-        self.loop = Loop(f"{name}-threads", self._threads.trim, 5.0)
-        self._server = create_server(
+        self._sockets: dict[int, Any] = {}
+        self.loops = [Loop(name, self._poll, 1.0), Loop(f"{name}-threads", self._threads.trim, 5.0)]
+        create_server(
             app,
+            map=self._sockets,
             _dispatcher=self._threads,
             sockets=[listener],
             ident="gpud",
             connection_limit=max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2, 100),
             backlog=4096,
-            asyncore_use_poll=True,  # select() fails at descriptor 1024
             channel_request_lookahead=1,  # or a client that leaves goes unnoticed
             clear_untrusted_proxy_headers=False,  # the access rules look at them
             max_request_body_size=2 * MAX_BODY_BYTES,  # waitress reads a body before the application can refuse it
@@ -67,8 +69,10 @@ class HttpServer:
             outbuf_high_watermark=4 * 2**20,
         )
 
-    def start(self) -> None:
-        threading.Thread(target=self._server.run, name="http", daemon=True).start()
+    def _poll(self) -> float:
+        """One turn of waitress's own loop, which an error would end for good, unseen by the watchdog."""
+        wasyncore.loop(1.0, use_poll=True, map=self._sockets, count=1)  # select() fails at descriptor 1024
+        return 0
 
     def finish(self, seconds: float) -> None:
         """Give the open requests this long to send their last words."""

@@ -30,6 +30,7 @@ PING_AFTER = 0.1
 PING_PATIENCE = 1.0
 SPIN_SECONDS = 0.001
 IDLE_LINKS = 8
+_POLL_SECONDS, _LONGEST_TURN = 0.02, 0.1
 _BROKEN = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 _READABLE = int(zmq.POLLIN)
 
@@ -40,6 +41,9 @@ def context() -> "zmq.Context[zmq.Socket[bytes]]":
     shared.set(zmq.MAX_SOCKETS, 16384)
     shared.setsockopt(zmq.LINGER, 0)
     shared.setsockopt(zmq.MAXMSGSIZE, messages.MAX_BYTES)
+    # A machine that loses power closes nothing, and a firewall forgets a connection that stays silent.
+    shared.setsockopt(zmq.TCP_KEEPALIVE, 1)
+    shared.setsockopt(zmq.TCP_KEEPALIVE_IDLE, 30)
     return shared
 
 
@@ -205,13 +209,14 @@ class Flight:
         return self._outcomes
 
     def _collect(self) -> None:
-        began = time.monotonic()
+        waited, turned_at = 0.0, time.monotonic()
         while self._pending:
             sockets = [socket for p in self._pending for socket in (p.link.socket, p.link.monitor)]
             sockets += [p.ping.socket for p in self._pending if p.ping]
-            # Taken before the poll, so that a pause of this process is never blamed on a peer.
-            waited = time.monotonic() - began
-            ready = readable(sockets, 0.02, eager=self._eager and waited < SPIN_SECONDS)
+            # A pause of this process is no peer's fault: ZeroMQ's thread stood still too, perhaps with the call unsent.
+            now = time.monotonic()
+            waited, turned_at = waited + min(now - turned_at, _LONGEST_TURN), now
+            ready = readable(sockets, _POLL_SECONDS, eager=self._eager and waited < SPIN_SECONDS)
             for pending in self._pending[:]:
                 try:
                     if pending.link.socket in ready:

@@ -45,6 +45,7 @@ class ChannelServer:
         self._doorbell = os.eventfd(0, os.EFD_CLOEXEC)
         self._socket = context().socket(zmq.ROUTER)
         self._socket.ipv6 = ":" in host
+        self._socket.rcvhwm = 2  # a link carries one call at a time; by default a stranger could park 1,000 here
         if curve_secret:
             self._socket.curve_secretkey, self._socket.curve_server = curve_secret, True
         try:
@@ -137,10 +138,12 @@ class ChannelServer:
         return messages.pack(answer, arrays, key)
 
     def _perform_aside(self, sender: bytes, work: Callable[[], Result], call: Call, key: bytes) -> None:
-        if time.monotonic() < self._deadlines[work]:
-            self._finished.append([sender, self._perform(work, call, key)])
-            os.eventfd_write(self._doorbell, 1)
-        del self._deadlines[work]
+        try:
+            if time.monotonic() < self._deadlines[work]:
+                self._finished.append([sender, self._perform(work, call, key)])
+                os.eventfd_write(self._doorbell, 1)
+        finally:  # a deadline that stayed would fail every ping for good
+            del self._deadlines[work]
 
 
 def _sum(share: Share) -> Result:

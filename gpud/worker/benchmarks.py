@@ -2,8 +2,9 @@
 
 import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+import psutil
 from msgspec.structs import replace
 
 from gpud.bench.messages import Order, Outcome, Update
@@ -14,6 +15,31 @@ from gpud.loop import Loop
 from gpud.worker.link import Link
 
 REPORT_SECONDS = 0.5
+FROZEN_SECONDS = 20
+
+
+class Pulse:
+    """Tells a generator that is frozen or stuck. A sound one wakes ten times a second, unless it awaits its dataset."""
+
+    def __init__(self) -> None:
+        self._sign: object = None
+        self._still, self._fetching = 0, False
+
+    def feed(self, dataset: Iterable[bytes]) -> Iterator[bytes]:
+        self._fetching = True
+        for piece in dataset:
+            self._fetching = False
+            yield piece
+            self._fetching = True
+        self._fetching = False
+
+    def has_ceased(self, pid: int | None) -> bool:
+        """Counts its own calls and reads no clock, so that a pause of the whole machine is not held against it."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process = psutil.Process(pid)
+            before, self._sign = self._sign, (process.cpu_times(), process.num_ctx_switches())
+            self._still = self._still + 1 if self._sign == before and not self._fetching else 0
+        return self._still * REPORT_SECONDS >= FROZEN_SECONDS
 
 
 class BenchmarkRunner:
@@ -27,6 +53,7 @@ class BenchmarkRunner:
         self._over: set[int] = set()
         """Those that have ended, but that the target still lists."""
         self._run: tuple[int, GeneratorProcess] | None = None
+        self._pulse = Pulse()
         self._reported: Update | None = None
         self._stopped = threading.Event()
 
@@ -65,7 +92,7 @@ class BenchmarkRunner:
         try:
             if not self._run and (order := self._link.start_benchmark(number)) and not self._stopped.is_set():
                 self._start(number, order)
-            if self._run and (update := self._run[1].update) is not self._reported:
+            if self._run and (update := self._latest(self._run[1])) is not self._reported:
                 self._link.update_benchmark(number, update)
                 self._reported = update
                 if update.outcome:
@@ -73,8 +100,14 @@ class BenchmarkRunner:
         except (Conflict, Forbidden, NotFound):  # it has ended, or was deleted
             self._end(number)
 
+    def _latest(self, generator: GeneratorProcess) -> Update:
+        if (update := generator.update).outcome or not self._pulse.has_ceased(update.pid):
+            return update
+        return replace(update, outcome=Outcome(message=f"the load generator stood still for {FROZEN_SECONDS} s"))
+
     def _start(self, number: int, order: Order) -> None:
-        dataset = self._link.benchmark_dataset(number) if order.benchmark.dataset_path else ()
+        self._pulse = Pulse()
+        dataset = self._pulse.feed(self._link.benchmark_dataset(number) if order.benchmark.dataset_path else ())
         try:
             self._run = number, GeneratorProcess(replace(order, url=self._url), dataset, self._loop.wake)
         except OSError as error:

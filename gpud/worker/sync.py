@@ -85,10 +85,12 @@ class Sync:
         return reply.interval if self.admitted.is_set() else 0.05  # without a target it admits no nudge
 
     def _exchange(self) -> Reply:
-        follower, status = self._follower, self._follower.status()
+        follower = self._follower
+        # In this order, or a status from before an eviction could go up with the version that asked for it.
+        version, status = follower.target.version, follower.status()
         report = Report(
             boot=self._boot,
-            target_version=follower.target.version,
+            target_version=version,
             introduction=None if self._known else follower.introduction,
             status=None if status == self._known else status,
             suspects=follower.suspects(),

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support.cluster import ALL, FORWARD, GREEDY, HEAD, MODEL, QUICK, WHOLE, Pool, Traffic, fault
+from tests.support.cluster import ALL, FORWARD, GREEDY, HEAD, MODEL, QUICK, WHOLE, Pool, Traffic, fault, metric
+from tests.support.coordinator import MotorServer
 from tests.support.daemons import CHECKPOINTS, wait_for
 
 ABSENCE = 2 * (5 * QUICK["heartbeat_seconds"] + QUICK["grace_seconds"])
@@ -70,6 +71,21 @@ def test_heartbeats_writes_and_scrapes_together(daemons):
         list(threads.map(work, range(40)))
     assert len(pool.controller.items("clusters")) == 41
     assert "ERROR" not in pool.controller.log
+
+
+@pytest.mark.slow
+def test_the_queue_for_a_dead_coordinator_stays_short(daemons):
+    with MotorServer() as motor:
+        daemon = daemons.start("solo", "--coordinator", motor.url)
+        daemon.deploy(MODEL)
+        wait_for(motor.ports)
+        motor.status = 503
+        for number in range(12):
+            daemon.call("DELETE", f"/api/v1/instances/{MODEL}-{number}")
+            last = daemon.wait_state("instances", f"{MODEL}-{number + 1}", "running")
+            assert metric(daemon, "gpud_coordinator_queue_depth") <= 3
+        motor.status = 200
+        wait_for(lambda: motor.active.keys() == {last["id"]})
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -122,6 +123,26 @@ def test_a_hung_call_is_made_elsewhere_and_its_late_reply_counts_for_nothing(net
     net.channel.loop.start()
     wait_for(lambda: not net.channel.lost)
     check(routed, copies=2)
+
+
+def test_a_pause_of_the_caller_is_not_blamed_on_the_peer(net, monkeypatch):
+    peer, turns, plain = net.serve(ALL), iter(range(3)), calling.readable
+
+    def paused(*arguments, **options):
+        """After the pause, ZeroMQ's own thread takes two more turns to catch up."""
+        if (turn := next(turns, None)) is None:
+            return plain(*arguments, **options)
+        time.sleep(1.1 * calling.PING_PATIENCE * (turn == 0))
+        return []
+
+    monkeypatch.setattr(calling, "readable", paused)
+    assert net.channel.ask([peer], messages.call("ping"))[peer].error == ""
+
+
+def test_both_ends_of_a_link_notice_a_machine_that_vanishes(net):
+    link = calling._Link(net.serve([]))
+    assert link.socket.tcp_keepalive == net.servers[0]._socket.tcp_keepalive == 1
+    link.close()
 
 
 def test_an_idle_link_to_a_dead_peer_does_not_keep_dialling():

@@ -18,12 +18,12 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 LOGPROB_TOLERANCE, FORWARD_TOLERANCE = (0.05, 0.01) if DEVICE == "cpu" else (0.15, 0.02)
 
 
-def wait_for(condition, seconds=120, explain=lambda: ""):
+def wait_for(condition, seconds=120, explain=lambda: "", pause=0.02):
     """Returns the first true value of condition(). The limit only ends a hang; it measures nothing."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still waiting after {seconds} s\n{explain()}"
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 
@@ -103,11 +103,11 @@ class Daemon:
     def log(self):
         return self._log.read_text()
 
-    def request(self, method, path, body=None, headers=None, **options):
+    def request(self, method, path, body=None, headers=None, timeout=300, **options):
         headers = ({"Authorization": f"Bearer {self.token}"} if self.token else {}) | (headers or {})
         with requests.Session() as session:
             session.trust_env = False
-            return session.request(method, self.url + path, json=body, headers=headers, timeout=300, **options)
+            return session.request(method, self.url + path, json=body, headers=headers, timeout=timeout, **options)
 
     def get(self, path, **options):
         return self.request("GET", path, **options)

@@ -1,0 +1,193 @@
+"""The soak's users. Each checks what it gets, and notes every request that fails."""
+
+import json
+import threading
+import time
+from collections import Counter
+from urllib.parse import urlsplit
+
+import numpy as np
+import requests
+
+from tests.soak.rounds import HEAL_SECONDS, Failure
+from tests.support.cluster import FORWARD, GREEDY, MODEL
+from tests.support.daemons import CHECKPOINTS, FORWARD_TOLERANCE, LOGPROB_TOLERANCE
+
+DEADLINE = 2 * HEAL_SECONDS
+"""A request may wait out a freeze, and then the healing."""
+TOKENS = 48
+
+
+class Refused(Exception):
+    """Its arguments are a Failure's stage and message."""
+
+
+class Journal:
+    def __init__(self):
+        self.counts, self.failures, self.slowest = Counter(), [], 0.0
+        self._lock = threading.Lock()
+
+    def count(self, what, number=1):
+        with self._lock:
+            self.counts[what] += number
+
+    def attempt(self, entry, ask, needs_instance=False, began=None):
+        """Returns what `ask` does, or None if it fails."""
+        began = began or time.monotonic()
+        try:
+            return ask()
+        except Refused as error:
+            self.failures.append(Failure(entry.name, began, time.monotonic(), *error.args, needs_instance))
+        except requests.RequestException as error:
+            self.failures.append(Failure(entry.name, began, time.monotonic(), "connection", repr(error)))
+        finally:
+            self.slowest = max(self.slowest, seconds := time.monotonic() - began)
+            assert seconds < DEADLINE, f"a request to {entry.name} hung for {seconds:.0f} s"
+        return None
+
+
+def send(daemon, method, path, body=None, allow=(), **options):
+    reply = daemon.request(method, path, body, timeout=DEADLINE, **options)
+    if reply.ok or reply.status_code in allow:
+        return reply
+    assert reply.status_code in (404, 503), f"{method} {path} on {daemon.name}: {reply.status_code} {reply.text}"
+    raise Refused("status", reply.json()["error"]["message"])
+
+
+class Asker:
+    """Greedy streams with an API key, through the controller or to where the coordinator points, and `forward`."""
+
+    def __init__(self, pool, motor, journal, random):
+        self._pool, self._motor, self._journal = pool, motor, journal
+        self.streaming = threading.Event()
+        key = pool.controller.call("POST", "/api/v1/keys", {"name": "asker"})["key"]
+        self._headers = {"Authorization": f"Bearer {key}"}
+        self._prompts = [GREEDY["prompt"], *(random.choices(range(256), k=random.randint(1, 70)) for _ in range(7))]
+        self._answers = []
+
+    def learn(self):
+        """The right answers are the undisturbed cluster's, once that has matched the reference."""
+        self._pool.controller.check_greedy(MODEL, GREEDY)
+        for prompt in self._prompts:
+            (choice,) = self._pool.controller.call("POST", "/v1/completions", self._body(prompt))["choices"]
+            self._answers.append((prompt, choice["token_ids"], choice["logprobs"]["token_logprobs"]))
+
+    def through_controller(self, random):
+        self._stream(self._pool.controller, random, time.monotonic())
+
+    def through_coordinator(self, random):
+        began, ports = time.monotonic(), self._motor.ports().values()
+        if listed := [worker for worker in self._pool.workers.values() if str(urlsplit(worker.url).port) in ports]:
+            self._stream(random.choice(listed), random, began)
+
+    def forward(self, _):
+        controller, path = self._pool.controller, f"/api/v1/models/{MODEL}/layers/{FORWARD['layer']}/forward"
+        body = {key: FORWARD[key] for key in ("hidden_states", "topk_ids", "topk_weights")}
+        if reply := self._journal.attempt(controller, lambda: send(controller, "POST", path, body)):
+            error = np.linalg.norm(np.subtract(reply.json()["output"], FORWARD["output"]))
+            assert error <= FORWARD_TOLERANCE * np.linalg.norm(FORWARD["output"]), "forward gave a wrong sum"
+            self._journal.count("right sums")
+
+    def _body(self, prompt):
+        body = {"model": MODEL, "prompt": prompt, "max_tokens": TOKENS, "temperature": 0}
+        return body | {"ignore_eos": True, "logprobs": 0, "return_token_ids": True}
+
+    def _stream(self, entry, random, began):
+        self._journal.attempt(entry, lambda: self._read(entry, *random.choice(self._answers)), True, began)
+
+    def _read(self, entry, prompt, tokens, logprobs):
+        body, seen = self._body(prompt) | {"stream": True}, 0
+        with send(entry, "POST", "/v1/completions", body, headers=self._headers, stream=True) as reply:
+            for line in filter(None, reply.iter_lines()):
+                if line == b"data: [DONE]":
+                    assert seen == len(tokens), f"a stream ended after {seen} tokens with no error"
+                    return self._journal.count("whole streams")
+                if "error" in (event := json.loads(line.removeprefix(b"data: "))):
+                    raise Refused("stream", event["error"]["message"])
+                if not seen:
+                    self.streaming.set()
+                (choice,) = event["choices"]
+                for token, logprob in zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True):
+                    assert token == tokens[seen], f"token {seen} from {entry.name} is wrong"
+                    assert abs(logprob - logprobs[seen]) <= LOGPROB_TOLERANCE, f"logprob {seen} is wrong"
+                    seen += 1
+                self._journal.count("right tokens", len(choice["token_ids"]))
+        raise Refused("connection", "the stream broke off")
+
+
+class Writer:
+    """Creates, changes and deletes records. A write with no answer may have happened, or not."""
+
+    def __init__(self, pool, journal):
+        self._controller, self._journal, self._turn = pool.controller, journal, 0
+        self.created = []
+        """The type and subject of the event that each acknowledged creation must have."""
+        absent = [*(f"clusters/c{n}" for n in range(6)), "keys/k0", "keys/k1", "models/side"]
+        self._possible = {path: [None] for path in absent} | {f"workers/{name}": [{}] for name in pool.workers}
+
+    def write(self, random):
+        path = random.choice(list(self._possible))
+        self._journal.attempt(self._controller, lambda: self._change(path, self._check(path), random))
+
+    def check_all(self):
+        for path in self._possible:
+            self._check(path)
+
+    def _check(self, path):
+        reply, possible = send(self._controller, "GET", f"/api/v1/{path}", allow=[404]), self._possible[path]
+        record = reply.json() if reply.ok else None
+        fitting = [p for p in possible if (p is None) == (record is None) and (not p or p.items() <= record.items())]
+        assert fitting, f"an acknowledged write is lost: {path} is {record}, not one of {possible}"
+        return fitting[-1]
+
+    def _change(self, path, before, random):
+        self._turn += 1
+        kind, name = path.split("/")
+        fields = {
+            "clusters": {"provider": f"turn {self._turn}"},
+            "workers": {"labels": {"turn": str(self._turn)}},
+            "models": {"expert_copies": 1},
+            "keys": {},
+        }[kind]
+        if before is None:
+            side = {"source": str(CHECKPOINTS / MODEL), "backend": "experts"} if kind == "models" else {}
+            request = "POST", f"/api/v1/{kind}", {"name": name} | fields | side
+        elif kind == "workers" or (kind == "clusters" and random.random() < 0.7):
+            request = "PATCH", f"/api/v1/{path}", fields
+        else:
+            request, fields = ("DELETE", f"/api/v1/{path}"), None
+        self._possible[path] = [before, fields]
+        reply = send(self._controller, *request)
+        self._possible[path] = [fields and fields | {"id": reply.json()["id"]}]
+        if before is None:
+            self.created.append((f"{kind[:-1]}.created", reply.json()["id"]))
+        self._journal.count("acknowledged writes")
+
+
+class Reader:
+    """Follows the events, and resumes where it was."""
+
+    def __init__(self, pool, journal):
+        self._controller, self._journal = pool.controller, journal
+        self.events = []
+
+    def read(self, _):
+        self._journal.attempt(self._controller, lambda: self._extend(self.events, wait=1))
+
+    def check_all(self, created):
+        stored = []
+        for events in (self.events, stored):
+            while self._extend(events, wait=0):
+                pass
+        assert self.events == stored[: len(self.events)], "the reader saw other events than are stored"
+        births = Counter((event["type"], event["subject"]) for event in stored if event["type"].endswith(".created"))
+        assert max(births.values()) == 1, f"an id was used twice: {births.most_common(1)}"
+        assert set(created) <= births.keys(), f"writes have no event: {set(created) - births.keys()}"
+        self._journal.count("events", len(self.events))
+
+    def _extend(self, events, wait):
+        after = events[-1]["id"] if events else 0
+        page = send(self._controller, "GET", f"/api/v1/events?after={after}&wait={wait}").json()["items"]
+        assert [event["id"] for event in page] == list(range(after + 1, after + 1 + len(page))), "events were skipped"
+        events += page
+        return page

@@ -1,0 +1,173 @@
+"""The soak: rounds of random faults on a cluster under load, and then the verdict."""
+
+import contextlib
+import sqlite3
+import sys
+import threading
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from random import Random
+from urllib.parse import urlsplit
+
+import numpy as np
+
+from tests.soak import usage
+from tests.soak.clients import Asker, Journal, Reader, Writer
+from tests.soak.rounds import CONTROLLER, HEAL_SECONDS, Outage, Round, excuse
+from tests.support.cluster import ALL, HEAD, MODEL, WHOLE, Pool
+from tests.support.daemons import wait_for
+
+ROOMS = {"w1": HEAD, "w2": HEAD, "w3": WHOLE, "w4": ALL, "w5": ALL, "w6": ALL}
+LONGEST_OUTAGE, GRACE_SECONDS, CALM_SECONDS = 12, 3, 2
+
+
+class Soak:
+    def __init__(self, daemons, motor, seed):
+        self._daemons, self._motor, self._seed = daemons, motor, seed
+        self._random, self._stopped = Random(seed), threading.Event()
+        self._rounds, self._problems, self._journal = [], [], Journal()
+        shared = {"require_token": True, "heal_seconds": HEAL_SECONDS, "cpu_threads": 1, "max_loads": 4}
+        launcher = (sys.executable, "-m", "gpud")
+        self._pool = pool = Pool(
+            daemons, "--coordinator", motor.url, launcher=launcher, grace_seconds=GRACE_SECONDS, **shared
+        )
+        pool.controller.token = (pool.controller.folder / "admin.token").read_text().strip()
+        pool.join("--token-file", pool.controller.folder / "join.token", **{n: r | shared for n, r in ROOMS.items()})
+        self._asker = Asker(pool, motor, self._journal, self._random)
+        self._writer, self._reader = Writer(pool, self._journal), Reader(pool, self._journal)
+        self._gauges = usage.Gauges(daemons.all)
+        pool.deploy(replicas=2, expert_copies=2)
+
+    def run(self, seconds):
+        """Returns what went wrong."""
+        self._settle()
+        self._asker.learn()
+        self._gauges.sample()
+        first = {name: samples[0] for (name, _), samples in self._gauges.lives.items()}
+        usual = first | dict.fromkeys(ROOMS, np.max([first[name] for name in ROOMS], 0))
+        with self._load():
+            self._strike_for(seconds)
+        self._check_requests()
+        self._check_usage(usual)
+        self._check_stored()
+        for daemon in self._daemons.all:
+            if "Traceback" in daemon.log:
+                self._problems.append(f"the log of {daemon.name} has a traceback")
+        for what, count in sorted(self._journal.counts.items()):
+            print(f"{count:9,} {what}")
+        print(f"the slowest request took {self._journal.slowest:.1f} s")
+        return self._problems
+
+    @contextlib.contextmanager
+    def _load(self):
+        asker = self._asker
+        pauses = {asker.through_controller: 0.5, asker.through_coordinator: 0.8, asker.forward: 0.5}
+        pauses |= {self._writer.write: 0.25, self._reader.read: 0.5, lambda _: self._gauges.sample(): 1}
+        with ThreadPoolExecutor(len(pauses)) as threads:
+            for number, (step, pause) in enumerate(pauses.items()):
+                threads.submit(self._repeat, step, pause, Random(f"{self._seed} {number}"))
+            try:
+                yield
+            finally:
+                self._stopped.set()
+
+    def _repeat(self, step, pause, random):
+        try:
+            while not self._stopped.wait(random.uniform(0, 2 * pause)):
+                step(random)
+        except Exception:
+            self._problems.append(traceback.format_exc())
+
+    def _strike_for(self, seconds):
+        """A leak shows only in a long life. So w1 is never ended, and the controller not in the last two fifths."""
+        random, began = self._random, time.monotonic()
+        while (share := (time.monotonic() - began) / seconds) < 1 and not self._problems:
+            seats = {record["name"]: record["worker"] for record in self._pool.controller.items("instances")}
+            self._rounds.append(current := Round(seats, self._pool.copies()))
+            victims = random.sample(list(self._pool.workers.values()), random.choice((1, 1, 2, 2, 3)))
+            if random.random() < 0.45:
+                victims[0] = self._pool.controller
+            plans = []
+            for victim in victims:
+                kind = random.choice(("kill", "kill", "freeze", "freeze", "stop"))
+                kind = "freeze" if victim.name == "w1" or (victim.name == CONTROLLER and share > 0.6) else kind
+                delay, length = random.uniform(0, 3) * bool(plans), LONGEST_OUTAGE * random.random() ** 1.5
+                plans.append((victim, kind, delay, length))
+            story = ", ".join(f"{kind} {victim.name} for {length:.1f} s" for victim, kind, _, length in plans)
+            print(f"{time.strftime('%T')} round {len(self._rounds)}: {story}", flush=True)
+            if random.random() < 0.2:
+                self._motor.restart()
+                self._journal.count("restarts of the coordinator")
+            with ThreadPoolExecutor(len(plans)) as threads:
+                list(threads.map(lambda plan: self._strike(*plan), plans))
+            self._settle()
+            current.settled = time.monotonic()
+            self._journal.count("rounds")
+
+    def _strike(self, victim, kind, delay, length):
+        time.sleep(delay)
+        self._asker.streaming.clear()
+        self._asker.streaming.wait(2)  # so that most faults fall in the middle of a stream
+        self._rounds[-1].outages.append(outage := Outage(victim.name, kind, time.monotonic()))
+        assert not getattr(victim, kind)(), f"{victim.name} did not stop cleanly"
+        time.sleep(length)
+        victim.thaw() if kind == "freeze" else victim.start()
+        outage.ended = time.monotonic()
+        self._journal.count(f"{kind}s of {'the controller' if victim.name == CONTROLLER else 'workers'}")
+
+    def _settle(self):
+        """Until everything is served again, the coordinator agrees, and both have stayed so for a moment."""
+        restless_at, flaw = time.monotonic(), ""
+
+        def calm():
+            nonlocal restless_at, flaw
+            if flaw := self._flaw():
+                restless_at = time.monotonic()
+            return time.monotonic() - restless_at > CALM_SECONDS
+
+        wait_for(calm, explain=lambda: f"the cluster does not settle: {flaw}", pause=0.4)
+
+    def _flaw(self):
+        pool = self._pool
+        for daemon in self._daemons.all:
+            assert daemon.process.poll() is None, f"{daemon.name} exited by itself"
+        workers, model = pool.controller.items("workers"), pool.controller.record("models", MODEL)
+        for record in (*workers, model):
+            if record["state"] != "ready":
+                return f"{record['name']} is {record['state']}: {record['state_message']}"
+        assert all(d["used_bytes"] <= d["budget_bytes"] for worker in workers for d in worker["devices"])
+        if any(len(set(names)) < 2 for names in pool.copies()):
+            return f"the copies are {pool.copies()}"
+        instances = pool.controller.items("instances")
+        if [instance["state"] for instance in instances] != ["running"] * 2:
+            return f"the instances are {instances}"
+        ports = {i["id"]: str(urlsplit(pool.workers[i["worker"]].url).port) for i in instances}
+        return "" if ports == self._motor.ports() else f"the coordinator has {self._motor.ports()}, not {ports}"
+
+    def _check_requests(self):
+        for failure in self._journal.failures:
+            if cause := excuse(failure, self._rounds):
+                self._journal.count(f"requests failed because {cause}")
+            else:
+                when = time.strftime("%T", time.localtime(time.time() - time.monotonic() + failure.ended))
+                self._problems.append(f"at {when}, a request failed with no excuse: {failure}")
+
+    def _check_usage(self, usual):
+        for (name, pid), samples in self._gauges.lives.items():
+            early, late = usage.trend(samples)
+            story = f"{name} ({pid}, {len(samples)} samples): early peak {early}, late floor {late}"
+            if grown := usage.growth(samples, usual[name]):
+                self._problems.append(f"{' and '.join(grown)} grew in {story}")
+            elif any(daemon.process.pid == pid for daemon in self._daemons.all):
+                print(story)
+
+    def _check_stored(self):
+        controller = self._pool.controller
+        controller.kill()
+        controller.start()
+        self._writer.check_all()
+        self._reader.check_all(self._writer.created)
+        assert controller.stop() == 0
+        with contextlib.closing(sqlite3.connect(controller.folder / "gpud.db")) as db:
+            assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
