@@ -18,8 +18,9 @@ from tests.soak.rounds import CONTROLLER, HEAL_SECONDS, Outage, Round, excuse
 from tests.support.cluster import ALL, HEAD, MODEL, WHOLE, Pool
 from tests.support.daemons import wait_for
 
-ROOMS = {"w1": HEAD, "w2": HEAD, "w3": WHOLE, "w4": ALL, "w5": ALL, "w6": ALL}
+ROOMS = {"w1": HEAD, "w2": HEAD, "w3": WHOLE, "w4": ALL, "w5": ALL}
 LONGEST_OUTAGE, GRACE_SECONDS, CALM_SECONDS = 12, 3, 2
+BURST = 4
 
 
 class Soak:
@@ -64,18 +65,21 @@ class Soak:
         asker = self._asker
         pauses = {asker.through_controller: 0.5, asker.through_coordinator: 0.8, asker.forward: 0.5}
         pauses |= {self._writer.write: 0.25, self._reader.read: 0.5, lambda _: self._gauges.sample(): 1}
-        with ThreadPoolExecutor(len(pauses)) as threads:
+        with ThreadPoolExecutor(len(pauses) + 3 * BURST) as self._threads:
             for number, (step, pause) in enumerate(pauses.items()):
-                threads.submit(self._repeat, step, pause, Random(f"{self._seed} {number}"))
+                self._threads.submit(self._watch, self._repeat, step, pause, Random(f"{self._seed} {number}"))
             try:
                 yield
             finally:
                 self._stopped.set()
 
     def _repeat(self, step, pause, random):
+        while not self._stopped.wait(random.uniform(0, 2 * pause)):
+            step(random)
+
+    def _watch(self, work, *arguments):
         try:
-            while not self._stopped.wait(random.uniform(0, 2 * pause)):
-                step(random)
+            work(*arguments)
         except Exception:
             self._problems.append(traceback.format_exc())
 
@@ -106,9 +110,13 @@ class Soak:
             self._journal.count("rounds")
 
     def _strike(self, victim, kind, delay, length):
+        """In the middle of a burst of streams, which the controller spreads over both replicas."""
         time.sleep(delay)
         self._asker.streaming.clear()
-        self._asker.streaming.wait(2)  # so that most faults fall in the middle of a stream
+        for number in range(BURST):
+            random = Random(f"{self._seed} {delay} {length} {number}")
+            self._threads.submit(self._watch, self._asker.through_controller, random)
+        self._asker.streaming.wait(2)
         self._rounds[-1].outages.append(outage := Outage(victim.name, kind, time.monotonic()))
         assert not getattr(victim, kind)(), f"{victim.name} did not stop cleanly"
         time.sleep(length)
