@@ -79,7 +79,7 @@ class Inference:
                     if self._worker and server.id == self._worker.target.worker_id:
                         response = self._answer_here(kind, fields, abandoned)
                     else:
-                        response = self._relay.to_worker(server, flask.request.path, wire.encode(fields), abandoned)
+                        response = self._relay.to_worker(server, flask.request.path, _encoded(fields), abandoned)
                 except NoLiveCopy:
                     raise
                 except (Unavailable, Busy, NotFound) as error:
@@ -116,7 +116,7 @@ class Inference:
         assert self._worker
         instance = self._worker.instance_of(fields["model"], only)
         if isinstance(instance, EngineInstance):
-            return pass_through(self._relay, instance, flask.request.path, wire.encode(fields), abandoned)
+            return pass_through(self._relay, instance, flask.request.path, _encoded(fields), abandoned)
         return self._generate(instance, fields["model"], parse_request(fields, kind), abandoned)  # type: ignore[type-var]
 
     def _generate(
@@ -133,6 +133,13 @@ class Inference:
             response = event_stream(writer.events(itertools.chain(first, pieces)))
             response.call_on_close(stack.pop_all().close)
             return response
+
+
+def _encoded(fields: dict[str, Any]) -> bytes:
+    try:
+        return wire.encode(fields)
+    except RecursionError:  # the stack is deeper here than where it was decoded
+        raise Invalid("the body is nested too deeply") from None
 
 
 def add_openai(route: Routes, inference: Inference, gate: Gate) -> None:
