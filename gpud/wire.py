@@ -147,6 +147,8 @@ class Report(Struct, frozen=True, kw_only=True):
     protocol: int = PROTOCOL
     boot: str
     """Random, and new with each process."""
+    serial: int = 0
+    """Counts this process's reports from 1, so that one that was overtaken is known."""
     target_version: str = ""
     introduction: Introduction | None = None
     status: Status | None = None

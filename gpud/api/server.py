@@ -14,6 +14,7 @@ from waitress.task import ThreadedTaskDispatcher
 from gpud.api.app import MAX_BODY_BYTES
 from gpud.api.events import WATCHERS
 from gpud.api.exchange import TRANSFERS
+from gpud.api.intake import channel_for
 from gpud.loop import Loop
 
 SPARE_THREADS = 16
@@ -68,6 +69,7 @@ class HttpServer:
             outbuf_overflow=8 * 2**20,
             outbuf_high_watermark=4 * 2**20,
         )
+        self._server.channel_class = channel_for(app)  # type: ignore[union-attr]
 
     def _poll(self) -> float:
         """One turn of waitress's own loop, which an error would end for good, unseen by the watchdog."""
