@@ -130,7 +130,8 @@ def _release_leavers(board: Board, demand: Demand) -> None:
 def _avoid_failing(board: Board, demand: Demand) -> None:
     """What a device keeps failing to load goes to free room elsewhere. Without any, it stays and is tried again."""
     for slot in demand.failing:
-        if not (stuck := board.held(demand, slot) - demand.loaded.get(slot, NONE)):
+        stuck = board.held(demand, slot) - demand.loaded.get(slot, NONE)
+        if not stuck or board.standing(demand, slot) != "up":
             continue
         others = [other for other in board.open_slots(demand) if other not in demand.failing]
         for other in sorted(others, key=lambda other: not stuck & demand.loaded.get(other, NONE)):
