@@ -93,16 +93,16 @@ class Fleet:
             if report.introduction:
                 worker = self._introduce(worker, report.boot, report.introduction)
             presence, now = state.liveness.presences[worker.id], state.clock()
-            if report.boot != worker.boot or (report.status or presence.status) is None:
+            if report.boot != worker.boot or not (report.goodbye or _is_next(report, presence)):
                 return Reply(interval=state.liveness.interval, resend=True)
-            if presence.said_goodbye:  # a report that was overtaken
+            if presence.said_goodbye:  # which overtook this report
                 return Reply(interval=state.liveness.interval)
             changed = state.liveness.beat(worker.id, now)
             if changed:
                 log.info("worker %s is back", worker.name)
             changed |= report.status not in (None, presence.status) or report.target_version != presence.target_version
             presence.status, presence.target_version = report.status or presence.status, report.target_version
-            presence.heartbeat_at = wall_time()
+            presence.serial, presence.heartbeat_at = report.serial, wall_time()
             for model, counts in report.tokens.items():
                 state.count_tokens(model, counts)
             if report.goodbye:
@@ -241,3 +241,10 @@ class Fleet:
             state.targets.current.pop(worker.id, None)
             log.info("worker %s has started", changed.name)
         return changed
+
+
+def _is_next(report: Report, presence: Presence) -> bool:
+    """One that timed out may still arrive, after later ones. One without a status needs the very report before it."""
+    if report.status is None:
+        return presence.status is not None and 0 <= report.serial - presence.serial <= 1
+    return report.serial >= presence.serial

@@ -25,6 +25,8 @@ class Presence:
     heartbeat_at: datetime | None = None
     status: Status | None = None
     """None until this process of the worker has reported to this process of the controller."""
+    serial: int = 0
+    """Of the last report that was taken."""
     target_version: str = ""
     probe_at: float = 0.0
 

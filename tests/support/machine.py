@@ -1,5 +1,7 @@
 """A model of a worker: it follows its target within its budgets, a few loads at a time, and reports as `Sync` does."""
 
+import itertools
+
 from gpud.errors import Gone, GpudError, Unauthorized
 from gpud.expert_set import NONE, ExpertSet
 from gpud.wire import (
@@ -53,7 +55,7 @@ class Machine:
         self.boot, self.target, self.followed = f"{self.name}.{self.boots}", Target(), ""
         self.held, self.failed, self.started = {}, {}, {}
         self.introduction = introduction(self.name, self.budgets, broken=self.broken, **self.traits)
-        self._known = None
+        self._known, self._serials = None, itertools.count(1)
 
     def answers(self, boot):
         """Whether a ping on its channel does."""
@@ -120,6 +122,7 @@ class Machine:
         status, known, self._known = self.status(), self._known, None
         report = Report(
             boot=self.boot,
+            serial=next(self._serials),
             target_version=self.followed,
             introduction=None if known else self.introduction,
             status=None if status == known else status,

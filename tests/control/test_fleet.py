@@ -1,0 +1,50 @@
+"""The exchange, when reports come late or out of order."""
+
+import pytest
+
+from gpud.control.rebalancer import Rebalancer
+from gpud.errors import Unavailable
+from tests.support.simulation import Pool
+
+
+@pytest.fixture
+def pool():
+    made = Pool()
+    yield made
+    made.store.close()
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_report_that_was_overtaken_does_not_leave_its_status_behind(pool, restart):
+    machine, late = pool.join(30), []
+
+    def time_out(*call):
+        late.append(call)
+        raise Unavailable("timed out")
+
+    pool.deploy("m", 12)
+    pool.run(1)
+    machine.follow()
+    machine.sync(time_out)
+    pool.run(3)
+    assert late[0][-1].status != machine.status()
+    if restart:
+        pool.restart()
+    pool.call(*late[0])
+    pool.run(1)
+    assert pool.state.liveness.presences[machine.id].status == machine.status()
+
+
+def test_a_goodbye_counts_when_it_is_the_first_word_to_a_restarted_controller(pool):
+    machine = pool.join(30)
+    pool.restart()
+    pool.goodbye(machine)
+    assert (pool.worker("w1").state, pool.worker("w1").state_message) == ("not_ready", "it was stopped")
+
+
+def test_tokens_that_are_reported_for_an_outside_engine_are_ignored(pool):
+    machine = pool.join(30)
+    pool.deploy("m", 4, backend="vllm")
+    machine.tokens = {1: {0: 1000}}
+    pool.run(3)
+    assert (pool.state.traffic, Rebalancer(pool.state).rebalance("m", False).moves) == ({}, [])
