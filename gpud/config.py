@@ -236,10 +236,12 @@ def _size(setting: str, value: str | int) -> int:
 
 
 def _from_file(path: Path) -> dict[str, Any]:
+    text = ""
     try:
-        values = tomllib.loads(read_text(path))
+        values = tomllib.loads(text := read_text(path))
     except (OSError, Invalid, ValueError, RecursionError) as error:
-        raise Invalid(f"{path}: {error}") from None
+        pasted = "; the file has no-break spaces or curly quotes" if re.search("[\xa0\u201c\u201d]", text) else ""
+        raise Invalid(f"{path}: {error}{pasted}") from None
     for key in values.keys() - Settings.__struct_fields__:
         close = difflib.get_close_matches(key, Settings.__struct_fields__, 1)
         raise Invalid(f"{path}: unknown setting `{key}`" + (f"; did you mean `{close[0]}`?" if close else ""))

@@ -1,6 +1,7 @@
 """Paths and text files as people write and save them."""
 
 import io
+import itertools
 import json
 import os
 from pathlib import Path
@@ -9,6 +10,7 @@ from gpud.errors import Invalid
 from gpud.sizes import format_size
 
 MAX_TEXT_BYTES = 100_000_000
+_PIECE = 2**18
 
 
 def user_path(text: str) -> Path:
@@ -19,7 +21,8 @@ def user_path(text: str) -> Path:
 def read_text(path: Path) -> str:
     """UTF-8, or the UTF-16 that PowerShell writes, with any line ends. The caller says which file a fault is in."""
     with path.open("rb") as stream:
-        data = stream.read(MAX_TEXT_BYTES + 1)
+        pieces = iter(lambda: stream.read(_PIECE), b"")  # one read would reserve the whole limit
+        data = b"".join(itertools.islice(pieces, MAX_TEXT_BYTES // _PIECE + 1))
     if len(data) > MAX_TEXT_BYTES:
         raise Invalid(f"it is larger than {format_size(MAX_TEXT_BYTES)}")
     try:

@@ -40,6 +40,7 @@ def test_only_loopback_goes_without_tokens(flags, address, guarded):
         ("max_bach = 1", {}, "unknown setting `max_bach`; did you mean `max_batch`"),
         ("", {"GPUD_DEVICE": "cpu"}, "did you mean GPUD_DEVICES"),
         ("listen = ", {}, r"gpud.toml: .*line 1"),
+        ("max_batch =\xa02", {}, "line 1.*no-break spaces"),
         ("max_batch = 0", {}, "max_batch"),
         ("", {"GPUD_REQUIRE_TOKEN": "maybe"}, "require_token"),
         ('listen = "8620"', {}, "not HOST:PORT"),
