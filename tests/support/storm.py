@@ -155,6 +155,14 @@ def _refuse(*_):
     raise Unavailable("timed out")
 
 
+def toggle(trait):
+    def deed(_storm, machine, _model):
+        setattr(machine, trait, not getattr(machine, trait))
+
+    deed.__name__ = f"toggle {trait}"
+    return deed
+
+
 def join(storm, _machine, _model):
     if len(storm.machines) < 6:
         storm._join()
@@ -208,10 +216,6 @@ def traffic(storm, machine, model):
     machine.tokens = {row.id: {number: int(40 * storm.chance.paretovariate(1)) for number in experts}}
 
 
-def long_requests(_storm, machine, _model):
-    machine.busy = not machine.busy
-
-
 def restart_controller(storm, _machine, _model):
     storm.fill_disk(False)
     storm.restart()
@@ -248,29 +252,9 @@ def reboot_with_other_hardware(storm, machine, _model):
     machine.power(True)
 
 
-def freeze_or_thaw(_storm, machine, _model):
-    machine.frozen = not machine.frozen
-
-
-def cut_off_or_reconnect(_storm, machine, _model):
-    machine.connected = not machine.connected
-
-
 def cut_off_most(storm, spared, _model):
     for machine in storm.machines.values():
         machine.connected = machine is spared
-
-
-def block_or_open_channel(_storm, machine, _model):
-    machine.reachable = not machine.reachable
-
-
-def break_or_mend_loads(_storm, machine, _model):
-    machine.loads_fail = not machine.loads_fail
-
-
-def break_or_mend_starts(_storm, machine, _model):
-    machine.starts_fail = not machine.starts_fail
 
 
 def mend_all(storm, _machine, _model):
@@ -281,10 +265,10 @@ def mend_all(storm, _machine, _model):
 
 
 ORDERS = [join, deploy, deploy, redeploy, scale, change_copies, relabel, drain, drain, hold, resume_all, resume_all]
-ORDERS += [delete_worker, rebalance, traffic, traffic, long_requests]
+ORDERS += [delete_worker, rebalance, traffic, traffic, toggle("busy")]
 FAULTS = [restart_controller, stall_controller, fill_or_free_disk, restart_coordinator, crash, stop, reboot]
-FAULTS += [reboot_with_other_hardware, freeze_or_thaw, cut_off_or_reconnect, cut_off_most, block_or_open_channel]
-FAULTS += [break_or_mend_loads, break_or_mend_starts, restart_controller, mend_all, mend_all]
+FAULTS += [reboot_with_other_hardware, toggle("frozen"), toggle("connected"), cut_off_most, toggle("reachable")]
+FAULTS += [toggle("loads_fail"), toggle("starts_fail"), restart_controller, mend_all, mend_all]
 
 
 def play(seed):
