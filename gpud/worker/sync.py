@@ -1,6 +1,7 @@
 """The worker's side of the exchange. Each one is also its heartbeat."""
 
 import contextlib
+import itertools
 import logging
 import random
 import threading
@@ -47,7 +48,7 @@ class Sync:
         self._credential_path, self._target_path = settings.folder / "worker.token", settings.folder / "target.json"
         self._known: Status | None = None
         """The status that the controller has. None also makes the worker introduce itself."""
-        self._received = ""
+        self._received, self._serials = "", itertools.count(1)
         self._failures, self._failure = 0, ""
         if self._credential_path.exists():
             link.credential = read_token(self._credential_path)
@@ -90,6 +91,7 @@ class Sync:
         version, status = follower.target.version, follower.status()
         report = Report(
             boot=self._boot,
+            serial=next(self._serials),
             target_version=version,
             introduction=None if self._known else follower.introduction,
             status=None if status == self._known else status,
