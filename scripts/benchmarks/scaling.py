@@ -1,4 +1,4 @@
-"""How the CPU time and peak memory of gpud's parsers grow at ten times a large input. Linear growth is a ratio of 10."""
+"""How the CPU time and peak memory of the parsers grow at ten times a large input. Linear growth is a ratio of 10."""
 
 import json
 import struct

@@ -82,3 +82,10 @@ def test_without_a_daemon_a_command_says_how_to_start_one():
         unheard.bind(("127.0.0.1", 0))
         result = gpud("status", GPUD_URL=f"http://127.0.0.1:{unheard.getsockname()[1]}")
     assert result.returncode == 1 and "Connection refused. Start a daemon with `gpud serve`" in result.stderr
+
+
+def test_commands_start_without_the_slow_libraries():
+    """`serve` also sets OPENBLAS_NUM_THREADS, which NumPy reads as it loads."""
+    done = gpud("--version", PYTHONPROFILEIMPORTTIME="1")
+    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "gpud.cli.serve" in loaded and not loaded & {"numpy", "rich", "flask"}
