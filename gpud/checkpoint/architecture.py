@@ -45,7 +45,7 @@ class _Config(Struct, kw_only=True):
     first_k_dense_replace: int
     kv_lora_rank: Count | None
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None
-    logits_scaling: Annotated[float, Meta(gt=0)]
+    logits_scaling: rope.Positive
     max_window_layers: int | None
     mlp_only_layers: list[int] | None
     moe_intermediate_size: Size | None

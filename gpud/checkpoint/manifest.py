@@ -13,6 +13,7 @@ from gpud.checkpoint.finder import find_layout
 from gpud.checkpoint.layout import Layout, Weight
 from gpud.checkpoint.shards import Span, missing_weights, read_tensors
 from gpud.checkpoint.spec import ModelSpec, parse_spec
+from gpud.checkpoint.text_files import read_file
 from gpud.errors import BadCheckpoint, NotFound
 
 TEXT_FILES = (
@@ -99,6 +100,8 @@ def changed_shard(folder: Path, stamps: Stamps) -> str | None:
 
 
 def missing_config(names: list[str]) -> str:
+    if {"snapshots", "blobs"} <= set(names):
+        return "this is a whole entry of a Hugging Face cache; name the model's id, or a folder in snapshots/"
     gguf = [name for name in names if name.endswith(".gguf")]
     return missing_weights(gguf) if gguf else "config.json is missing"
 
@@ -108,28 +111,18 @@ def _read(folder: Path) -> Manifest:
         raise BadCheckpoint("this is not a folder" if folder.exists() else "there is no such folder")
     if not (folder / "config.json").is_file():
         raise BadCheckpoint(missing_config(os.listdir(folder)))
-    spec = parse_spec((folder / "config.json").read_bytes())
+    spec = parse_spec(config := read_file(folder / "config.json"))
     tensors = read_tensors(folder)
     spec, layout = find_layout(spec, tensors)
     stamps = {file: _stamp(folder / file) for file in sorted({tensor.span.file for tensor in tensors.values()})}
 
-    digest = hashlib.sha256((folder / "config.json").read_bytes() + msgspec.msgpack.encode(layout))
+    digest = hashlib.sha256(config.encode() + msgspec.msgpack.encode(layout))
     for file, (size, _) in stamps.items():
         length = min(size, _SAMPLE_BYTES)
         for n in range(1, _SAMPLES + 1):
             digest.update(Span(file, (size - length) * n // _SAMPLES, length).under(folder).read())
-    texts = {name: _read_text(folder / name) for name in TEXT_FILES if (folder / name).is_file()}
+    texts = {name: read_file(folder / name) for name in TEXT_FILES if (folder / name).is_file()}
     return Manifest(spec, layout, texts, digest.hexdigest()[:32], stamps)
-
-
-def _read_text(path: Path) -> str:
-    try:
-        text = path.read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise BadCheckpoint(f"{path.name} is not UTF-8: {error}") from None
-    if text.startswith("version https://git-lfs"):
-        raise BadCheckpoint(f"{path.name} is a Git LFS pointer; run `git lfs pull`")
-    return text
 
 
 def _stamp(path: Path) -> tuple[int, int]:

@@ -8,7 +8,8 @@ from msgspec import Meta, Struct
 
 from gpud.errors import BadCheckpoint
 
-Positive = Annotated[float, Meta(gt=0, le=1e15)]
+Positive = Annotated[float, Meta(ge=1e-15, le=1e15)]
+Gain = Annotated[float, Meta(ge=0, le=1e3)]
 
 
 class RopeConfig(Struct, forbid_unknown_fields=True):
@@ -23,8 +24,8 @@ class RopeConfig(Struct, forbid_unknown_fields=True):
     attention_factor: Positive | None = None
     beta_fast: Positive | None = None
     beta_slow: Positive | None = None
-    mscale: float | None = None
-    mscale_all_dim: float | None = None
+    mscale: Gain | None = None
+    mscale_all_dim: Gain | None = None
     truncate: bool = True
     low_freq_factor: Positive | None = None
     high_freq_factor: Positive | None = None
@@ -59,7 +60,7 @@ def build_rope(config: RopeConfig, head_dim: int, max_positions: int) -> Rope:
         factor = config.factor or max_positions / original
         stretched = _yarn_ramp(config, head_dim, original)
         gain = config.attention_factor or _yarn_gain(config, factor)
-        context = max(max_positions, int(original * factor))
+        context = min(max(max_positions, int(original * factor)), 2**31 - 1)
     elif kind == "llama3":
         factor = _required(config, "factor")
         low, high = _required(config, "low_freq_factor"), _required(config, "high_freq_factor")

@@ -107,8 +107,6 @@ def read_index(path: Path) -> dict[str, str]:
 
 
 def missing_weights(names: list[str]) -> str:
-    if {"snapshots", "blobs"} <= set(names):
-        return "this is a whole entry of a Hugging Face cache; name the model's id, or a folder in snapshots/"
     for suffix, cause in (
         (".safetensors", f"there are safetensors files, but no {SINGLE} and no {INDEX} that names them"),
         (".gguf", "the weights are GGUF, and gpud reads safetensors; deploy them with the `llama.cpp` backend"),

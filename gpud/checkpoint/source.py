@@ -85,7 +85,7 @@ def download_config(repository: Repository, builtin: bool = False) -> Path:
             folder = Path(hf_hub_download(repository.id, "config.json", revision=repository.revision)).parent
         except errors.RemoteEntryNotFoundError:
             raise BadCheckpoint(missing_config(list_repo_files(repository.id, revision=repository.revision))) from None
-    spec = parse_spec(read_file(folder / "config.json").encode())
+    spec = parse_spec(read_file(folder / "config.json"))
     if builtin:
         spec.check_decoder()
     return folder

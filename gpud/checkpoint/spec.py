@@ -10,6 +10,7 @@ from gpud.checkpoint.block import Block, Clamp
 from gpud.checkpoint.families import FAMILIES
 from gpud.checkpoint.quantisation import check_quantisation
 from gpud.checkpoint.refusal import Unsupported, for_experts_backend
+from gpud.checkpoint.text_files import parse_object
 from gpud.errors import BadCheckpoint
 
 EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
@@ -68,11 +69,11 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         return self.architecture
 
 
-def parse_spec(text: bytes) -> ModelSpec:
+def parse_spec(text: str | bytes) -> ModelSpec:
     """`find_layout` completes it: only tensors show how experts are stored and, for some families, in which layers."""
     try:
-        return _resolve(msgspec.json.decode(text.decode("utf-8-sig"), type=dict[str, Any]))
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        return _resolve(parse_object("config.json", text))
+    except (msgspec.ValidationError, RecursionError) as error:
         raise BadCheckpoint(f"config.json: {error}") from None
 
 
