@@ -53,7 +53,7 @@ class HttpServer:
         self._threads = _Threads(max_requests + TRANSFERS + WATCHERS + SPARE_THREADS)
         self._sockets: dict[int, Any] = {}
         self.loops = [Loop(name, self._poll, 1.0), Loop(f"{name}-threads", self._threads.trim, 5.0)]
-        create_server(
+        server = create_server(
             app,
             map=self._sockets,
             _dispatcher=self._threads,
@@ -69,7 +69,7 @@ class HttpServer:
             outbuf_overflow=8 * 2**20,
             outbuf_high_watermark=4 * 2**20,
         )
-        self._server.channel_class = channel_for(app)  # type: ignore[union-attr]
+        server.channel_class = channel_for(app)  # type: ignore[union-attr]
 
     def _poll(self) -> float:
         """One turn of waitress's own loop, which an error would end for good, unseen by the watchdog."""
