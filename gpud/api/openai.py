@@ -15,6 +15,7 @@ from gpud import wire
 from gpud.api.gate import Gate
 from gpud.api.openai_replies import Completion, Writer
 from gpud.api.openai_requests import ChatRequest, CompletionRequest, parse_request
+from gpud.api.openapi import EVENTS
 from gpud.api.passthrough import pass_through
 from gpud.api.relay import Relay, event_stream
 from gpud.api.routing import Routes, read_json, respond
@@ -28,7 +29,7 @@ from gpud.worker.instance import Instance
 from gpud.worker.worker import Worker
 
 Request = CompletionRequest | ChatRequest
-_REPLY = (Completion, "text/event-stream")
+_REPLY = (Completion, EVENTS)
 INSTANCE_HEADER = "X-Gpud-Instance"
 """Keeps a request to one of the daemon's own instances, as a benchmark needs."""
 

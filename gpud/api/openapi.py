@@ -11,6 +11,7 @@ from gpud import __version__
 from gpud.api.routing import PUBLIC, Route
 from gpud.tokens import JOIN, WORKER
 
+EVENTS = "text/event-stream"
 _ARGUMENT = re.compile(r"<(?:(\w+):)?(\w+)>")
 
 
@@ -37,6 +38,11 @@ def describe_api(routes: Collection[Route]) -> dict[str, Any]:
             kind if isinstance(kind, str) else "application/json": {"schema": schemas.get(kind, {"type": "string"})}
             for kind in _alternatives(reply)
         }
+        if EVENTS in media:  # the reply's record, piece by piece
+            pieces = {"anyOf": [media["application/json"]["schema"], schemas[Error]]}
+            piece = {"type": "string", "contentMediaType": "application/json", "contentSchema": pieces}
+            data = {"anyOf": [{"const": "[DONE]"}, piece]}
+            media[EVENTS] = {"schema": {"type": "object", "required": ["data"], "properties": {"data": data}}}
         return {"content": media} if media else {}
 
     paths: dict[str, dict[str, Any]] = {}

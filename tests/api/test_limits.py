@@ -14,6 +14,7 @@ from tests.support.checkpoints import altered
 from tests.support.daemons import Daemons, wait_for
 from tests.support.engines import FAKE, write_config
 
+pytestmark = pytest.mark.slow
 MIB = 2**20
 ROOM, CPU_SECONDS = 768 * MIB, 10
 CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
