@@ -30,6 +30,8 @@ def place(hosts: Sequence[Host], demands: Sequence[Demand]) -> Plan:
     for slot in [slot for slot, free in board.free.items() if free < 0]:  # a worker came back with a smaller budget
         board.clear(slot, 0, demands[::-1], "spare")
         board.clear(slot, 0, demands[::-1], "all")
+    for demand in demands:
+        _keep_stranded(board, demand)
 
     seats: dict[int, Seat] = {}
     shortfalls = {}
@@ -118,6 +120,23 @@ def _trim(board: Board, demand: Demand) -> None:
                 if dropped := board.held(demand, slot) & extra - spared.get(slot, NONE):
                     board.assign(demand, slot, board.held(demand, slot) - dropped)
                     extra = surplus()
+
+
+def _keep_stranded(board: Board, demand: Demand) -> None:
+    """Last copies whose destination is gone take their room back from what has yet to load there."""
+    size = demand.expert_bytes
+    living = (held for slot, held in board.shares[demand.id].items() if board.standing(demand, slot) != "lost")
+    stranded = demand.everything - ExpertSet.union(living)
+    for slot, loaded in demand.loaded.items() if stranded and demand.copies and demand.shares else ():
+        if not (here := loaded & stranded) or board.standing(demand, slot) == "lost":
+            continue
+        for other in reversed(board.demands.values()):
+            held, lack = board.held(other, slot), len(here) * size - board.free[slot]
+            if lack > 0 and (coming := held - other.loaded.get(slot, NONE)):
+                board.assign(other, slot, held - coming.first(-(-lack // other.expert_bytes)))
+        kept = here.first(max(board.free[slot], 0) // size)
+        board.assign(demand, slot, board.held(demand, slot) | kept)
+        stranded -= kept
 
 
 def _release_leavers(board: Board, demand: Demand) -> None:

@@ -148,8 +148,19 @@ def _tend(
             yield Action("delete", only, f"{instance.name} has retired")
         elif age >= drain_seconds:
             yield Action("delete", only, f"{instance.name} is deleted, as its requests outlasted {drain_seconds:g} s")
+    elif report and report.state == "starting" and (name := _stranded_on(world, slots, history.shortfalls)):
+        yield Action("delete", only, f"{instance.name} is deleted, as {name}'s last copies cannot leave its device")
     elif report and report.state == "error" and model.restart_on_error and age >= wait:
         yield Action("restart", only, f"{instance.name} restarts after an error: {report.message}")
+
+
+def _stranded_on(world: World, slots: list[Slot], short: Collection[int]) -> str:
+    """A model with experts there that have no place to go, so that the room they were to leave never comes free."""
+    for model in (world.models[number] for number in short if number in world.models and world.shares[number]):
+        placed = ExpertSet.union(held for slot, held in world.shares[model.id].items() if world.alive(slot.worker))
+        if any(held - placed for slot, held in world.loaded(model.id).items() if slot in slots):
+            return model.name
+    return ""
 
 
 def _claimed_through(world: World, last: int, slot: Slot) -> int:

@@ -352,3 +352,18 @@ def test_a_drain_passes_over_a_worker_whose_loads_fail(pool):
     maintenance.drain(pool.state, "w1", False)
     pool.run(20)
     assert (pool.worker("w1").state, third.used("cpu")) == ("maintenance", 12 * MB)
+
+
+@pytest.mark.parametrize("backend", ["experts", "vllm"])
+def test_experts_that_were_to_make_way_keep_their_room_when_their_destination_dies(pool, backend):
+    pool.join(15, rack="a")
+    (second,) = serving(pool, [13], backend="experts")
+    second.speed = 0
+    pool.deploy("other", 10, backend=backend, worker_selector={"rack": "a"})
+    pool.run(2)
+    assert pool.model("other").state == "loading"
+    second.power(False)
+    pool.run(10)
+    assert (pool.model("m").state, pool.copies("m")) == ("ready", [1] * 12)
+    assert pool.state.world().loaded(1).items() <= pool.state.world().shares[1].items()
+    assert pool.model("other").state == "pending" and "does not fit" in pool.model("other").state_message
