@@ -111,11 +111,18 @@ class Worker:
             counts, self._tokens = self._tokens, defaultdict(Counter)
         return {model: dict(counter) for model, counter in counts.items() if counter}
 
+    def check_joined(self) -> None:
+        """Until then it knows no token and no model, and a 401 or 404 would tell a client not to try again."""
+        if not self.target.version:
+            raise Unavailable("the worker has not joined its controller yet")
+
     def served_models(self) -> list[str]:
+        self.check_joined()
         return [model.name for model in self.target.models if model.instances]
 
     def instance_of(self, name: str, only: str = "") -> Instance | EngineInstance:
         """The least busy one that serves, or the one named `only`."""
+        self.check_joined()
         every: list[tuple[ModelTarget, Instance | EngineInstance]] = [*self.decoders(), *self._engines.all]
         own = [instance for model, instance in every if model.name == name and only in ("", instance.target.name)]
         if serving := [instance for instance in own if instance.serving]:
