@@ -18,6 +18,8 @@ class Access(NamedTuple):
     role_of: Callable[[str], str | None]
     trusted: Callable[[], Sequence[tuple[str, str]]]
     """Networks, each with a model that it may ask without a token."""
+    check_informed: Callable[[], None] = lambda: None
+    """Raises while the tokens are not known yet."""
 
     def check(self, roles: Collection[str]) -> None:
         """`roles` may call the route that is asked for, beside admin."""
@@ -27,6 +29,7 @@ class Access(NamedTuple):
         # A worker's credential also says which worker it is, so it is needed even while tokens are off.
         if PUBLIC in roles or not (guarded or WORKER in roles):
             return
+        self.check_informed()
         if not (token := bearer_token()):
             if _is_coordinator(flask.request, self.trusted()):
                 return

@@ -98,6 +98,7 @@ def _access(guarded: bool, controller: Controller | None, worker: Worker | None)
         lambda: guarded or worker.target.credentials.guarded,
         lambda token: worker.target.credentials.roles.get(token_hash(token)),
         lambda: worker.target.credentials.trusted,
+        worker.check_joined,
     )
 
 
@@ -131,8 +132,8 @@ def _add_basics(route: Routes, worker: Worker | None, loops: Callable[[], Sequen
     @route("GET /readyz", Health, roles=[PUBLIC])
     def ready() -> Health:
         """Whether the daemon takes requests. A model has a state of its own"""
-        if worker and not worker.target.version:
-            raise Unavailable("the worker has not joined its controller yet")
+        if worker:
+            worker.check_joined()
         return Health()
 
     @route("GET /openapi.json", dict[str, Any], roles=_ANY_TOKEN)

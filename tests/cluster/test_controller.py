@@ -1,6 +1,7 @@
 """The controller stops, stalls and is crowded, and the workers serve on."""
 
 import re
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -39,6 +40,18 @@ def test_nothing_is_deleted_or_reloaded_when_the_controller_is_away(daemons):
     holder.settings["channel_port"] = re.findall(r"tcp://[^:]+:(\d+)", (head.folder / "target.json").read_text())[0]
     holder.start()
     head.check_greedy(MODEL, GREEDY)
+
+
+@pytest.mark.parametrize("require_token", [True, False])
+def test_a_worker_that_has_no_target_yet_asks_callers_to_try_again(daemons, require_token):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        worker = daemons.new("early", "--join", url, require_token=require_token).launch()
+        wait_for(lambda: "listens on" in worker.log)
+        worker.url, worker.token = (worker.folder / "url").read_text().strip(), "one that the controller may know"
+        for reply in (worker.post("/v1/completions", {"model": MODEL, "prompt": "a"}), worker.get("/v1/models")):
+            assert (reply.status_code, reply.headers["Retry-After"]) == (503, "5")
+            assert "has not joined" in reply.text
 
 
 def test_the_wall_clock_decides_nothing(daemons):

@@ -48,7 +48,7 @@ class ShiftedDatetime(datetime.datetime):
 def load_expert(self, device, number, plain=Checkpoint.load_expert):
     array = plain(self, device, number)
     if active("flip-a-bit") and number == 9:
-        array.view("u1")[0, 0] ^= 1
+        array.view("u1").flat[0] ^= 1
     return array
 
 
