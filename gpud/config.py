@@ -79,7 +79,7 @@ class Coordinator(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
 
     def __post_init__(self) -> None:
         try:
-            parts = urlsplit(self.url if "://" in self.url else f"http://{self.url}")
+            parts = urlsplit(base_url(self.url))
             usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.query
         except ValueError:
             usable = False
@@ -144,7 +144,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise Invalid("`join` runs a worker alone, so it cannot go with --no-worker")
         if self.join and self.model:
             raise Invalid("a worker that joins deploys nothing; run `gpud deploy` against its controller")
-        urls = [coordinator.url.rstrip("/") for coordinator in self.all_coordinators]
+        urls = [base_url(coordinator.url) for coordinator in self.all_coordinators]
         if self.join and urls:
             raise Invalid("only a controller speaks to coordinators, so they cannot go with `join`")
         if len(set(urls)) < len(urls):
@@ -207,6 +207,11 @@ def is_loopback(host: str) -> bool:
 
 def join_host(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def base_url(text: str) -> str:
+    """With a scheme, and without a slash at its end."""
+    return (text.strip() if "://" in text else f"http://{text.strip()}").rstrip("/")
 
 
 def load_settings(file: str | None, environment: Mapping[str, str], flags: Mapping[str, Any]) -> Settings:

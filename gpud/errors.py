@@ -1,5 +1,7 @@
 """Errors meant for users. Each carries the HTTP status and type that the API answers with."""
 
+import msgspec
+
 
 class GpudError(Exception):
     """The message says what is wrong, where, and what to do."""
@@ -62,6 +64,17 @@ def from_reply(kind: str, status: int, message: str) -> GpudError:
     """The error that another daemon's reply stands for."""
     kinds = {kind.status: kind for kind in GpudError.__subclasses__()}
     return (NoLiveCopy if kind == NoLiveCopy.type else kinds.get(status, GpudError))(message)
+
+
+def message_in(body: bytes) -> str:
+    """Of any server's error, where it is `error.message`, `error`, `message`, `detail`, or the whole text."""
+    try:
+        found = msgspec.json.decode(body)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return body.decode(errors="replace")
+    for key in ("error", "message", "detail"):
+        found = found.get(key, found) if isinstance(found, dict) else found
+    return str(found)
 
 
 def describe(error: BaseException) -> str:

@@ -10,7 +10,7 @@ from urllib.parse import quote, urlsplit
 
 import requests
 
-from gpud.config import default_data_dir, is_loopback
+from gpud.config import base_url, default_data_dir, is_loopback
 from gpud.errors import GpudError, Invalid, Unavailable, from_reply
 from gpud.files import user_path
 from gpud.tokens import read_token
@@ -24,7 +24,7 @@ class Unreachable(Unavailable):
 
 class Client:
     def __init__(self, url: str, token: str = "", timeout: float = 60.0) -> None:
-        self.url = (url.strip() if "://" in url else f"http://{url.strip()}").rstrip("/")
+        self.url = base_url(url)
         self.token = token
         self._timeout = timeout
         self._local = threading.local()
@@ -56,12 +56,17 @@ class Client:
 
     def _session(self) -> requests.Session:
         if not hasattr(self._local, "session"):
-            self._local.session = session = requests.Session()
-            session.trust_env = False
-            session.verify = os.environ.get("REQUESTS_CA_BUNDLE") or True
+            self._local.session = session = direct_session()
             self._sessions.add(session)
         found: requests.Session = self._local.session
         return found
+
+
+def direct_session() -> requests.Session:
+    """Of the environment it heeds only the certificate authorities."""
+    session = requests.Session()
+    session.trust_env, session.verify = False, os.environ.get("REQUESTS_CA_BUNDLE") or True
+    return session
 
 
 def path_of(collection: str, name: str, *rest: object) -> str:

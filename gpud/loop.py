@@ -34,6 +34,7 @@ class Loop:
         self._step, self.interval, self._clock = step, interval, clock
         self._woken, self._stopped = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._wait = 0.0
         self._logged: tuple[str, float] = ("", 0.0)
 
     def start(self) -> None:
@@ -52,7 +53,7 @@ class Loop:
 
     @property
     def stalled(self) -> bool:
-        return self._clock() - self.progress_at > self.interval + STALL_SECONDS
+        return self._clock() - self.progress_at > max(self.interval, self._wait) + STALL_SECONDS
 
     def _run(self) -> None:
         failures = 0
@@ -66,7 +67,7 @@ class Loop:
                 # Wake-ups do not shorten this, so that a step that always fails cannot spin.
                 self._stopped.wait(backoff(failures, 0.05, min(self.interval, 2.0)))
                 wait = 0
-            self.progress_at = self._clock()
+            self._wait, self.progress_at = wait or 0.0, self._clock()
             if wait != 0:
                 self._woken.wait(self.interval if wait is None else wait)
                 self._woken.clear()

@@ -1,9 +1,9 @@
 """The records of /api/v1. Request validation and the OpenAPI schemas follow from these declarations."""
 
 from datetime import datetime
-from typing import Annotated, Generic, Literal, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import UNSET, Meta, Struct, UnsetType, structs
 
 from gpud.wire import Labels, Name, ProxyMode
 
@@ -186,6 +186,10 @@ class Verdict(Struct):
 
 class Body(Struct, kw_only=True, forbid_unknown_fields=True):
     """A request's body."""
+
+    def given(self) -> dict[str, Any]:
+        """The fields of a change that were not left out."""
+        return {key: value for key, value in structs.asdict(self).items() if value is not UNSET}
 
 
 class NewCluster(Body, kw_only=True):

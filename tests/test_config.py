@@ -47,6 +47,7 @@ def test_only_loopback_goes_without_tokens(flags, address, guarded):
         ('listen = "host:99999"', {}, "not HOST:PORT"),
         ('devices = ["tpu"]', {}, "'tpu' is not a device"),
         ('devices = ["cuda", "cuda:0"]', {}, "cuda:0 is named twice"),
+        ('coordinator = "r.invalid:1"\n[[coordinators]]\nurl = "http://r.invalid:1/"', {}, "is named twice"),
         ('devices = ["cpu=lots"]', {}, "devices: 'lots' is not a size"),
         ('weight_cache = "big"', {}, "weight_cache: 'big' is not a size"),
         ("", {"GPUD_LABELS": "rack:a"}, "GPUD_LABELS: 'rack:a' is not LABEL=VALUE"),

@@ -43,5 +43,16 @@ def test_a_loop_without_progress_stalls():
     assert [loop.stalled, loop.stalled] == [False, True]
 
 
+def test_a_loop_that_chose_a_long_wait_has_not_stalled():
+    now, stepped = [0.0], threading.Event()
+    loop = Loop("test", lambda: stepped.set() or HOUR, 1, lambda: now[0])
+    loop.start()
+    assert stepped.wait(60) and loop.stop(60)
+    now[0] = HOUR + STALL_SECONDS
+    assert not loop.stalled
+    now[0] += 1
+    assert loop.stalled
+
+
 def test_backoff_doubles_up_to_its_limit():
     assert [backoff(failures, 1, 5) for failures in (1, 2, 3, 4, 10**6)] == [1, 2, 4, 5, 5]

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from gpud.api.relay import Relay, Upstream
 from gpud.engine.meter import Meter, Stopwatch
-from gpud.errors import Busy, GpudError, Invalid, Unavailable
+from gpud.errors import Busy, GpudError, Invalid, Unavailable, message_in
 from gpud.worker.engine_instance import Doorway, EngineInstance
 
 
@@ -91,13 +91,8 @@ def pass_through(
 
 
 def _refusal(door: Doorway, status: int, body: bytes) -> GpudError:
-    """In gpud's own shape. Engines put their message in `error.message`, `error`, `message` or `detail`."""
-    said: Any = body.decode(errors="replace")
-    with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
-        said = msgspec.json.decode(body)
-    for key in ("error", "message", "detail"):
-        said = said.get(key, said) if isinstance(said, dict) else said
-    message = door.secrets.hide(str(said))[:4096] or f"the engine answered with status {status}"
+    """In gpud's own shape."""
+    message = door.secrets.hide(message_in(body))[:4096] or f"the engine answered with status {status}"
     if status in (401, 403):  # which is not the caller's fault
         return GpudError(f"the engine of {door.name} refused gpud's key; check key_variable in its entry")
     kinds: dict[int, type[GpudError]] = {429: Busy, 501: Invalid, 503: Unavailable}

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from gpud.bench.records import RequestRecord
-from gpud.errors import describe
+from gpud.errors import describe, message_in
 
 ERROR_CHARACTERS = 200
 
@@ -60,7 +60,7 @@ class Stream:
         try:
             async with session.post("/v1/completions", data=body, allow_redirects=False) as reply:
                 if reply.status != 200:
-                    return self._fail(f"HTTP {reply.status}: {_message_in(await reply.read())}")
+                    return self._fail(f"HTTP {reply.status}: {message_in(await reply.read())}")
                 if reply.content_type != "text/event-stream":
                     return self._fail(f"the reply is {reply.content_type}, not a stream of events")
                 begun = True
@@ -86,10 +86,10 @@ class Stream:
                     self.record.ended_at = now
                     return self._conclude()
                 if field == b"error":  # llama.cpp's
-                    return self._fail(_message_in(value))
+                    return self._fail(message_in(value))
                 if field == b"data" and value.strip():
                     if (event := _decode_event(value)).error:
-                        return self._fail(_message_in(value))
+                        return self._fail(message_in(value))
                     self._note(event, now)
         self._conclude()
 
@@ -121,13 +121,3 @@ class Stream:
         if isinstance(self._prompt, str):
             message = message.partition(self._prompt.strip().partition("\n")[0][:24])[0]
         self.record.status, self.record.error = "errored", " ".join(message.split())[:ERROR_CHARACTERS]
-
-
-def _message_in(body: bytes) -> str:
-    try:
-        found = msgspec.json.decode(body)
-    except (msgspec.DecodeError, UnicodeError):
-        return body.decode(errors="replace")
-    for key in ("error", "message"):
-        found = found.get(key, found) if isinstance(found, dict) else found
-    return str(found)

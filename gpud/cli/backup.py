@@ -1,6 +1,8 @@
 """gpud backup"""
 
+import io
 import os
+import tarfile
 import time
 
 import click
@@ -10,7 +12,7 @@ from gpud.errors import GpudError
 from gpud.files import user_path
 from gpud.http import Client
 from gpud.sizes import format_size
-from gpud.tokens import write_private
+from gpud.tokens import ADMIN, write_private
 
 
 @click.command()
@@ -34,5 +36,7 @@ def backup(client: Client, file: str | None) -> None:
         write_private(path, data)
     except OSError as error:
         raise GpudError(f"cannot write {path}: {error.strerror}") from None
-    tokens = "with the tokens" if client.token else "without the tokens, as no admin token was given"
+    with tarfile.open(fileobj=io.BytesIO(data)) as archive:  # while tokens are off, a wrong one is not refused
+        whole = f"{ADMIN}.token" in archive.getnames()
+    tokens = "with the tokens" if whole else "without the tokens, as no admin token was given"
     click.echo(f"Saved {path} ({format_size(len(data))}), {tokens}. Keep it private.")

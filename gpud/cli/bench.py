@@ -15,15 +15,14 @@ import click
 from gpud.bench.profiles import PROFILES
 from gpud.bench.records import ACTIVE, RESULTS, Benchmark
 from gpud.cli.bench_tables import print_benchmark, print_comparison, print_list
-from gpud.cli.connection import path_of, with_client
+from gpud.cli.connection import list_all, with_client
 from gpud.cli.output import json_option, print_json, progress_bar
 from gpud.errors import GpudError, Invalid
 from gpud.files import user_path
-from gpud.http import Client, Unreachable
+from gpud.http import Client, Unreachable, path_of
 
 OUTAGE_SECONDS = 60.0
 """A run on another worker goes on while its controller restarts, so the wait for it does too."""
-_PAGE = 1000
 
 
 @click.group()
@@ -102,15 +101,6 @@ def _fetch(client: Client, name: str) -> dict[str, Any]:
     return benchmark
 
 
-def _select(client: Client, **query: Any) -> list[dict[str, Any]]:
-    found: list[dict[str, Any]] = []
-    while True:
-        items = client.call("GET", "/api/v1/benchmarks", page=len(found) // _PAGE + 1, per_page=_PAGE, **query)["items"]
-        found += items
-        if len(items) < _PAGE:
-            return found
-
-
 @bench.command("list")
 @click.option("--model")
 @click.option("--state")
@@ -122,7 +112,7 @@ def _select(client: Client, **query: Any) -> list[dict[str, Any]]:
 @with_client
 def list_(client: Client, as_json: bool, **query: Any) -> None:
     """List benchmarks."""
-    (print_json if as_json else print_list)(_select(client, **query))
+    (print_json if as_json else print_list)(list_all(client, "benchmarks", **query))
 
 
 @bench.command()
@@ -175,11 +165,11 @@ def compare(client: Client, names: tuple[str, ...], as_json: bool) -> None:
 def export(client: Client, names: tuple[str, ...], form: str | None, output: Path | None) -> None:
     """Write the named benchmarks, or all. JSON has everything, and CSV a row for each."""
     if form == "csv" or (not form and output and output.suffix.lower() == ".csv"):
-        text = _as_csv([_fetch(client, name) for name in names] or _select(client))
+        text = _as_csv([_fetch(client, name) for name in names] or list_all(client, "benchmarks"))
         text = "\ufeff" * bool(output) + text  # without this mark, Excel opens a file in the system's code page
     else:
-        whole = [_fetch(client, name) for name in names or [benchmark["name"] for benchmark in _select(client)]]
-        text = json.dumps(whole, indent=2, ensure_ascii=False) + "\n"
+        names = names or tuple(benchmark["name"] for benchmark in list_all(client, "benchmarks"))
+        text = json.dumps([_fetch(client, name) for name in names], indent=2, ensure_ascii=False) + "\n"
     if output is None:
         click.echo(text.encode(), nl=False)
         return

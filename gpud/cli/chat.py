@@ -9,7 +9,7 @@ import click
 import requests
 
 from gpud.cli.connection import with_client
-from gpud.errors import GpudError, Invalid
+from gpud.errors import GpudError, Invalid, message_in
 from gpud.http import Client
 
 
@@ -61,13 +61,15 @@ def _questions(given: str) -> Iterator[str]:
 def _stream(client: Client, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
     with client.send("POST", "/v1/chat/completions", json=body, stream=True, timeout=(3, None)) as response:
         try:
-            for line in filter(None, response.iter_lines(chunk_size=None)):
-                if line == b"data: [DONE]":
+            for line in response.iter_lines(chunk_size=None):
+                field, _, value = map(bytes.strip, line.partition(b":"))
+                if field not in (b"data", b"error") or not value:  # outside engines also send comments and names
+                    continue
+                if value == b"[DONE]":
                     return
-                event = json.loads(line.removeprefix(b"data: "))
-                if "error" in event:
-                    raise GpudError(event["error"]["message"])
-                yield from (choice["delta"] for choice in event["choices"])
+                if field == b"error" or (event := json.loads(value)).get("error"):
+                    raise GpudError(message_in(value))
+                yield from (choice.get("delta") or {} for choice in event.get("choices") or ())
         except requests.RequestException:
             pass
     raise GpudError("the daemon stopped in the middle of its answer")

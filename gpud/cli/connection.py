@@ -10,7 +10,6 @@ import click
 from gpud.config import DEFAULT_LISTEN
 from gpud.errors import Unauthorized
 from gpud.http import SYSTEM_DATA_DIR, Client, Unreachable, local_token
-from gpud.http import path_of as path_of
 from gpud.tokens import given_token
 
 
@@ -37,10 +36,10 @@ def with_client(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def list_all(client: Client, collection: str) -> list[dict[str, Any]]:
+def list_all(client: Client, collection: str, **query: object) -> list[dict[str, Any]]:
     items: list[dict[str, Any]] = []
     for page in range(1, 10**6):
-        reply = client.call("GET", f"/api/v1/{collection}", page=page, per_page=1000)
+        reply = client.call("GET", f"/api/v1/{collection}", page=page, per_page=1000, **query)
         items += reply["items"]
         if page * 1000 >= reply["pagination"]["total"]:
             break

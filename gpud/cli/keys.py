@@ -2,9 +2,9 @@
 
 import click
 
-from gpud.cli.connection import list_all, path_of, with_client
+from gpud.cli.connection import list_all, with_client
 from gpud.cli.output import json_option, print_json, print_table
-from gpud.http import Client
+from gpud.http import Client, path_of
 
 
 @click.group()

@@ -4,9 +4,9 @@ import time
 
 import click
 
-from gpud.cli.connection import list_all, path_of, with_client
+from gpud.cli.connection import list_all, with_client
 from gpud.errors import Invalid, NotFound, Unavailable
-from gpud.http import Client
+from gpud.http import Client, path_of
 
 _FOLLOW_SECONDS = 0.5
 

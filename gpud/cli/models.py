@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
-from gpud.cli.connection import path_of, with_client
+from gpud.cli.connection import with_client
 from gpud.cli.output import json_option, print_json, print_moves, print_table, progress_bar
 from gpud.errors import BadCheckpoint, GpudError, Invalid
-from gpud.http import Client
+from gpud.http import Client, path_of
 from gpud.sizes import format_size
 
 _SETTLE_SECONDS = 1.0

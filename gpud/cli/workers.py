@@ -4,10 +4,10 @@ import time
 
 import click
 
-from gpud.cli.connection import path_of, with_client
+from gpud.cli.connection import with_client
 from gpud.cli.output import print_moves, progress_bar
 from gpud.errors import GpudError
-from gpud.http import Client
+from gpud.http import Client, path_of
 
 
 @click.command()

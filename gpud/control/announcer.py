@@ -46,6 +46,7 @@ class Announcer:
         self._undecided = False
 
     def start(self) -> None:
+        _UP.labels(self.line.url)  # prometheus-client 0.21 cannot remove a series that does not exist
         _DEPTH.labels(self.line.url).set_function(lambda: len(self._ledger.outbox))
         _AGE.labels(self.line.url).set_function(lambda: (self._clock() - self._queued_at) * bool(self._ledger.outbox))
         self.sender.start()

@@ -6,8 +6,6 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from msgspec import UNSET, structs
-
 from gpud.bench.messages import Order, Update
 from gpud.bench.profiles import fill_load
 from gpud.bench.records import ACTIVE, RESULTS, Benchmark, BenchmarkChange, BenchmarkState, NewBenchmark
@@ -77,8 +75,8 @@ class Benchmarks:
 
     def change(self, name: str, change: BenchmarkChange) -> Benchmark:
         with self._store.transaction():
-            benchmark, wished = self.table.named(name), structs.asdict(change).items()
-            if fields := {key: value for key, value in wished if value not in (UNSET, getattr(benchmark, key))}:
+            benchmark = self.table.named(name)
+            if fields := {key: value for key, value in change.given().items() if value != getattr(benchmark, key)}:
                 return self._announce("changed", self.table.change(benchmark, updated_at=wall_time(), **fields))
             return benchmark
 

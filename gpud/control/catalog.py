@@ -43,7 +43,7 @@ class Catalog:
     def create(self, wish: NewModel) -> ModelRow:
         row, manifest = self._draft(wish)
         with self._state.store.transaction():
-            self._check_cluster(row.cluster)
+            self._state.check_cluster(row.cluster)
             row = self._state.store.models.add(row)
             if manifest:
                 self._manifests[row.id] = manifest
@@ -66,7 +66,7 @@ class Catalog:
             0, row.name, row.cluster, row.worker_selector, row.sizing, row.expert_copies, unseated=instances
         )
         with self._state.lock:
-            self._check_cluster(row.cluster)
+            self._state.check_cluster(row.cluster)
             world = self._state.world()
             plan = place(list(world.hosts.values()), [*world.demands(), demand._replace(engine=world.engine(row))])
         if 0 in plan.shortfalls:
@@ -84,12 +84,12 @@ class Catalog:
 
     def change(self, name: str, change: ModelChange) -> None:
         store = self._state.store
-        fields = {key: value for key, value in structs.asdict(change).items() if value is not UNSET}
+        fields = change.given()
         if fields.get("kv_cache_bytes") is not None:
             fields["kv_cache_bytes"] = parse_size(fields["kv_cache_bytes"])
         with store.transaction():
             before = store.models.named(name)
-            self._check_cluster(fields.get("cluster", before.cluster))
+            self._state.check_cluster(fields.get("cluster", before.cluster))
             if change.env is not UNSET:
                 kept = {key: value for key, value in before.env.items() if change.env.get(key) == HIDDEN}
                 fields["env"] = change.env | kept
@@ -193,13 +193,11 @@ class Catalog:
                 raise Invalid(f"the {model.backend} backend takes no {'env' if model.env else 'backend_parameters'}")
             return set()
         formats = offers.check(self._state.store.workers, model)
+        if lost := [name for name, value in model.env.items() if value == HIDDEN]:
+            raise Invalid(f"env: {HIDDEN} keeps a value, and {model.name} has none for {lost[0]}; give the real one")
         if not self._state.settings.guarded:  # or anyone on this machine could run engines behind the workers' tokens
             raise Conflict("outside engines need a controller with tokens; restart it with require_token = true")
         return formats
-
-    def _check_cluster(self, name: str) -> None:
-        if name not in self._state.store.clusters.by_name:
-            raise Invalid(f"cluster: there is no cluster named {name!r}")
 
     def _remove_instances(self, model: ModelRow) -> None:
         for instance in self._state.store.instances:

@@ -20,14 +20,16 @@ class Coordinators:
     def follow(self, wanted: Sequence[Coordinator]) -> None:
         """Changes nothing if a key cannot be read."""
         state, lines = self._state, [Motor.of(settings) for settings in wanted]
-        before, self._announcers = self._announcers, [a for a in self._announcers if a.line in lines]
-        for announcer in before:
-            if announcer.line not in lines:
+        kept = [announcer for announcer in self._announcers if announcer.line in lines]
+        for announcer in self._announcers:
+            if announcer not in kept:
                 announcer.stop(2 * TIMEOUT)  # its successor must not overtake it
-        for line in lines:
-            if all(line != announcer.line for announcer in before):
-                (announcer := Announcer(line, state.store, state.clock)).start()
-                self._announcers = [*self._announcers, announcer]
+        new = [Announcer(line, state.store, state.clock) for line in lines if all(line != a.line for a in kept)]
+        for announcer in new:
+            announcer.start()
+        # No target may go out without the trusted networks, or the workers would refuse a coordinator's requests.
+        self._announcers = kept + new
+        self.observe()
         state.on_change()
 
     def stop(self) -> None:
@@ -35,8 +37,9 @@ class Coordinators:
             announcer.stop(0)
 
     def observe(self) -> None:
-        state, announcers = self._state, self._announcers
+        state = self._state
         with state.lock:
+            announcers = self._announcers
             for announcer in announcers:
                 announcer.observe(state.world(), state.notes())
             state.trusted = [(network, a.model) for a in announcers if a.model for network in a.settings.allow_from]

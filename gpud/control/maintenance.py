@@ -2,7 +2,7 @@
 
 import logging
 
-from msgspec import UNSET, structs
+from msgspec import UNSET
 
 from gpud.control import balance
 from gpud.control.board import Demand, Seat, Shares, Slot
@@ -10,7 +10,7 @@ from gpud.control.placement import place
 from gpud.control.rows import WorkerRow
 from gpud.control.state import State
 from gpud.control.world import World
-from gpud.errors import Conflict, Invalid
+from gpud.errors import Conflict
 from gpud.records import Move, Moves, WorkerChange
 
 log = logging.getLogger(__name__)
@@ -28,14 +28,14 @@ def drain(state: State, name: str, dry_run: bool) -> Moves:
 
 
 def change_worker(state: State, name: str, change: WorkerChange) -> None:
-    fields = {key: value for key, value in structs.asdict(change).items() if value is not UNSET}
+    fields = change.given()
     if change.maintenance is not UNSET:
         fields["drain_failure"] = ""
     if change.maintenance is False:  # which also calls off a drain
         fields |= {"draining": False, "deleting": False}
     with state.store.transaction():
-        if change.cluster is not UNSET and change.cluster not in state.store.clusters.by_name:
-            raise Invalid(f"cluster: there is no cluster named {change.cluster!r}")
+        if change.cluster is not UNSET:
+            state.check_cluster(change.cluster)
         state.store.workers.change(state.store.workers.named(name), **fields)
     state.on_change()
 

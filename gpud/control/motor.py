@@ -1,17 +1,16 @@
 """The coordinator's HTTP protocol (MindIE Motor), in its three generations."""
 
 import contextlib
-import os
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
 import requests
 
-from gpud.config import Coordinator
+from gpud.config import Coordinator, base_url
 from gpud.control.ledger import Entry, Message
 from gpud.errors import Invalid, Unavailable
-from gpud.http import Client
+from gpud.http import direct_session
 from gpud.tokens import given_token
 
 TIMEOUT = 2.0
@@ -26,7 +25,7 @@ class Motor:
     @classmethod
     def of(cls, settings: Coordinator) -> "Motor":
         headers = {"X-Motor-Management-Key": given_token(settings.key_file)} if settings.key_file else {}
-        return cls(settings, Client(settings.url).url, headers)
+        return cls(settings, base_url(settings.url), headers)
 
     def ready(self) -> bool:
         """False while it has no instance. A standby counts as absent."""
@@ -45,8 +44,7 @@ class Motor:
         self._request("POST", "/instances/refresh", json={"event": event, "instances": instances})
 
     def exchange(self, method: str, path: str, **options: Any) -> requests.Response:
-        with requests.Session() as session:
-            session.trust_env, session.verify = False, os.environ.get("REQUESTS_CA_BUNDLE") or True
+        with direct_session() as session:
             options |= {"headers": self.headers, "timeout": TIMEOUT, "allow_redirects": False}
             return session.request(method, self.url + path, **options)
 

@@ -96,7 +96,8 @@ class Rebalancer:
                 state.store.events.add("model.changed", model.id, model.name, None, line)
                 log.info("%s: %s", model.name, line)
         if hot is not None:
-            state.traffic.pop(demand.id, None)  # the next plan answers only to what comes after this one
+            with state.lock:
+                state.traffic.pop(demand.id, None)  # the next plan answers only to what comes after this one
         state.on_change()
         return True
 

@@ -14,6 +14,7 @@ from gpud.control.store import Store
 from gpud.control.targets import Targets
 from gpud.control.views import Download, Notes
 from gpud.control.world import World
+from gpud.errors import Invalid
 from gpud.tokens import INFER, JOIN
 from gpud.wire import Credentials
 
@@ -50,6 +51,10 @@ class State:
         roles = {digest: role for digest, role in self.roles.items() if role != JOIN}
         roles |= {key.key_hash: INFER for key in self.store.keys}
         return Credentials(guarded=self.settings.guarded, roles=roles, trusted=self.trusted)
+
+    def check_cluster(self, name: str) -> None:
+        if name not in self.store.clusters.by_name:
+            raise Invalid(f"cluster: there is no cluster named {name!r}")
 
     def count_tokens(self, number: int, counts: Mapping[int, int]) -> None:
         with self.lock:

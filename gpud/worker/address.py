@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from gpud.config import Settings, is_loopback
+from gpud.config import Settings, base_url, is_loopback
 from gpud.errors import Invalid
 
 
@@ -26,7 +26,7 @@ def _towards(url: str, wildcard: str) -> list[str]:
     """The address from which this machine would reach the controller."""
     if url:
         with contextlib.suppress(OSError, ValueError):
-            controller = urlsplit(url if "://" in url else f"//{url}").hostname
+            controller = urlsplit(base_url(url)).hostname
             family, *_, address = socket.getaddrinfo(controller, 1, socket.AF_INET if wildcard == "0.0.0.0" else 0)[0]
             with socket.socket(family, socket.SOCK_DGRAM) as probe:
                 probe.connect(address)  # which picks a route, and sends nothing

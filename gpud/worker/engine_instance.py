@@ -119,8 +119,9 @@ class EngineInstance:
                 self._command = launch.command
                 self._tell(f"waiting for {self._model.engine.backend} to become healthy")
                 self.log.add(f"[gpud] starting {shlex.join(launch.command)}")
+                first_line = self.log.read(tail=0).next
                 process = stack.enter_context(contextlib.closing(EngineProcess(launch, self.log, self._woken.set)))
-                self._supervise(entry, launch, process)
+                self._supervise(entry, launch, process, first_line)
             except Exception as error:
                 failure = "" if self._stopped.is_set() else describe(error)
                 with self._lock:
@@ -169,10 +170,10 @@ class EngineInstance:
         }
         return plan_launch(entry, self._model.engine, values, gpus)
 
-    def _supervise(self, entry: Backend, launch: Launch, process: EngineProcess) -> None:
+    def _supervise(self, entry: Backend, launch: Launch, process: EngineProcess, first_line: int) -> None:
         """Ends only by raising the reason."""
         assert self._port
-        began, first_line, address = time.monotonic(), self.log.read(tail=0).next, f"127.0.0.1:{self._port}"
+        began, address = time.monotonic(), f"127.0.0.1:{self._port}"
         client, deadline = Client(address, launch.key, HEALTH_SECONDS), began + entry.start_seconds
         while not self._stopped.is_set():
             if process.ended.is_set():

@@ -50,13 +50,19 @@ class HttpLink:
     def __init__(self, url: str, join_token: str) -> None:
         self._joining, self._client = Client(url, join_token), Client(url)
         self._fetches = threading.BoundedSemaphore(FETCHES)
-        self.credential = ""
+
+    @property
+    def credential(self) -> str:
+        return self._client.token
+
+    @credential.setter
+    def credential(self, credential: str) -> None:
+        self._client.token = credential
 
     def enrol(self, enrolment: Enrolment) -> Admission:
         return wire.decode(self._joining.send("POST", "/api/v1/enrol", data=wire.encode(enrolment)).content, Admission)
 
     def exchange(self, report: Report) -> Reply:
-        self._client.token = self.credential
         return wire.decode(
             self._client.send("POST", "/api/v1/exchange", data=wire.encode(report), timeout=3).content, Reply
         )
@@ -84,7 +90,6 @@ class HttpLink:
         self._post(f"runs/{benchmark}", update)
 
     def _post(self, path: str, message: object) -> bytes:
-        self._client.token = self.credential
         return self._client.send("POST", f"/api/v1/{path}", data=wire.encode(message), timeout=(3, 20)).content
 
     def _transfer(self, path: str, what: str) -> Iterator[bytes]:
@@ -95,7 +100,6 @@ class HttpLink:
                 raise Unreachable(f"the transfer of {what} from the controller broke off: {error}") from None
 
     def _get(self, path: str, stream: bool = False) -> requests.Response:
-        self._client.token = self.credential
         deadline = time.monotonic() + QUEUE_SECONDS
         while True:
             try:

@@ -1,0 +1,23 @@
+import pytest
+from msgspec.structs import replace
+
+from gpud.control.catalog import Catalog
+from gpud.errors import Invalid
+from gpud.records import HIDDEN, ModelChange, NewModel
+from gpud.wire import BackendOffer
+from tests.support.simulation import Pool
+
+
+def test_the_mark_for_a_hidden_value_keeps_one_and_never_becomes_one():
+    pool = Pool(require_token=True)
+    worker, catalog = pool.store.workers.named(pool.join(3).name), Catalog(pool.state)
+    offers = {"fake": BackendOffer(allow_env=("A", "B"))}
+    with pool.store.transaction():
+        pool.store.workers.change(worker, introduction=replace(worker.introduction, backends=offers))
+    with pytest.raises(Invalid, match="has none for A"):
+        catalog.create(NewModel(source="org/m", backend="fake", env={"A": HIDDEN}))
+    catalog.create(NewModel(source="org/m", backend="fake", env={"A": "one"}))
+    with pytest.raises(Invalid, match="has none for B"):
+        catalog.change("m", ModelChange(env={"A": HIDDEN, "B": HIDDEN}))
+    catalog.change("m", ModelChange(env={"A": HIDDEN, "B": "two"}))
+    assert pool.store.models.named("m").env == {"A": "one", "B": "two"}
