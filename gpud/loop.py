@@ -11,11 +11,18 @@ log = logging.getLogger(__name__)
 
 REPEAT_LOG_SECONDS = 60.0
 STALL_SECONDS = 120.0
+_this_thread = threading.local()
 
 
 def backoff(failures: int, first: float, longest: float) -> float:
     """The wait after so many failures in a row."""
     return min(first * 2.0 ** min(failures - 1, 30), longest)
+
+
+def show_life() -> None:
+    """For a wait with a deadline of its own, which is no stall of the loop that it may be in."""
+    if loop := getattr(_this_thread, "loop", None):
+        loop.progress_at = loop._clock()
 
 
 class Loop:
@@ -56,7 +63,7 @@ class Loop:
         return self._clock() - self.progress_at > max(self.interval, self._wait) + STALL_SECONDS
 
     def _run(self) -> None:
-        failures = 0
+        _this_thread.loop, failures = self, 0
         while not self._stopped.is_set():
             try:
                 wait, failures = self._step(), 0

@@ -14,6 +14,7 @@ from gpud.expert_set import ExpertSet
 from gpud.experts.channel import Channel, Outcome
 from gpud.experts.messages import MAX_TOKENS, Call
 from gpud.experts.store import Store
+from gpud.loop import show_life
 from gpud.wire import PROTOCOL, Peer
 
 FAILOVERS = Counter("gpud_expert_failovers", "Times that a router turned away from a worker that failed or was lost")
@@ -115,6 +116,7 @@ class Router:
                 raise NoLiveCopy(f"expert {ids.max()} of layer {layer} has no live copy{lost}")
             with self._changed:
                 self._changed.wait(0.02)  # a local load or a revived peer does not notify
+            show_life()
             refused.clear()
 
     def _attempt(
