@@ -100,7 +100,7 @@ class Device(Protocol):
 
     name: str
     replays: bool
-    """Whether `record` makes work cheaper to repeat."""
+    """Whether `record` makes work cheaper to repeat. Such a device is a `Gpu`."""
 
     def load(self, weight: Weight) -> Array:
         """Read a weight from its files. The memory becomes free when the last reference to the array goes."""
@@ -120,8 +120,8 @@ class Device(Protocol):
         A head has two `parts`, its keys and its values; latent attention's one head has one, which is both.
         """
 
-    def record(self, work: Callable[[], Array]) -> Callable[[], np.ndarray]:
-        """A function that does `work` again, on what its input arrays then hold, and downloads the result."""
+    def record(self, work: Callable[[], Array]) -> Callable[[], Array]:
+        """A function that does `work` again, on what its input arrays then hold."""
 
     def gather(self, table: Array, rows: Array, scale: float) -> Array:
         """scale * table[rows], as float32."""
@@ -151,3 +151,8 @@ class Device(Protocol):
 
     def experts(self, x: Array, ids: Array, weights: Array, bank: Bank, plus: Array | None = None) -> Array:
         """float32 [T,H]: `plus` and the weighted sum over those of ids[:T] that the bank holds. An id may be -1."""
+
+
+class Gpu(Device, Protocol):
+    def block_maxima(self, x: Array, size: int) -> Array:
+        """float32 [T, blocks]: the largest of each `size` numbers in a row of x, or NaN if one is among them."""

@@ -14,13 +14,14 @@ from gpud.device.batch import Run
 from gpud.engine.decoder import Limits
 from gpud.engine.meter import Meter, Stopwatch
 from gpud.engine.pages import Lease, Pages
-from gpud.engine.sampling import Pick, Sampler
+from gpud.engine.sampling import Logits, Pick, Sampler
 from gpud.errors import GpudError, Unavailable, describe
 from gpud.loop import Loop
 
 log = logging.getLogger(__name__)
 
-Decode = Callable[[Sequence[Run]], np.ndarray]
+Decode = Callable[[Sequence[Run], Callable[[], None]], Sequence[Logits]]
+"""`Decoder.step`"""
 Finish = Literal["stop", "length"]
 
 
@@ -68,6 +69,7 @@ class Batcher:
         self._closed: GpudError | None = None
         self._waiting: deque[Job] = deque()
         self._running: list[Job] = []
+        self._unsent: list[tuple[Steps, Step]] = []
 
     def load(self) -> tuple[int, int]:
         """How many sequences run, and how many wait."""
@@ -99,13 +101,14 @@ class Batcher:
             self._arrivals = []
             chosen, decode = self._schedule(), self._decode
         if not chosen or not decode:
+            self._send()
             return None
         runs = [
             Run(job.tokens[job.computed : job.computed + count], job.computed, np.array(job.lease.pages, np.int32))
             for job, count in chosen
         ]
         try:
-            logits = decode(runs)
+            logits = decode(runs, self._send)
         except Unavailable as error:
             # The jobs that wait have waited as long for this expert as the ones that run.
             with self._lock:
@@ -119,6 +122,12 @@ class Batcher:
         for (job, count), row in zip(chosen, logits, strict=True):
             self._record(job, count, row)
         return 0
+
+    def _send(self) -> None:
+        """Tokens wait here until the next step is under way, since the threads that they wake take the interpreter."""
+        for steps, step in self._unsent:
+            steps.put(step)
+        self._unsent.clear()
 
     def _schedule(self) -> list[tuple[Job, int]]:
         # `ended` is read once for each job: a caller that set it between two reads would leak that job's pages.
@@ -166,23 +175,24 @@ class Batcher:
         self._running.append(self._waiting.popleft())
         return job
 
-    def _record(self, job: Job, count: int, logits: np.ndarray) -> None:
+    def _record(self, job: Job, count: int, logits: Logits) -> None:
         job.computed += count
         self.pages.publish(job.lease, job.tokens, job.computed)
         if job.ended or job.computed < len(job.tokens):
             return
         try:
-            pick = job.sampler.pick(logits)
+            pick = job.sampler.pick(*logits)
         except GpudError as error:
             self._fail([job], error)
             return
         job.tokens.append(pick.token)
         job.stopwatch.tick()
         self.meter.output_tokens.inc()
-        finish: Finish | None = None
         if pick.token in job.stop_tokens or len(job.tokens) >= job.max_length:
-            finish, job.ended = "stop" if pick.token in job.stop_tokens else "length", True
-        job.steps.put(Step(job.choice, pick, finish))
+            job.ended = True
+            job.steps.put(Step(job.choice, pick, "stop" if pick.token in job.stop_tokens else "length"))
+        else:
+            self._unsent.append((job.steps, Step(job.choice, pick, None)))
 
     def _fail(self, jobs: Sequence[Job], error: GpudError) -> None:
         going = [job for job in jobs if not job.ended]

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from gpud.checkpoint.architecture import LATENT_EPS, Routing
 from gpud.checkpoint.block import activation_dtype
 from gpud.device.batch import Packer, Run
-from gpud.device.interface import PAGE_TOKENS, Array, Attention, Bank, Batch, Device, LatentAttention
+from gpud.device.interface import PAGE_TOKENS, Array, Attention, Bank, Batch, Device, Gpu, LatentAttention
+from gpud.engine.sampling import BLOCK, Logits
 from gpud.experts.router import Router
 
 Experts = Callable[[Device, int, Array, Array, Array, Array | None], Array]
@@ -53,17 +54,21 @@ class Decoder:
         self._input = device.upload(np.zeros(self._packer.size(limits.sequences, limits.sequences, pages), np.int32))
         self._tally = device.upload(np.zeros(spec.expert_count, np.int64))
         self._tallies = device.split(self._tally, [((spec.experts,), np.dtype(np.int64))] * len(spec.moe_layers))
-        self._recordings: dict[int, Callable[[], np.ndarray]] = {}
+        self._recordings: dict[int, Callable[[], Array]] = {}
         self._recorded_version = 0
 
-    def step(self, runs: Sequence[Run]) -> np.ndarray:
-        """Extend each sequence by its run. Returns float32 [sequences, vocab]: the logits after each last token."""
+    def step(self, runs: Sequence[Run], meanwhile: Callable[[], object] = bool) -> list[Logits]:
+        """Extend each sequence by its run. Returns the logits after each last token.
+
+        `meanwhile` is called once: when a GPU has been given the whole step, or else before the step.
+        """
         if self._device.replays and all(len(run.tokens) == 1 for run in runs):
             shelf = self._router.store.shelves().get(self._device.name)
             if shelf and all(shelf.whole):
-                return self._replay(runs, shelf.version, shelf.banks)
+                return self._fetch(self._replay(runs, shelf.version, shelf.banks), meanwhile)
             del shelf
-        return self._run(runs, self._router.run)
+        meanwhile()
+        return self._fetch(self._run(runs, self._router.run))
 
     def tally(self) -> np.ndarray:
         """int64 [expert number]: the tokens routed so far."""
@@ -80,14 +85,23 @@ class Decoder:
             shapes += [(count, PAGE_TOKENS) for count in (1, 2, 4, 8, 16, 32, 64)]
         for count, length in shapes:
             if count * length <= limits.step_tokens:
-                self._run([Run([0] * length, 0, page)] * count, _from_banks(banks * len(spec.moe_layers)))
+                runs = [Run([0] * length, 0, page)] * count
+                self._fetch(self._run(runs, _from_banks(banks * len(spec.moe_layers))))
         self._device.upload(np.zeros(spec.expert_count, np.int64), into=self._tally)
 
-    def _run(self, runs: Sequence[Run], experts: Experts) -> np.ndarray:
+    def _run(self, runs: Sequence[Run], experts: Experts) -> Array:
         batch = self._packer.unpack(self._device, self._device.upload(self._packer.pack(runs)), runs)
-        return self._device.download(self._forward(batch, experts))
+        return self._forward(batch, experts)
 
-    def _replay(self, runs: Sequence[Run], version: int, banks: list[Bank]) -> np.ndarray:
+    def _fetch(self, logits: Array, meanwhile: Callable[[], object] = bool) -> list[Logits]:
+        """A GPU surveys the logits too, which spares the sampler a pass over each row."""
+        device = self._device
+        maxima = cast(Gpu, device).block_maxima(logits, BLOCK) if device.replays else None
+        meanwhile()
+        rows = device.download(logits)
+        return list(map(Logits, rows) if maxima is None else map(Logits, rows, device.download(maxima)))
+
+    def _replay(self, runs: Sequence[Run], version: int, banks: list[Bank]) -> Array:
         """Decode from a recording. There is one for each batch size, good while the experts stay where they are."""
         if version != self._recorded_version:
             self._recordings, self._recorded_version = {}, version

@@ -12,8 +12,8 @@ import numpy as np
 from numba import njit
 
 from gpud.device.cpu.native import kernel
+from gpud.engine.sampling import BLOCK
 
-BLOCK = 256
 _LEAST_EXPONENT = np.float32(-80)
 """Odds below this are far less than a draw can resolve, and near the subnormal numbers, which are slow."""
 _LOG2_E = np.float32(math.log2(math.e))
@@ -46,23 +46,28 @@ def _block(scores: np.ndarray, number: int) -> np.ndarray:
 
 
 @kernel
+def find_best(scores: np.ndarray, maxima: np.ndarray) -> int:
+    """The first token with the highest score; -1 if that is not finite, or any of the maxima is NaN."""
+    best = 0
+    for number in range(len(maxima)):
+        if math.isnan(maxima[number]):
+            return -1
+        if maxima[number] > maxima[best]:
+            best = number
+    return best * BLOCK + int(_block(scores, best).argmax()) if math.isfinite(maxima[best]) else -1
+
+
+@kernel
 def survey(scores: np.ndarray) -> tuple[np.ndarray, int]:
-    """Each block's maximum, and the first token with the highest score; -1 if that is not finite, or any is NaN."""
+    """Each block's maximum, and `find_best`."""
     maxima = np.empty(-(-len(scores) // BLOCK), np.float32)
-    bits, widest, best = scores.view(np.int32), np.int32(0), 0
+    bits, widest = scores.view(np.int32), np.int32(0)
     for number in range(len(maxima)):
         block, top = _block(bits, number), np.int32(-(2**31))
         for n in range(len(block)):
             top, widest = max(top, _ordered(block[n])), max(widest, np.int32(block[n] & _MAGNITUDE))
         maxima[number] = np.int32(_ordered(top)).view(np.float32)
-        if maxima[number] > maxima[best]:
-            best = number
-    if widest > _INFINITY or not math.isfinite(maxima[best]):
-        return maxima, -1
-    token = best * BLOCK
-    while scores[token] != maxima[best]:
-        token += 1
-    return maxima, token
+    return maxima, -1 if widest > _INFINITY else find_best(scores, maxima)
 
 
 @kernel

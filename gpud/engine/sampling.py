@@ -10,6 +10,8 @@ import numpy as np
 
 from gpud.errors import GpudError
 
+BLOCK = 256
+"""A row of logits is surveyed in blocks of so many."""
 _LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -29,6 +31,13 @@ class Sampling:
     @functools.cached_property
     def biases(self) -> tuple[np.ndarray, np.ndarray]:
         return np.fromiter(self.logit_bias, np.int64), np.fromiter(self.logit_bias.values(), np.float32)
+
+
+class Logits(NamedTuple):
+    row: np.ndarray
+    """float32 [vocabulary]"""
+    maxima: np.ndarray | None = None
+    """Of each block, if they are known already. NaN for a block that has one."""
 
 
 class Pick(NamedTuple):
@@ -56,14 +65,14 @@ class Sampler:
             self._places = {token: place for place, token in enumerate(set(prompt))}
             self._history = np.array([list(self._places), [0] * len(self._places)], np.int64)
 
-    def pick(self, logits: np.ndarray) -> Pick:
-        """`logits` is float32 [vocabulary]."""
+    def pick(self, logits: np.ndarray, known: np.ndarray | None = None) -> Pick:
+        """From the two parts of `Logits`."""
         kernels, sampling = self._kernels, self._sampling
         scores = logits = np.ascontiguousarray(logits, np.float32)
         if self._penalised or sampling.logit_bias:
             seen, counts = self._history[:, : len(self._places)]
             scores = kernels.adjust(logits, *sampling.biases, seen, counts, *self._penalties)
-        maxima, best = kernels.survey(scores)
+        maxima, best = self._survey(scores, known if scores is logits else None)
         if best < 0:
             raise GpudError("the model produced logits that are not finite; its weights may be damaged")
         token = self._draw(scores, maxima, float(scores[best])) if sampling.temperature >= 1e-5 else best
@@ -72,7 +81,7 @@ class Sampler:
         if sampling.logprobs is None:
             return Pick(token)
         if scores is not logits:
-            maxima, best = kernels.survey(logits)
+            maxima, best = self._survey(logits, known)
         highest = float(logits[best])
         log_total = highest + math.log(kernels.weigh(logits, maxima, highest, 1.0, -math.inf)[1])
         likeliest = []
@@ -80,6 +89,12 @@ class Sampler:
             tokens, values = (column.tolist() for column in kernels.largest(logits, maxima, count))
             likeliest = [(n, value - log_total) for n, value in zip(tokens, values, strict=True)]
         return Pick(token, float(logits[token]) - log_total, likeliest)
+
+    def _survey(self, scores: np.ndarray, maxima: np.ndarray | None) -> tuple[np.ndarray, int]:
+        if maxima is None:
+            maxima, best = self._kernels.survey(scores)
+            return maxima, best
+        return maxima, self._kernels.find_best(scores, maxima)
 
     def _count(self, token: int) -> None:
         place = self._places.setdefault(token, len(self._places))
@@ -118,3 +133,4 @@ def compile_kernels() -> None:
     """So that no request waits for Numba."""
     sampler = Sampler(Sampling(top_k=2, presence_penalty=1.0), (), np.random.default_rng())
     sampler.pick(np.zeros(3, np.float32))
+    Sampler(Sampling(), (), np.random.default_rng()).pick(np.zeros(3, np.float32), np.zeros(1, np.float32))

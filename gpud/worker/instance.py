@@ -15,7 +15,7 @@ from gpud.device.interface import PAGE_TOKENS, Device, kv_token_bytes
 from gpud.engine.batcher import Batcher
 from gpud.engine.decoder import Decoder, Limits
 from gpud.engine.generation import Engine
-from gpud.engine.sampling import compile_kernels
+from gpud.engine.sampling import Logits, compile_kernels
 from gpud.engine.text import Text
 from gpud.engine.weights import load_dense
 from gpud.errors import GpudError, Unavailable, describe
@@ -114,9 +114,9 @@ class Instance:
                 self._on_change()
             return
 
-        def decode(runs: Sequence[Run], _claim: Claim = claim) -> np.ndarray:
+        def decode(runs: Sequence[Run], meanwhile: Callable[[], None], _claim: Claim = claim) -> list[Logits]:
             """Holds the claim for exactly as long as the decoder's memory."""
-            return decoder.step(runs)
+            return decoder.step(runs, meanwhile)
 
         with self._lock:
             if self._stopped.is_set():

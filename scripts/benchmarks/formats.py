@@ -18,8 +18,8 @@ from gpud.device.interface import Array, Bank, CpuOptions, Device
 
 SHAPES = {"qwen3-30b": (2048, 768, 128, 8), "gpt-oss-20b": (2880, 2880, 32, 4), "deepseek-v3": (7168, 2048, 256, 8)}
 """Hidden size, expert width, experts, and experts per token."""
-CALLS = 16
-"""In one timing. Each takes other experts, so that no cache holds their weights."""
+Watch = Callable[[], float]
+"""Seconds for one call, out of a recording of many."""
 
 
 def random_bytes(block: Block) -> bytes:
@@ -39,19 +39,18 @@ def load(device: Device, block: Block, count: int) -> tuple[Bank, list[Array]]:
     return Bank(device.upload(np.array([device.address(array) for array in held])), block), held
 
 
-def stopwatch(device: Device, bank: Bank, picks: np.ndarray) -> Callable[[], float]:
-    """Seconds for one call, out of a recording with a call for each of picks [calls, T, K]."""
-    rng, (calls, tokens, top_k) = np.random.default_rng(0), picks.shape
-    x = device.upload(rng.standard_normal((tokens, bank.block.hidden), np.float32))
-    weights, first = (
-        device.upload(np.full((tokens, top_k), 1 / top_k, np.float32)),
-        device.upload(np.zeros(1, np.int32)),
-    )
-    ids = [device.upload(call.astype(np.int32)) for call in picks]
+def random_picks(device: Device, tokens: int, experts: int, top_k: int) -> np.ndarray:
+    """int32 [calls, T, K], for one timing. Each call takes other experts, so that no cache holds their weights."""
+    calls = max(256 // tokens, 16) if device.replays else max(16 // tokens, 1)
+    return np.random.default_rng(0).random((calls, tokens, experts)).argsort()[..., :top_k].astype(np.int32)
+
+
+def replay_watch(device: Device, call: Callable[[int], Array], calls: int) -> Watch:
+    first = device.upload(np.zeros(1, np.int32))
 
     def work() -> Array:
-        for call in ids:
-            out = device.experts(x, call, weights, bank)
+        for number in range(calls):
+            out = call(number)
         return device.gather(out, first, 1.0)
 
     assert np.isfinite(device.download(work())).all()
@@ -59,10 +58,17 @@ def stopwatch(device: Device, bank: Bank, picks: np.ndarray) -> Callable[[], flo
 
     def measure(_inputs: object = work) -> float:  # a recording does not keep its inputs
         began = time.perf_counter()
-        replay()
+        device.download(replay())
         return (time.perf_counter() - began) / calls
 
     return measure
+
+
+def stopwatch(device: Device, bank: Bank, picks: np.ndarray) -> Watch:
+    (calls, tokens, top_k), dtype = picks.shape, DTYPES["BF16" if device.replays else "F32"]
+    x = device.upload(np.random.default_rng(0).standard_normal((tokens, bank.block.hidden), np.float32).astype(dtype))
+    weights, ids = device.upload(np.full((tokens, top_k), 1 / top_k, np.float32)), list(map(device.upload, picks))
+    return replay_watch(device, lambda number: device.experts(x, ids[number], weights, bank), calls)
 
 
 def main() -> None:
@@ -74,7 +80,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
-    device, rng = open_device(options.device, CpuOptions(options.threads)), np.random.default_rng(0)
+    device = open_device(options.device, CpuOptions(options.threads))
     hidden, width, experts, top_k = SHAPES[options.shape]
     experts = options.experts or experts
     fp8 = Block(hidden, width, FP8, Scales("F32", SCALE_BLOCK, -(-width // SCALE_BLOCK) * SCALE_BLOCK))
@@ -83,8 +89,7 @@ def main() -> None:
     print(f"{options.shape} on {device.name}: {experts} experts of {hidden} x {width}, {top_k} for each token")
     print("tokens  format  microseconds  GB/s of weights  speed over bf16")
     for tokens in options.tokens or [1, 8, 64, 512, *[4096] * device.replays]:
-        calls = CALLS if device.replays else max(CALLS // tokens, 1)
-        picks = rng.random((calls, tokens, experts)).argsort()[..., :top_k]
+        picks = random_picks(device, tokens, experts, top_k)
         touched = statistics.mean(len(np.unique(call)) for call in picks)
         watches = [stopwatch(device, bank, picks) for bank, _ in layers]
         seconds = np.median([[watch() for watch in watches] for _ in range(options.rounds)], axis=0)

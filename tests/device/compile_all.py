@@ -58,6 +58,7 @@ def plain(device):
     x = device.gather(fake(BF16, 10, 2048), fake(I32, 2), 1.0)
     device.route(fake(F32, 2, 128), Routing(8, normalise=True), None, fake(np.dtype(np.int64), 128))
     device.route(fake(F32, 2, 1), Routing(1, sigmoid=True))
+    device.block_maxima(fake(F32, 2, 151936), 256)
     device.add_norm(x, x, 1.0, fake(F32, 2048), 1e-6, BF16)
     for tokens in (1, 2, 100, 300, 1000):
         multiply(device, "BF16", tokens)
@@ -92,7 +93,7 @@ def large(device):
 
 
 def main(capability):
-    driver = Compiler(Chip(capability, SHARED_BYTES[capability], 100))
+    driver = Compiler(Chip(capability, SHARED_BYTES[capability], 100, capability >= 90))
     for part in (plain, large):
         part(CudaDevice("cuda:0", driver))
     print(json.dumps([(binary.metadata.name, binary.metadata.shared) for binary in driver.binaries]))

@@ -42,7 +42,7 @@ def test_greedy_continuation(device, checkpoint, spilled):
     (decoder, _), case = build(checkpoint, device, spilled), expected(checkpoint)["greedy"]
     run = Run(case["prompt"], 0, PAGES[1:2])
     for token, logprob in zip(case["token_ids"], case["logprobs"], strict=True):
-        (logits,) = decoder.step([run]).astype(float)
+        logits = decoder.step([run])[0].row.astype(float)
         assert logits.argmax() == token
         assert logits[token] - np.log(np.exp(logits).sum()) == pytest.approx(
             logprob, abs=0.05 if device.name == "cpu" else 0.15

@@ -162,7 +162,7 @@ def test_a_recording_sees_new_inputs(device, normal):
     replay = device.record(lambda: device.linear(x, stored))
     for _ in range(2):
         device.upload(fresh := normal(1, 64), into=x)
-        assert np.allclose(replay(), fresh @ weight.T, atol=0.05)
+        assert np.allclose(device.download(replay()), fresh @ weight.T, atol=0.05)
 
 
 def rotated(x, rope):

@@ -12,7 +12,7 @@ from gpud.device.interface import PAGE_TOKENS
 from gpud.engine.batcher import Batcher, Job, Steps
 from gpud.engine.decoder import Limits
 from gpud.engine.pages import Lease, Pages
-from gpud.engine.sampling import Sampler, Sampling
+from gpud.engine.sampling import Logits, Sampler, Sampling
 from gpud.errors import Unavailable
 
 VOCAB = 50
@@ -35,7 +35,8 @@ class Rig:
         self.steps, self.failure = [], None
         self.batcher = Batcher("test", self.decode, Limits(pages * PAGE_TOKENS, pages, step_tokens, sequences))
 
-    def decode(self, runs):
+    def decode(self, runs, meanwhile):
+        meanwhile()
         if self.failure:
             raise self.failure
         self.steps.append([(run.start, len(run.tokens)) for run in runs])
@@ -43,7 +44,7 @@ class Rig:
             for position, token in enumerate(run.tokens, run.start):
                 self.cache[run.pages[position // PAGE_TOKENS], position % PAGE_TOKENS] = token
         held = (self.cache[run.pages].ravel()[: run.start + len(run.tokens)] for run in runs)
-        return np.eye(VOCAB, dtype=np.float32)[list(map(successor, held))]
+        return [Logits(np.eye(VOCAB, dtype=np.float32)[successor(tokens)]) for tokens in held]
 
     def submit(self, prompt, count, steps=None):
         sampler = Sampler(Sampling(temperature=0), prompt, np.random.default_rng())

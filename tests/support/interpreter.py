@@ -50,7 +50,7 @@ class HostDriver:
         def replay():
             for launch in launches:
                 plain(*launch)
-            return self.read(result)
+            return result
 
         return replay
 
@@ -91,7 +91,7 @@ class Interpreter(HostDriver):
     def launch(self, variant, grid, *arguments):
         _patched.clear()
         with np.errstate(all="ignore"):
-            variant.kernel[grid](*map(_as_triton, arguments), *variant.constants)
+            variant.kernel[grid](*map(_as_triton, arguments), *variant.constants, False)
 
 
 def _as_triton(argument):

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from gpud.device.cuda.chain import follow_lightly
 from gpud.device.interface import PAGE_TOKENS
 
 PAGE = tl.constexpr(PAGE_TOKENS)
@@ -68,8 +69,10 @@ def prepare(
     STRIDE: tl.constexpr,
     ROTARY: tl.constexpr,
     PER_HEAD: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """Three programs for each token: one writes its queries, and the others its keys and values."""
+    follow_lightly(CHAINED)
     t, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     qkv += t * (HEADS + 2 * KV_HEADS) * DEPTH
     rotation += t * ROTARY
@@ -106,12 +109,14 @@ def attend(
     EXTRA: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """BM query rows (tokens by the heads of a group) of one sequence and KV head, against a split of its context.
 
     out is [T, HEADS, splits, DEPTH]. With several splits, `log_sums` tells `merge` how to weigh them.
     In latent attention, queries and keys are EXTRA longer than DEPTH, and the start of a key is also its value.
     """
+    follow_lightly(CHAINED)
     GROUP: tl.constexpr = HEADS // KV_HEADS
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # the longest rows start first
     head, split = tl.program_id(1) // splits, tl.program_id(1) % splits
@@ -168,7 +173,10 @@ def attend(
 
 
 @triton.jit
-def merge(parts: tl.tensor, log_sums: tl.tensor, splits: tl.tensor, out: tl.tensor, DEPTH: tl.constexpr) -> None:
+def merge(
+    parts: tl.tensor, log_sums: tl.tensor, splits: tl.tensor, out: tl.tensor, DEPTH: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
+    follow_lightly(CHAINED)
     row = tl.program_id(0).to(tl.int64)
     s, d = tl.arange(0, MAX_SPLITS), tl.arange(0, triton.next_power_of_2(DEPTH))
     logs = tl.load(log_sums + row * splits + s, s < splits, float("-inf"))

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import triton.language as tl
@@ -12,11 +13,11 @@ from gpud.checkpoint.architecture import Routing
 from gpud.checkpoint.block import Block, activation_dtype, scale_tile
 from gpud.checkpoint.layout import Weight
 from gpud.checkpoint.shards import DTYPES, STORED
-from gpud.device.cuda import attention, latent, matmul, rowwise, tiles
+from gpud.device.cuda import attention, latent, matmul, rowwise, tiles, vector
 from gpud.device.cuda.launch import TYPE_NAMES, Buffer, Driver, Variant
 from gpud.device.interface import PAGE_TOKENS, Attention, Bank, Batch, LatentAttention, padded_head
 
-_F16, _F32, _I32 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.int32)
+_F16, _F32, _I32, _I64 = map(np.dtype, (np.float16, np.float32, np.int32, np.int64))
 _F16_MAX = 65504
 
 
@@ -28,13 +29,19 @@ def _cover(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
+def _vector(kernel: object, tile: tiles.Tile, rows: int, depth: int, *constants: int) -> tuple[Variant, int]:
+    """With its number of programs."""
+    step = min(tile.depth, _cover(depth))
+    sizes = (tile.outputs, step, min(tile.stages, _blocks(depth, step)))
+    return Variant(kernel, (*constants, *sizes), tile.warps, 1), _blocks(rows, tile.outputs)
+
+
 def _triton_type(dtype: str | None) -> tl.dtype | None:
     return tl.dtype(TYPE_NAMES[DTYPES[dtype]]) if dtype else None
 
 
 @functools.cache
-def _storage(block: Block) -> list[matmul.Storage]:
-    """Of gate and up, and of down."""
+def _form(block: Block, top_k: int) -> matmul.Form:
     down, *grids, bias, down_bias, _ = block.offsets()
     found, scales = [], block.scales
     for start, grid, depth, biases in zip(
@@ -42,7 +49,16 @@ def _storage(block: Block) -> list[matmul.Storage]:
     ):
         fp8 = (_triton_type(scales.dtype), scales.rows, scales.columns(depth)) if scales else (None, 0, 0)
         found.append(matmul.Storage(block.dtype, start, grid, *fp8, biases, _triton_type(block.bias)))
-    return found
+    limit, alpha = astuple(block.clamp) if block.clamp else (None, 1.0)
+    return matmul.Form(top_k, block.hidden, block.width, limit, alpha, scales.up_row if scales else block.width, *found)
+
+
+class Sorted(NamedTuple):
+    """A call's pairs, in tiles of one expert each. For one token, each pair is a tile."""
+
+    count: int
+    order: Buffer | None = None
+    tiles: Buffer | None = None
 
 
 class CudaDevice:
@@ -83,7 +99,7 @@ class CudaDevice:
         address, owner = self._driver.reserve(math.prod(shape) * dtype.itemsize)
         return Buffer(address, shape, dtype, owner)
 
-    def record(self, work: Callable[[], Buffer]) -> Callable[[], np.ndarray]:
+    def record(self, work: Callable[[], Buffer]) -> Callable[[], Buffer]:
         return self._driver.record(work)
 
     def gather(self, table: Buffer, rows: Buffer, scale: float) -> Buffer:
@@ -101,7 +117,12 @@ class CudaDevice:
     def linear(self, x: Buffer, weight: Buffer, bias: Buffer | None = None, scales: Buffer | None = None) -> Buffer:
         x, (rows, depth) = self._converted(x, activation_dtype(weight.dtype)), weight.shape
         tokens = x.shape[0]
-        out, tile = self._empty(_F32, tokens, rows), tiles.linear_tile(tokens, rows, bool(scales))
+        out = self._empty(_F32, tokens, rows)
+        if tokens == 1 and not scales and tiles.VECTORS:
+            variant, count = _vector(vector.vector_linear, tiles.vector_tile(rows, depth), rows, depth, rows, depth)
+            self._driver.launch(variant, (count,), x, weight, bias, out)
+            return out
+        tile = tiles.linear_tile(tokens, rows, bool(scales))
         bands = (scale_tile(weight, scales)[0], scales.shape[1]) if scales else (0, 0)
         constants = (*bands, rows, depth, *tile.sizes(depth, x.dtype.itemsize))
         grid = (_blocks(rows, tile.outputs), _blocks(tokens, tile.tokens))
@@ -142,36 +163,54 @@ class CudaDevice:
         self._driver.launch(variant, (tokens,), logits, preference, ids, weights, tally)
         return ids, weights
 
+    def block_maxima(self, x: Buffer, size: int) -> Buffer:
+        rows, width = x.shape
+        out = self._empty(_F32, rows, _blocks(width, size))
+        self._driver.launch(Variant(rowwise.block_maxima, (width, size, 8)), (rows, _blocks(width, 8 * size)), x, out)
+        return out
+
     def experts(self, x: Buffer, ids: Buffer, weights: Buffer, bank: Bank, plus: Buffer | None = None) -> Buffer:
-        (tokens, hidden), top_k, experts, block = x.shape, ids.shape[1], bank.table.shape[0], bank.block
-        pairs, width, dtype = tokens * top_k, block.width, activation_dtype(block.dtype)
-        first, second = tiles.expert_tiles(tokens, pairs / experts, block.dtype not in DTYPES)
-        order, ranges, blocks = None, None, pairs
-        if tokens > 1:
-            order, ranges = self._empty(_I32, pairs), self._empty(_I32, experts, 2)
-            blocks = min(pairs, pairs // first.tokens + experts)
-            variant = (
-                Variant(matmul.sort_pairs, (512,), 4) if first.tokens <= 16 else Variant(matmul.sort_pairs, (4096,), 16)
-            )
-            self._driver.launch(variant, (experts,), ids, bank.table, pairs, order, ranges)
-        routing = (ids, bank.table, order, ranges)
+        return self.sorted_experts(x, ids, self.sort_pairs(x.shape[0], ids, bank), weights, bank, plus)
 
-        inner, (gate_up, down) = self._empty(dtype, pairs, width), _storage(block)
-        clamp = astuple(block.clamp) if block.clamp else (None, 1.0)
-        sizes = (experts, top_k, *clamp, block.scales.up_row if block.scales else width, hidden, width)
-        constants = (*sizes, gate_up, *first.sizes(hidden, dtype.itemsize))
-        variant = Variant(matmul.expert_inner, constants, first.warps, first.stages)
-        grid = (_blocks(2 * width, first.outputs), blocks)
-        self._driver.launch(variant, grid, self._converted(x, dtype), *routing, inner)
+    def sort_pairs(self, tokens: int, ids: Buffer, bank: Bank) -> Sorted:
+        pairs, experts = tokens * ids.shape[1], bank.table.shape[0]
+        if tokens == 1:
+            return Sorted(pairs)
+        size = tiles.expert_tiles(tokens, pairs / experts, bank.block.dtype)[0].tokens
+        count = min(pairs, pairs // size + experts)
+        found = Sorted(count, self._empty(_I32, count, size), self._empty(_I64, count, 2))
+        variant = (
+            Variant(matmul.sort_pairs, (size, 512), 4) if size <= 16 else Variant(matmul.sort_pairs, (size, 8192), 32)
+        )
+        self._driver.launch(variant, (experts,), ids, bank.table, pairs, *found)
+        return found
 
-        parts = self._empty(dtype, pairs, hidden)
-        constants = (experts, hidden, width, down, *second.sizes(width, dtype.itemsize))
-        variant = Variant(matmul.expert_outer, constants, second.warps, second.stages)
-        self._driver.launch(variant, (_blocks(hidden, second.outputs), blocks), inner, *routing, parts)
+    def sorted_experts(
+        self, x: Buffer, ids: Buffer, pairs: Sorted, weights: Buffer, bank: Bank, plus: Buffer | None = None
+    ) -> Buffer:
+        (tokens, hidden), top_k, block = x.shape, ids.shape[1], bank.block
+        width, dtype, table = block.width, activation_dtype(block.dtype), bank.table
+        x, inner, out = (
+            self._converted(x, dtype),
+            self._empty(dtype, tokens * top_k, width),
+            self._empty(_F32, *x.shape),
+        )
+        if tokens == 1 and block.dtype in DTYPES and not (block.bias or block.clamp) and tiles.VECTORS:
+            variant, count = _vector(vector.vector_inner, tiles.VECTOR_INNER, 2 * width, hidden, hidden, width)
+            self._driver.launch(variant, (count, top_k), x, ids, table, inner)
+            variant, count = _vector(vector.vector_outer, tiles.VECTOR_OUTER, hidden, width, top_k, hidden, width)
+            self._driver.launch(variant, (count,), inner, ids, weights, table, plus, out)
+            return out
 
-        out = self._empty(_F32, tokens, hidden)
-        variant = Variant(matmul.sum_parts, (top_k, hidden, 512))
-        self._driver.launch(variant, (tokens, _blocks(hidden, 512)), parts, ids, weights, bank.table, plus, out)
+        parts = self._empty(dtype, tokens * top_k, hidden)
+        first, second = tiles.expert_tiles(tokens, tokens * top_k / table.shape[0], block.dtype)
+        for tile, source, target, rows in ((first, x, inner, 2 * width), (second, inner, parts, hidden)):
+            constants = (_form(block, top_k), target is parts, tile.short, *tile.sizes(source.shape[1], dtype.itemsize))
+            variant = Variant(matmul.expert_product, constants, tile.warps, tile.stages)
+            grid = (_blocks(rows, tile.outputs), pairs.count)
+            self._driver.launch(variant, grid, source, ids, table, pairs.order, pairs.tiles, target)
+        variant = Variant(matmul.sum_parts, (top_k, hidden, 1024))
+        self._driver.launch(variant, (tokens, _blocks(hidden, 1024)), parts, ids, weights, table, plus, out)
         return out
 
     def _mix(

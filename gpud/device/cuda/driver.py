@@ -14,36 +14,24 @@ import numpy as np
 from cupy.cuda import runtime
 
 from gpud.checkpoint.shards import Span
+from gpud.device.cuda import staging
 from gpud.device.cuda.launch import Argument, Buffer, Chip, Variant, compile_variant, parameters
+from gpud.device.cuda.libcuda import LibCuda
 from gpud.errors import GpudError
 
 log = logging.getLogger(__name__)
 
-PIECE_BYTES = 4 * 2**20
-LANES = 8
+LANES = 12
 _MAX_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-
-
-class _Lane:
-    """Two pinned pieces and a stream: one piece is read from the file while the other crosses to the GPU."""
-
-    def __init__(self) -> None:
-        self.stream = cupy.cuda.Stream(non_blocking=True)
-        self.pieces = [(cupy.cuda.alloc_pinned_memory(PIECE_BYTES), cupy.cuda.Event(disable_timing=True)) for _ in "ab"]
-
-    def copy(self, span: Span, address: int) -> None:
-        for piece in span.pieces(PIECE_BYTES):
-            self.pieces.reverse()
-            memory, sent = self.pieces[0]
-            sent.synchronize()
-            piece.read_into(np.frombuffer(memory, np.uint8, piece.size).data)
-            runtime.memcpyAsync(address, memory.ptr, piece.size, runtime.memcpyHostToDevice, self.stream.ptr)
-            sent.record(self.stream)
-            address += piece.size
 
 
 class _Owner:
     pass
+
+
+def _check(status: int) -> None:
+    if status:
+        raise cupy.cuda.driver.CUDADriverError(status)
 
 
 class CupyDriver:
@@ -54,7 +42,9 @@ class CupyDriver:
         capability = 10 * facts["major"] + facts["minor"]
         if capability < 80:
             raise GpudError(f"cuda:{index} is sm_{capability}; gpud's kernels need sm_80 (Ampere) or newer")
-        self.chip = Chip(capability, facts["sharedMemPerBlockOptin"], facts["multiProcessorCount"])
+        chained = capability >= 90 and runtime.driverGetVersion() >= 12030  # an older one cannot capture it in a graph
+        self.chip = Chip(capability, facts["sharedMemPerBlockOptin"], facts["multiProcessorCount"], chained)
+        self._library = LibCuda()
         self._stream = cupy.cuda.Stream(non_blocking=True)
         self._allocating = cupy.cuda.Stream(non_blocking=True)
         self._pool = cupy.cuda.MemoryPool()
@@ -62,9 +52,17 @@ class CupyDriver:
         self._graph_lock = threading.Lock()
         self._capture = threading.local()
         self._functions: dict[object, tuple[Any, Any, int]] = {}
-        self._lanes: queue.SimpleQueue[_Lane] = queue.SimpleQueue()
+        self._lanes: queue.SimpleQueue[tuple[staging.Lane, object]] = queue.SimpleQueue()
         for _ in range(LANES):
-            self._lanes.put(_Lane())
+            self._lanes.put(self._new_lane())
+
+    def _new_lane(self) -> tuple[staging.Lane, object]:
+        """With what keeps its addresses valid."""
+        parts = []
+        for _ in range(2):
+            parts += [cupy.cuda.alloc_pinned_memory(staging.PIECE_BYTES), cupy.cuda.Event(disable_timing=True)]
+        parts.append(cupy.cuda.Stream(non_blocking=True))
+        return staging.Lane(*(part.ptr for part in parts), *self._library.copy_functions()), parts
 
     def reserve(self, size: int) -> tuple[int, object]:
         # Unlike cudaMalloc, this allocator does not round each expert up to 2 MiB or stall the GPU to free it.
@@ -95,32 +93,23 @@ class CupyDriver:
         return memory.ptr, owner
 
     def read_files(self, spans: tuple[Span, ...], address: int) -> None:
-        lane = self._lanes.get()
+        lane, parts = self._lanes.get()
         try:
             with self._using():
-                try:
-                    for span in spans:
-                        lane.copy(span, address)
-                        address += span.size
-                finally:
-                    lane.stream.synchronize()
+                _check(lane.copy(spans, address))
         finally:
-            self._lanes.put(lane)
+            self._lanes.put((lane, parts))
 
     def write(self, host: np.ndarray, address: int) -> None:
         with self._using():
             runtime.memcpyAsync(address, host.ctypes.data, host.nbytes, runtime.memcpyHostToDevice, self._stream.ptr)
 
     def read(self, buffer: Buffer) -> np.ndarray:
-        with self._using():
-            host = self._start_read(buffer)
-            self._stream.synchronize()
-        return host
-
-    def _start_read(self, buffer: Buffer) -> np.ndarray:
         size = buffer.nbytes
-        memory = cupy.cuda.alloc_pinned_memory(size)
-        runtime.memcpyAsync(memory.ptr, buffer.address, size, runtime.memcpyDeviceToHost, self._stream.ptr)
+        with self._using():
+            memory = cupy.cuda.alloc_pinned_memory(size)
+            runtime.memcpyAsync(memory.ptr, buffer.address, size, runtime.memcpyDeviceToHost, self._stream.ptr)
+            self._stream.synchronize()
         return np.frombuffer(memory, np.uint8, size).view(buffer.dtype).reshape(buffer.shape)
 
     def launch(self, variant: Variant, grid: tuple[int, ...], *arguments: Argument) -> None:
@@ -134,7 +123,8 @@ class CupyDriver:
             key, self._load(variant, arguments)
         )
         stream = getattr(self._capture, "stream", None) or self._stream
-        function(grid, (32 * variant.warps,), parameters(arguments), shared_mem=shared, stream=stream)
+        sizes = (grid, 32 * variant.warps, shared)
+        _check(self._library.launch(function.ptr, *sizes, stream.ptr, bool(self.chip.chained), parameters(arguments)))
 
     def _load(self, variant: Variant, arguments: tuple[Argument, ...]) -> tuple[Any, Any, int]:
         binary = compile_variant(variant, arguments, self.chip)
@@ -144,7 +134,7 @@ class CupyDriver:
         cupy.cuda.driver.funcSetAttribute(function.ptr, _MAX_DYNAMIC_SHARED, binary.metadata.shared)
         return module, function, binary.metadata.shared
 
-    def record(self, work: Callable[[], Buffer]) -> Callable[[], np.ndarray]:
+    def record(self, work: Callable[[], Buffer]) -> Callable[[], Buffer]:
         with self._graph_lock, self._using():
             stream = self._capture.stream = cupy.cuda.Stream(non_blocking=True)
             stream.begin_capture(runtime.streamCaptureModeRelaxed)
@@ -154,13 +144,12 @@ class CupyDriver:
                 self._capture.stream = None
                 graph = stream.end_capture()
 
-        def replay() -> np.ndarray:
-            with self._using():
-                with self._graph_lock:
-                    graph.launch(self._stream)
-                    host = self._start_read(result)
-                self._stream.synchronize()
-            return host
+        def replay() -> Buffer:
+            with self._using(), self._graph_lock:
+                graph.launch(self._stream)
+                address, owner = self.scratch(size := result.nbytes)
+                runtime.memcpyAsync(address, result.address, size, runtime.memcpyDeviceToDevice, self._stream.ptr)
+            return result._replace(address=address, owner=owner)
 
         return replay
 

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from gpud.device.cuda import products
+from gpud.device.cuda.chain import follow, follow_lightly
 
 
 @triton.jit
@@ -20,8 +21,10 @@ def head_linear(
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """out[t, h, :ROWS] = w[h] @ x[t, h, :DEPTH]"""
+    follow(CHAINED)
     n, t = tl.program_id(0) * BN + tl.arange(0, BN), tl.program_id(1) * BM + tl.arange(0, BM)
     head = tl.program_id(2)
     rows = t.to(tl.int64) * HEADS + head
@@ -64,8 +67,10 @@ def prepare_latent(
     ROTARY: tl.constexpr,
     STRIDE: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """Two programs for each token: one puts its rotated queries behind the first RANK, and one fills its cache row."""
+    follow_lightly(CHAINED)
     t = tl.program_id(0).to(tl.int64)
     rotation += t * ROTARY
     if tl.program_id(1) == 0:

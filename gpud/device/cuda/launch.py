@@ -55,6 +55,8 @@ class Chip(NamedTuple):
     shared_bytes: int
     """The most that a block may have."""
     processors: int
+    chained: bool = False
+    """Whether kernels are launched as `chain` describes."""
 
 
 class Driver(Protocol):
@@ -76,7 +78,7 @@ class Driver(Protocol):
 
     def launch(self, variant: Variant, grid: tuple[int, ...], *arguments: Argument) -> None: ...
 
-    def record(self, work: Callable[[], Buffer]) -> Callable[[], np.ndarray]: ...
+    def record(self, work: Callable[[], Buffer]) -> Callable[[], Buffer]: ...
 
 
 def parameters(arguments: tuple[Argument, ...]) -> list[np.generic]:
@@ -94,7 +96,8 @@ def compile_variant(variant: Variant, arguments: tuple[Argument, ...], chip: Chi
     signature: dict[str, str] = {}
     constants: dict[str, object] = {}
     aligned = {}
-    for n, (name, value) in enumerate(zip(variant.kernel.arg_names, arguments + variant.constants, strict=True)):
+    values = (*arguments, *variant.constants, chip.chained)
+    for n, (name, value) in enumerate(zip(variant.kernel.arg_names, values, strict=True)):
         if value is None or n >= len(arguments):
             signature[name], constants[name] = "constexpr", value
         elif isinstance(value, Buffer):
@@ -107,7 +110,8 @@ def compile_variant(variant: Variant, arguments: tuple[Argument, ...], chip: Chi
         binary = triton.compile(
             ASTSource(variant.kernel, signature, constants, aligned),
             target=GPUTarget("cuda", chip.capability, 32),
-            options={"num_warps": variant.warps, "num_stages": stages},
+            # Plain TF32 cuts float32 operands short, which shrinks every product by a thousandth.
+            options={"num_warps": variant.warps, "num_stages": stages, "default_dot_input_precision": "tf32x3"},
         )
         if binary.metadata.shared <= chip.shared_bytes:
             return binary

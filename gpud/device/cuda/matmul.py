@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from gpud.device.cuda import products
+from gpud.device.cuda.chain import follow, follow_lightly
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,20 @@ class Storage:
     bias_type: tl.dtype | None
 
 
+@dataclass(frozen=True)
+class Form:
+    """A feed-forward block, as one constant."""
+
+    top_k: int
+    hidden: int
+    width: int
+    limit: float | None
+    alpha: float
+    up_row: int
+    gate_up: Storage
+    down: Storage
+
+
 @triton.jit
 def linear(
     x: tl.tensor,
@@ -41,7 +56,9 @@ def linear(
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    follow(CHAINED)
     n = tl.program_id(0) * BN + tl.arange(0, BN)
     t = tl.program_id(1) * BM + tl.arange(0, BM)
     rows = tl.minimum(n, ROWS - 1)
@@ -55,46 +72,67 @@ def linear(
 
 
 @triton.jit
+def _first_tile(pairs_before: tl.tensor, expert: tl.tensor, BM: tl.constexpr) -> tl.tensor:
+    """Each of these two bounds leaves room for the tiles of all lower experts, without knowing their counts."""
+    return tl.minimum(pairs_before, pairs_before // BM + expert)
+
+
+@triton.jit
 def sort_pairs(
-    ids: tl.tensor, table: tl.tensor, pairs: tl.tensor, order: tl.tensor, ranges: tl.tensor, BLOCK: tl.constexpr
+    ids: tl.tensor,
+    table: tl.tensor,
+    pairs: tl.tensor,
+    tile_count: tl.tensor,
+    order: tl.tensor,
+    tiles: tl.tensor,
+    BM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
-    """One program for each expert e. It lists e's pairs in `order`, and puts their (start, count) in ranges[e]."""
+    """One program for each expert. It lists its pairs in order [tiles, BM], and gives each of its tiles its address
+    and their number in tiles [tiles, 2]. A tile with no work gets address 0."""
+    follow_lightly(CHAINED)
     expert, i = tl.program_id(0), tl.arange(0, BLOCK)
-    lower = tl.zeros([BLOCK], tl.int32)
+    address = tl.load(table + expert)
+    lower, own = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32)
     for done in range(0, pairs, BLOCK):
-        lower += (tl.load(ids + done + i, done + i < pairs, expert) < expert).to(tl.int32)
-    start = tl.sum(lower)
-    end = start
-    if tl.load(table + expert) != 0:
-        for done in range(0, pairs, BLOCK):
-            mine = tl.load(ids + done + i, done + i < pairs, -1) == expert
-            tl.store(order + end + tl.cumsum(mine.to(tl.int32)) - 1, done + i, mine)
-            end += tl.sum(mine.to(tl.int32))
-    tl.store(ranges + 2 * expert, start)
-    tl.store(ranges + 2 * expert + 1, end - start)
+        some = tl.load(ids + done + i, done + i < pairs, -1)
+        lower += ((some >= 0) & (some < expert)).to(tl.int32)
+        own += (some == expert).to(tl.int32)
+    before, count = tl.sum(lower), tl.sum(own)
+    first = _first_tile(before, expert, BM)
+    places = first * BM + tl.cumsum(own) - own
+    for done in range(0, pairs, BLOCK):
+        mine = tl.load(ids + done + i, done + i < pairs, -1) == expert
+        tl.store(order + places, done + i, mine)
+        places += mine.to(tl.int32)
+    end = tl.where(expert == tl.num_programs(0) - 1, tile_count, _first_tile(before + count, expert + 1, BM))
+    for start in range(first, end, 128):
+        tile = start + tl.arange(0, 128)
+        left = count - (tile - first) * BM
+        tl.store(tiles + 2 * tile, tl.where(left > 0, address, 0), tile < end)
+        tl.store(tiles + 2 * tile + 1, left, tile < end)
+
+
+@triton.jit
+def _find_tile(ids: tl.tensor, table: tl.tensor, tiles: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """This program's expert (its address, or 0 for no work), and how many of that one's pairs remain."""
+    if tiles is None:  # a tile for each pair
+        expert = tl.load(ids + tl.program_id(1))
+        address, count = tl.load(table + expert, expert >= 0, 0), tl.full([], 1, tl.int32)
+    else:
+        tiles += 2 * tl.program_id(1)
+        address, count = tl.load(tiles), tl.load(tiles + 1).to(tl.int32)
+    return address, count
 
 
 @triton.jit
 def _find_pairs(
-    ids: tl.tensor, table: tl.tensor, order: tl.tensor, ranges: tl.tensor, EXPERTS: tl.constexpr, BM: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """This program's expert (its address, or 0 for no work), its pairs [BM], and which of those are real."""
-    block, i = tl.program_id(1), tl.arange(0, BM)
-    if order is None:  # a block for each pair
-        expert = tl.load(ids + block)
-        address = tl.load(table + expert, expert >= 0, 0)
-        pairs, live = block + i, i == 0
-    else:
-        e = tl.arange(0, triton.next_power_of_2(EXPERTS))
-        starts, counts = tl.load(ranges + 2 * e, e < EXPERTS, 0), tl.load(ranges + 2 * e + 1, e < EXPERTS, 0)
-        addresses = tl.load(table + e, e < EXPERTS, 0)
-        blocks = tl.cdiv(counts, BM)
-        skipped = (block - tl.cumsum(blocks) + blocks) * BM
-        mine = (skipped >= 0) & (skipped < counts)
-        address = tl.sum(tl.where(mine, addresses, 0))
-        live = i < tl.sum(tl.where(mine, counts - skipped, 0))
-        pairs = tl.load(order + tl.sum(tl.where(mine, starts + skipped, 0)) + i, live, 0)
-    return address, pairs, live
+    order: tl.tensor, count: tl.tensor, BM: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The tile's first ROWS pairs, and which of those are real."""
+    tile, i = tl.program_id(1), tl.arange(0, ROWS)
+    return tile + i if order is None else tl.load(order + tile * BM + i, i < count, 0), i < count
 
 
 @triton.jit
@@ -128,66 +166,82 @@ def _block_product(
 
 
 @triton.jit
-def expert_inner(
+def _inner_tile(
+    x: tl.tensor,
+    address: tl.tensor,
+    pairs: tl.tensor,
+    live: tl.tensor,
+    inner: tl.tensor,
+    FORM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    """A tile takes gate and up rows in turn, so that one product gives both."""
+    STORAGE: tl.constexpr = FORM.gate_up
+    WIDTH: tl.constexpr = FORM.width
+    both = tl.program_id(0) * BN + tl.arange(0, BN)
+    unit, is_up = tl.minimum(both // 2, WIDTH - 1), both % 2
+    rows = unit + is_up * WIDTH if FORM.limit is None else 2 * unit + is_up
+    grid_rows = unit + is_up * FORM.up_row if FORM.limit is None else rows
+    total = _block_product(x, pairs // FORM.top_k, live, address, rows, grid_rows, STORAGE, FORM.hidden, BK)
+    gate, up = tl.split(tl.reshape(total, [pairs.shape[0], BN // 2, 2]))
+    if FORM.limit is not None:
+        gate = tl.minimum(gate, FORM.limit, tl.PropagateNan.ALL)
+        up = tl.clamp(up, -FORM.limit, FORM.limit, tl.PropagateNan.ALL) + 1
+    n = tl.program_id(0) * (BN // 2) + tl.arange(0, BN // 2)
+    at = pairs.to(tl.int64)[:, None] * WIDTH + n[None, :]
+    tl.store(inner + at, gate * tl.sigmoid(FORM.alpha * gate) * up, live[:, None] & (n < WIDTH)[None, :])
+
+
+@triton.jit
+def _outer_tile(
+    inner: tl.tensor,
+    address: tl.tensor,
+    pairs: tl.tensor,
+    live: tl.tensor,
+    parts: tl.tensor,
+    FORM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    STORAGE: tl.constexpr = FORM.down
+    n = tl.program_id(0) * BN + tl.arange(0, BN)
+    rows = tl.minimum(n, FORM.hidden - 1)
+    total = _block_product(inner, pairs, live, address, rows, rows, STORAGE, FORM.width, BK)
+    at = pairs.to(tl.int64)[:, None] * FORM.hidden + n[None, :]
+    tl.store(parts + at, total, live[:, None] & (n < FORM.hidden)[None, :])
+
+
+@triton.jit
+def expert_product(
     x: tl.tensor,
     ids: tl.tensor,
     table: tl.tensor,
     order: tl.tensor,
-    ranges: tl.tensor,
-    inner: tl.tensor,
-    EXPERTS: tl.constexpr,
-    TOP_K: tl.constexpr,
-    LIMIT: tl.constexpr,
-    ALPHA: tl.constexpr,
-    UP_ROW: tl.constexpr,
-    HIDDEN: tl.constexpr,
-    WIDTH: tl.constexpr,
-    STORAGE: tl.constexpr,
+    tiles: tl.tensor,
+    out: tl.tensor,
+    FORM: tl.constexpr,
+    OUTER: tl.constexpr,
+    SHORT: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
-    """inner[pair] = the activation. A tile takes gate and up rows in turn, so that one product gives both."""
-    address, pairs, live = _find_pairs(ids, table, order, ranges, EXPERTS, BM)
-    if address != 0:
-        both = tl.program_id(0) * BN + tl.arange(0, BN)
-        unit, is_up = tl.minimum(both // 2, WIDTH - 1), both % 2
-        rows = unit + is_up * WIDTH if LIMIT is None else 2 * unit + is_up
-        grid_rows = unit + is_up * UP_ROW if LIMIT is None else rows
-        total = _block_product(x, pairs // TOP_K, live, address, rows, grid_rows, STORAGE, HIDDEN, BK)
-        gate, up = tl.split(tl.reshape(total, [BM, BN // 2, 2]))
-        if LIMIT is not None:
-            gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
-            up = tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL) + 1
-        n = tl.program_id(0) * (BN // 2) + tl.arange(0, BN // 2)
-        at = pairs.to(tl.int64)[:, None] * WIDTH + n[None, :]
-        tl.store(inner + at, gate * tl.sigmoid(ALPHA * gate) * up, live[:, None] & (n < WIDTH)[None, :])
+    """out[pair] = the activation of its token in x; or if OUTER, down(x[pair]).
 
-
-@triton.jit
-def expert_outer(
-    inner: tl.tensor,
-    ids: tl.tensor,
-    table: tl.tensor,
-    order: tl.tensor,
-    ranges: tl.tensor,
-    parts: tl.tensor,
-    EXPERTS: tl.constexpr,
-    HIDDEN: tl.constexpr,
-    WIDTH: tl.constexpr,
-    STORAGE: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-) -> None:
-    """parts[pair] = down(inner[pair])"""
-    address, pairs, live = _find_pairs(ids, table, order, ranges, EXPERTS, BM)
+    An expert's last tile is often nearly empty, and then has only SHORT rows.
+    """
+    follow(CHAINED)
+    TILE: tl.constexpr = _outer_tile if OUTER else _inner_tile
+    address, count = _find_tile(ids, table, tiles)
     if address != 0:
-        n = tl.program_id(0) * BN + tl.arange(0, BN)
-        rows = tl.minimum(n, HIDDEN - 1)
-        total = _block_product(inner, pairs, live, address, rows, rows, STORAGE, WIDTH, BK)
-        at = pairs.to(tl.int64)[:, None] * HIDDEN + n[None, :]
-        tl.store(parts + at, total, live[:, None] & (n < HIDDEN)[None, :])
+        if SHORT > 0 and count <= SHORT:
+            few, few_live = _find_pairs(order, count, BM, SHORT)
+            TILE(x, address, few, few_live, out, FORM, BN, BK)
+        else:
+            pairs, live = _find_pairs(order, count, BM, BM)
+            TILE(x, address, pairs, live, out, FORM, BN, BK)
 
 
 @triton.jit
@@ -201,7 +255,9 @@ def sum_parts(
     TOP_K: tl.constexpr,
     HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    follow_lightly(CHAINED)
     t, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     k = tl.arange(0, triton.next_power_of_2(TOP_K))
     pairs = t * TOP_K + k

@@ -3,14 +3,23 @@
 import triton
 import triton.language as tl
 
+from gpud.device.cuda.chain import follow_lightly
+
 _NEVER = tl.constexpr(-0x7FFFFFFF)
 
 
 @triton.jit
 def gather(
-    table: tl.tensor, rows: tl.tensor, scale: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    table: tl.tensor,
+    rows: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """out[t] = scale * table[rows[t]], in out's dtype. Without `rows`, a conversion."""
+    follow_lightly(CHAINED)
     t = tl.program_id(0).to(tl.int64)
     row = t if rows is None else tl.load(rows + t).to(tl.int64)
     i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -28,15 +37,30 @@ def add_norm(
     out: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     i = tl.arange(0, BLOCK)
     at, inside = tl.program_id(0).to(tl.int64) * WIDTH + i, i < WIDTH
     gains = tl.load(gain + i, inside)
+    follow_lightly(CHAINED)
     values = tl.load(x + at, inside, 0.0)
     if delta is not None:
         values += scale * tl.load(delta + at, inside, 0.0)
         tl.store(x + at, values, inside)
     tl.store(out + at, values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gains, inside)
+
+
+@triton.jit
+def block_maxima(
+    x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr, BLOCKS: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
+    """out[t, b] = the largest of x[t]'s b-th SIZE numbers, or NaN if there is one among them."""
+    follow_lightly(CHAINED)
+    t, block = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
+    i = block[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
+    values = tl.load(x + t * WIDTH + i, i < WIDTH, float("-inf"))
+    maxima = tl.where(tl.max((values != values).to(tl.int32), 1) > 0, float("nan"), tl.max(values, 1))
+    tl.store(out + t * triton.cdiv(WIDTH, SIZE) + block, maxima, block * SIZE < WIDTH)
 
 
 @triton.jit
@@ -75,8 +99,10 @@ def route(
     GROUPS: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """Each group of experts has BLOCK lanes."""
+    follow_lightly(CHAINED)
     SIZE: tl.constexpr = EXPERTS // GROUPS
     t, lane = tl.program_id(0), tl.arange(0, triton.next_power_of_2(GROUPS) * BLOCK)
     expert, valid = lane // BLOCK * SIZE + lane % BLOCK, (lane // BLOCK < GROUPS) & (lane % BLOCK < SIZE)

@@ -6,17 +6,29 @@ Hopper's wgmma, and needs half as many instructions again to get each byte into 
 
 from typing import NamedTuple
 
+from gpud.checkpoint.block import FP8, MXFP4
+
 
 class Tile(NamedTuple):
     tokens: int
     outputs: int
     depth: int
     warps: int
-    stages: int
+    stages: int = 1
+    short: int = 0
+    """The tokens of an expert's last tile, if it needs no more."""
 
     def sizes(self, depth: int, itemsize: int) -> tuple[int, int, int]:
         """BM, BN and BK. Four-byte inputs take half the depth, to fill the same shared memory."""
         return self.tokens, self.outputs, max(min(self.depth * 2 // itemsize, 1 << (depth - 1).bit_length()), 32)
+
+
+VECTORS = True
+VECTOR_INNER, VECTOR_OUTER = Tile(1, 4, 256, 4, 8), Tile(1, 2, 256, 8, 4)
+
+
+def vector_tile(outputs: int, depth: int) -> Tile:
+    return Tile(1, 1, 1024, 4, 4) if outputs < 1024 else Tile(1, 4, 1024, 4, 4)
 
 
 def linear_tile(tokens: int, outputs: int, quantised: bool = False) -> Tile:
@@ -31,8 +43,9 @@ def linear_tile(tokens: int, outputs: int, quantised: bool = False) -> Tile:
     return Tile(128, 128, 64, 8, 4) if outputs > 256 else Tile(64, 32, 128, 4, 5)
 
 
-def expert_tiles(tokens: int, pairs_per_expert: float, quantised: bool) -> tuple[Tile, Tile]:
+def expert_tiles(tokens: int, pairs_per_expert: float, dtype: str) -> tuple[Tile, Tile]:
     """For the inner product and the outer one. Both must take the same number of tokens."""
+    quantised = dtype in (FP8, MXFP4)
     if tokens == 1:
         return (Tile(16, 32, 128, 2, 8),) * 2 if quantised else (Tile(16, 32, 256, 4, 4), Tile(16, 32, 128, 4, 4))
     if pairs_per_expert <= 10:
