@@ -154,5 +154,11 @@ class Device(Protocol):
 
 
 class Gpu(Device, Protocol):
+    def download_all(self, *arrays: Array) -> list[np.ndarray]:
+        """With one wait."""
+
+    def add(self, x: Array, delta: Array) -> Array:
+        """float32 x [T,H] += delta, in place."""
+
     def block_maxima(self, x: Array, size: int) -> Array:
         """float32 [T, blocks]: the largest of each `size` numbers in a row of x, or NaN if one is among them."""

@@ -41,6 +41,7 @@ class Decoder:
     def __init__(self, device: Device, weights: Mapping[str, Array], router: Router, limits: Limits) -> None:
         self.limits = limits
         self._device, self._weights, self._router = device, weights, router
+        self._gpu = cast(Gpu, device) if device.replays else None
         self._spec = spec = router.store.spec
         self._model = spec.check_decoder()
         self._dtype = activation_dtype(spec.expert.dtype)
@@ -62,13 +63,13 @@ class Decoder:
 
         `meanwhile` is called once: when a GPU has been given the whole step, or else before the step.
         """
-        if self._device.replays and all(len(run.tokens) == 1 for run in runs):
+        if self._gpu and all(len(run.tokens) == 1 for run in runs):
             shelf = self._router.store.shelves().get(self._device.name)
             if shelf and all(shelf.whole):
                 return self._fetch(self._replay(runs, shelf.version, shelf.banks), meanwhile)
             del shelf
         meanwhile()
-        return self._fetch(self._run(runs, self._router.run))
+        return self._fetch(self._run(runs, self._routed))
 
     def tally(self) -> np.ndarray:
         """int64 [expert number]: the tokens routed so far."""
@@ -80,8 +81,9 @@ class Decoder:
         banks = [Bank(self._device.upload(np.zeros(spec.experts, np.int64)), spec.expert)]
         page = np.zeros(1, np.int32)
         shapes = [(1, 1), (2, 1), (1, 2)]
-        if self._device.replays:
-            shapes += [(count, 1) for count in (17, limits.sequences)]
+        if gpu := self._gpu:
+            gpu.add(*(gpu.upload(np.zeros((1, spec.hidden), np.float32)) for _ in range(2)))
+            shapes += [(count, 1) for count in (17, 33, limits.sequences)]
             shapes += [(count, PAGE_TOKENS) for count in (1, 2, 4, 8, 16, 32, 64)]
         for count, length in shapes:
             if count * length <= limits.step_tokens:
@@ -95,11 +97,26 @@ class Decoder:
 
     def _fetch(self, logits: Array, meanwhile: Callable[[], object] = bool) -> list[Logits]:
         """A GPU surveys the logits too, which spares the sampler a pass over each row."""
-        device = self._device
-        maxima = cast(Gpu, device).block_maxima(logits, BLOCK) if device.replays else None
+        if self._gpu is None:
+            return [Logits(row) for row in self._device.download(logits)]
+        maxima = self._gpu.block_maxima(logits, BLOCK)
         meanwhile()
-        rows = device.download(logits)
-        return list(map(Logits, rows) if maxima is None else map(Logits, rows, device.download(maxima)))
+        return list(map(Logits, *self._gpu.download_all(logits, maxima)))
+
+    def _routed(self, device: Device, row: int, x: Array, ids: Array, weights: Array, plus: Array | None) -> Array:
+        """A GPU that holds a part of the layer computes that in place, while the router sees to the rest."""
+        gpu, shelf = self._gpu, self._router.store.shelves().get(device.name)
+        if gpu is None or shelf is None or shelf.whole[row]:
+            del shelf  # it would keep evicted experts in memory during a wait
+            return self._router.run(device, row, x, ids, weights, plus)
+        host_x, host_ids, host_weights = gpu.download_all(x, ids, weights)
+        here = shelf.held[row][host_ids]
+        total = gpu.experts(x, ids, weights, shelf.banks[row], plus) if here.any() else plus
+        del shelf
+        if here.all():
+            return total
+        rest = self._router.forward(row, host_x.astype(np.float32), np.where(here, -1, host_ids), host_weights)
+        return gpu.upload(rest) if total is None else gpu.add(total, gpu.upload(rest))
 
     def _replay(self, runs: Sequence[Run], version: int, banks: list[Bank]) -> Array:
         """Decode from a recording. There is one for each batch size, good while the experts stay where they are."""

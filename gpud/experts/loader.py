@@ -45,6 +45,7 @@ class Job:
     open: Callable[[], Device]
     """Returns the device, with its kernels compiled."""
     read: Callable[[Device, int], Array]
+    opened: Device | None = None
     wanted: ExpertSet = NONE
     queue: list[int] = field(default_factory=list)
     running: set[int] = field(default_factory=set)
@@ -55,6 +56,13 @@ class Job:
     began: float | None = None
     logged_at: float = 0.0
     done: int = 0
+
+
+class _Load(NamedTuple):
+    job: Job
+    number: int
+    claims: list[Claim]
+    """Its one claim is in a list, so that the pool's record of the call does not keep that alive."""
 
 
 class Loader:
@@ -117,28 +125,36 @@ class Loader:
                     job.queue = sorted(job.failed, reverse=True)
                     job.rounds += 1
                 self._log_progress(job)
-            # A load from each job in turn, so that a model that is healing never waits behind a large deploy.
-            while started := [key for key, job in self._jobs.items() if self._start_one(job)]:
-                self._jobs[started[0]] = self._jobs.pop(started[0])
+            while self._slots.acquire(blocking=False):
+                if (load := self._next()) is None:
+                    self._slots.release()
+                    break
+                self._pool.submit(self._work, load)
 
-    def _start_one(self, job: Job) -> bool:
-        if not job.queue or not self._slots.acquire(blocking=False):
-            return False
-        if (claim := self._budgets[job.device].claim(job.store.expert_bytes)) is None:
-            self._slots.release()
-            return False
-        if job.began is None:
-            job.began = job.logged_at = self._clock()
-            job.done = 0
-        job.running.add(number := job.queue.pop())
-        self._pool.submit(self._load, job, number, [claim])
-        return True
+    def _next(self) -> _Load | None:
+        """A load from each job in turn, so that a model that is healing never waits behind a large deploy."""
+        for key, job in self._jobs.items():
+            if job.queue and (claim := self._budgets[job.device].claim(job.store.expert_bytes)):
+                if job.began is None:
+                    job.began = job.logged_at = self._clock()
+                    job.done = 0
+                job.running.add(number := job.queue.pop())
+                self._jobs[key] = self._jobs.pop(key)
+                return _Load(job, number, [claim])
+        return None
 
-    def _load(self, job: Job, number: int, claims: list[Claim]) -> None:
-        """The claim comes in a list, so that the pool's record of this call does not keep it alive."""
+    def _work(self, load: _Load | None) -> None:
+        """A thread takes its next load itself. Going through the dispatcher would halve the rate into a GPU."""
+        while load:
+            load = self._load(*load)
+        self._slots.release()
+        self.loop.wake()
+
+    def _load(self, job: Job, number: int, claims: list[Claim]) -> _Load | None:
         resident, failure = None, ""
         try:
-            device, began = job.open(), self._clock()
+            device, began = job.opened or job.open(), self._clock()
+            job.opened = device
             resident = Resident(claims.pop(), job.read(device, number))
             LOAD_SECONDS.labels(job.device).inc(self._clock() - began)
             LOAD_BYTES.labels(job.device).inc(job.store.expert_bytes)
@@ -154,12 +170,13 @@ class Loader:
                 job.done += 1
             elif number in job.wanted:
                 self._fail(job, number, failure)
+            following = self._next()
             # With the device full, the next load waits for an eviction, which waits for this report.
             settled = not job.running and not (job.queue and self._budgets[job.device].free >= job.store.expert_bytes)
-        self._slots.release()
-        self.loop.wake()
         if settled:
+            self.loop.wake()
             self._on_change()
+        return following
 
     def _fail(self, job: Job, number: int, failure: str) -> None:
         if failure != job.failure:
@@ -176,7 +193,7 @@ class Loader:
         now = self._clock()
         if not (job.running or job.failed or job.queue):
             size = format_size(job.done * job.store.expert_bytes)
-            log.info("%s: loaded %d experts (%s) in %.2f s", job.title, job.done, size, now - job.began)
+            log.info("%s: loaded %d experts (%s) in %.3f s", job.title, job.done, size, now - job.began)
             job.began, job.rounds, job.failure = None, 0, ""
         elif now - job.logged_at >= (LONGEST_RETRY if job.rounds > 3 else LOG_SECONDS):
             job.logged_at, counts = now, self._counts(job)

@@ -1,6 +1,7 @@
 """A worker's weights: from its own disk if the same checkpoint is there, else from the controller."""
 
 import contextlib
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,12 +15,16 @@ from gpud.wire import ModelTarget
 from gpud.worker.cache import WeightCache
 from gpud.worker.link import Link
 
+TRUST_SECONDS = 0.02
+"""In a run of reads from one file, the check after one also serves as the check before the next."""
+
 
 class Checkpoint:
     def __init__(self, target: ModelTarget, link: Link, cache: WeightCache, saved: Path | None, local: bool) -> None:
         """`saved` keeps the manifest for a start without the controller. `local` allows this machine's own files."""
         self._model, self._link, self._cache = target.id, link, cache
         self._folder = Path(target.folder) if local else None
+        self._trusted_until: dict[str, float] = {}
         self.manifest = (saved and _read_saved(saved)) or link.manifest(target.id)
         if self.manifest.fingerprint != target.fingerprint:
             raise BadCheckpoint(f"the controller's checkpoint for {target.name} is not the one that was assigned")
@@ -34,10 +39,12 @@ class Checkpoint:
     def locate(self, name: str) -> Iterator[Weight]:
         weight, link = self.manifest.weight(name), self._link
         stamps = {span.file: self.manifest.stamps[span.file] for span in weight.spans}
-        if self._folder and not changed_shard(self._folder, stamps):
+        just_seen = all(time.monotonic() < self._trusted_until.get(file, 0) for file in stamps)
+        if self._folder and (just_seen or not changed_shard(self._folder, stamps)):
             yield weight.under(self._folder)
             if shard := changed_shard(self._folder, stamps):
                 raise BadCheckpoint(f"{self._folder / shard} changed on disk while it was being read")
+            self._trusted_until |= dict.fromkeys(stamps, time.monotonic() + TRUST_SECONDS)
         elif self._folder and self._is_copy(name, weight.under(self._folder)):
             yield weight.under(self._folder)
         else:

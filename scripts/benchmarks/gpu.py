@@ -1,4 +1,4 @@
-"""Serving through HTTP and loading, on random weights of Qwen3-30B-A3B's shape. The whole model has 48 layers."""
+"""Serving through HTTP, on random weights of Qwen3-30B-A3B's shape. The whole model has 48 layers."""
 
 import argparse
 import re
@@ -6,7 +6,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from scripts.benchmarks import gpu_limits, gpu_loading
+from scripts.benchmarks import gpu_limits
 from scripts.benchmarks.gpu_model import EXPERT_BYTES, EXPERTS, KV_BYTES, TOP_K, VOCAB, dense_bytes, write_checkpoint
 from scripts.benchmarks.timing import decode_rate, prefill_rate, spread
 from tests.support.daemons import DEVICE, Daemon, Daemons, wait_for
@@ -37,27 +37,20 @@ def serve(daemon: Daemon, checkpoint: Path, layers: int, bandwidth: float) -> No
             f"decode, {streams} streams from {context} tokens: {spread(rates, 0)} tokens a second; "
             f"{size / 1e9:.1f} GB a step, {rate / 1e9:.0f} GB/s, {rate / bandwidth:.0%} of a copy's rate"
         )
-    gpu_loading.remove(daemon)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=8, help="each takes 1.25 GB of TMPDIR and of the device")
     parser.add_argument("--device", default=DEVICE if DEVICE != "cpu" else "cuda:0")
-    parser.add_argument("--disk", type=Path, help="a folder on a disk with 5 GB free, to time cold loads from")
     options = parser.parse_args()
-    bandwidth, pinned = gpu_limits.measure(options.device)
+    bandwidth, _ = gpu_limits.measure(options.device)
     with tempfile.TemporaryDirectory() as folder, Daemons(folder) as daemons:
         write_checkpoint(checkpoint := Path(folder) / "random", options.layers)
         daemon = daemons.start(devices=options.device)
         print(f"{daemon.record('workers', 'solo')['devices'][0]['product']}, {options.layers} layers")
-        print(f"a copy on the GPU moves {bandwidth / 1e9:.0f} GB/s, and one from pinned memory {pinned / 1e9:.1f}")
+        print(f"a copy on the GPU moves {bandwidth / 1e9:.0f} GB/s")
         serve(daemon, checkpoint, options.layers, bandwidth)
-        gpu_loading.compare(daemon, options.device, checkpoint, pinned, cold=False)
-        if options.disk:
-            with tempfile.TemporaryDirectory(dir=options.disk) as on_disk:
-                write_checkpoint(checkpoint := Path(on_disk) / "random", 3)
-                gpu_loading.compare(daemon, options.device, checkpoint, pinned, cold=True)
 
 
 if __name__ == "__main__":

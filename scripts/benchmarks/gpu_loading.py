@@ -1,25 +1,23 @@
-"""Loading experts into a GPU, beside safetensors and InstantTensor where PyTorch can reach it."""
+"""Loading experts into a GPU, beside those of safetensors, InstantTensor and fastsafetensors that are installed."""
 
+import argparse
 import functools
 import importlib.util
 import os
 import re
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from scripts.benchmarks.gpu_model import expert_files
+from scripts.benchmarks import gpu_limits
+from scripts.benchmarks.gpu_model import expert_files, write_checkpoint
 from scripts.benchmarks.timing import spread
-from tests.support.daemons import Daemon, wait_for
+from tests.support.daemons import DEVICE, Daemon, Daemons, wait_for
 
 Load = Callable[[], float]
 """Returns its seconds."""
-
-
-def remove(daemon: Daemon) -> None:
-    daemon.call("DELETE", "/api/v1/models/random")
-    wait_for(lambda: not any(device["used_bytes"] for device in daemon.record("workers", "solo")["devices"]))
 
 
 def _deploy(daemon: Daemon, checkpoint: Path) -> float:
@@ -27,7 +25,8 @@ def _deploy(daemon: Daemon, checkpoint: Path) -> float:
     start, line = len(daemon.log), re.compile(r"experts \(.*\) in (\S+) s")
     daemon.deploy(checkpoint, backend="experts")
     seconds = float(wait_for(lambda: line.search(daemon.log, start))[1])
-    remove(daemon)
+    daemon.call("DELETE", "/api/v1/models/random")
+    wait_for(lambda: not daemon.record("workers", "solo")["devices"][0]["used_bytes"])
     return seconds
 
 
@@ -53,6 +52,12 @@ def peers(device: str, files: list[str], cold: bool) -> dict[str, Load]:
         with instanttensor.safe_open(files, "pt", device, backend=instanttensor.Backend[backend], **options) as opened:
             return dict(opened.tensors())
 
+    def fast() -> object:
+        from fastsafetensors import fastsafe_open
+
+        with fastsafe_open(files, device=device, nogds=True) as opened:
+            return list(map(opened.get_tensor, opened.keys()))
+
     if not torch.cuda.is_available():
         return {}
     loads: dict[str, Callable[[], object]] = {"safetensors": lambda: [load_file(file, device) for file in files]}
@@ -63,6 +68,8 @@ def peers(device: str, files: list[str], cold: bool) -> dict[str, Load]:
         else:
             more = {"chunk_size": 8 * 2**20, "concurrency": len(os.sched_getaffinity(0))}
             loads["InstantTensor, MMAP, 8 MiB, all cores"] = functools.partial(instant, "MMAP", **more)
+    if cold and importlib.util.find_spec("fastsafetensors"):
+        loads["fastsafetensors"] = fast
     return {name: functools.partial(timed, load) for name, load in loads.items()}
 
 
@@ -80,13 +87,41 @@ def compare(daemon: Daemon, device: str, checkpoint: Path, pinned: float, cold: 
     loads: dict[str, Load] = {"gpud": lambda: _deploy(daemon, checkpoint)}
     loads |= peers(device, list(map(str, files)), cold)
     rates: dict[str, list[float]] = {name: [] for name in loads}
-    for _ in range(3):
-        for name, load in loads.items():
+    for turn in range(3 if cold else 4):
+        for name, load in list(loads.items()):
             if cold:
                 forget(files)
-            rates[name].append(size / load())
+            try:
+                rate = size / load()
+            except Exception as error:
+                if name == "gpud":
+                    raise
+                print(f"{name} does not run here: {error!r}")
+                del loads[name], rates[name]
+            else:
+                rates[name] += [rate] if cold or turn else []  # pages that were only written are slower to read
     print(f"loading {size:.1f} GB of experts from {'disk' if cold else 'the page cache'}:")
     ours = statistics.median(rates["gpud"])
     for name, found in rates.items():
         rate = statistics.median(found)
         print(f"  {name}: {spread(found)} GB/s, {rate * 1e9 / pinned:.0%} of pinned; gpud is {ours / rate:.2f}x")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=8, help="each takes 1.25 GB of TMPDIR and of the device")
+    parser.add_argument("--device", default=DEVICE if DEVICE != "cpu" else "cuda:0")
+    parser.add_argument("--disk", default="/var/tmp", help="a folder on a disk with 5 GB free, for cold loads")
+    options = parser.parse_args()
+    _, pinned = gpu_limits.measure(options.device)
+    print(f"a copy from pinned memory moves {pinned / 1e9:.1f} GB/s")
+    with tempfile.TemporaryDirectory() as folder, Daemons(folder) as daemons:
+        daemon = daemons.start(devices=options.device)
+        for place, layers in ((None, options.layers), (options.disk, 3)):
+            with tempfile.TemporaryDirectory(dir=place) as store:
+                write_checkpoint(checkpoint := Path(store) / "random", layers)
+                compare(daemon, options.device, checkpoint, pinned, cold=place is not None)
+
+
+if __name__ == "__main__":
+    main()

@@ -4,35 +4,42 @@ import argparse
 import statistics
 import tempfile
 from pathlib import Path
+from typing import Any
 
-from scripts.benchmarks.gpu_model import EXPERT_BYTES, EXPERTS, VOCAB, write_checkpoint
-from scripts.benchmarks.timing import decode_rate, prefill_rate, spread
+import numpy as np
+
+from scripts.benchmarks.gpu_model import EXPERT_BYTES, EXPERTS, TOP_K, VOCAB, write_checkpoint
+from scripts.benchmarks.timing import decode_rate, spread
 from tests.support.daemons import DEVICE, Daemon, Daemons, wait_for
 
 MODEL = "/api/v1/models/random"
-CONTEXT = 2048
+CONTEXT, ROUNDS = 2048, 3
+RUNS = {1: 100, 8: 25}
+"""Streams, and the tokens of each."""
 
 
-def placement(daemon: Daemon) -> tuple[int, float]:
-    """How many experts are on the GPU, and their share of the tokens so far."""
-    experts = daemon.call("GET", f"{MODEL}/experts")["experts"]
-    tokens = [expert["tokens"] for expert in experts if any(copy["device"] != "cpu" for copy in expert["copies"])]
-    return len(tokens), sum(tokens) / max(sum(expert["tokens"] for expert in experts), 1)
+def placement(daemon: Daemon) -> tuple[np.ndarray, np.ndarray]:
+    """For each expert, whether it is on the GPU, and its tokens so far. It waits for moves to end."""
 
+    def settled() -> list[dict[str, Any]]:
+        experts = daemon.call("GET", f"{MODEL}/experts")["experts"]
+        return experts if all([copy["state"] for copy in one["copies"]] == ["loaded"] for one in experts) else []
 
-def settled(daemon: Daemon) -> bool:
-    experts = daemon.call("GET", f"{MODEL}/experts")["experts"]
-    return all([copy["state"] for copy in expert["copies"]] == ["loaded"] for expert in experts)
+    experts = wait_for(settled, explain=lambda: daemon.log, pause=0.2)
+    return np.array([one["copies"][0]["device"] != "cpu" for one in experts]), np.array([e["tokens"] for e in experts])
 
 
 def measure(daemon: Daemon, title: str) -> list[float]:
-    count, share = placement(daemon)
-    print(f"{title}: {count} experts on the GPU take {share:.0%} of the tokens")
-    medians = []
-    for streams in (1, 8):
-        rates = [decode_rate(daemon, 16, 200 // streams, VOCAB, streams) for _ in range(3)]
-        print(f"  {streams} streams: {spread(rates, 0)} tokens a second")
+    (on_gpu, before), medians = placement(daemon), []
+    for streams, length in RUNS.items():
+        rates = [decode_rate(daemon, 1, length, VOCAB, streams) for _ in range(ROUNDS)]
+        print(f"{title}, {streams} streams: {spread(rates, 0)} tokens a second")
         medians.append(statistics.median(rates))
+    pairs = ROUNDS * sum(streams * length for streams, length in RUNS.items()) * TOP_K * len(on_gpu) // EXPERTS
+    wait_for(lambda: placement(daemon)[1].sum() >= before.sum() + pairs, pause=0.2)  # counts come with heartbeats
+    tokens = placement(daemon)[1] - before
+    share = tokens @ on_gpu / tokens.sum()
+    print(f"{title}: {on_gpu.sum()} of {len(on_gpu)} experts are on the GPU, with {share:.0%} of the load")
     return medians
 
 
@@ -50,11 +57,8 @@ def main() -> None:
         # With so long to settle, it does not rebalance by itself.
         daemon = daemons.start(devices=f"{options.device}={budget},cpu", settle_seconds=600)
         daemon.deploy(checkpoint, max_context=CONTEXT)
-        prefill_rate(daemon, 1024, VOCAB)
-        wait_for(lambda: placement(daemon)[1])
         even = measure(daemon, "even")
         assert daemon.call("POST", f"{MODEL}/rebalance", {})["moves"]
-        wait_for(lambda: placement(daemon)[1] > 0.6 and settled(daemon), explain=lambda: daemon.log, pause=0.2)
         hot = measure(daemon, "hot")
         print("hot over even:", " and ".join(f"{after / before:.2f}x" for before, after in zip(even, hot, strict=True)))
 

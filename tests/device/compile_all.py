@@ -58,6 +58,7 @@ def plain(device):
     x = device.gather(fake(BF16, 10, 2048), fake(I32, 2), 1.0)
     device.route(fake(F32, 2, 128), Routing(8, normalise=True), None, fake(np.dtype(np.int64), 128))
     device.route(fake(F32, 2, 1), Routing(1, sigmoid=True))
+    device.add(x, x)
     device.block_maxima(fake(F32, 2, 151936), 256)
     device.add_norm(x, x, 1.0, fake(F32, 2048), 1e-6, BF16)
     for tokens in (1, 2, 100, 300, 1000):

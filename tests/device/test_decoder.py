@@ -50,6 +50,22 @@ def test_greedy_continuation(device, checkpoint, spilled):
         run = Run([token], run.start + len(run.tokens), run.pages)
 
 
+def test_the_cpu_computes_its_experts_between_the_launch_of_the_gpus_and_the_next_wait(monkeypatch):
+    device, events = CudaDevice("cuda:0", driver := Recorder()), []
+    decoder, store = build("qwen3_moe", device, spilled=range(1, 16, 2))
+    cpu = store.shelves()["cpu"].device
+
+    def read(*buffers):
+        events.append("wait")
+        return [np.arange(b.nbytes // b.dtype.itemsize).astype(b.dtype).reshape(b.shape) for b in buffers]
+
+    driver.read, driver.launch = read, lambda variant, *_: events.append(variant.kernel.__name__)
+    monkeypatch.setattr(cpu, "experts", lambda x, ids, *_: events.append(ids.tolist()) or np.zeros_like(x))
+    decoder.step([Run([0], 0, PAGES)])
+    first = events.index("route")
+    assert events[first + 1 : first + 6] == ["wait", "vector_inner", "vector_outer", [[-1, 1]], "add"]
+
+
 @pytest.mark.parametrize("checkpoint", ["qwen2_moe", *LARGE])
 def test_no_step_after_the_warm_up_needs_another_gpu_kernel(checkpoint):
     device = CudaDevice("cuda:0", driver := Recorder())
@@ -57,7 +73,7 @@ def test_no_step_after_the_warm_up_needs_another_gpu_kernel(checkpoint):
     store.warm_up(device)
     decoder.warm_up()
     compiled = set(driver.variants)
-    for sequences in (1, 2, 11, 17, 40, 64):
+    for sequences in (1, 2, 11, 17, 30, 40, 64):
         for length in (1, 2, 12, 20, 70, 200, 1900):
             decoder.step([Run([0] * length, 0, PAGES)] + [Run([0], 5, PAGES)] * (sequences - 1))
     assert driver.variants == compiled

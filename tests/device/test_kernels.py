@@ -68,7 +68,9 @@ def test_add_norm(device, normal, with_delta):
 
 
 @every_dtype
-@pytest.mark.parametrize(("tokens", "rows", "depth"), [(1, 37, 300), (7, 5, 64), (41, 301, 77), (150, 270, 1030)])
+@pytest.mark.parametrize(
+    ("tokens", "rows", "depth"), [(1, 37, 300), (1, 5, 7168), (7, 5, 64), (41, 301, 77), (150, 270, 1030)]
+)
 def test_linear(device, normal, dtype, tokens, rows, depth):
     x, weight, bias = normal(tokens, depth), normal(rows, depth, dtype=dtype), normal(rows)
     result = device.linear(device.upload(x), device.upload(weight), device.upload(bias))
@@ -134,7 +136,9 @@ def expert_case(device, normal, dtype, tokens, hidden, width):
 
 
 @every_dtype
-@pytest.mark.parametrize(("tokens", "hidden", "width"), [(1, 300, 41), (9, 64, 48), (70, 90, 130), (330, 77, 50)])
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "width"), [(1, 300, 41), (1, 2600, 8), (9, 64, 48), (70, 90, 130), (330, 77, 50)]
+)
 def test_experts(device, normal, dtype, tokens, hidden, width):
     inputs, expected, _held = expert_case(device, normal, dtype, tokens, hidden, width)
     check(device, device.experts(*inputs), expected, dtype)
@@ -154,6 +158,15 @@ def test_cpu_bf16_prefill_is_as_close_as_bf16_allows(normal):
     device = open_device("cpu", CpuOptions(2, bf16_prefill=True))
     inputs, expected, _held = expert_case(device, normal, BF16, 70, 300, 210)
     check(device, device.experts(*inputs), expected, limit=1e-2)
+
+
+def test_a_gpu_surveys_logits_as_the_sampler_does(device, normal):
+    if not device.replays:
+        pytest.skip("the sampler itself does this on the CPU")
+    x = normal(4, 9 * 256 + 7)
+    x[1, 300], x[2, -1], x[3, :256] = np.nan, np.inf, -np.inf
+    expected = np.maximum.reduceat(x, range(0, x.shape[1], 256), axis=1)
+    assert np.array_equal(device.download(device.block_maxima(device.upload(x), 256)), expected, equal_nan=True)
 
 
 def test_a_recording_sees_new_inputs(device, normal):

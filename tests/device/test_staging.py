@@ -1,75 +1,90 @@
-"""A lane, over a driver that copies as late as it may: when it is waited for."""
+"""Lanes, over a driver that copies as late as it may: when it is waited for."""
 
 import ctypes
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from gpud.checkpoint.shards import Span
-from gpud.device.cuda.staging import PIECE_BYTES, Lane
+from gpud.device.cuda.staging import FUNCTIONS, PIECE_BYTES, Lane, Lanes
 from gpud.errors import BadCheckpoint
 
 
 class Rig:
-    def __init__(self, status=0):
-        self.queued, self.done, self.marks, self.status = [], 0, {}, status
-        self.pieces = np.zeros((2, PIECE_BYTES), np.uint8)
-        functions = (self.wait_for_event, self.memcpy, self.mark, self.wait_for_stream)
-        self.callbacks = [
-            ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * (function.__code__.co_argcount - 1))(function)
-            for function in functions
-        ]
-        addresses = [ctypes.cast(callback, ctypes.c_void_p).value for callback in self.callbacks]
-        self.lane = Lane(self.pieces[0].ctypes.data, 1, self.pieces[1].ctypes.data, 2, 3, *addresses)
+    """It has two lanes. Each event is the address of its piece."""
+
+    def __init__(self, allocating=0, copying=0):
+        self.queued, self.memory, self.copies = defaultdict(list), {}, 0
+        self.allocating, self.copying = allocating, copying
+        self.pieces = np.zeros((2, 2, PIECE_BYTES), np.uint8)
+        functions = (self.allocate, self.wait_for_event, self.memcpy, self.record, self.wait_for_stream)
+        self.callbacks = {
+            name: ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * (function.__code__.co_argcount - 1))(function)
+            for name, function in zip(FUNCTIONS, functions, strict=True)
+        }
+        lanes = [Lane(*[a.ctypes.data] * 2, *[b.ctypes.data] * 2, n) for n, (a, b) in enumerate(self.pieces)]
+        self.lanes = Lanes(lanes, 2, lambda name: ctypes.cast(self.callbacks[name], ctypes.c_void_p).value)
+
+    def allocate(self, result, size, stream):
+        if not self.allocating:
+            memory = np.zeros(size, np.uint8)
+            self.memory[memory.ctypes.data] = memory
+            ctypes.c_int64.from_address(result).value = memory.ctypes.data
+        return self.allocating
 
     def memcpy(self, target, source, size, stream):
-        self.queued.append((target, source, size))
-        return self.status
+        self.queued[source].append((target, source, size))
+        self.copies += 1
+        return self.copying
 
-    def mark(self, event, stream):
-        self.marks[event] = len(self.queued)
+    def record(self, event, stream):
         return 0
 
     def wait_for_event(self, event):
-        while self.done < self.marks.get(event, 0):
-            ctypes.memmove(*self.queued[self.done])
-            self.done += 1
+        for copy in self.queued.pop(event, ()):
+            ctypes.memmove(*copy)
         return 0
 
     def wait_for_stream(self, stream):
-        return self.mark(0, stream) or self.wait_for_event(0)
+        return sum(self.wait_for_event(piece.ctypes.data) for lane in self.pieces[stream:][:1] for piece in lane)
 
 
 @pytest.fixture
 def files(tmp_path):
-    contents = {str(tmp_path / name): np.random.default_rng(len(name)).bytes(5 * PIECE_BYTES) for name in ("a", "bé")}
+    contents = {str(tmp_path / name): np.random.default_rng(len(name)).bytes(4 * PIECE_BYTES) for name in ("a", "bé")}
     for name, content in contents.items():
         (tmp_path / name).write_bytes(content)
     return contents
 
 
-def test_spans_of_several_files_arrive_in_order(files):
+def test_spans_of_several_files_arrive_in_order_with_more_threads_than_lanes(files):
     (a, b), rig = files, Rig()
-    spans = [Span(b, 7, 3 * PIECE_BYTES + 5), Span(a, 0, 1), Span(a, 9, 0), Span(b, 1, PIECE_BYTES)]
-    target = np.zeros(sum(span.size for span in spans), np.uint8)
-    assert rig.lane.copy(spans, target.ctypes.data) == 0
-    assert target.tobytes() == b"".join(files[span.file][span.offset :][: span.size] for span in spans)
+    weights = [[Span(b, n, 2 * PIECE_BYTES + 5), Span(a, n, 1), Span(a, 9, 0), Span(b, 1, 99)] for n in range(6)]
+    with ThreadPoolExecutor(6) as pool:
+        arrivals = list(pool.map(rig.lanes.copy, weights))
+    for spans, arrival in zip(weights, arrivals, strict=True):
+        arrival.check_reads(spans)
+        assert arrival.status == 0
+        assert rig.memory[arrival.address].tobytes() == b"".join(files[s.file][s.offset :][: s.size] for s in spans)
 
 
 @pytest.mark.parametrize(
     ("suffix", "error", "message"),
-    [("", BadCheckpoint, f"ends at byte {5 * PIECE_BYTES}"), (".gone", FileNotFoundError, "a.gone")],
+    [("", BadCheckpoint, f"ends at byte {4 * PIECE_BYTES}"), (".gone", FileNotFoundError, "a.gone")],
 )
-def test_a_read_that_fails_names_its_cause_and_leaves_no_copy_under_way(files, suffix, error, message):
-    (a, b), rig, target = files, Rig(), np.zeros(6 * PIECE_BYTES, np.uint8)
-    with pytest.raises(error, match=message):
-        rig.lane.copy(
-            [Span(b, 0, 9), Span(a + suffix, PIECE_BYTES + 1, 5 * PIECE_BYTES), Span(b, 0, 9)], target.ctypes.data
-        )
-    assert rig.done == len(rig.queued) > 0
+def test_a_read_that_fails_names_its_cause_and_frees_its_lane(files, suffix, error, message):
+    (a, b), rig = files, Rig()
+    spans = [Span(b, 0, 9), Span(a + suffix, 3 * PIECE_BYTES - 1, 2 * PIECE_BYTES), Span(b, 0, 9)]
+    for _ in range(3):
+        with pytest.raises(error, match=message):
+            rig.lanes.copy(spans).check_reads(spans)
+    assert rig.copies and not rig.queued
 
 
-def test_the_drivers_first_error_ends_the_copy(files):
-    rig, target = Rig(status=700), np.zeros(10 * PIECE_BYTES, np.uint8)
-    assert rig.lane.copy([Span(file, 0, 5 * PIECE_BYTES) for file in files], target.ctypes.data) == 700
-    assert len(rig.queued) == 1
+@pytest.mark.parametrize(("allocating", "copying"), [(2, 0), (0, 700)])
+def test_the_drivers_first_error_ends_the_copy(files, allocating, copying):
+    rig = Rig(allocating, copying)
+    arrival = rig.lanes.copy([Span(file, 0, 4 * PIECE_BYTES) for file in files])
+    assert (arrival.status, bool(arrival.address), rig.copies) == (allocating + copying, not allocating, not allocating)

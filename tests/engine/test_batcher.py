@@ -12,8 +12,8 @@ from gpud.device.interface import PAGE_TOKENS
 from gpud.engine.batcher import Batcher, Job, Steps
 from gpud.engine.decoder import Limits
 from gpud.engine.pages import Lease, Pages
-from gpud.engine.sampling import Logits, Sampler, Sampling
-from gpud.errors import Unavailable
+from gpud.engine.sampling import BLOCK, Logits, Sampler, Sampling
+from gpud.errors import GpudError, Unavailable
 
 VOCAB = 50
 
@@ -78,6 +78,21 @@ def test_a_sequence_gets_its_own_answer_whatever_runs_beside_it(requests, pages,
     rig.finish()
     assert {job: received(job) for job in wanted} == wanted
     assert all(len(step) <= sequences and sum(count for _, count in step) <= step_tokens for step in rig.steps)
+
+
+def test_a_token_is_sent_once_the_next_step_is_under_way_and_the_last_one_at_once():
+    def decode(runs, meanwhile):
+        before = job.steps.qsize()
+        logits = rig.decode(runs, meanwhile)
+        sent.append((before, job.steps.qsize()))
+        return logits
+
+    rig, sent = Rig(), []
+    rig.batcher = Batcher("test", decode, Limits(64, 2, 20, 1))
+    job = rig.submit([1], 3)
+    for _ in range(3):
+        rig.batcher.step()
+    assert sent == [(0, 0), (0, 1), (1, 2)] and received(job) == continued([1], 3)
 
 
 def test_a_long_prompt_comes_in_chunks_beside_decoding():
@@ -189,3 +204,16 @@ def test_finished_prompts_keep_only_so_many_pages():
         pages.release(lease)
     assert len(touched) == 4 + 3
     assert pages.reuse(Lease(), tokens) == 2 * PAGE_TOKENS
+
+
+@pytest.mark.parametrize(
+    "sampling", [Sampling(temperature=0), Sampling(top_k=9, top_p=0.8), Sampling(logit_bias={3: 9}, logprobs=4)]
+)
+def test_a_survey_that_comes_with_the_logits_changes_no_pick(sampling):
+    row = np.random.default_rng(0).standard_normal(5 * BLOCK + 3, np.float32)
+    alone, helped = (Sampler(sampling, [], np.random.default_rng(1)) for _ in range(2))
+    for _ in range(20):
+        assert helped.pick(row, np.maximum.reduceat(row, range(0, len(row), BLOCK))) == alone.pick(row)
+    row[700] = np.nan
+    with pytest.raises(GpudError, match="not finite"):
+        helped.pick(row, np.maximum.reduceat(row, range(0, len(row), BLOCK)))

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import struct
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -9,7 +10,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-from gpud.device.cuda.launch import TYPE_NAMES, Buffer, Chip, compile_variant, parameters
+from gpud.device.cuda.launch import TYPE_NAMES, Buffer, Chip, compile_variant, parameter_codes
 from tests.support import ptx
 
 
@@ -27,16 +28,15 @@ class HostDriver:
 
     scratch = reserve
 
-    def read_files(self, spans, address):
-        for span in spans:
-            span.read_into(_bytes_at(address, span.size).data)
-            address += span.size
+    def read_files(self, spans):
+        memory = np.frombuffer(bytearray().join(span.read() for span in spans), np.uint8)
+        return memory.ctypes.data, memory
 
     def write(self, host, address):
         ctypes.memmove(address, host.ctypes.data, host.nbytes)
 
-    def read(self, buffer):
-        return _bytes_at(buffer.address, buffer.nbytes).view(buffer.dtype).reshape(buffer.shape).copy()
+    def read(self, *buffers):
+        return [_bytes_at(b.address, b.nbytes).view(b.dtype).reshape(b.shape).copy() for b in buffers]
 
     def record(self, work):
         """Like a CUDA graph: the launches are kept with their addresses and grids, and the Python is not run again."""
@@ -77,7 +77,7 @@ class Compiler(HostDriver):
     def launch(self, variant, grid, *arguments):
         self.binaries.append(binary := compile_variant(variant, arguments, self.chip))
         declared = re.findall(r"\.param \.[a-z](\d+)", re.search(r"\.entry \w+\(([^)]*)\)", binary.asm["ptx"])[1])
-        assert [8 * value.itemsize for value in parameters(arguments)] == list(map(int, declared))
+        assert [8 * struct.calcsize(code) for code in parameter_codes(arguments)] == list(map(int, declared))
 
 
 class Interpreter(HostDriver):

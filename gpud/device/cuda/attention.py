@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from gpud.device.cuda.chain import follow_lightly
+from gpud.device.cuda.chain import follow
+from gpud.device.cuda.products import PRECISION
 from gpud.device.interface import PAGE_TOKENS
 
 PAGE = tl.constexpr(PAGE_TOKENS)
@@ -72,7 +73,7 @@ def prepare(
     CHAINED: tl.constexpr,
 ) -> None:
     """Three programs for each token: one writes its queries, and the others its keys and values."""
-    follow_lightly(CHAINED)
+    follow(CHAINED)
     t, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     qkv += t * (HEADS + 2 * KV_HEADS) * DEPTH
     rotation += t * ROTARY
@@ -116,7 +117,7 @@ def attend(
     out is [T, HEADS, splits, DEPTH]. With several splits, `log_sums` tells `merge` how to weigh them.
     In latent attention, queries and keys are EXTRA longer than DEPTH, and the start of a key is also its value.
     """
-    follow_lightly(CHAINED)
+    follow(CHAINED)
     GROUP: tl.constexpr = HEADS // KV_HEADS
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # the longest rows start first
     head, split = tl.program_id(1) // splits, tl.program_id(1) % splits
@@ -151,10 +152,10 @@ def attend(
             at = cache + (((page * KV_HEADS + head) * (1 if EXTRA else 2) * PAGE + n % PAGE) * STRIDE)[:, None]
             stored = (n < end)[:, None] & (d < DEPTH)[None, :]
             keys = tl.load(at + d[None, :], stored, 0.0)
-            scores = tl.dot(q, tl.trans(keys))
+            scores = tl.dot(q, tl.trans(keys), None, PRECISION)
             if EXTRA:
                 extra = tl.load(at + DEPTH + e, (n < end)[:, None] & (e < EXTRA), 0.0)
-                scores = tl.dot(q_extra, tl.trans(extra), scores)
+                scores = tl.dot(q_extra, tl.trans(extra), scores, PRECISION)
             scores *= scale * _LOG2_E
             age = positions[:, None] - n[None, :]
             scores = tl.where((age >= 0) & (age < window), scores, float("-inf"))
@@ -162,7 +163,7 @@ def attend(
             shares, decay = tl.exp2(scores - higher[:, None]), tl.exp2(highest - higher)
             total = total * decay + tl.sum(shares, 1)
             values = keys if EXTRA else tl.load(at + d[None, :] + PAGE * STRIDE, stored, 0.0)
-            sums = tl.dot(shares.to(q.dtype), values, sums * decay[:, None])
+            sums = tl.dot(shares.to(q.dtype), values, sums * decay[:, None], PRECISION)
             highest = higher
 
         rows = rows * splits + split
@@ -176,7 +177,7 @@ def attend(
 def merge(
     parts: tl.tensor, log_sums: tl.tensor, splits: tl.tensor, out: tl.tensor, DEPTH: tl.constexpr, CHAINED: tl.constexpr
 ) -> None:
-    follow_lightly(CHAINED)
+    follow(CHAINED)
     row = tl.program_id(0).to(tl.int64)
     s, d = tl.arange(0, MAX_SPLITS), tl.arange(0, triton.next_power_of_2(DEPTH))
     logs = tl.load(log_sums + row * splits + s, s < splits, float("-inf"))

@@ -1,7 +1,7 @@
 """Programmatic dependent launch: from sm_90, a kernel starts while the one before it runs, and waits for it inside.
 
 A decode step is hundreds of kernels of a few microseconds, so starting them one by one takes as long as their work.
-Every kernel has CHAINED as its last constant, and calls one of these before it writes, or reads what a kernel wrote.
+Every kernel has CHAINED as its last constant, and calls `follow` before it writes, or reads what a kernel wrote.
 """
 
 import triton
@@ -15,13 +15,3 @@ def follow(CHAINED: tl.constexpr) -> None:
     if CHAINED:
         gdc_wait()
         gdc_launch_dependents()
-
-
-@triton.jit
-def follow_lightly(CHAINED: tl.constexpr) -> None:
-    """For a kernel that leaves memory idle. The next one starts before the wait, to fetch its weights meanwhile."""
-    if CHAINED == 1:
-        follow(CHAINED)
-    elif CHAINED:
-        gdc_launch_dependents()
-        gdc_wait()

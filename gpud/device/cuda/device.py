@@ -56,7 +56,7 @@ def _form(block: Block, top_k: int) -> matmul.Form:
 class Sorted(NamedTuple):
     """A call's pairs, in tiles of one expert each. For one token, each pair is a tile."""
 
-    count: int
+    tile_count: int
     order: Buffer | None = None
     tiles: Buffer | None = None
 
@@ -69,11 +69,11 @@ class CudaDevice:
         self._driver = driver
 
     def load(self, weight: Weight) -> Buffer:
-        address, owner = self._driver.reserve(weight.size)
         if weight.turned:
+            address, owner = self._driver.reserve(weight.size)
             self._driver.write(weight.read(), address)
         else:
-            self._driver.read_files(weight.spans, address)
+            address, owner = self._driver.read_files(weight.spans)
         return Buffer(address, weight.shape, STORED[weight.dtype], owner)
 
     def address(self, array: Buffer) -> int:
@@ -85,7 +85,10 @@ class CudaDevice:
         return into
 
     def download(self, array: Buffer) -> np.ndarray:
-        return self._driver.read(array)
+        return self._driver.read(array)[0]
+
+    def download_all(self, *arrays: Buffer) -> list[np.ndarray]:
+        return self._driver.read(*arrays)
 
     def split(self, array: Buffer, parts: Sequence[tuple[tuple[int, ...], np.dtype]]) -> list[Buffer]:
         views, address = [], array.address
@@ -118,8 +121,8 @@ class CudaDevice:
         x, (rows, depth) = self._converted(x, activation_dtype(weight.dtype)), weight.shape
         tokens = x.shape[0]
         out = self._empty(_F32, tokens, rows)
-        if tokens == 1 and not scales and tiles.VECTORS:
-            variant, count = _vector(vector.vector_linear, tiles.vector_tile(rows, depth), rows, depth, rows, depth)
+        if tokens == 1 and not scales:
+            variant, count = _vector(vector.vector_linear, tiles.vector_tile(depth), rows, depth, rows, depth)
             self._driver.launch(variant, (count,), x, weight, bias, out)
             return out
         tile = tiles.linear_tile(tokens, rows, bool(scales))
@@ -163,6 +166,11 @@ class CudaDevice:
         self._driver.launch(variant, (tokens,), logits, preference, ids, weights, tally)
         return ids, weights
 
+    def add(self, x: Buffer, delta: Buffer) -> Buffer:
+        tokens, width = x.shape
+        self._driver.launch(Variant(rowwise.add, (width, 1024)), (tokens, _blocks(width, 1024)), x, delta)
+        return x
+
     def block_maxima(self, x: Buffer, size: int) -> Buffer:
         rows, width = x.shape
         out = self._empty(_F32, rows, _blocks(width, size))
@@ -195,7 +203,7 @@ class CudaDevice:
             self._empty(dtype, tokens * top_k, width),
             self._empty(_F32, *x.shape),
         )
-        if tokens == 1 and block.dtype in DTYPES and not (block.bias or block.clamp) and tiles.VECTORS:
+        if tokens == 1 and block.dtype in DTYPES and not (block.bias or block.clamp):
             variant, count = _vector(vector.vector_inner, tiles.VECTOR_INNER, 2 * width, hidden, hidden, width)
             self._driver.launch(variant, (count, top_k), x, ids, table, inner)
             variant, count = _vector(vector.vector_outer, tiles.VECTOR_OUTER, hidden, width, top_k, hidden, width)
@@ -207,7 +215,7 @@ class CudaDevice:
         for tile, source, target, rows in ((first, x, inner, 2 * width), (second, inner, parts, hidden)):
             constants = (_form(block, top_k), target is parts, tile.short, *tile.sizes(source.shape[1], dtype.itemsize))
             variant = Variant(matmul.expert_product, constants, tile.warps, tile.stages)
-            grid = (_blocks(rows, tile.outputs), pairs.count)
+            grid = (_blocks(rows, tile.outputs), pairs.tile_count)
             self._driver.launch(variant, grid, source, ids, table, pairs.order, pairs.tiles, target)
         variant = Variant(matmul.sum_parts, (top_k, hidden, 1024))
         self._driver.launch(variant, (tokens, _blocks(hidden, 1024)), parts, ids, weights, table, plus, out)

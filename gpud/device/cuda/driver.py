@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import queue
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,13 +14,13 @@ from cupy.cuda import runtime
 
 from gpud.checkpoint.shards import Span
 from gpud.device.cuda import staging
-from gpud.device.cuda.launch import Argument, Buffer, Chip, Variant, compile_variant, parameters
-from gpud.device.cuda.libcuda import LibCuda
+from gpud.device.cuda.launch import Argument, Buffer, Chip, Variant, compile_variant, parameter_codes, parameters
+from gpud.device.cuda.libcuda import Launcher, LibCuda
 from gpud.errors import GpudError
 
 log = logging.getLogger(__name__)
 
-LANES = 12
+MOST_LANES = 16
 _MAX_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 
 
@@ -32,6 +31,12 @@ class _Owner:
 def _check(status: int) -> None:
     if status:
         raise cupy.cuda.driver.CUDADriverError(status)
+
+
+def _lane_parts() -> list[Any]:
+    first, second = (cupy.cuda.alloc_pinned_memory(staging.PIECE_BYTES) for _ in range(2))
+    first_sent, second_sent = (cupy.cuda.Event(disable_timing=True) for _ in range(2))
+    return [first, first_sent, second, second_sent, cupy.cuda.Stream(non_blocking=True)]
 
 
 class CupyDriver:
@@ -51,27 +56,22 @@ class CupyDriver:
         self._graph_memory: dict[int, list[Any]] = {}
         self._graph_lock = threading.Lock()
         self._capture = threading.local()
-        self._functions: dict[object, tuple[Any, Any, int]] = {}
-        self._lanes: queue.SimpleQueue[tuple[staging.Lane, object]] = queue.SimpleQueue()
-        for _ in range(LANES):
-            self._lanes.put(self._new_lane())
-
-    def _new_lane(self) -> tuple[staging.Lane, object]:
-        """With what keeps its addresses valid."""
-        parts = []
-        for _ in range(2):
-            parts += [cupy.cuda.alloc_pinned_memory(staging.PIECE_BYTES), cupy.cuda.Event(disable_timing=True)]
-        parts.append(cupy.cuda.Stream(non_blocking=True))
-        return staging.Lane(*(part.ptr for part in parts), *self._library.copy_functions()), parts
+        self._launchers: dict[object, tuple[Launcher, object]] = {}
+        # Reading takes a core for each lane. The interpreter needs one too.
+        self._lane_parts = [_lane_parts() for _ in range(min(max(len(os.sched_getaffinity(0)) - 2, 4), MOST_LANES))]
+        lanes = [staging.Lane(*(part.ptr for part in parts)) for parts in self._lane_parts]
+        self._lanes = staging.Lanes(lanes, self._allocating.ptr, self._library.address)
 
     def reserve(self, size: int) -> tuple[int, object]:
         # Unlike cudaMalloc, this allocator does not round each expert up to 2 MiB or stall the GPU to free it.
         with self._using():
             address = runtime.mallocAsync(size, self._allocating.ptr)
             self._allocating.synchronize()
-        owner = _Owner()
-        weakref.finalize(owner, self._release, address).atexit = False
-        return address, owner
+        return address, self._owner(address)
+
+    def _owner(self, address: int) -> object:
+        weakref.finalize(owner := _Owner(), self._release, address).atexit = False
+        return owner
 
     def _release(self, address: int) -> None:
         # A finaliser can run inside a call for another GPU.
@@ -92,47 +92,46 @@ class CupyDriver:
         weakref.finalize(owner, idle.append, memory)
         return memory.ptr, owner
 
-    def read_files(self, spans: tuple[Span, ...], address: int) -> None:
-        lane, parts = self._lanes.get()
-        try:
-            with self._using():
-                _check(lane.copy(spans, address))
-        finally:
-            self._lanes.put((lane, parts))
+    def read_files(self, spans: tuple[Span, ...]) -> tuple[int, object]:
+        with self._using():
+            arrival = self._lanes.copy(spans)
+            if arrival.address and (arrival.status or arrival.left):
+                self._release(arrival.address)
+            _check(arrival.status)
+        arrival.check_reads(spans)
+        return arrival.address, self._owner(arrival.address)
 
     def write(self, host: np.ndarray, address: int) -> None:
         with self._using():
             runtime.memcpyAsync(address, host.ctypes.data, host.nbytes, runtime.memcpyHostToDevice, self._stream.ptr)
 
-    def read(self, buffer: Buffer) -> np.ndarray:
-        size = buffer.nbytes
+    def read(self, *buffers: Buffer) -> list[np.ndarray]:
+        arrays = []
         with self._using():
-            memory = cupy.cuda.alloc_pinned_memory(size)
-            runtime.memcpyAsync(memory.ptr, buffer.address, size, runtime.memcpyDeviceToHost, self._stream.ptr)
+            for buffer in buffers:
+                memory = cupy.cuda.alloc_pinned_memory(size := buffer.nbytes)
+                runtime.memcpyAsync(memory.ptr, buffer.address, size, runtime.memcpyDeviceToHost, self._stream.ptr)
+                arrays.append(np.frombuffer(memory, np.uint8, size).view(buffer.dtype).reshape(buffer.shape))
             self._stream.synchronize()
-        return np.frombuffer(memory, np.uint8, size).view(buffer.dtype).reshape(buffer.shape)
+        return arrays
 
     def launch(self, variant: Variant, grid: tuple[int, ...], *arguments: Argument) -> None:
-        key = (
-            id(variant.kernel),
-            *variant[1:],
-            *[getattr(argument, "dtype", type(argument)) for argument in arguments],
-        )
+        kinds = [value.dtype if isinstance(value, Buffer) else type(value) for value in arguments]
+        key = (id(variant.kernel), *variant[1:], *kinds)
         runtime.setDevice(self._index)
-        _, function, shared = self._functions.get(key) or self._functions.setdefault(
-            key, self._load(variant, arguments)
-        )
+        launcher, _ = self._launchers.get(key) or self._launchers.setdefault(key, self._load(variant, arguments))
         stream = getattr(self._capture, "stream", None) or self._stream
-        sizes = (grid, 32 * variant.warps, shared)
-        _check(self._library.launch(function.ptr, *sizes, stream.ptr, bool(self.chip.chained), parameters(arguments)))
+        _check(launcher(grid, stream.ptr, parameters(arguments)))
 
-    def _load(self, variant: Variant, arguments: tuple[Argument, ...]) -> tuple[Any, Any, int]:
+    def _load(self, variant: Variant, arguments: tuple[Argument, ...]) -> tuple[Launcher, object]:
+        """With the module, which must outlive it."""
         binary = compile_variant(variant, arguments, self.chip)
         module = cupy.cuda.function.Module()
         module.load(binary.asm["cubin"])
-        function = module.get_function(binary.metadata.name)
-        cupy.cuda.driver.funcSetAttribute(function.ptr, _MAX_DYNAMIC_SHARED, binary.metadata.shared)
-        return module, function, binary.metadata.shared
+        function, shared = module.get_function(binary.metadata.name).ptr, binary.metadata.shared
+        cupy.cuda.driver.funcSetAttribute(function, _MAX_DYNAMIC_SHARED, shared)
+        codes = parameter_codes(arguments)
+        return Launcher(self._library, function, 32 * variant.warps, shared, codes, self.chip.chained), module
 
     def record(self, work: Callable[[], Buffer]) -> Callable[[], Buffer]:
         with self._graph_lock, self._using():

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from gpud.device.cuda import products
-from gpud.device.cuda.chain import follow, follow_lightly
+from gpud.device.cuda.chain import follow
 
 
 @triton.jit
@@ -70,7 +70,7 @@ def prepare_latent(
     CHAINED: tl.constexpr,
 ) -> None:
     """Two programs for each token: one puts its rotated queries behind the first RANK, and one fills its cache row."""
-    follow_lightly(CHAINED)
+    follow(CHAINED)
     t = tl.program_id(0).to(tl.int64)
     rotation += t * ROTARY
     if tl.program_id(1) == 0:

@@ -20,7 +20,6 @@ TYPE_NAMES = {
     np.dtype(np.int32): "i32",
     np.dtype(np.int64): "i64",
 }
-_SCALARS: dict[type, Any] = {int: np.int32, float: np.float32}
 
 
 class Buffer(NamedTuple):
@@ -38,6 +37,7 @@ class Buffer(NamedTuple):
 
 
 Argument = Buffer | int | float | None
+_CODES = {Buffer: "Q", int: "i", float: "f"}
 
 
 class Variant(NamedTuple):
@@ -70,25 +70,26 @@ class Driver(Protocol):
     def scratch(self, size: int) -> tuple[int, object]:
         """The same for short-lived memory, which is kept for reuse."""
 
-    def read_files(self, spans: tuple[Span, ...], address: int) -> None: ...
+    def read_files(self, spans: tuple[Span, ...]) -> tuple[int, object]:
+        """As `reserve`, filled with the spans one after another."""
 
     def write(self, host: np.ndarray, address: int) -> None: ...
 
-    def read(self, buffer: Buffer) -> np.ndarray: ...
+    def read(self, *buffers: Buffer) -> list[np.ndarray]: ...
 
     def launch(self, variant: Variant, grid: tuple[int, ...], *arguments: Argument) -> None: ...
 
     def record(self, work: Callable[[], Buffer]) -> Callable[[], Buffer]: ...
 
 
-def parameters(arguments: tuple[Argument, ...]) -> list[np.generic]:
-    """What the compiled kernel takes. Triton adds two pointers, to scratch memory that these kernels do not use."""
-    values = [
-        np.uint64(value.address) if isinstance(value, Buffer) else _SCALARS[type(value)](value)
-        for value in arguments
-        if value is not None
-    ]
-    return [*values, np.uint64(0), np.uint64(0)]
+def parameter_codes(arguments: tuple[Argument, ...]) -> list[str]:
+    """What the compiled kernel takes, in `struct`'s letters."""
+    return [_CODES[type(value)] for value in arguments if value is not None] + ["Q", "Q"]
+
+
+def parameters(arguments: tuple[Argument, ...]) -> list[float]:
+    """Triton adds two pointers, to scratch memory that these kernels do not use."""
+    return [value.address if isinstance(value, Buffer) else value for value in arguments if value is not None] + [0, 0]
 
 
 def compile_variant(variant: Variant, arguments: tuple[Argument, ...], chip: Chip) -> Any:
@@ -110,8 +111,7 @@ def compile_variant(variant: Variant, arguments: tuple[Argument, ...], chip: Chi
         binary = triton.compile(
             ASTSource(variant.kernel, signature, constants, aligned),
             target=GPUTarget("cuda", chip.capability, 32),
-            # Plain TF32 cuts float32 operands short, which shrinks every product by a thousandth.
-            options={"num_warps": variant.warps, "num_stages": stages, "default_dot_input_precision": "tf32x3"},
+            options={"num_warps": variant.warps, "num_stages": stages},
         )
         if binary.metadata.shared <= chip.shared_bytes:
             return binary

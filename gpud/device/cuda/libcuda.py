@@ -1,52 +1,46 @@
 """The few calls into NVIDIA's driver that CuPy does not offer."""
 
 import ctypes
+import struct
+import threading
 from collections.abc import Sequence
-
-import numpy as np
 
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _CHAINED = (ctypes.c_int32 * 18)(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, 1)
 """A CUlaunchAttribute."""
-
-
-class _LaunchConfig(ctypes.Structure):
-    _fields_ = (
-        ("grid", ctypes.c_uint * 3),
-        ("block", ctypes.c_uint * 3),
-        ("shared_bytes", ctypes.c_uint),
-        ("stream", ctypes.c_void_p),
-        ("attributes", ctypes.c_void_p),
-        ("attribute_count", ctypes.c_uint),
-    )
+_CONFIG = struct.Struct("3I 3I I P P I 0P")
+"""A CUlaunchConfig: grid, block, shared bytes, stream, attributes and their number."""
 
 
 class LibCuda:
-    def __init__(self, path: str = "libcuda.so.1") -> None:
+    def __init__(self) -> None:
         # Its calls keep the interpreter lock: a launch takes less time than winning that back.
-        self._library = ctypes.PyDLL(path)
-        self._library.cuLaunchKernelEx.argtypes = [ctypes.c_void_p] * 4
+        self._library = ctypes.PyDLL("libcuda.so.1")
+        self.launch = self._library.cuLaunchKernelEx
+        self.launch.argtypes = [ctypes.c_void_p] * 4
 
-    def copy_functions(self) -> list[int]:
-        """The addresses that a `Lane` ends with."""
-        names = ("cuEventSynchronize", "cuMemcpyHtoDAsync_v2", "cuEventRecord", "cuStreamSynchronize")
-        return [ctypes.cast(self._library[name], ctypes.c_void_p).value or 0 for name in names]
+    def address(self, function: str) -> int:
+        return ctypes.cast(self._library[function], ctypes.c_void_p).value or 0
 
-    def launch(
-        self,
-        function: int,
-        grid: tuple[int, ...],
-        threads: int,
-        shared_bytes: int,
-        stream: int,
-        chained: bool,
-        parameters: Sequence[np.generic],
-    ) -> int:
+
+class Launcher:
+    """Of one loaded kernel, whose parameters have these `struct` codes."""
+
+    def __init__(
+        self, library: LibCuda, function: int, threads: int, shared_bytes: int, codes: Sequence[str], chained: bool
+    ) -> None:
+        self._launch, self._function = library.launch, function
+        self._block, self._attributes = (threads, 1, 1, shared_bytes), (ctypes.addressof(_CHAINED), chained)
+        self._layout = struct.Struct("".join(f"{code}0Q" for code in codes))
+        self._values = (ctypes.c_uint64 * len(codes))()
+        start = ctypes.addressof(self._values)
+        self._pointers = (ctypes.c_void_p * len(codes))(*range(start, start + 8 * len(codes), 8))
+        self._lock = threading.Lock()
+
+    def __call__(self, grid: tuple[int, ...], stream: int, parameters: Sequence[float]) -> int:
         """Returns the driver's status."""
-        config = _LaunchConfig((*grid, 1, 1)[:3], (threads, 1, 1), shared_bytes, stream)
-        config.attributes, config.attribute_count = ctypes.addressof(_CHAINED), chained
-        values = ctypes.create_string_buffer(b"".join([value.tobytes().ljust(8) for value in parameters]))
-        start = ctypes.addressof(values)
-        pointers = (ctypes.c_void_p * len(parameters))(*range(start, start + 8 * len(parameters), 8))
-        status: int = self._library.cuLaunchKernelEx(ctypes.byref(config), function, pointers, None)
+        config = _CONFIG.pack(*(*grid, 1, 1)[:3], *self._block, stream, *self._attributes)
+        with self._lock:
+            self._layout.pack_into(self._values, 0, *parameters)
+            status: int = self._launch(config, self._function, self._pointers, None)
         return status

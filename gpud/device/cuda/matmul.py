@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from gpud.device.cuda import products
-from gpud.device.cuda.chain import follow, follow_lightly
+from gpud.device.cuda.chain import follow
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def sort_pairs(
 ) -> None:
     """One program for each expert. It lists its pairs in order [tiles, BM], and gives each of its tiles its address
     and their number in tiles [tiles, 2]. A tile with no work gets address 0."""
-    follow_lightly(CHAINED)
+    follow(CHAINED)
     expert, i = tl.program_id(0), tl.arange(0, BLOCK)
     address = tl.load(table + expert)
     lower, own = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32)
@@ -257,7 +257,7 @@ def sum_parts(
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    follow_lightly(CHAINED)
+    follow(CHAINED)
     t, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     k = tl.arange(0, triton.next_power_of_2(TOP_K))
     pairs = t * TOP_K + k

@@ -9,6 +9,8 @@ import triton.language as tl
 from gpud.checkpoint.block import MX_GROUP, SCALE_BLOCK
 
 _TILE, _GROUP = tl.constexpr(SCALE_BLOCK), tl.constexpr(MX_GROUP)
+PRECISION = tl.constexpr("tf32x3")
+"""For float32 operands. Plain TF32 cuts them short, which shrinks every product by a thousandth."""
 _E2M1, _BF16 = tl.constexpr("e2m1"), tl.constexpr("bf16")
 
 # Four E4M3 codes -> four bf16. sm_80 and sm_86 have no FP8 type, and the others convert it to bf16 only at a low rate.
@@ -57,7 +59,7 @@ def plain(
     total = tl.zeros([x_rows.shape[0], w_rows.shape[0]], tl.float32)
     for done in range(0, DEPTH, BK):
         inputs = _step(a, k[None, :], live[:, None], DEPTH - done, DEPTH % BK == 0)
-        total = tl.dot(inputs, _step(b, k[:, None], None, DEPTH - done, DEPTH % BK == 0), total)
+        total = tl.dot(inputs, _step(b, k[:, None], None, DEPTH - done, DEPTH % BK == 0), total, PRECISION)
         a += BK
         b += BK
     return total

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from gpud.device.cuda.chain import follow_lightly
+from gpud.device.cuda.chain import follow
 
 _NEVER = tl.constexpr(-0x7FFFFFFF)
 
@@ -19,12 +19,20 @@ def gather(
     CHAINED: tl.constexpr,
 ) -> None:
     """out[t] = scale * table[rows[t]], in out's dtype. Without `rows`, a conversion."""
-    follow_lightly(CHAINED)
+    follow(CHAINED)
     t = tl.program_id(0).to(tl.int64)
     row = t if rows is None else tl.load(rows + t).to(tl.int64)
     i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(table + row * WIDTH + i, i < WIDTH).to(tl.float32)
     tl.store(out + t * WIDTH + i, values * scale, i < WIDTH)
+
+
+@triton.jit
+def add(x: tl.tensor, delta: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr) -> None:
+    follow(CHAINED)
+    i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + i, i < WIDTH
+    tl.store(x + at, tl.load(x + at, inside) + tl.load(delta + at, inside), inside)
 
 
 @triton.jit
@@ -42,7 +50,7 @@ def add_norm(
     i = tl.arange(0, BLOCK)
     at, inside = tl.program_id(0).to(tl.int64) * WIDTH + i, i < WIDTH
     gains = tl.load(gain + i, inside)
-    follow_lightly(CHAINED)
+    follow(CHAINED)
     values = tl.load(x + at, inside, 0.0)
     if delta is not None:
         values += scale * tl.load(delta + at, inside, 0.0)
@@ -55,7 +63,7 @@ def block_maxima(
     x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr, BLOCKS: tl.constexpr, CHAINED: tl.constexpr
 ) -> None:
     """out[t, b] = the largest of x[t]'s b-th SIZE numbers, or NaN if there is one among them."""
-    follow_lightly(CHAINED)
+    follow(CHAINED)
     t, block = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
     i = block[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
     values = tl.load(x + t * WIDTH + i, i < WIDTH, float("-inf"))
@@ -102,7 +110,7 @@ def route(
     CHAINED: tl.constexpr,
 ) -> None:
     """Each group of experts has BLOCK lanes."""
-    follow_lightly(CHAINED)
+    follow(CHAINED)
     SIZE: tl.constexpr = EXPERTS // GROUPS
     t, lane = tl.program_id(0), tl.arange(0, triton.next_power_of_2(GROUPS) * BLOCK)
     expert, valid = lane // BLOCK * SIZE + lane % BLOCK, (lane // BLOCK < GROUPS) & (lane % BLOCK < SIZE)

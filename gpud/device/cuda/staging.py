@@ -1,8 +1,12 @@
-"""From files to a GPU, through pinned memory. A weight is one native call: under the interpreter lock, the threads
-that it takes to fill PCIe would mostly wait for each other."""
+"""From files to a GPU, through pinned memory.
+
+Waiting for a lane, allocating and copying are one native call. Each return to Python is a hand-over of the interpreter
+lock, and a few of those for each expert take longer than its way across PCIe.
+"""
 
 import os
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,46 +16,59 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from gpud.checkpoint.shards import Span
-from gpud.device.cpu.native import address_of, long_kernel
+from gpud.device.cpu.native import address_of, keep_alive, long_kernel
 
-PIECE_BYTES = 2 * 2**20
-ADVISE = 0
+PIECE_BYTES = 4 * 2**20
+FUNCTIONS = ("cuMemAllocAsync", "cuEventSynchronize", "cuMemcpyHtoDAsync_v2", "cuEventRecord", "cuStreamSynchronize")
 _READING = os.O_RDONLY | os.O_CLOEXEC
 
-_open = types.ExternalFunction("open", types.int32(types.int64, types.int32))
-_read = types.ExternalFunction("pread", types.int64(types.int32, types.int64, types.int64, types.int64))
-_advise = types.ExternalFunction("posix_fadvise", types.int32(types.int32, types.int64, types.int64, types.int32))
-_close = types.ExternalFunction("close", types.int32(types.int32))
+_int, _long = types.int32, types.int64
+_open, _close = types.ExternalFunction("open", _int(_long, _int)), types.ExternalFunction("close", _int(_int))
+_read, _write = (types.ExternalFunction(name, _long(_int, _long, _long)) for name in ("read", "write"))
+_read_at = types.ExternalFunction("pread", _long(_int, _long, _long, _long))
 
 
 class Lane(NamedTuple):
-    """Two pinned pieces, each with an event, and a stream: one piece is read while the other crosses to the GPU.
-
-    All are addresses. The last four are those of the CUDA driver's functions.
-    """
+    """Addresses of two pinned pieces, their events, and a stream. One piece is read while the other crosses."""
 
     first: int
     first_sent: int
     second: int
     second_sent: int
     stream: int
-    event_synchronize: int
-    memcpy: int
-    event_record: int
-    stream_synchronize: int
 
-    def copy(self, spans: Sequence[Span], address: int) -> int:
-        """Returns the driver's status once the bytes have arrived."""
-        paths = b"".join(os.fsencode(span.file) + b"\0" for span in spans)
+
+class Arrival(NamedTuple):
+    address: int
+    """Of new memory, which the caller must free; 0 if there is none."""
+    status: int
+    """The driver's."""
+    left: int
+    """The bytes that did not arrive."""
+
+    def check_reads(self, spans: Sequence[Span]) -> None:
+        """Python's own read of the piece that failed finds the cause."""
+        left = self.left
+        for span in reversed(spans):
+            if 0 < left <= span.size:
+                Span(span.file, span.offset + span.size - left, min(left, PIECE_BYTES)).read()
+                raise OSError(f"reading {span.file} failed, but only once")
+            left -= span.size
+
+
+class Lanes:
+    def __init__(self, lanes: Sequence[Lane], allocating: int, address: Callable[[str], int]) -> None:
+        """`allocating` is a stream with no other work. `address` finds each of the driver's FUNCTIONS."""
+        self._lanes, self._driver = np.array(lanes, np.int64), (allocating, *map(address, FUNCTIONS))
+        self._idle = os.pipe()  # with the number of each idle lane: a queue that native code can wait on
+        os.write(self._idle[1], bytes(range(len(lanes))))
+        for end in self._idle:
+            weakref.finalize(self, os.close, end).atexit = False
+
+    def copy(self, spans: Sequence[Span]) -> Arrival:
+        paths = np.frombuffer(b"".join([os.fsencode(span.file) + b"\0" for span in spans]), np.uint8)
         ranges = np.array([(span.offset, span.size) for span in spans], np.int64)
-        status, left = _copy(tuple(self), np.frombuffer(paths, np.uint8), ranges, address, PIECE_BYTES, ADVISE)
-        if left and not status:  # Python's own read finds the cause
-            for span in reversed(spans):
-                if left <= span.size:
-                    Span(span.file, span.offset + span.size - left, min(left, PIECE_BYTES)).read()
-                    raise OSError(f"reading {span.file} failed, but only once")
-                left -= span.size
-        return int(status)
+        return Arrival(*_copy(self._driver, self._lanes, self._idle, paths, ranges))
 
 
 @intrinsic
@@ -67,29 +84,35 @@ def _call(_: Any, function: Any, arguments: Any) -> Any:
 
 @long_kernel
 def _copy(
-    lane: tuple[int, ...], paths: np.ndarray, ranges: np.ndarray, address: int, most: int, advise: int
-) -> tuple[int, int]:
-    """The driver's status, and how many bytes are left because of it or of a read that failed."""
-    piece, sent, other, other_sent, stream, event_synchronize, memcpy, event_record, stream_synchronize = lane
-    status, left, path = 0, ranges[:, 1].sum(), 0
+    driver: tuple[int, ...], lanes: np.ndarray, idle: tuple[int, int], paths: np.ndarray, ranges: np.ndarray
+) -> tuple[int, int, int]:
+    allocating, allocate, event_synchronize, memcpy, event_record, stream_synchronize = driver
+    lane, memory, left, path = np.zeros(1, np.uint8), np.zeros(1, np.int64), ranges[:, 1].sum(), 0
+    while _read(idle[0], address_of(lane), 1) != 1:
+        pass  # a signal
+    piece, sent, other, other_sent, stream = lanes[lane[0]]
+    status = _call(allocate, (address_of(memory), left, allocating))
+    if not status:
+        status = _call(stream_synchronize, (allocating,))
+    target = memory[0]
     for offset, size in ranges:
         file = _open(address_of(paths) + path, _READING)
-        path += paths[path:].argmin() + 1
-        if advise:
-            _advise(file, offset, size, 3)
+        path += int(paths[path:].argmin()) + 1
         while size and not status:
             status = _call(event_synchronize, (sent,))
-            count = _read(file, piece, min(size, most), offset)
+            count = _read_at(file, piece, min(size, PIECE_BYTES), offset)
             if count <= 0:
                 break
             if not status:
-                status = _call(memcpy, (address, piece, count, stream))
+                status = _call(memcpy, (target, piece, count, stream))
             if not status:
                 status = _call(event_record, (sent, stream))
             piece, sent, other, other_sent = other, other_sent, piece, sent
-            address, offset, size, left = address + count, offset + count, size - count, left - count
+            target, offset, size, left = target + count, offset + count, size - count, left - count
         _close(file)
         if size:
             break
     arrival = _call(stream_synchronize, (stream,))
-    return status if status else arrival, left
+    _write(idle[1], address_of(lane), 1)
+    keep_alive(lane, memory)
+    return memory[0], status if status else arrival, left

@@ -1,12 +1,10 @@
-"""Tile sizes for each kind of product. They suit Hopper and Qwen3-30B-A3B's shapes by design, and are untuned.
+"""Tile sizes for each kind of product. Those in the tables won a search on an H200, at Qwen3-30B-A3B's shapes.
 
-A quantised tile is never deeper than one FP8 scale reaches. For few tokens it has two warps: with four, Triton takes
-Hopper's wgmma, and needs half as many instructions again to get each byte into place.
+A quantised tile is never deeper than one FP8 scale reaches.
 """
 
+from bisect import bisect_left
 from typing import NamedTuple
-
-from gpud.checkpoint.block import FP8, MXFP4
 
 
 class Tile(NamedTuple):
@@ -23,36 +21,57 @@ class Tile(NamedTuple):
         return self.tokens, self.outputs, max(min(self.depth * 2 // itemsize, 1 << (depth - 1).bit_length()), 32)
 
 
-VECTORS = True
-VECTOR_INNER, VECTOR_OUTER = Tile(1, 4, 256, 4, 8), Tile(1, 2, 256, 8, 4)
+VECTOR_INNER, VECTOR_OUTER = Tile(1, 2, 1024, 4, 2), Tile(1, 2, 256, 8, 4)
+
+_LINEAR_TOKENS, _LINEAR_OUTPUTS = (16, 32, 128), (256, 4095, 16383)
+"""The most for each row and each column of the next table, but the last."""
+_LINEAR = [
+    [Tile(16, 16, 512, 2, 3), Tile(16, 16, 512, 2, 3), Tile(16, 64, 128, 4, 4), Tile(16, 64, 128, 4, 4)],
+    [Tile(16, 16, 512, 2, 3), Tile(16, 16, 512, 2, 3), Tile(32, 64, 128, 4, 4), Tile(64, 128, 64, 4, 4)],
+    [Tile(64, 32, 128, 4, 5), Tile(64, 32, 128, 4, 5), Tile(64, 32, 128, 4, 5), Tile(64, 128, 64, 4, 4)],
+    [Tile(64, 32, 128, 4, 5), Tile(128, 128, 64, 8, 4), Tile(128, 128, 64, 8, 4), Tile(128, 128, 64, 8, 4)],
+]
+
+_EXPERT_PAIRS = (10, 56)
+"""The rows of the next table are for one token, for up to so many pairs on average for each expert, and for more."""
+_EXPERTS = {
+    "plain": [
+        (Tile(16, 32, 256, 4, 4), Tile(16, 32, 128, 4, 4)),
+        (Tile(16, 128, 128, 4, 3), Tile(16, 128, 128, 4, 3)),
+        (Tile(64, 128, 64, 4, 4), Tile(64, 128, 64, 4, 3)),
+        (Tile(128, 256, 64, 8, 4), Tile(128, 128, 64, 8, 3)),
+    ],
+    "FP8": [
+        (Tile(16, 32, 128, 2, 8), Tile(16, 32, 128, 2, 8)),
+        (Tile(16, 64, 128, 2, 3), Tile(16, 64, 128, 2, 3)),
+        (Tile(64, 128, 128, 8, 3), Tile(64, 128, 128, 8, 3)),
+        (Tile(128, 128, 128, 8, 3), Tile(128, 128, 128, 8, 3)),
+    ],
+    "MXFP4": [
+        (Tile(16, 32, 128, 2, 8), Tile(16, 32, 128, 2, 8)),
+        (Tile(16, 64, 128, 2, 3), Tile(16, 64, 128, 2, 3)),
+        (Tile(64, 128, 128, 8, 3), Tile(64, 128, 128, 8, 3)),
+        (Tile(128, 128, 128, 8, 3), Tile(128, 128, 128, 8, 3)),
+    ],
+}
 
 
-def vector_tile(outputs: int, depth: int) -> Tile:
-    return Tile(1, 1, 1024, 4, 4) if outputs < 1024 else Tile(1, 4, 1024, 4, 4)
+def vector_tile(depth: int) -> Tile:
+    return Tile(1, 2 if depth <= 2048 else 4, 2048, 8, 2)
 
 
 def linear_tile(tokens: int, outputs: int, quantised: bool = False) -> Tile:
+    if not quantised:
+        return _LINEAR[bisect_left(_LINEAR_TOKENS, tokens)][bisect_left(_LINEAR_OUTPUTS, outputs)]
     if tokens <= 16:
-        if quantised:
-            return Tile(16, 32, 128, 2, 8) if outputs < 16384 else Tile(16, 64, 128, 2, 4)
-        return Tile(16, 16, 256, 2, 5) if outputs < 16384 else Tile(16, 64, 128, 4, 4)
-    if quantised:
-        return Tile(64, 64, 128, 4, 4) if tokens <= 128 else Tile(128, 128, 128, 8, 3)
-    if tokens <= 128:
-        return Tile(64, 32, 128, 4, 5) if outputs < 16384 else Tile(64, 128, 64, 4, 4)
-    return Tile(128, 128, 64, 8, 4) if outputs > 256 else Tile(64, 32, 128, 4, 5)
+        return Tile(16, 32, 128, 2, 8) if outputs < 16384 else Tile(16, 64, 128, 2, 4)
+    return Tile(64, 64, 128, 4, 4) if tokens <= 128 else Tile(128, 128, 128, 8, 3)
 
 
 def expert_tiles(tokens: int, pairs_per_expert: float, dtype: str) -> tuple[Tile, Tile]:
-    """For the inner product and the outer one. Both must take the same number of tokens."""
-    quantised = dtype in (FP8, MXFP4)
-    if tokens == 1:
-        return (Tile(16, 32, 128, 2, 8),) * 2 if quantised else (Tile(16, 32, 256, 4, 4), Tile(16, 32, 128, 4, 4))
-    if pairs_per_expert <= 10:
-        return (Tile(16, 64, 128, 2, 3) if quantised else Tile(16, 128, 128, 4, 3),) * 2
-    if pairs_per_expert <= 56:
-        return (Tile(64, 128, 128, 8, 3),) * 2 if quantised else (Tile(64, 128, 64, 4, 4), Tile(64, 128, 64, 4, 3))
-    return (Tile(128, 128, 128, 8, 3),) * 2 if quantised else (Tile(128, 256, 64, 8, 4), Tile(128, 128, 64, 8, 3))
+    """For the inner product and the outer one. Both take the same number of tokens."""
+    rows = _EXPERTS.get(dtype, _EXPERTS["plain"])
+    return rows[0 if tokens == 1 else 1 + bisect_left(_EXPERT_PAIRS, pairs_per_expert)]
 
 
 def latent_tile(decoding: bool, itemsize: int, shared_bytes: int) -> Tile:

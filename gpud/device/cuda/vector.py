@@ -23,7 +23,8 @@ def _dots(
     """float32 [N]: the products of the vectors at x and at w [N,1], where they are `live`."""
     k, early = tl.arange(0, BK)[None, :], ()
     for step in tl.static_range(AHEAD):
-        early += (tl.load(w + step * BK + k, live & (step * BK + k < DEPTH), 0, eviction_policy="evict_first"),)
+        ahead = tl.load(w + step * BK + k, live & (step * BK + k < DEPTH), 0, eviction_policy="evict_first")
+        early += (ahead,)  # type: ignore[assignment]
     follow(CHAINED)
     x += tl.zeros(w.shape, tl.int32)  # each row's threads read it themselves, and not through shared memory
     total = tl.zeros([w.shape[0], BK], tl.float32)
