@@ -12,6 +12,8 @@ from tests.support.cluster import ALL, FORWARD, GREEDY, HEAD, MODEL, QUICK, WHOL
 from tests.support.coordinator import MotorServer
 from tests.support.daemons import CHECKPOINTS, wait_for
 
+pytestmark = pytest.mark.slow
+
 ABSENCE = 2 * (5 * QUICK["heartbeat_seconds"] + QUICK["grace_seconds"])
 
 
@@ -86,7 +88,6 @@ def test_heartbeats_writes_and_scrapes_together(daemons):
     assert "ERROR" not in pool.controller.log
 
 
-@pytest.mark.slow
 def test_the_queue_for_a_dead_coordinator_stays_short(daemons):
     with MotorServer() as motor:
         daemon = daemons.start("solo", "--coordinator", motor.url)
@@ -101,7 +102,6 @@ def test_the_queue_for_a_dead_coordinator_stays_short(daemons):
         wait_for(lambda: motor.active.keys() == {last["id"]})
 
 
-@pytest.mark.slow
 def test_memory_threads_and_descriptors_return_after_deploys_and_partitions(daemons):
     pool = Pool(daemons, **QUICK)
     head, holder, _ = pool.join(head=HEAD, a=ALL, b=ALL)

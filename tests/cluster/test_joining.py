@@ -10,6 +10,8 @@ import pytest
 from tests.support.cluster import ALL, EXPERT_BYTES, EXPERTS, FORWARD, GREEDY, HEAD, MODEL, WHOLE, Pool, fault
 from tests.support.daemons import CHECKPOINTS, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 def refusal(worker):
     assert worker.launch().process.wait(60) == 1

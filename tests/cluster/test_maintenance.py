@@ -2,8 +2,12 @@
 
 import json
 
+import pytest
+
 from tests.support.cluster import ALL, EXPERTS, FORWARD, HEAD, MODEL, QUICK, WHOLE, Pool, Traffic, fault
 from tests.support.daemons import wait_for
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_rolling_restart_fails_no_request(daemons):

@@ -24,6 +24,7 @@ def test_the_rules_hold_at_each_step_and_all_that_fits_is_served_once_faults_sto
         play(seed)
 
 
+@pytest.mark.slow
 def test_a_seed_tells_the_same_story_in_another_process():
     def story(hash_seed):
         command, env = [sys.executable, "-m", "tests.support.storm", "19"], os.environ | {"PYTHONHASHSEED": hash_seed}
@@ -80,6 +81,7 @@ def the_coordinator_is_never_repaired(patch):
         (the_coordinator_is_never_repaired, "the coordinator has"),
     ],
 )
+@pytest.mark.slow
 def test_a_planted_fault_is_caught(monkeypatch, plant, finding):
     plant(monkeypatch)
     for seed in range(200):
