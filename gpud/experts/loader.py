@@ -144,7 +144,7 @@ class Loader:
         return None
 
     def _work(self, load: _Load | None) -> None:
-        """A thread takes its next load itself. Going through the dispatcher would halve the rate into a GPU."""
+        """A thread takes its next load itself, rather than wait for the dispatcher."""
         while load:
             load = self._load(*load)
         self._slots.release()

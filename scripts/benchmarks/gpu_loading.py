@@ -61,15 +61,16 @@ def peers(device: str, files: list[str], cold: bool) -> dict[str, Load]:
     if not torch.cuda.is_available():
         return {}
     loads: dict[str, Callable[[], object]] = {"safetensors": lambda: [load_file(file, device) for file in files]}
+    if cold and importlib.util.find_spec("fastsafetensors"):
+        loads["fastsafetensors"] = fast
     if importlib.util.find_spec("instanttensor"):
-        loads["InstantTensor, MMAP"] = functools.partial(instant, "MMAP")
         if cold:
             loads["InstantTensor, AIO"] = functools.partial(instant, "AIO")
         else:
             more = {"chunk_size": 8 * 2**20, "concurrency": len(os.sched_getaffinity(0))}
             loads["InstantTensor, MMAP, 8 MiB, all cores"] = functools.partial(instant, "MMAP", **more)
-    if cold and importlib.util.find_spec("fastsafetensors"):
-        loads["fastsafetensors"] = fast
+        # After this one, the files' pages can no longer be dropped. So it comes last, and cold loads have one turn.
+        loads["InstantTensor, MMAP"] = functools.partial(instant, "MMAP")
     return {name: functools.partial(timed, load) for name, load in loads.items()}
 
 
@@ -87,7 +88,7 @@ def compare(daemon: Daemon, device: str, checkpoint: Path, pinned: float, cold: 
     loads: dict[str, Load] = {"gpud": lambda: _deploy(daemon, checkpoint)}
     loads |= peers(device, list(map(str, files)), cold)
     rates: dict[str, list[float]] = {name: [] for name in loads}
-    for turn in range(3 if cold else 4):
+    for turn in range(1 if cold else 4):
         for name, load in list(loads.items()):
             if cold:
                 forget(files)

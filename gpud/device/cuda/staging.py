@@ -1,7 +1,6 @@
 """From files to a GPU, through pinned memory.
 
-Waiting for a lane, allocating and copying are one native call. Each return to Python is a hand-over of the interpreter
-lock, and a few of those for each expert take longer than its way across PCIe.
+Waiting for a lane, allocating and copying are one native call, so that no lane waits for the interpreter lock.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""Tile sizes for each kind of product. Those in the tables won a search on an H200, at Qwen3-30B-A3B's shapes.
+"""Tile sizes for each kind of product. Most won a search on an H200, at Qwen3-30B-A3B's shapes.
 
 A quantised tile is never deeper than one FP8 scale reaches.
 """
