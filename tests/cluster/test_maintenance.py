@@ -1,6 +1,9 @@
 """Draining, resuming, rebalancing and deleting workers, under traffic."""
 
+import contextlib
+import itertools
 import json
+from collections import Counter
 
 import pytest
 
@@ -84,10 +87,11 @@ def test_an_impossible_or_failing_drain_leaves_the_model_serving(daemons):
     assert "a" not in pool.holders()
 
 
-def test_rebalancing_and_deleting_workers_with_nearly_full_budgets(daemons):
+@pytest.mark.parametrize("by", ["bytes", "traffic"])
+def test_rebalancing_and_deleting_workers_with_nearly_full_budgets(daemons, by):
     pool = Pool(daemons)
     controller = pool.controller
-    pool.join(a={"experts": 9}, b={"experts": 7})
+    workers = pool.join(a={"experts": 9}, b={"experts": 7})
     pool.deploy(backend="experts")
     assert "experts backend" in controller.post("/v1/completions", {"model": MODEL, "prompt": "a"}).text
 
@@ -96,13 +100,28 @@ def test_rebalancing_and_deleting_workers_with_nearly_full_budgets(daemons):
         for worker in controller.items("workers"):
             assert worker["devices"][0]["used_bytes"] <= worker["devices"][0]["budget_bytes"]
 
-    with Traffic(ask):
-        pool.join(c={"experts": 9})
-        assert pool.holders() == ["a", "b"]
-        assert "c/cpu" in controller.cli("rebalance", MODEL).stdout
-        wait_for(lambda: "c" in pool.holders())
-        pool.wait_copies(1)
-        assert controller.cli("rebalance", MODEL, "--dry-run").stdout == "Nothing has to move.\n"
+    workers += pool.join(c={"experts": 9})
+    assert pool.holders() == ["a", "b"]
+    if by == "traffic":
+        controller.check_forward(
+            MODEL, {key: rows * 100 for key, rows in FORWARD.items()} | {"layer": FORWARD["layer"]}
+        )
+    with contextlib.ExitStack() as stack:
+        # The plan depends on the tokens so far, so it is made first, and its loads wait until requests flow.
+        with fault(workers[0], "loads-hang"), fault(workers[1], "loads-hang"), fault(workers[2], "loads-hang"):
+            moves = controller.call("POST", f"/api/v1/models/{MODEL}/rebalance", {"dry_run": True})["moves"]
+            assert "c/cpu" in controller.cli("rebalance", MODEL).stdout
+            assert f"rebalancing by {by}" in controller.log
+            assert controller.cli("rebalance", MODEL, "--dry-run").stdout == "Nothing has to move.\n"
+            stack.enter_context(Traffic(ask))
+        planned = Counter(a=9, b=7)
+        for move in moves:
+            planned.update(
+                {end[0]: sign * move["experts"] for end, sign in ((move["from"], -1), (move["to"], 1)) if end}
+            )
+        assert planned["c"] and (planned.total() > EXPERTS) == (by == "traffic"), "hot experts get more copies"
+        wait_for(lambda: Counter(itertools.chain(*pool.copies())) == planned, explain=lambda: (planned, pool.copies()))
+        assert all(pool.copies())
 
         assert controller.request("DELETE", "/api/v1/workers/a").status_code == 202
         wait_for(lambda: controller.get("/api/v1/workers/a").status_code == 404)
