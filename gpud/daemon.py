@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 class Daemon:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._lock = _lock_folder(settings.folder)
+        self._lock = lock_folder(settings.folder)
         self._socket = _listen(*settings.address)
         port = self._socket.getsockname()[1]
         self.url = f"http://{join_host(settings.address[0], port)}"
@@ -89,7 +89,7 @@ class Daemon:
         return Worker(settings, link, devices, host, port, metrics_port)
 
 
-def _lock_folder(folder: Path) -> IO[str]:
+def lock_folder(folder: Path) -> IO[str]:
     """The kernel lets go of the lock however the process ends."""
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -100,7 +100,7 @@ def _lock_folder(folder: Path) -> IO[str]:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         lock.close()
-        raise GpudError(f"the data folder {folder} is in use by another gpud; give each its own --data-dir") from None
+        raise GpudError(f"the data folder {folder} is in use by another gpud; stop it, or name another --data-dir") from None
     return lock
 
 

@@ -9,14 +9,16 @@ from pathlib import Path
 
 from gpud.tokens import ADMIN, JOIN, SCRAPE
 
+DATABASE, IDENTITY = "gpud.db", "worker.identity"
+TOKENS = tuple(f"{role}.token" for role in (ADMIN, JOIN, SCRAPE))
 ID_LEAP = 1_000_000
 """A restored controller must not hand out the ids that the original went on to use: coordinators know them."""
 
 
 def archive(folder: Path, with_tokens: bool) -> bytes:
     """Made in memory, so that it works on a full disk."""
-    files = {"gpud.db": _snapshot(folder / "gpud.db")}
-    for name in (*(f"{role}.token" for role in (ADMIN, JOIN, SCRAPE) if with_tokens), "worker.identity"):
+    files = {DATABASE: _snapshot(folder / DATABASE)}
+    for name in (*(TOKENS if with_tokens else ()), IDENTITY):
         with contextlib.suppress(FileNotFoundError):
             files[name] = (folder / name).read_bytes()
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as tar:

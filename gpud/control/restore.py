@@ -1,0 +1,137 @@
+"""Puts a backup into a data folder, without giving back the access that was taken away since."""
+
+import contextlib
+import io
+import shutil
+import sqlite3
+import tarfile
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from gpud.config import Settings
+from gpud.control.backup import DATABASE, IDENTITY, TOKENS
+from gpud.control.rows import Row
+from gpud.control.state import State
+from gpud.control.store import Store
+from gpud.errors import GpudError, Invalid
+from gpud.tokens import write_private
+
+_FOUNDING = "SELECT created_at FROM clusters WHERE name = 'default'"
+"""The same in all copies of one controller's database."""
+
+
+class _Replaced(NamedTuple):
+    """What the folder's own database knows."""
+
+    founded: str
+    sequences: list[tuple[int, str]]
+    present: set[tuple[str, int]]
+    deleted: set[tuple[str, int]] | None
+    """None once events have been pruned."""
+
+    def has_removed(self, kind: str, row: Row) -> bool:
+        """It may be the older of the two, and never have had the row."""
+        return (kind, row.id) not in self.present and (
+            self.deleted is None or (f"{kind}.deleted", row.id) in self.deleted
+        )
+
+
+def restore(archive: bytes, folder: Path) -> list[str]:
+    """The folder must be locked. Returns what happened, in sentences."""
+    files, database = _unpack(archive), folder / DATABASE
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        write_private(draft := Path(scratch, DATABASE), files.pop(DATABASE))
+        with contextlib.closing(_open(draft)) as store:
+            lines, own = _carry_over(database, store)
+        if database.exists():
+            name = time.strftime(f"{DATABASE}.before-restore-%Y%m%dT%H%M%SZ-", time.gmtime())
+            kept = Path(tempfile.mkdtemp(prefix=name, dir=folder))
+            lines.append(f"The files that were replaced are in {kept}.")
+        else:
+            kept = Path(scratch, "stale")
+            kept.mkdir()
+        for name, data in files.items():
+            if (path := folder / name).exists() and path.read_bytes() != data:
+                if own and name in TOKENS:
+                    lines.append(f"{name} is not the backup's, and stays as it is.")
+                    continue
+                shutil.copy(path, kept)
+            write_private(path, data)
+        for path in (database, *folder.glob(f"{DATABASE}-*")):  # an old write-ahead log would ruin the new database
+            with contextlib.suppress(FileNotFoundError):
+                path.rename(kept / path.name)
+        draft.rename(database)
+    return lines
+
+
+def _unpack(archive: bytes) -> dict[str, bytes]:
+    try:
+        with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+            names = {member.name.removeprefix("./"): member for member in tar if member.isfile()}
+            wanted = [name for name in (DATABASE, IDENTITY, *TOKENS) if name in names]
+            files = {name: stream.read() for name in wanted if (stream := tar.extractfile(names[name]))}
+    except (tarfile.TarError, EOFError, OSError):
+        raise Invalid("this is not a whole tar archive; nothing was changed") from None
+    if not files.get(DATABASE):
+        raise Invalid(f"this archive has no {DATABASE}, so it is no backup of gpud; nothing was changed")
+    return files
+
+
+def _open(draft: Path) -> Store:
+    try:
+        with contextlib.closing(sqlite3.connect(draft)) as db:
+            (verdict,) = db.execute("PRAGMA integrity_check").fetchone()
+        if verdict != "ok":
+            raise Invalid(verdict)
+        return Store(draft)
+    except (sqlite3.Error, GpudError) as error:
+        raise Invalid(f"the backup's database is of no use, so nothing was changed: {error}") from None
+
+
+def _carry_over(database: Path, store: Store) -> tuple[list[str], bool]:
+    """Also returns whether the folder may be that of the backup's own controller, whose tokens are then the newer."""
+    try:
+        old = _read(database) if database.exists() else None
+    except sqlite3.Error as error:
+        return _unknown(f"The folder's database cannot be read ({error})", store), True
+    if old is None:
+        return _unknown("The folder had no database", store), False
+    if (old.founded,) != store.db.execute(_FOUNDING).fetchone():
+        return _unknown("The folder's database was another controller's", store), False
+
+    keys = [key for key in store.keys if old.has_removed("key", key)]
+    workers = [worker for worker in store.workers if old.has_removed("worker", worker)]
+    state = State(store, Settings(), {}, time.monotonic)
+    with store.transaction(), store.events.because("it was removed after the backup that was restored"):
+        # The folder may have been restored before, and then has used the backup's next ids.
+        store.db.conn.executemany("UPDATE sqlite_sequence SET seq = max(seq, ?) WHERE name = ?", old.sequences)
+        for key in keys:
+            store.keys.remove(key)
+        for worker in workers:
+            state.remove_worker(worker)
+    lines = [f"API key {key.name} was revoked after the backup, and stays revoked." for key in keys]
+    lines += [f"Worker {worker.name} was deleted after the backup, and stays deleted." for worker in workers]
+    return [*lines, _valid_keys(store)], True
+
+
+def _read(database: Path) -> _Replaced:
+    with contextlib.closing(sqlite3.connect(database)) as db:
+        whole = db.execute("SELECT min(id) FROM events").fetchone() == (1,)
+        deleted = db.execute("SELECT type, subject FROM events WHERE type IN ('key.deleted', 'worker.deleted')")
+        return _Replaced(
+            next(db.execute(_FOUNDING), ("",))[0],
+            db.execute("SELECT seq, name FROM sqlite_sequence").fetchall(),
+            set(db.execute("SELECT 'key', id FROM keys UNION ALL SELECT 'worker', id FROM workers")),
+            set(deleted) if whole else None,
+        )
+
+
+def _unknown(cause: str, store: Store) -> list[str]:
+    advice = "Revoke API keys and delete workers again, if you did so after the backup."
+    return [f"{cause}, so nothing is known of the time since the backup. {advice}", _valid_keys(store)]
+
+
+def _valid_keys(store: Store) -> str:
+    return f"Valid API keys: {', '.join(store.keys.by_name) or 'none'}."
