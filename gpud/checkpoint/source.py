@@ -2,21 +2,25 @@
 
 import contextlib
 import io
+import logging
 import os
 import re
 import string
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from gpud.checkpoint.manifest import TEXT_FILES, missing_config
 from gpud.checkpoint.shards import INDEX, SINGLE, missing_weights, read_index
 from gpud.checkpoint.spec import parse_spec
 from gpud.checkpoint.text_files import read_file
-from gpud.errors import BadCheckpoint, GpudError
+from gpud.errors import BadCheckpoint, GpudError, describe
 
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 _REPOSITORY = r"(?P<id>\w[\w.-]*/\w[\w.-]*)"
 _ID = re.compile(_REPOSITORY + r"(@(?P<revision>[\w./-]+))?/?", re.ASCII)
 HUB = r"(https?://)?(www\.)?(huggingface|hf)\.co/"
@@ -80,9 +84,12 @@ def download_config(repository: Repository, builtin: bool = False) -> Path:
     """
     from huggingface_hub import errors, hf_hub_download, list_repo_files
 
+    def fetch(offline: bool) -> str:
+        return hf_hub_download(repository.id, "config.json", revision=repository.revision, local_files_only=offline)
+
     with hub_errors(repository):
         try:
-            folder = Path(hf_hub_download(repository.id, "config.json", revision=repository.revision)).parent
+            folder = Path(hub_or_cache(repository, fetch)).parent
         except errors.RemoteEntryNotFoundError:
             raise BadCheckpoint(missing_config(list_repo_files(repository.id, revision=repository.revision))) from None
     spec = parse_spec(read_file(folder / "config.json"))
@@ -92,24 +99,94 @@ def download_config(repository: Repository, builtin: bool = False) -> Path:
 
 
 def download_rest(repository_id: str, folder: Path, on_progress: Callable[[int, int], None]) -> None:
-    """Fill the commit's folder. `on_progress` gets bytes done and bytes in all, and may raise to stop."""
+    def pick(names: Collection[str]) -> list[str]:
+        return [*(name for name in TEXT_FILES if name in names), weights_file(names)]
+
+    download(repository_id, folder, pick, on_progress)
+
+
+def weights_file(names: Collection[str]) -> str:
+    if INDEX not in names and SINGLE not in names:
+        raise BadCheckpoint(missing_weights(list(names)))
+    return INDEX if INDEX in names else SINGLE
+
+
+def download(
+    repository_id: str,
+    folder: Path,
+    pick: Callable[[Collection[str]], list[str]],
+    on_progress: Callable[[int, int], None],
+) -> list[str]:
+    """Fill the commit's folder with the files that `pick` names among the repository's, and an index's shards.
+
+    They come in that order, weights last, so a folder with all its weights lacks nothing else. Returns their names.
+    `on_progress` gets bytes done and bytes in all, and may raise to stop.
+    """
     import huggingface_hub as hub
 
     pinned, done, total = Repository(repository_id, folder.name), 0, 0
     meter = progress_meter(lambda count: on_progress(min(done + count, total), total))
 
+    def plan(offline: bool) -> dict[str, int]:
+        sizes = _cached_sizes(pinned, folder) if offline else _hub_sizes(pinned)
+        if INDEX in (names := pick(sizes)):
+            index = hub.hf_hub_download(pinned.id, INDEX, revision=pinned.revision, local_files_only=offline)
+            names = [*names, *sorted(set(read_index(Path(index)).values()))]
+        if offline and (absent := [name for name in names if not (folder / name).exists()]):
+            raise BadCheckpoint(f"{absent[0]} is missing")
+        return {name: sizes.get(name, 0) for name in names}
+
     with hub_errors(pinned):
-        hub.snapshot_download(pinned.id, revision=pinned.revision, allow_patterns=[INDEX, *TEXT_FILES])
-        shards = set(read_index(folder / INDEX).values()) if (folder / INDEX).exists() else {SINGLE}
-        absent = sorted(shard for shard in shards if not (folder / shard).exists())
-        if absent == [SINGLE] and SINGLE not in (names := hub.list_repo_files(pinned.id, revision=pinned.revision)):
-            raise BadCheckpoint(missing_weights(names))
-        urls = [hub.hf_hub_url(pinned.id, shard, revision=pinned.revision) for shard in absent]
-        sizes = [hub.get_hf_file_metadata(url, timeout=60).size or 0 for url in urls]
-        total = sum(sizes)
-        for shard, size in zip(absent, sizes, strict=True):
-            hub.hf_hub_download(pinned.id, shard, revision=pinned.revision, tqdm_class=meter)
+        sizes = hub_or_cache(pinned, plan)
+        total = sum(sizes.values())
+        for name, size in sizes.items():
+            hub.hf_hub_download(pinned.id, name, revision=pinned.revision, tqdm_class=meter)
             done += size
+    return list(sizes)
+
+
+def _hub_sizes(pinned: Repository) -> dict[str, int]:
+    from huggingface_hub import RepoFile, list_repo_tree
+
+    tree = list_repo_tree(pinned.id, revision=pinned.revision, recursive=True)
+    return {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
+
+
+def _cached_sizes(pinned: Repository, folder: Path) -> dict[str, int]:
+    """Of the commit's files, if the cache has their list, which only some ways of downloading leave."""
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    try:
+        return {file.path: file.size for file in get_cached_repo_tree(pinned.id, revision=pinned.revision)}
+    except errors.CachedRepoTreeNotFoundError:
+        return {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+
+
+def hub_or_cache(repository: Repository, ask: Callable[[bool], T]) -> T:
+    """`ask(offline)`: of the hub, or if that fails, of the cache.
+
+    The hub's library turns to its cache after only some failures, which differ between its calls and versions.
+    """
+    from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url
+
+    try:
+        # Its listings would wait for ever on a silent hub. This call does not.
+        with contextlib.suppress(errors.RemoteEntryNotFoundError):
+            url = hf_hub_url(repository.id, "config.json", revision=repository.revision)
+            get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        return ask(False)
+    except GpudError:
+        raise
+    except Exception as failure:
+        try:
+            found = ask(True)
+        except GpudError as lack:
+            failure.add_note(f"(in the cache: {lack})")
+            raise failure from None
+        except errors.LocalEntryNotFoundError:
+            raise failure from None
+        log.info("using the cached %s, as the hub failed: %s", repository, describe(failure))
+        return found
 
 
 def progress_meter(on_bytes: Callable[[int], None]) -> Any:
@@ -143,5 +220,5 @@ def hub_errors(repository: Repository) -> Iterator[None]:
     except GpudError:
         raise
     except Exception as error:  # from the hub's HTTP library, the disk, or the hub itself
-        cause = " ".join(str(error).split())
+        cause = " ".join(word for text in (str(error), *getattr(error, "__notes__", ())) for word in text.split())
         raise BadCheckpoint(f"{repository} is no folder, and downloading it failed: {cause}") from None
