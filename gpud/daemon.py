@@ -65,6 +65,8 @@ class Daemon:
             log.info("callers need a token; those for admin, join and scrape are in %s", self._settings.folder)
 
     def stop(self) -> None:
+        if self.controller and self.worker and self.worker.target.worker_id:
+            self.controller.coordinators.withdraw(self.worker.target.worker_id)
         if self.worker:
             self.worker.stop()
         if self.controller:

@@ -101,6 +101,10 @@ def test_the_coordinator_hears_of_each_change_and_a_hung_one_delays_nothing(daem
         assert daemon.log.count("does not answer (") == 1
         motor.hung = False
         wait_for(lambda: motor.active.keys() == {3})
+        daemon.stop()
+        assert motor.changes()[-1] == ("del", [3])
+        daemon.start()
+        wait_for(lambda: motor.active.keys() == {3})
         daemon.call("DELETE", f"/api/v1/models/{MODEL}")
         wait_for(lambda: not motor.active)
 

@@ -10,7 +10,7 @@ from prometheus_client import Counter, Gauge
 
 from gpud.control import ledger, views
 from gpud.control.ledger import CoordinatorRow, Entry, Ledger, Message, Sight
-from gpud.control.motor import Motor
+from gpud.control.motor import TIMEOUT, Motor
 from gpud.control.rows import ModelRow
 from gpud.control.store import Store
 from gpud.control.world import World
@@ -72,9 +72,7 @@ class Announcer:
             return None
         period = self.settings.set_seconds or math.inf
         try:
-            self._drain()
-            self._keep(ledger.advance(replace(self._ledger, model=self.model), sights))
-            self._drain()
+            self._tell(sights)
             if self._set_wanted or self._clock() >= self._set_at + period:
                 self._send_set()
         except Unavailable:
@@ -82,6 +80,12 @@ class Announcer:
             return backoff(self._failures, 0.05, 2.0)
         self._failures = 0
         return 0 if sights is not self._sights else min(max(self._set_at + period - self._clock(), 0), 3.0)
+
+    def send_last(self, sights: Mapping[int, Sight]) -> None:
+        """One try, which no message of the sender's may overtake."""
+        with contextlib.suppress(Unavailable):
+            if self.sender.stop(TIMEOUT):
+                self._tell(sights)
 
     def probe(self) -> None:
         try:
@@ -111,6 +115,11 @@ class Announcer:
             log.warning("coordinator %s gets no instance: there are several models; name one for it", self.line.url)
         self._undecided = undecided
         return chosen
+
+    def _tell(self, sights: Mapping[int, Sight]) -> None:
+        self._drain()
+        self._keep(ledger.advance(replace(self._ledger, model=self.model), sights))
+        self._drain()
 
     def _drain(self) -> None:
         while outbox := self._ledger.outbox:

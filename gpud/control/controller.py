@@ -65,9 +65,10 @@ class Controller:
         self._reconciler.wake()
 
     def _reconcile(self) -> float | None:
-        changed, failure = self._scheduler.reconcile()
+        with self.state.lock:
+            world, changed, failure = self._scheduler.reconcile()
+            self.coordinators.observe(world)
         self.gateway.refresh()
-        self.coordinators.observe()
         self.fleet.nudge(changed)
         if failure:
             raise failure

@@ -1,11 +1,14 @@
 """The coordinators that the settings name, as they come and go."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from gpud.config import Coordinator
-from gpud.control.announcer import Announcer
+from gpud.control.announcer import Announcer, sights_of
+from gpud.control.liveness import Presence
 from gpud.control.motor import TIMEOUT, Motor
 from gpud.control.state import State
+from gpud.control.world import World
 from gpud.loop import Loop
 
 
@@ -28,18 +31,29 @@ class Coordinators:
         for announcer in new:
             announcer.start()
         # No target may go out without the trusted networks, or the workers would refuse a coordinator's requests.
-        self._announcers = kept + new
-        self.observe()
+        with state.lock:
+            self._announcers = kept + new
+            self.observe(state.world())
         state.on_change()
+
+    def withdraw(self, worker: int) -> None:
+        """The last messages: what is gone or paused once this worker stops. Nobody could send those afterwards."""
+        state = self._state
+        with state.lock:
+            world, notes, now = state.world(), state.notes(), state.clock()
+            world.presences = {**world.presences, worker: Presence(now, now, "not_ready")}
+            models = [(a, state.store.models.by_name.get(a.model)) for a in self._announcers]
+            last = {announcer: sights_of(world, notes, model) for announcer, model in models if model}
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(Announcer.send_last, last, last.values()))
 
     def stop(self) -> None:
         for announcer in self._announcers:
             announcer.stop(0)
 
-    def observe(self) -> None:
+    def observe(self, world: World) -> None:
+        """Needs the state's lock."""
         state = self._state
-        with state.lock:
-            announcers = self._announcers
-            for announcer in announcers:
-                announcer.observe(state.world(), state.notes())
-            state.trusted = [(network, a.model) for a in announcers if a.model for network in a.settings.allow_from]
+        for announcer in self._announcers:
+            announcer.observe(world, state.notes())
+        state.trusted = [(network, a.model) for a in self._announcers if a.model for network in a.settings.allow_from]

@@ -9,6 +9,7 @@ from gpud.control.board import Board, Demand, Shares
 from gpud.control.maintenance import moves_between
 from gpud.control.rows import ModelRow
 from gpud.control.state import State
+from gpud.control.world import World
 from gpud.errors import Conflict
 from gpud.expert_set import ExpertSet
 from gpud.loop import Loop
@@ -38,8 +39,7 @@ class Rebalancer:
             if model.pinned is None or model.id in state.shortfalls:
                 cause = state.shortfalls.get(model.id, "it is still downloading")
                 raise Conflict(f"{name} cannot be rebalanced: {cause}")
-            board, demand, tokens = self._facts(model)
-            world = state.world()
+            board, demand, tokens = self._facts(world := state.world(), model)
         # Planning takes long enough to hold up heartbeats, so it is done outside the lock.
         if outlook := traffic.plan(board, demand, tokens) if tokens is not None else None:
             shares, hot = outlook.shares, outlook.hot
@@ -63,8 +63,9 @@ class Rebalancer:
             with state.lock:
                 if (model := state.store.models.by_id.get(number)) is None or number in state.shortfalls:
                     continue
-                board, demand, tokens = self._facts(model)
-            if tokens is None or not _is_settled(board, demand) or (model.hot is None and _is_quick(board, demand)):
+                board, demand, tokens = self._facts(world := state.world(), model)
+                settled = world.is_settled(board, demand)
+            if tokens is None or not settled or (model.hot is None and _is_quick(board, demand)):
                 continue
             if (outlook := traffic.plan(board, demand, tokens)) and outlook.gain >= CLEAR_GAIN:
                 if number in self._promising:
@@ -74,8 +75,8 @@ class Rebalancer:
         self._promising = promising
         return min(max(state.settings.settle_seconds, 1.0), 60.0)
 
-    def _facts(self, model: ModelRow) -> tuple[Board, Demand, np.ndarray | None]:
-        world, tokens = self._state.world(), self._state.traffic.get(model.id)
+    def _facts(self, world: World, model: ModelRow) -> tuple[Board, Demand, np.ndarray | None]:
+        tokens = self._state.traffic.get(model.id)
         board = Board(world.hosts.values(), world.demands())
         return board, board.demands[model.id], None if tokens is None or tokens.mean() < LEAST_TOKENS else tokens.copy()
 
@@ -85,7 +86,7 @@ class Rebalancer:
         with state.store.transaction():
             if (model := state.store.models.by_id.get(demand.id)) is None:
                 return False
-            now = self._facts(model)[0]
+            now = self._facts(state.world(), model)[0]
             if (now.hosts, now.free, now.shares) != (board.hosts, board.free, board.shares):
                 return False
             loads = sum(count for _, target, count in balance.transfers(demand.shares, shares) if target)
@@ -100,10 +101,6 @@ class Rebalancer:
                 state.traffic.pop(demand.id, None)  # the next plan answers only to what comes after this one
         state.on_change()
         return True
-
-
-def _is_settled(board: Board, demand: Demand) -> bool:
-    return bool(demand.shares) and board.counted(demand) == demand.loaded and not (demand.unseated or demand.outgoing)
 
 
 def _is_quick(board: Board, demand: Demand) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from gpud.control import balance, reconcile, views
 from gpud.control.board import Board
@@ -11,7 +12,7 @@ from gpud.control.placement import place
 from gpud.control.reconcile import Action, History
 from gpud.control.rows import InstanceRow, wall_time
 from gpud.control.state import State
-from gpud.control.timers import FailingDevices, Stopwatches
+from gpud.control.timers import Stopwatches
 from gpud.control.world import World
 from gpud.errors import Unavailable
 from gpud.records import Cluster, Model
@@ -19,11 +20,19 @@ from gpud.records import Cluster, Model
 log = logging.getLogger(__name__)
 
 
+class Pass(NamedTuple):
+    world: World
+    """As the pass left it. It holds for as long as the state's lock is kept."""
+    changed: list[int]
+    """The workers whose target changed."""
+    failure: Unavailable | None
+    """Why nothing could be stored. Routes need no disk."""
+
+
 class Scheduler:
     def __init__(self, state: State) -> None:
         self._state = state
         self._instances, self._drains = Stopwatches[int](), Stopwatches[int]()
-        self._failing = FailingDevices()
         self._restarts: dict[int, int] = {}
         self._improved_at = state.clock()
         self._lines: list[tuple[int, str]] = []
@@ -36,8 +45,7 @@ class Scheduler:
                 return False
             return self._apply(reconcile.clean(state.world(), lost, state.liveness.mass_silence))
 
-    def reconcile(self) -> tuple[list[int], Unavailable | None]:
-        """Returns the workers whose target changed, and why nothing could be stored. Routes need no disk."""
+    def reconcile(self) -> Pass:
         state, failure = self._state, None
         with state.lock:
             now = state.clock()
@@ -48,7 +56,7 @@ class Scheduler:
             except Unavailable as error:
                 world, failure = state.world(), error
             state.liveness.presences = {worker: world.presences[worker] for worker in world.workers}
-            return state.targets.update(world, state.credentials(), state.benchmarks, now), failure
+            return Pass(world, state.targets.update(world, state.credentials(), state.benchmarks, now), failure)
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[None]:
@@ -66,12 +74,13 @@ class Scheduler:
     def _decide(self, now: float) -> World:
         state = self._state
         world = state.world()
+        if state.failing.watch(world, now, state.liveness.awake_since(now), state.settings.heal_seconds / 3):
+            world = state.world()
         for _ in range(3):  # an action can call for another: an instance retires, goes, and is replaced
             facts = world, self._history(world, now), state.settings
             if not (self._apply(reconcile.reconcile(*facts)) or self._apply(reconcile.finish_drains(*facts))):
                 break
             world = state.world()
-        self._failing.watch(world, now, state.liveness.awake_since(now), state.settings.heal_seconds / 3)
         if self._improve(world, now):
             world = state.world()
         return state.world() if self._place(world) else world
@@ -140,7 +149,7 @@ class Scheduler:
 
     def _place(self, world: World) -> bool:
         state, hosts = self._state, world.hosts
-        plan = place(list(hosts.values()), self._failing.mark(world.demands()))
+        plan = place(list(hosts.values()), world.demands())
         for model, shortfall in plan.shortfalls.items():
             if model not in state.shortfalls and any(host.standing == "up" for host in hosts.values()):
                 self._say(shortfall, logging.WARNING)
@@ -176,14 +185,9 @@ class Scheduler:
             else host
             for host in world.hosts.values()
         ]
-        demands = self._failing.mark(world.demands())
+        demands = world.demands()
         board = Board(hosts, demands)
-        for demand in demands:
-            settled = bool(demand.shares) and board.counted(demand) == demand.loaded
-            if demand.engine:
-                settled = all(map(world.runs, world.instances[demand.id]))
-            if not (settled and demand.copies) or demand.unseated or demand.outgoing or demand.failing:
-                continue
+        for demand in (demand for demand in demands if world.is_settled(board, demand)):
             if (n := balance.better_seat(board, demand)) is not None:
                 instance = world.instances[demand.id][n]
                 return self._apply([Action("replace", (instance.id,), f"{instance.name} moves to a better device")])

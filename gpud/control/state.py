@@ -12,6 +12,7 @@ from gpud.control.liveness import Liveness
 from gpud.control.rows import DismissalRow, ModelRow, ShareRow, WorkerRow
 from gpud.control.store import Store
 from gpud.control.targets import Targets
+from gpud.control.timers import FailingDevices
 from gpud.control.views import Download, Notes
 from gpud.control.world import World
 from gpud.errors import Invalid
@@ -28,6 +29,7 @@ class State:
         self.liveness = Liveness(settings, store.workers.by_id, clock())
         self.targets = Targets(secrets.token_hex(4))
         self.shortfalls: dict[int, str] = {}
+        self.failing = FailingDevices()
         self.downloads: dict[int, Download] = {}
         self.tokens: dict[int, Counter[int]] = {}
         """By model and expert number: how many tokens were routed there since the controller started."""
@@ -41,7 +43,7 @@ class State:
 
     def world(self) -> World:
         store = self.store
-        return World(store.workers, self.liveness.presences, store.models, store.instances, store.shares)
+        return World(store.workers, self.liveness.presences, store.models, store.instances, store.shares, self.failing)
 
     def notes(self) -> Notes:
         return Notes(self.shortfalls, self.downloads, self.settings.worker and len(self.store.workers.by_id) == 1)

@@ -1,9 +1,9 @@
 """How long things have been as they are, which the world of one moment does not show."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Generic, TypeVar
 
-from gpud.control.board import Demand, Slot
+from gpud.control.board import Slot
 from gpud.control.world import World
 
 K = TypeVar("K")
@@ -28,19 +28,21 @@ class FailingDevices:
         self._seen_at: dict[tuple[int, Slot, str], float] = {}
         """By model, device and the worker's boot: a restart may be the cure."""
 
-    def watch(self, world: World, now: float, earliest: float, patience: float) -> None:
+    def watch(self, world: World, now: float, earliest: float, patience: float) -> bool:
+        """Returns whether a device was added or forgiven."""
         progress = {
             (model, slot, world.workers[slot.worker].boot): holding.loaded
             for model in world.models
             for slot, holding in world.holdings[model].items()
             if holding.failed and world.alive(slot.worker)
         }
-        stalls = self._stalls.read(progress, now, earliest)
+        stalls, before = self._stalls.read(progress, now, earliest), self._seen_at
         self._seen_at = {
             (model, slot, boot): seen_at
             for (model, slot, boot), seen_at in self._seen_at.items()
             if now - seen_at < FORGIVE_SECONDS and (worker := world.workers.get(slot.worker)) and worker.boot == boot
         } | {key: now for key, stall in stalls.items() if stall >= patience}
+        return self._seen_at.keys() != before.keys()
 
-    def mark(self, demands: Iterable[Demand]) -> list[Demand]:
-        return [d._replace(failing=[slot for model, slot, _ in self._seen_at if model == d.id]) for d in demands]
+    def __iter__(self) -> Iterator[tuple[int, Slot]]:
+        return ((model, slot) for model, slot, _ in self._seen_at)

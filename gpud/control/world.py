@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 
-from gpud.control.board import Demand, Engine, Host, Shares, Slot, Standing
+from gpud.control.board import Board, Demand, Engine, Host, Shares, Slot, Standing
 from gpud.control.liveness import Presence
 from gpud.control.offers import offers_for
 from gpud.control.rows import InstanceRow, ModelRow, ShareRow, WorkerRow
@@ -20,14 +20,16 @@ class World:
         models: Iterable[ModelRow],
         instances: Iterable[InstanceRow],
         shares: Iterable[ShareRow],
+        failing: Iterable[tuple[int, Slot]] = (),
     ) -> None:
         self.workers = {worker.id: worker for worker in workers}
         self.presences = presences
         self.models = {model.id: model for model in models}
         self.instances: dict[int, list[InstanceRow]] = defaultdict(list)
-        """By model, as are `shares` and `holdings`."""
+        """By model, as are `shares`, `holdings` and `failing`."""
         self.shares: dict[int, Shares] = defaultdict(dict)
         self.holdings: dict[int, dict[Slot, Holding]] = defaultdict(dict)
+        self.failing: dict[int, list[Slot]] = defaultdict(list)
         self._reports: dict[tuple[int, int], InstanceReport] = {}
         self._seated: dict[int, list[InstanceRow]] = {}
         self._loaded: dict[int, Shares] = {}
@@ -39,6 +41,8 @@ class World:
                 self._seated.setdefault(instance.seat.slot.worker, []).append(instance)
         for share in shares:
             self.shares[share.model][share.slot] = share.experts
+        for model, slot in failing:
+            self.failing[model].append(slot)
         for worker in self.workers:
             if status := presences[worker].status:
                 self._reports |= {(worker, report.id): report for report in status.instances}
@@ -139,10 +143,19 @@ class World:
             [instance.id for instance in instances if instance.seat is None],
             self.engine(model),
             model.hot,
+            self.failing[model.id],
         )
 
     def demands(self) -> list[Demand]:
         return [self.demand(model) for model in self.models.values() if model.pinned]
+
+    def is_settled(self, board: Board, demand: Demand) -> bool:
+        """Whether the model has what it was given and nothing of it fails, so that it may be moved for the better."""
+        if demand.unseated or demand.outgoing or demand.failing or not demand.copies:
+            return False
+        if demand.engine:
+            return all(map(self.runs, self.instances[demand.id]))
+        return bool(demand.shares) and board.counted(demand) == demand.loaded
 
     def _standing(self, worker: WorkerRow) -> Standing:
         if not self.alive(worker.id):

@@ -1,7 +1,14 @@
 """A device's byte budget."""
 
 import threading
+import time
 from collections.abc import Callable
+
+from gpud.errors import Unavailable
+from gpud.sizes import format_size
+
+ROOM_SECONDS = 600.0
+"""How long to wait for what is moving out of the device."""
 
 
 class Budget:
@@ -22,6 +29,16 @@ class Budget:
                 return None
             self.used += size
         return Claim(self, size)
+
+    def await_claim(self, size: int, device: str, stopped: threading.Event, tell: Callable[[str], None]) -> "Claim":
+        """If there is no room at once, `tell` hears what is waited for."""
+        doing = f"waiting for {format_size(size)} of {device} to become free"
+        deadline = time.monotonic() + ROOM_SECONDS
+        while (claim := self.claim(size)) is None:
+            tell(doing)
+            if stopped.wait(0.02) or time.monotonic() > deadline:
+                raise Unavailable(f"gave up {doing}")
+        return claim
 
     def _release(self, size: int) -> None:
         with self._lock:

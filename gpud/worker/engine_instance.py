@@ -16,12 +16,10 @@ from gpud.engine.meter import Meter
 from gpud.errors import Gone, GpudError, Unavailable, describe
 from gpud.experts.budget import Claim
 from gpud.http import Client
-from gpud.sizes import format_size
 from gpud.wire import DeviceOffer, InstanceReport, InstanceTarget, ModelTarget
 from gpud.worker.engine_files import EngineFiles
 from gpud.worker.engine_log import EngineLog, Secrets
 from gpud.worker.engine_process import EngineProcess, Launch, plan_launch
-from gpud.worker.instance import ROOM_SECONDS
 from gpud.worker.model import Workshop
 
 log = logging.getLogger(__name__)
@@ -114,7 +112,9 @@ class EngineInstance:
                 if (entry := self._shop.settings.backends.get(self._model.engine.backend)) is None:
                     raise Unavailable(f"this worker's config has no backend named {self._model.engine.backend}")
                 path = files.path(self._tell)
-                self._claim(claims)
+                for name in (self.target.device, *self.target.others):
+                    budget = self._shop.budgets[name]
+                    claims.append(budget.await_claim(self.target.claim_bytes, name, self._stopped, self._tell))
                 launch = self._plan(entry, str(path), devices)
                 self._command = launch.command
                 self._tell(f"waiting for {self._model.engine.backend} to become healthy")
@@ -139,15 +139,6 @@ class EngineInstance:
         if doing != self._doing:
             self._doing = doing
             self._shop.on_change()
-
-    def _claim(self, claims: list[Claim]) -> None:
-        size, deadline = self.target.claim_bytes, time.monotonic() + ROOM_SECONDS
-        for device in (self.target.device, *self.target.others):
-            while (claim := self._shop.budgets[device].claim(size)) is None:
-                self._tell(f"waiting for {format_size(size)} of {device} to become free")
-                if self._stopped.wait(0.05) or time.monotonic() > deadline:
-                    raise Unavailable(f"gave up {self._doing}")
-            claims.append(claim)
 
     def _plan(self, entry: Backend, path: str, devices: Mapping[str, DeviceOffer]) -> Launch:
         assert self._model.engine

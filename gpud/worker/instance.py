@@ -21,14 +21,10 @@ from gpud.engine.weights import load_dense
 from gpud.errors import GpudError, Unavailable, describe
 from gpud.experts.budget import Budget, Claim
 from gpud.experts.router import Router
-from gpud.sizes import format_size
 from gpud.wire import InstanceReport, InstanceTarget
 from gpud.worker.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
-
-ROOM_SECONDS = 600.0
-"""How long to wait for what is moving out of the device."""
 
 
 class Instance:
@@ -96,13 +92,13 @@ class Instance:
         began, manifest = time.monotonic(), checkpoint.manifest
         try:
             limits = self._limits(manifest)
-            claim = self._claim(budget)
+            claim = budget.await_claim(self.target.claim_bytes, self.target.device, self._stopped, self._tell)
             text = Text(manifest.texts, manifest.spec.eos_tokens)
-            self._doing = "compiling kernels"
+            self._tell("compiling kernels")
             device = open_device()
-            self._doing = "loading dense weights"
+            self._tell("loading dense weights")
             decoder = Decoder(device, load_dense(manifest, device, checkpoint.locate), router, limits)
-            self._doing = "compiling kernels"
+            self._tell("compiling kernels")
             decoder.warm_up()
             compile_kernels()
         except Exception as error:
@@ -138,10 +134,5 @@ class Instance:
         page = PAGE_TOKENS * kv_token_bytes(spec)
         return limits._replace(idle_pages=max(weights / 25, 64e6) / page)
 
-    def _claim(self, budget: Budget) -> Claim:
-        size, deadline = self.target.claim_bytes, time.monotonic() + ROOM_SECONDS
-        while (claim := budget.claim(size)) is None:
-            self._doing = f"waiting for {format_size(size)} of {self.target.device} to become free"
-            if self._stopped.wait(0.02) or time.monotonic() > deadline:
-                raise Unavailable(f"gave up {self._doing}")
-        return claim
+    def _tell(self, doing: str) -> None:
+        self._doing = doing
