@@ -43,9 +43,12 @@ class Access(NamedTuple):
         """Asked before the body is read, so that a stranger cannot fill the memory or the disk."""
         if not self.guarded():
             return True
-        if token := _token_in(authorization):
-            return self.role_of(token) in (ADMIN, INFER, JOIN, WORKER)
+        if _token_in(authorization):
+            return self.role_in(authorization) in (ADMIN, INFER, JOIN, WORKER)
         return bool(_models_for(address, self.trusted()))
+
+    def role_in(self, authorization: str) -> str | None:
+        return self.role_of(token) if (token := _token_in(authorization)) else None
 
 
 def bearer_token() -> str:

@@ -168,5 +168,5 @@ def test_chunks_are_for_callers_with_a_token(capped):
     assert capped.post("/v1/chat/completions", data=chunks(1), headers={"Authorization": ""}).status_code == 401
     with contextlib.closing(http.client.HTTPConnection(capped.url.removeprefix("http://"), timeout=120)) as connection:
         connection.request("POST", "/v1/completions", headers={"Transfer-Encoding": "chunked"})
-        connection.send(b"0" * MIB)
+        connection.send(b"200000\r\n".ljust(MIB))
         assert "in chunks without a valid token" in json.load(connection.getresponse())["error"]["message"]
