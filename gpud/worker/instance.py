@@ -17,12 +17,11 @@ from gpud.engine.decoder import Decoder, Limits
 from gpud.engine.generation import Engine
 from gpud.engine.sampling import Logits, compile_kernels
 from gpud.engine.text import Text
-from gpud.engine.weights import load_dense
+from gpud.engine.weights import Locate, load_dense
 from gpud.errors import GpudError, Unavailable, describe
 from gpud.experts.budget import Budget, Claim
 from gpud.experts.router import Router
 from gpud.wire import InstanceReport, InstanceTarget
-from gpud.worker.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +39,10 @@ class Instance:
         self._tally: np.ndarray | int = 0
         self._doing, self._failure = "starting", ""
 
-    def start(self, checkpoint: Checkpoint, router: Router, budget: Budget, open_device: Callable[[], Device]) -> None:
-        arguments = (checkpoint, router, budget, open_device)
+    def start(
+        self, manifest: Manifest, locate: Locate, router: Router, budget: Budget, open_device: Callable[[], Device]
+    ) -> None:
+        arguments = (manifest, locate, router, budget, open_device)
         threading.Thread(target=self._start, args=arguments, name=f"start-{self.target.name}", daemon=True).start()
 
     def stop(self, reason: str) -> None:
@@ -88,8 +89,10 @@ class Instance:
         counts = self._tally - before
         return {number: int(counts[number]) for number in np.flatnonzero(counts).tolist()}
 
-    def _start(self, checkpoint: Checkpoint, router: Router, budget: Budget, open_device: Callable[[], Device]) -> None:
-        began, manifest = time.monotonic(), checkpoint.manifest
+    def _start(
+        self, manifest: Manifest, locate: Locate, router: Router, budget: Budget, open_device: Callable[[], Device]
+    ) -> None:
+        began = time.monotonic()
         try:
             limits = self._limits(manifest)
             claim = budget.await_claim(self.target.claim_bytes, self.target.device, self._stopped, self._tell)
@@ -97,7 +100,7 @@ class Instance:
             self._tell("compiling kernels")
             device = open_device()
             self._tell("loading dense weights")
-            decoder = Decoder(device, load_dense(manifest, device, checkpoint.locate), router, limits)
+            decoder = Decoder(device, load_dense(manifest, device, locate), router, limits)
             self._tell("compiling kernels")
             decoder.warm_up()
             compile_kernels()

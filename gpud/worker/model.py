@@ -1,18 +1,21 @@
 """One model on one worker: its experts, its instances, and the router between them."""
 
+import contextlib
 import logging
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from gpud.checkpoint.layout import Weight
 from gpud.config import Settings
 from gpud.device import open_device
-from gpud.device.interface import CpuOptions, Device
-from gpud.errors import GpudError, describe
+from gpud.device.interface import Array, CpuOptions, Device
+from gpud.errors import GpudError, Unavailable, describe
+from gpud.expert_set import NONE
 from gpud.experts.budget import Budget
 from gpud.experts.channel import Channel
 from gpud.experts.loader import FIRST_RETRY, LONGEST_RETRY, Job, Loader
@@ -24,8 +27,11 @@ from gpud.worker.cache import WeightCache
 from gpud.worker.checkpoint import Checkpoint
 from gpud.worker.instance import Instance
 from gpud.worker.link import Link
+from gpud.worker.read_watch import HANG_SECONDS, ReadWatch
 
 log = logging.getLogger(__name__)
+
+_HANG = f"a read of weights has stood still for {HANG_SECONDS:g} s; check the worker's disks, mounts and network"
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,7 @@ class Workshop:
     cache: WeightCache
     budgets: Mapping[str, Budget]
     loader: Loader
+    reads: ReadWatch
     channel: Channel
     on_change: Callable[[], None]
 
@@ -84,7 +91,8 @@ class HeldModel:
         model = self.target.id
         if self.router:
             counts = self._shop.loader.counts(self.router.store)
-            return [Holding(model=model, device=device, **count._asdict()) for device, count in counts.items()]
+            found = [Holding(model=model, device=device, **count._asdict()) for device, count in counts.items()]
+            return [self._with_hang(holding, self.router.store.expert_bytes) for holding in found]
         if self._failure:
             return [
                 Holding(model=model, device=d, failed=e, failure=self._failure) for d, e in self.target.experts.items()
@@ -100,7 +108,22 @@ class HeldModel:
                 InstanceReport(id=i.id, attempt=i.attempt, state="starting", message=message)
                 for i in self.target.instances
             ]
-        return [instance.report() for instance in self.instances.values()]
+        reports = [(instance.report(), self._hangs(instance.target.device)) for instance in self.instances.values()]
+        return [
+            replace(r, state="error", message=_HANG) if hangs and r.state == "starting" else r for r, hangs in reports
+        ]
+
+    def _with_hang(self, holding: Holding, expert_bytes: int) -> Holding:
+        """A read cannot be called off. It keeps its thread and its memory, for which other loads may be waiting."""
+        shop, device = self._shop, holding.device
+        no_thread = shop.reads.hung.total() >= shop.settings.max_loads
+        no_room = shop.budgets[device].free < expert_bytes and any(name == device for _, name in shop.reads.hung)
+        if not (holding.loading and (self._hangs(device) or no_thread or no_room)):
+            return holding
+        return replace(holding, loading=0, failed=self.target.experts.get(device, NONE) - holding.loaded, failure=_HANG)
+
+    def _hangs(self, device: str) -> bool:
+        return (self.target.id, device) in self._shop.reads.hung
 
     def _follow_instances(self, checkpoint: Checkpoint, router: Router) -> None:
         shop, kept = self._shop, {}
@@ -112,14 +135,30 @@ class HeldModel:
                 instance.stop(f"instance {instance.target.name} was stopped")
         for target in (target for number, target in wanted.items() if number not in kept):
             kept[target.id] = instance = Instance(target, shop.settings.max_batch, shop.on_change)
-            instance.start(
-                checkpoint, router, shop.budgets[target.device], partial(self._device, router.store, target.device)
+            locate, opener = (
+                partial(self._locate, checkpoint, target.device),
+                partial(self._device, router.store, target.device),
             )
+            instance.start(checkpoint.manifest, locate, router, shop.budgets[target.device], opener)
         self.instances = kept
 
     def _job(self, checkpoint: Checkpoint, store: Store, device: str) -> Job:
         title = f"{self.target.name} on {device}"
-        return Job(title, store, device, partial(self._device, store, device), checkpoint.load_expert)
+        return Job(title, store, device, partial(self._device, store, device), partial(self._load_expert, checkpoint))
+
+    def _load_expert(self, checkpoint: Checkpoint, device: Device, number: int) -> Array:
+        with self._reading(device.name):
+            return checkpoint.load_expert(device, number)
+
+    @contextlib.contextmanager
+    def _locate(self, checkpoint: Checkpoint, device: str, name: str) -> Iterator[Weight]:
+        with self._reading(device), checkpoint.locate(name) as weight:
+            yield weight
+
+    def _reading(self, device: str) -> contextlib.AbstractContextManager[None]:
+        if self._hangs(device):  # each try would lose more threads and memory
+            raise Unavailable(_HANG)
+        return self._shop.reads.reading(self.target.id, device)
 
     def _device(self, store: Store, name: str) -> Device:
         """With its kernels compiled, so that no call on a loaded expert waits for a compiler."""

@@ -32,6 +32,7 @@ from gpud.worker.hardware import describe_machine, usable_cores
 from gpud.worker.instance import Instance
 from gpud.worker.link import Link
 from gpud.worker.model import HeldModel, Workshop
+from gpud.worker.read_watch import ReadWatch
 from gpud.worker.sync import Sync
 
 
@@ -84,7 +85,7 @@ class Worker:
         channel = Channel(self.sync.loop.wake)
         cpu = CpuOptions(settings.cpu_threads or usable_cores(), settings.cpu_bf16_prefill)
         cache = WeightCache(settings.folder / "weights", parse_size(settings.weight_cache))
-        self._shop = Workshop(settings, cpu, link, cache, budgets, loader, channel, self._on_change)
+        self._shop = Workshop(settings, cpu, link, cache, budgets, loader, ReadWatch(), channel, self._on_change)
         self._engines = Engines(self._shop, devices)
         self._benchmarks = BenchmarkRunner(settings, link, port)
         self.loops = [self._server.loop, self._follower, loader.loop, channel.loop, self.sync.loop]
@@ -171,6 +172,7 @@ class Worker:
 
     def _follow(self) -> None:
         target, shop = self._next, self._shop
+        shop.reads.look()
         if target.version:
             self._server.admit(target)
             self._engines.follow([model for model in target.models if model.engine])

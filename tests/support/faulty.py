@@ -15,6 +15,7 @@ from gpud.control import rows
 from gpud.engine.decoder import Decoder
 from gpud.experts.store import Share, Store
 from gpud.loop import Loop
+from gpud.worker import read_watch
 from gpud.worker.checkpoint import Checkpoint
 
 
@@ -52,6 +53,14 @@ def load_expert(self, device, number, plain=Checkpoint.load_expert):
     return array
 
 
+def locate(self, name, plain=Checkpoint.locate):
+    """`disk-hangs` is a named pipe, on which reads block until it is opened for writing."""
+    if active("disk-hangs"):
+        read_watch.HANG_SECONDS = 1
+        os.close(os.open(Path(os.environ["FAULTS"]) / "disk-hangs", os.O_RDONLY))
+    return plain(self, name)
+
+
 LOOPS = weakref.WeakSet()
 
 
@@ -74,7 +83,7 @@ def trip(loop):
 if __name__ == "__main__":
     Loop.start = start_loop
     signal.signal(signal.SIGUSR2, lambda *_: [trip(loop) for loop in list(LOOPS)])
-    Checkpoint.load_expert = load_expert
+    Checkpoint.load_expert, Checkpoint.locate = load_expert, locate
     inject(Share, "add_to", hangs="compute-hangs")
     inject(Store, "warm_up", hangs="compiler-hangs")
     inject(Checkpoint, "load_expert", hangs="loads-hang", fails="loads-fail")
