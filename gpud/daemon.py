@@ -102,7 +102,9 @@ def lock_folder(folder: Path) -> IO[str]:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         lock.close()
-        raise GpudError(f"the data folder {folder} is in use by another gpud; stop it, or name another --data-dir") from None
+        raise GpudError(
+            f"the data folder {folder} is in use by another gpud; stop it, or name another --data-dir"
+        ) from None
     return lock
 
 

@@ -79,7 +79,7 @@ class Demand(NamedTuple):
     hot: Sequence[ExpertSet] | None = None
     """Once it is placed by traffic: item n has the experts that may have n + 1 copies beyond `copies`."""
     failing: Sequence[Slot] = ()
-    """The devices on which its loads keep failing."""
+    """The devices on which its loads or instances keep failing. They are a last resort."""
 
     @property
     def everything(self) -> ExpertSet:

@@ -44,7 +44,7 @@ class Directory:
                 raise Invalid(f"{name} has the {model.backend} backend, which serves only the forward route")
             running, unheard = [], []
             for instance in world.instances[model.id]:
-                if instance.seat and not instance.retiring:
+                if instance.seat and not instance.retiring and not world.cut_off(instance):
                     worker = world.workers[instance.seat.slot.worker]
                     if world.runs(instance):
                         running.append(worker)

@@ -14,7 +14,7 @@ from gpud.sizes import format_size
 def seat_options(board: Board, demand: Demand, waiting: int, pushing: bool) -> Iterator[Seat]:
     """Best first: apart from the other replicas, on GPUs, with a useful context, and on as few devices as will do."""
     usable, taken = _usable(board, pushing), Counter(seat.slot.worker for seat in board.seats[demand.id])
-    slots, ranked = board.open_slots(demand), []
+    slots, ranked = [slot for slot in board.open_slots(demand) if slot not in demand.failing], []
     rooms = {gpu: sorted(usable[slot] for slot in slots if slot.gpu == gpu) for gpu in (False, True)}
     for group, part in _groups(demand, slots, usable):
         first, room = group[0], min(usable[slot] for slot in group)

@@ -101,6 +101,7 @@ class Fleet:
             if changed:
                 log.info("worker %s is back", worker.name)
             changed |= report.status not in (None, presence.status) or report.target_version != presence.target_version
+            changed |= state.liveness.note_suspects(worker.id, report.suspects, now)
             presence.status, presence.target_version = report.status or presence.status, report.target_version
             presence.serial, presence.heartbeat_at = report.serial, wall_time()
             for model, counts in report.tokens.items():

@@ -1,7 +1,7 @@
 """Which workers are alive. This lives in memory only, and every time here is of the controller's monotonic clock."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
@@ -29,6 +29,10 @@ class Presence:
     """Of the last report that was taken."""
     target_version: str = ""
     probe_at: float = 0.0
+    suspects: dict[int, float] = field(default_factory=dict)
+    """The workers that its routers cannot reach, and since when it has said so."""
+    severed: frozenset[int] = frozenset()
+    """Those of them that have been ready all the while, for as long as it takes to notice a silence."""
 
 
 class Liveness:
@@ -49,6 +53,20 @@ class Liveness:
             self._welcome(presence, now)
             presence.said_goodbye, presence.probe_at = False, now
         return returned
+
+    def note_suspects(self, worker: int, suspects: Iterable[int], now: float) -> bool:
+        """Returns whether that changed which workers it is severed from."""
+        presence, limit = self.presences[worker], self.settings.missed_heartbeats * self.interval
+        before, presence.suspects = (
+            presence.severed,
+            {
+                number: max(presence.suspects.get(number, now), other.since)
+                for number in suspects
+                if (other := self.presences.get(number)) and other.health == "ready"
+            },
+        )
+        presence.severed = frozenset(number for number, since in presence.suspects.items() if now - since >= limit)
+        return presence.severed != before
 
     def leave(self, worker: int, now: float) -> None:
         presence = self.presences[worker]

@@ -164,9 +164,10 @@ def _avoid_failing(board: Board, demand: Demand) -> None:
 def _seat_all(board: Board, demand: Demand) -> tuple[Board, list[Seat]]:
     """Seats for as many of the model's waiting instances as have a place."""
     seats: list[Seat] = []
-    while (waiting := len(demand.unseated) - len(seats)) and (seated := seat_one(board, demand, waiting)):
-        board, seat = seated
-        seats += [seat, *_seat_round(board, demand, waiting - 1)]
+    for asking in (demand, demand._replace(failing=()))[: 1 + bool(demand.failing)]:
+        while (waiting := len(demand.unseated) - len(seats)) and (seated := seat_one(board, asking, waiting)):
+            board, seat = seated
+            seats += [seat, *_seat_round(board, asking, waiting - 1)]
     return board, seats
 
 
@@ -192,7 +193,7 @@ def _options(board: Board, demand: Demand, waiting: int, pushing: bool) -> Itera
 
 
 def seat_one(board: Board, demand: Demand, waiting: int) -> tuple[Board, Seat] | None:
-    """Seat one of `waiting` instances so that every expert still has a place."""
+    """Seat one of `waiting` instances so that every expert still has a place. Failing devices are left out."""
     if _hopeless(board, demand):
         return None
     for pushing in (False, True)[: 1 + _may_push(board, demand)]:
@@ -261,7 +262,9 @@ def _seat_options(board: Board, demand: Demand, waiting: int, pushing: bool) -> 
     # What is left over in the pool once the experts are in, less a part of one that each device may waste.
     pool = sum(board.free[slot] + own[slot] for slot in slots) - size * len(slots)
     ample, tight = ((pool - weights * copies) / waiting for copies in (min(demand.copies, len(boxes)), 1))
-    for slot in sorted((slot for slot in slots if usable[slot] >= least(slot)), key=rank):
+    for slot in sorted(
+        (slot for slot in slots if usable[slot] >= least(slot) and slot not in demand.failing), key=rank
+    ):
         beside = usable[slot] - weights - size
         local = beside if beside + size >= least(slot) else usable[slot]
         useful = demand.sizing.room(slot.device, USEFUL_CONTEXT).claim_bytes

@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from gpud.config import Settings
-from gpud.control.board import Slot
+from gpud.control.board import Board, Slot
+from gpud.control.placement import seat_one
 from gpud.control.rows import InstanceRow, ModelRow
 from gpud.control.world import World
 from gpud.expert_set import ExpertSet
@@ -13,15 +14,19 @@ from gpud.wire import FIRST_RESTART, LONGEST_RESTART, Status
 
 STABLE_SECONDS = 300.0
 """An instance that has run this long starts its backoff afresh."""
+TRIES = 3
+"""After so many restarts in a row, an instance tries another device."""
 STUCK_SECONDS = 600.0
 """A drain that stands still this much longer than requests may take is given up, even with no cause in sight."""
 
 
 class Action(NamedTuple):
-    verb: Literal["create", "delete", "replace", "keep", "retire", "restart", "hold", "dismiss", "abandon"]
+    verb: Literal["create", "delete", "replace", "keep", "retire", "restart", "move", "hold", "dismiss", "abandon"]
     ids: tuple[int, ...]
     """Of instances; but of a model for `create`, and of a worker for `hold`, `dismiss` and `abandon`."""
     reason: str
+    avoid: tuple[Slot, ...] = ()
+    """For `move`, which restarts an instance elsewhere: the devices that it is to keep away from."""
 
 
 class History(NamedTuple):
@@ -61,8 +66,14 @@ def reconcile(world: World, history: History, settings: Settings) -> Iterator[Ac
     for model in world.models.values():
         if model.pinned:
             yield from _count(world, model, model.id in history.shortfalls)
-            for instance in world.instances[model.id]:
-                yield from _tend(world, model, instance, history, settings.drain_seconds)
+            instances = world.instances[model.id]
+            # Only one in a pass, since looking for a seat takes long in a large fleet.
+            wishes = (_wish_to_move(world, instance, history, settings) for instance in instances)
+            if (move := next(filter(None, wishes), None)) and _has_other_seat(world, model, move):
+                yield move
+            else:
+                for instance in instances:
+                    yield from _tend(world, model, instance, history, settings.drain_seconds)
 
 
 def finish_drains(world: World, history: History, settings: Settings) -> Iterator[Action]:
@@ -134,7 +145,6 @@ def _tend(
     world: World, model: ModelRow, instance: InstanceRow, history: History, drain_seconds: float
 ) -> Iterator[Action]:
     report, seat, only, age = world.report(instance), instance.seat, (instance.id,), history.ages[instance.id]
-    wait = backoff(history.restarts.get(instance.id, 0) + 1, FIRST_RESTART, LONGEST_RESTART)
     if seat and not world.alive(seat.slot.worker):
         return
     slots, budgets = (seat.slots, world.hosts[seat.slot.worker].budgets) if seat else ([], {})
@@ -150,8 +160,42 @@ def _tend(
             yield Action("delete", only, f"{instance.name} is deleted, as its requests outlasted {drain_seconds:g} s")
     elif report and report.state == "starting" and (name := _stranded_on(world, slots, history.shortfalls)):
         yield Action("delete", only, f"{instance.name} is deleted, as {name}'s last copies cannot leave its device")
-    elif report and report.state == "error" and model.restart_on_error and age >= wait:
+    elif report and _restart_is_due(world, instance, history):
         yield Action("restart", only, f"{instance.name} restarts after an error: {report.message}")
+
+
+def _restart_is_due(world: World, instance: InstanceRow, history: History) -> bool:
+    report, wanted = world.report(instance), world.models[instance.model].restart_on_error
+    return bool(wanted and report and report.state == "error" and history.ages[instance.id] >= _wait(instance, history))
+
+
+def _wait(instance: InstanceRow, history: History) -> float:
+    return backoff(history.restarts.get(instance.id, 0) + 1, FIRST_RESTART, LONGEST_RESTART)
+
+
+def _wish_to_move(world: World, instance: InstanceRow, history: History, settings: Settings) -> Action | None:
+    """For one that keeps failing, or stays cut off from experts. Neither serves, so nothing is lost."""
+    if not (instance.seat and (report := world.report(instance))):
+        return None
+    host = world.hosts[instance.seat.slot.worker]
+    if history.restarts.get(instance.id, 0) >= TRIES and _restart_is_due(world, instance, history):
+        reason, avoid = f"keeps failing, and tries another device: {report.message}", instance.seat.slots
+    elif (cause := world.cut_off(instance)) and history.ages[instance.id] >= max(
+        settings.grace_seconds, _wait(instance, history)
+    ):
+        reason, avoid = f"tries another worker, as {cause}", [Slot(host.id, device) for device in host.budgets]
+    else:
+        return None
+    free_to_go = host.standing == "up" and not world.outgoing(instance)
+    return Action("move", (instance.id,), f"{instance.name} {reason}", tuple(avoid)) if free_to_go else None
+
+
+def _has_other_seat(world: World, model: ModelRow, move: Action) -> bool:
+    demand = world.demand(model)
+    seats = [i.seat for i in world.instances[model.id] if i.seat and i.id not in move.ids and not world.outgoing(i)]
+    demand = demand._replace(seats=seats, failing=[*demand.failing, *move.avoid])
+    board = Board(world.hosts.values(), [demand if other.id == model.id else other for other in world.demands()])
+    return seat_one(board, demand, 1) is not None
 
 
 def _stranded_on(world: World, slots: list[Slot], short: Collection[int]) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpud.control import balance, reconcile, views
 from gpud.control.board import Board
@@ -104,7 +104,8 @@ class Scheduler:
         shortfalls, earliest = self._state.shortfalls, self._state.liveness.awake_since(now)
         instances = [instance for group in world.instances.values() for instance in group]
         phases = {
-            i.id: i.retiring or (i.restart_count, (report := world.report(i)) and report.state) for i in instances
+            i.id: i.retiring or (i.restart_count, (report := world.report(i)) and report.state, bool(world.cut_off(i)))
+            for i in instances
         }
         ages = self._instances.read(phases, now, earliest)
         unproven = {i.id for i in instances if not world.runs(i) or ages[i.id] < reconcile.STABLE_SECONDS}
@@ -115,24 +116,22 @@ class Scheduler:
     def _apply(self, actions: Iterable[Action]) -> bool:
         todo = list(actions)
         for action in todo:
-            alarming = action.verb in ("replace", "restart", "abandon")
+            alarming = action.verb in ("replace", "restart", "move", "abandon")
             self._say(action.reason, logging.WARNING if alarming else logging.INFO)
             with self._state.store.events.because(action.reason):
                 for number in action.ids:
-                    self._do(action.verb, number, action.reason)
+                    self._do(action.verb, number, action)
         return bool(todo)
 
-    def _do(self, verb: str, number: int, reason: str) -> None:
+    def _do(self, verb: str, number: int, action: Action) -> None:
         store = self._state.store
         if verb == "create":
-            model = store.models.by_id[number]
-            store.instances.add(InstanceRow(name=f"{model.name}-{model.instances_made}", model=model.id))
-            store.models.change(model, instances_made=model.instances_made + 1)
+            self._create(number)
         elif verb == "hold":
             store.workers.change(store.workers.by_id[number], draining=False, maintenance=True)
         elif verb == "abandon":
             worker = store.workers.by_id[number]
-            store.workers.change(worker, draining=False, deleting=False, maintenance=False, drain_failure=reason)
+            store.workers.change(worker, draining=False, deleting=False, maintenance=False, drain_failure=action.reason)
         elif verb == "dismiss":
             self._state.remove_worker(store.workers.by_id[number])
         elif (instance := store.instances.by_id.get(number)) is None:
@@ -142,10 +141,25 @@ class Scheduler:
         elif verb == "restart":
             store.instances.change(instance, restart_count=instance.restart_count + 1, last_restart_at=wall_time())
             self._restarts[number] = self._restarts.get(number, 0) + 1
+        elif verb == "move":  # under a new id, since a coordinator never learns a new address for an old one
+            store.instances.remove(instance)
+            successor = self._create(
+                instance.model, restart_count=instance.restart_count + 1, last_restart_at=wall_time()
+            )
+            self._restarts[successor.id] = self._restarts.get(number, 0) + 1
+            boot = store.workers.by_id[instance.seat.slot.worker].boot
+            self._state.failing.add(instance.model, action.avoid, boot, self._state.clock())
         elif verb == "retire":
             store.instances.change(instance, retiring=True)
         else:
             store.instances.change(instance, moving=verb == "replace")
+
+    def _create(self, number: int, **fields: Any) -> InstanceRow:
+        store = self._state.store
+        model = store.models.by_id[number]
+        instance = store.instances.add(InstanceRow(name=f"{model.name}-{model.instances_made}", model=number, **fields))
+        store.models.change(model, instances_made=model.instances_made + 1)
+        return instance
 
     def _place(self, world: World) -> bool:
         state, hosts = self._state, world.hosts

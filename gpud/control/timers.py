@@ -1,6 +1,6 @@
 """How long things have been as they are, which the world of one moment does not show."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Generic, TypeVar
 
 from gpud.control.board import Slot
@@ -21,7 +21,7 @@ class Stopwatches(Generic[K]):
 
 
 class FailingDevices:
-    """Those on which a model's loads keep failing. They are remembered for a while, or its experts would go back."""
+    """Those on which a model's loads or instances keep failing. Remembered for a while, or it would go back."""
 
     def __init__(self) -> None:
         self._stalls = Stopwatches[tuple[int, Slot, str]]()
@@ -43,6 +43,11 @@ class FailingDevices:
             if now - seen_at < FORGIVE_SECONDS and (worker := world.workers.get(slot.worker)) and worker.boot == boot
         } | {key: now for key, stall in stalls.items() if stall >= patience}
         return self._seen_at.keys() != before.keys()
+
+    def add(self, model: int, slots: Iterable[Slot], boot: str, now: float) -> None:
+        """The model's others are remembered afresh, so that every device has its turn before any has a second."""
+        known = [key for key in self._seen_at if key[0] == model]
+        self._seen_at |= dict.fromkeys([*known, *((model, slot, boot) for slot in slots)], now)
 
     def __iter__(self) -> Iterator[tuple[int, Slot]]:
         return ((model, slot) for model, slot, _ in self._seen_at)

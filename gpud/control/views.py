@@ -100,6 +100,8 @@ def instance_state(world: World, notes: Notes, row: InstanceRow) -> tuple[record
         return "paused", "finishing its requests"
     if uncovered := world.uncovered(world.models[row.model]):
         return "paused", f"{len(uncovered)} experts have no live copy"
+    if cause := world.cut_off(row):
+        return "paused", cause
     return "running", ""
 
 
@@ -171,6 +173,7 @@ def _model_state(
     progress = 1 - arriving / sum(map(len, shares.values())) if shares else 0.0
     failures = world.load_failures(row.id)
     failures += [message for state, message in instances if state == "error"]
+    failures += filter(None, (world.cut_off(instance) for instance in world.instances[row.id] if world.runs(instance)))
     waits = [message for state, message in instances if state != "running"]
     running = sum(state == "running" for state, _ in instances)
     if row.outside:

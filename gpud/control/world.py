@@ -94,6 +94,18 @@ class World:
             self._uncovered[model.id] = everything - ExpertSet.union(self.loaded(model.id).values())
         return self._uncovered[model.id]
 
+    def cut_off(self, instance: InstanceRow) -> str:
+        """Why it cannot reach some expert's copies, although the controller can."""
+        if not (instance.seat and (severed := self.presences[instance.seat.slot.worker].severed)):
+            return ""
+        loaded = self.loaded(instance.model)
+        reached = ExpertSet.union(experts for slot, experts in loaded.items() if slot.worker not in severed)
+        names = sorted({self.workers[slot.worker].name for slot, experts in loaded.items() if experts - reached})
+        home = self.workers[instance.seat.slot.worker].name
+        return f"worker {home} cannot reach its experts on {', '.join(names)}, although the controller can" * bool(
+            names
+        )
+
     def load_failures(self, model: int) -> list[str]:
         return [
             f"{len(holding.failed)} experts failed to load: {holding.failure}"

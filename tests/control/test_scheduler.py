@@ -6,8 +6,9 @@ import re
 import pytest
 
 from gpud.control import maintenance
+from gpud.control.directory import Directory
 from gpud.control.rebalancer import Rebalancer
-from gpud.errors import Conflict
+from gpud.errors import Conflict, Unavailable
 from gpud.expert_set import ExpertSet
 from gpud.records import WorkerChange
 from tests.support.machine import MB
@@ -279,8 +280,69 @@ def test_restarts_back_off_and_the_backoff_is_forgotten_after_a_long_run(pool):
     assert pool.instances()[0].restart_count == 11
 
 
+@pytest.mark.parametrize("backend", ["builtin", "vllm"])
+def test_an_instance_that_keeps_failing_tries_each_other_device_and_stays_where_it_runs(pool, backend):
+    pool.join(30, gpu=30).starts_fail = True
+    pool.join(20)
+    pool.deploy("m", 4, backend=backend)
+    tried = {}
+    pool.run(90, lambda: tried.update({(i.worker, i.device): i.restart_count for i in pool.instances()}))
+    assert tried == {("w1", "cuda:0"): 3, ("w1", "cpu"): 4, ("w2", "cpu"): 5}
+    pool.run(200)
+    assert pool.seats() == [("m-2", "w2", "running")]
+
+
+def test_an_instance_that_fails_everywhere_backs_off_and_goes_nowhere_too_small(pool):
+    machines = [pool.join(30), pool.join(20), pool.join(2)]
+    for machine in machines[:2]:
+        machine.starts_fail = True
+    pool.deploy("m", 4)
+    pool.run(200)
+    assert [(i.name, i.worker, i.restart_count) for i in pool.instances()] == [("m-1", "w2", 8)]
+    machines[0].starts_fail = False
+    pool.run(200)
+    assert pool.seats() == [("m-2", "w1", "running")]
+
+
+def apart(pool, *budgets, **fields):
+    """The instance on w1, which has no room for experts, and the experts on the workers after it."""
+    head = pool.join(0, gpu=2.6)
+    holder, *_ = serving(pool, budgets, **fields)
+    assert pool.seats() == [("m-0", "w1", "running")]
+    head.severed = (holder.id,)
+    return head
+
+
+def test_an_instance_that_is_cut_off_from_its_experts_says_so_and_moves(pool):
+    apart(pool, 13, 4)
+    pool.run(5)
+    assert pool.model("m").state == "ready"
+    pool.run(9)
+    assert pool.seats() == [("m-0", "w1", "paused")]
+    with pytest.raises(Unavailable, match="m is error: worker w1 cannot reach its experts on w2, although the contr"):
+        Directory(pool.state).servers("m")
+    pool.run(6)
+    assert (pool.seats(), pool.model("m").state) == ([("m-1", "w2", "running")], "ready")
+
+
+def test_with_nowhere_to_go_a_cut_off_instance_serves_again_when_the_link_is_back(pool):
+    head = apart(pool, 12.5)
+    pool.run(60)
+    assert pool.seats() == [("m-0", "w1", "paused")]
+    head.severed = ()
+    pool.run(TICK)
+    assert (pool.seats(), pool.model("m").state) == ([("m-0", "w1", "running")], "ready")
+
+
+def test_a_lost_link_changes_nothing_while_other_copies_are_in_reach(pool):
+    apart(pool, 20, 20, expert_copies=2)
+    pool.run(60)
+    assert (pool.seats(), pool.model("m").state) == ([("m-0", "w1", "running")], "ready")
+
+
 def test_without_restart_on_error_a_failed_instance_stays_failed(pool):
     pool.join(30).starts_fail = True
+    pool.join(20)
     pool.deploy("m", 4, restart_on_error=False)
     pool.run(70)
     assert [(i.state, i.restart_count) for i in pool.instances()] == [("error", 0)]

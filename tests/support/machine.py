@@ -49,6 +49,8 @@ class Machine:
         self.connected = self.reachable = True
         """The first is for all traffic, and the second for its channel alone."""
         self.frozen = self.loads_fail = self.starts_fail = False
+        self.severed = ()
+        """The ids of the workers that it alone cannot reach."""
 
     def power(self, on):
         self.on, self.frozen, self.boots = on, False, self.boots + 1
@@ -126,7 +128,7 @@ class Machine:
             target_version=self.followed,
             introduction=None if known else self.introduction,
             status=None if status == known else status,
-            suspects=self.suspects,
+            suspects=self.suspects + [peer.id for peer in self.target.peers if peer.id in self.severed],
             tokens=self.tokens,
         )
         self.tokens, self.suspects = {}, []

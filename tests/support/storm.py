@@ -257,6 +257,11 @@ def cut_off_most(storm, spared, _model):
         machine.connected = machine is spared
 
 
+def sever(storm, machine, _model):
+    other = storm.chance.choice([*storm.machines.values()])
+    machine.severed, other.severed = (other.id,), (machine.id,)
+
+
 def mend_all(storm, _machine, _model):
     for machine in storm.machines.values():
         machine.mend()
@@ -268,7 +273,7 @@ ORDERS = [join, deploy, deploy, redeploy, scale, change_copies, relabel, drain, 
 ORDERS += [delete_worker, rebalance, traffic, traffic, toggle("busy")]
 FAULTS = [restart_controller, stall_controller, fill_or_free_disk, restart_coordinator, crash, stop, reboot]
 FAULTS += [reboot_with_other_hardware, toggle("frozen"), toggle("connected"), cut_off_most, toggle("reachable")]
-FAULTS += [toggle("loads_fail"), toggle("starts_fail"), restart_controller, mend_all, mend_all]
+FAULTS += [toggle("loads_fail"), toggle("starts_fail"), sever, restart_controller, mend_all, mend_all]
 
 
 def play(seed):
