@@ -38,6 +38,7 @@ def find_gpus() -> list[DeviceOffer]:
         gpus = [_gpu(index) for index in range(pynvml.nvmlDeviceGetCount())]
     finally:
         pynvml.nvmlShutdown()
+    gpus.sort(key=lambda gpu: not gpu.uuid)  # NVML counts a GPU that is lost or forbidden, and CUDA does not
     return [
         replace(gpu, name=f"cuda:{n}") for n, gpu in enumerate(visible(gpus, os.environ.get("CUDA_VISIBLE_DEVICES")))
     ]
@@ -48,6 +49,8 @@ def visible(gpus: list[DeviceOffer], setting: str | None) -> Iterator[DeviceOffe
     for entry in map(str.strip, map(str, range(len(gpus)) if setting is None else setting.split(","))):
         found = [gpu for n, gpu in enumerate(gpus) if entry == str(n) or (entry and gpu.uuid.startswith(entry))]
         if len(found) != 1:
+            if entry not in ("", "-1"):
+                log.warning("CUDA_VISIBLE_DEVICES is read only up to %s, which names no single whole GPU", entry)
             return
         yield found[0]
 
@@ -120,36 +123,34 @@ def usable_cores() -> int:
 
 
 def _gpu(index: int) -> DeviceOffer:
+    gpu = DeviceOffer(name="cuda:0", budget_bytes=0)
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
         uuid, product = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
-        driver, cores, speed = pynvml.nvmlSystemGetDriverVersion(), 0, 0
+        gpu = replace(gpu, uuid=uuid, product=product, vendor="NVIDIA", driver=pynvml.nvmlSystemGetDriverVersion())
+        with contextlib.suppress(pynvml.NVMLError):  # most GPUs have no such mode
+            if pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
+                return replace(gpu, failure="it is in MIG mode, and gpud needs a whole GPU; try `nvidia-smi -mig 0`")
+        try:
+            memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        except pynvml.NVMLError_NotSupported:
+            return replace(gpu, failure="it reports no memory of its own, and gpud cannot budget shared memory")
+        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+        cores, speed = 0, 0
         with contextlib.suppress(pynvml.NVMLError):  # not every GPU tells, and none is the worse for that
             cores = pynvml.nvmlDeviceGetNumGpuCores(handle)
             megahertz = pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_MEM)
             speed = 2 * 10**6 * megahertz * pynvml.nvmlDeviceGetMemoryBusWidth(handle) // 8
     except pynvml.NVMLError as error:
-        return DeviceOffer(name="cuda:0", budget_bytes=0, failure=f"NVML: {error}")
+        return replace(gpu, failure=f"NVML: {error}")
     failure = ""
     if major < 8:
         failure = f"it is sm_{major}{minor}, and gpud's kernels need sm_80 (Ampere) or newer"
     elif not all(map(importlib.util.find_spec, ("cupy", "triton"))):
         failure = "CuPy or Triton is missing; install gpud with its `cuda12` or `cuda13` extra"
     budget = 0 if failure else max(memory.free - 3 * GIB // 2 - memory.total // 50, 0)
-    return DeviceOffer(
-        name="cuda:0",
-        uuid=uuid,
-        product=product,
-        budget_bytes=budget,
-        failure=failure,
-        vendor="NVIDIA",
-        memory_bytes=memory.total,
-        cores=cores,
-        driver=driver,
-        speed=speed or 10**12,
-    )
+    speed = speed or 10**12
+    return replace(gpu, budget_bytes=budget, failure=failure, memory_bytes=memory.total, cores=cores, speed=speed)
 
 
 def _probe_aside(probe: Callable[[], list[DeviceOffer]], patience: float) -> tuple[list[DeviceOffer], str]:

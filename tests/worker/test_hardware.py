@@ -1,10 +1,12 @@
 import platform
 import threading
+from types import SimpleNamespace
 
+import pynvml
 import pytest
 
 from gpud.wire import DeviceOffer
-from gpud.worker.hardware import describe_machine, free_host_memory, offer_devices, visible
+from gpud.worker.hardware import GIB, describe_machine, find_gpus, free_host_memory, offer_devices, visible
 
 GPUS = [DeviceOffer(name=f"cuda:{n}", uuid=f"GPU-{end}", budget_bytes=100) for n, end in enumerate(["aa", "ab", "c"])]
 
@@ -52,6 +54,46 @@ def test_named_devices_get_their_budgets():
 )
 def test_cuda_visible_devices(setting, indices):
     assert list(visible(GPUS, setting)) == [GPUS[n] for n in indices]
+
+
+@pytest.fixture
+def nvml(monkeypatch):
+    """A stand-in with a GPU of each kind. A kind is also the GPU's handle."""
+    kinds = ["forbidden", "mig", "lost", "integrated", "fine"]
+
+    def answer(name, value, **errors):
+        def call(handle=None, *_):
+            kind = kinds[handle] if isinstance(handle, int) else handle
+            if code := errors.get(kind):
+                raise pynvml.NVMLError(code)
+            return value(kind) if callable(value) else value
+
+        monkeypatch.setattr(pynvml, f"nvml{name}", call)
+
+    for name in ("Init", "Shutdown", "DeviceGetNumGpuCores", "DeviceGetMaxClockInfo", "DeviceGetMemoryBusWidth"):
+        answer(name, 1)
+    for name in ("SystemGetDriverVersion", "DeviceGetName"):
+        answer(name, "some")
+    answer("DeviceGetCount", len(kinds))
+    answer("DeviceGetHandleByIndex", str, forbidden=pynvml.NVML_ERROR_NO_PERMISSION, lost=pynvml.NVML_ERROR_GPU_IS_LOST)
+    answer("DeviceGetUUID", "GPU-{}".format)
+    answer("DeviceGetMigMode", lambda kind: [kind == "mig", 0], fine=pynvml.NVML_ERROR_NOT_SUPPORTED)
+    memory = SimpleNamespace(total=50 * GIB, free=40 * GIB)
+    answer("DeviceGetMemoryInfo", memory, integrated=pynvml.NVML_ERROR_NOT_SUPPORTED)
+    answer("DeviceGetCudaComputeCapability", (9, 0))
+    monkeypatch.setattr("importlib.util.find_spec", bool)
+    monkeypatch.setattr("os.environ", {})
+
+
+def test_gpus_are_numbered_as_cuda_does_and_an_unusable_one_says_why(nvml):
+    mig, integrated, fine, forbidden, lost = find_gpus()
+    assert (fine.name, fine.uuid, fine.failure, fine.budget_bytes) == ("cuda:2", "GPU-fine", "", 37.5 * GIB)
+    for gpu, cause in ((mig, "MIG"), (integrated, "no memory of its own"), (forbidden, "Permissions"), (lost, "lost")):
+        assert cause in gpu.failure and gpu.budget_bytes == 0
+
+
+def test_a_visible_device_that_is_no_gpu_is_named(caplog):
+    assert list(visible(GPUS, "0,MIG-1234,1")) == GPUS[:1] and "MIG-1234" in caplog.text
 
 
 @pytest.mark.parametrize(
