@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 MOST_LANES = 16
 _MAX_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_OUT_OF_MEMORY = 2  # the status of both the runtime and the driver
 
 
 class _Owner:
@@ -158,10 +159,13 @@ class CupyDriver:
         try:
             runtime.setDevice(self._index)
             yield
-        except (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError):
+        except (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError) as failure:
             try:
                 self._allocating.synchronize()
             except runtime.CUDARuntimeError as error:
                 log.critical("cuda:%d is unusable until gpud restarts: %s", self._index, error)
                 os._exit(os.EX_SOFTWARE)
+            if failure.status == _OUT_OF_MEMORY:
+                # The pool gives up idle scratch memory only for its own sake, so each retry of a load would fail too.
+                self._pool.free_all_blocks()
             raise

@@ -1,0 +1,51 @@
+"""What the driver does about CUDA's errors, with a stand-in for CuPy."""
+
+import runpy
+import sys
+from unittest.mock import MagicMock
+
+import pytest
+
+
+class CudaError(Exception):
+    def __init__(self, status):
+        self.status = status
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    cupy = MagicMock()
+    cupy.cuda.runtime.CUDARuntimeError = cupy.cuda.driver.CUDADriverError = CudaError
+    facts = {"major": 8, "minor": 0, "sharedMemPerBlockOptin": 1, "multiProcessorCount": 1}
+    cupy.cuda.runtime.getDeviceProperties.return_value = facts
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setitem(sys.modules, "cupy.cuda", cupy.cuda)
+    monkeypatch.setattr("gpud.device.cuda.libcuda.LibCuda", MagicMock())
+    monkeypatch.setattr("gpud.device.cuda.staging.Lanes", MagicMock())
+    monkeypatch.setattr("os._exit", sys.exit)
+    return cupy.cuda
+
+
+def new_driver():
+    """From a copy of the module, so that the stand-in does not stay in the real one."""
+    return runpy.run_module("gpud.device.cuda.driver")["CupyDriver"](0)
+
+
+def test_a_load_that_finds_no_room_gets_idle_scratch_memory_on_its_next_try(cuda):
+    def allocate(size, stream):
+        if not cuda.MemoryPool().free_all_blocks.called:
+            raise CudaError(2)
+        return 4096
+
+    driver, cuda.runtime.mallocAsync = new_driver(), allocate
+    with pytest.raises(CudaError):
+        driver.reserve(100)
+    assert driver.reserve(100)[0] == 4096
+
+
+def test_an_error_that_ruins_the_context_ends_the_process(cuda, caplog):
+    driver = new_driver()
+    cuda.runtime.mallocAsync.side_effect = cuda.Stream().synchronize.side_effect = CudaError(700)
+    with pytest.raises(SystemExit):
+        driver.reserve(100)
+    assert "cuda:0 is unusable until gpud restarts" in caplog.text
