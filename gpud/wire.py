@@ -11,6 +11,8 @@ from gpud.errors import Conflict, Invalid
 from gpud.expert_set import NONE, ExpertSet
 
 PROTOCOL = 1
+DIGEST_HEADER = "X-Gpud-Sha256"
+"""With a weight's bytes."""
 FIRST_RESTART, LONGEST_RESTART = 1.0, 60.0
 """The controller's backoff for an instance that has failed, in seconds."""
 

@@ -44,8 +44,8 @@ def add_exchange(route: Routes, controller: Controller) -> None:
     def weight(model: int, name: str) -> flask.Response:
         def send() -> flask.Response:
             found = catalog.weight(model, name)
-            headers = {"Content-Length": str(found.size)}
-            return flask.Response(map(bytes, found.chunks()), headers=headers, content_type="application/octet-stream")
+            headers = {"Content-Length": str(found.size), wire.DIGEST_HEADER: catalog.digest(model, name)}
+            return flask.Response(found.chunks(), headers=headers, content_type="application/octet-stream")
 
         return transfer(model, send)
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import flask
 from waitress.buffers import OverflowableBuffer
-from waitress.channel import HTTPChannel
 from waitress.parser import HTTPRequestParser
 from waitress.receiver import ChunkedReceiver
 from waitress.utilities import BadRequest, Error
@@ -15,6 +14,7 @@ from werkzeug.exceptions import RequestEntityTooLarge
 
 from gpud import wire
 from gpud.api.access import Access
+from gpud.api.outlet import DirectChannel
 from gpud.api.routing import error_body
 from gpud.errors import Busy, GpudError, Invalid, Unavailable
 from gpud.tokens import WORKER
@@ -32,7 +32,7 @@ def channel_for(app: flask.Flask) -> Any:
     most = app.config["MAX_CONTENT_LENGTH"]
     intake = _Intake(app.extensions["access"], _Room(most), _Room(most))
 
-    class Channel(HTTPChannel):
+    class Channel(DirectChannel):
         def parser_class(self, adj: Any) -> HTTPRequestParser:  # type: ignore[override]
             return _Parser(adj, intake, self.addr[0])
 

@@ -1,8 +1,9 @@
 """Where a model's weights lie in its files."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from msgspec import Struct
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 
 from gpud.checkpoint.block import Block
 from gpud.checkpoint.shards import Span
+from gpud.errors import BadCheckpoint
 
 
 class Weight(Struct, frozen=True, array_like=True):
@@ -40,10 +42,10 @@ class Weight(Struct, frozen=True, array_like=True):
             done += span.size
         return memory
 
-    def chunks(self) -> Iterator[bytearray]:
+    def chunks(self) -> Iterator[bytes]:
         if self.turned:
             memory = self.read()
-            return (bytearray(memory[done : done + 2**20]) for done in range(0, self.size, 2**20))
+            return (memory[done : done + 2**20].tobytes() for done in range(0, self.size, 2**20))
         return (piece.read() for span in self.spans for piece in span.pieces(2**20))
 
     def sha256(self) -> str:
@@ -61,6 +63,17 @@ class Layout(Struct, frozen=True):
     """What else the decoder needs, under its names: `embedding`, `3.qkv`, `3.qkv_scales` and so on."""
     blocks: dict[str, Block]
     """Those of `dense` that are feed-forward blocks."""
+
+
+def copy_checked(name: str, chunks: Iterable[bytes], sha256: str, into: BinaryIO) -> str:
+    """Write a weight that came from the controller. Returns its hash."""
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        digest.update(chunk)
+        into.write(chunk)
+    if digest.hexdigest() != sha256:
+        raise BadCheckpoint(f"the bytes of {name} that came from the controller do not match their hash")
+    return sha256
 
 
 def _transpose(span: Span, rows: int, columns: int, target: np.ndarray) -> None:

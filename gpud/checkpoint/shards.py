@@ -46,14 +46,16 @@ class Span(Struct, frozen=True, array_like=True):
             while done < self.size:
                 count = os.preadv(descriptor, [target[done:]], self.offset + done)
                 if not count:
-                    raise BadCheckpoint(f"{self.file} ends at byte {self.offset + done}, inside a tensor")
+                    raise self._cut_short(done)
                 done += count
         finally:
             os.close(descriptor)
 
-    def read(self) -> bytearray:
-        data = bytearray(self.size)
-        self.read_into(memoryview(data))
+    def read(self) -> bytes:
+        with open(self.file, "rb") as stream:
+            stream.seek(self.offset)
+            if len(data := stream.read(self.size)) < self.size:
+                raise self._cut_short(len(data))
         return data
 
     def under(self, folder: Path) -> "Span":
@@ -61,6 +63,9 @@ class Span(Struct, frozen=True, array_like=True):
 
     def pieces(self, size: int) -> Iterator["Span"]:
         return (Span(self.file, self.offset + done, min(size, self.size - done)) for done in range(0, self.size, size))
+
+    def _cut_short(self, done: int) -> BadCheckpoint:
+        return BadCheckpoint(f"{self.file} ends at byte {self.offset + done}, inside a tensor")
 
 
 class Tensor(Struct, frozen=True, array_like=True):

@@ -1,8 +1,10 @@
 """The way from the daemon's own worker to its controller."""
 
 from collections.abc import Iterator
+from typing import BinaryIO
 
 from gpud.bench.messages import Order, Update
+from gpud.checkpoint.layout import copy_checked
 from gpud.checkpoint.manifest import Manifest
 from gpud.control.controller import Controller
 from gpud.control.datasets import read_pieces
@@ -28,8 +30,8 @@ class LocalLink:
     def digest(self, model: int, weight: str) -> str:
         return self._catalog.digest(model, weight)
 
-    def fetch(self, model: int, weight: str) -> Iterator[bytearray]:
-        return self._catalog.weight(model, weight).chunks()
+    def fetch(self, model: int, weight: str, into: BinaryIO) -> str:
+        return copy_checked(weight, self._catalog.weight(model, weight).chunks(), self.digest(model, weight), into)
 
     def take_benchmarks(self, benchmarks: list[int]) -> None:
         self._benchmarks.take(self._fleet.worker_of(self.credential), benchmarks)

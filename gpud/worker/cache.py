@@ -1,19 +1,19 @@
 """Weights fetched from the controller, kept on disk up to a limit. The least recently used go first."""
 
 import contextlib
-import hashlib
 import secrets
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from gpud.checkpoint.layout import Weight
 from gpud.checkpoint.shards import Span
 from gpud.errors import BadCheckpoint
 
-Fetch = Callable[[], tuple[str, Iterable[bytes | bytearray]]]
-"""Gives a weight's SHA-256 and its bytes."""
+Fetch = Callable[[BinaryIO], str]
+"""Writes a weight's bytes, and returns their SHA-256."""
 
 
 class WeightCache:
@@ -55,16 +55,11 @@ class WeightCache:
             Path(evicted.file).unlink(missing_ok=True)
 
     def _download(self, key: str, size: int, fetch: Fetch) -> Span:
-        draft, digest = self._folder / f"draft-{secrets.token_hex(8)}", hashlib.sha256()
+        draft = self._folder / f"draft-{secrets.token_hex(8)}"
         try:
-            expected, chunks = fetch()
             with draft.open("wb") as stream:
-                for chunk in chunks:
-                    digest.update(chunk)
-                    stream.write(chunk)
-            if digest.hexdigest() != expected:
-                raise BadCheckpoint("the bytes that came from the controller do not match their hash")
-            span = Span(str(draft.replace(self._folder / f"{key}@{expected}")), 0, size)
+                digest = fetch(stream)
+            span = Span(str(draft.replace(self._folder / f"{key}@{digest}")), 0, size)
         finally:
             draft.unlink(missing_ok=True)
         with self._lock:

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from gpud import wire
@@ -37,7 +38,7 @@ class Checkpoint:
 
     @contextlib.contextmanager
     def locate(self, name: str) -> Iterator[Weight]:
-        weight, link = self.manifest.weight(name), self._link
+        weight = self.manifest.weight(name)
         stamps = {span.file: self.manifest.stamps[span.file] for span in weight.spans}
         just_seen = all(time.monotonic() < self._trusted_until.get(file, 0) for file in stamps)
         if self._folder and (just_seen or not changed_shard(self._folder, stamps)):
@@ -49,9 +50,7 @@ class Checkpoint:
             yield weight.under(self._folder)
         else:
             key = f"{self.manifest.fingerprint}-{self._model}-{name}"
-            with self._cache.use(
-                key, weight, lambda: (link.digest(self._model, name), link.fetch(self._model, name))
-            ) as copy:
+            with self._cache.use(key, weight, partial(self._link.fetch, self._model, name)) as copy:
                 yield copy
 
     def _is_copy(self, name: str, weight: Weight) -> bool:

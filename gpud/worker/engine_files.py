@@ -1,7 +1,6 @@
 """An outside engine's files: this machine's own if the same ones are there, else copies from the controller."""
 
 import contextlib
-import hashlib
 import os
 import shutil
 import threading
@@ -61,14 +60,7 @@ class EngineFiles:
             with draft.open("wb") as stream:
                 for name, _, piece in (each for each in pieces(self._stamps) if each[1] == file):
                     on_progress(f"fetching the model: {format_size(done)} of {format_size(total)}")
-                    expected, digest = self._link.digest(self._model, name), hashlib.sha256()
-                    for chunk in self._link.fetch(self._model, name):
-                        digest.update(chunk)
-                        stream.write(chunk)
-                    if digest.hexdigest() != expected:
-                        raise BadCheckpoint(
-                            f"the bytes of {file} that came from the controller do not match their hash"
-                        )
+                    self._link.fetch(self._model, name, stream)
                     done += piece.size
                 stream.flush()
                 os.fsync(stream.fileno())

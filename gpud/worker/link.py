@@ -1,14 +1,16 @@
 """A worker's way to its controller."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Iterator
-from typing import Protocol
+from typing import BinaryIO, Protocol
 
 import requests
 
 from gpud import wire
 from gpud.bench.messages import Order, Update
+from gpud.checkpoint.layout import copy_checked
 from gpud.checkpoint.manifest import Manifest
 from gpud.errors import Busy
 from gpud.http import Client, Unreachable
@@ -33,7 +35,8 @@ class Link(Protocol):
     def digest(self, model: int, weight: str) -> str:
         """SHA-256, in hex."""
 
-    def fetch(self, model: int, weight: str) -> Iterator[bytes | bytearray]: ...
+    def fetch(self, model: int, weight: str, into: BinaryIO) -> str:
+        """Write its bytes. Returns the digest, which they must match."""
 
     def take_benchmarks(self, benchmarks: list[int]) -> None: ...
 
@@ -74,8 +77,9 @@ class HttpLink:
         with self._fetches:
             return wire.decode(self._get(f"checkpoints/{model}/digests/{weight}").content, str)
 
-    def fetch(self, model: int, weight: str) -> Iterator[bytes]:
-        return self._transfer(f"checkpoints/{model}/weights/{weight}", weight)
+    def fetch(self, model: int, weight: str, into: BinaryIO) -> str:
+        with self._transfer(f"checkpoints/{model}/weights/{weight}", weight) as response:
+            return copy_checked(weight, response.iter_content(2**20), response.headers[wire.DIGEST_HEADER], into)
 
     def take_benchmarks(self, benchmarks: list[int]) -> None:
         self._post("runs", benchmarks)
@@ -84,7 +88,8 @@ class HttpLink:
         return wire.decode(order, Order) if (order := self._post(f"runs/{benchmark}/start", None)) else None
 
     def benchmark_dataset(self, benchmark: int) -> Iterator[bytes]:
-        return self._transfer(f"runs/{benchmark}/dataset", "the dataset")
+        with self._transfer(f"runs/{benchmark}/dataset", "the dataset") as response:
+            yield from response.iter_content(2**20)
 
     def update_benchmark(self, benchmark: int, update: Update) -> None:
         self._post(f"runs/{benchmark}", update)
@@ -92,10 +97,11 @@ class HttpLink:
     def _post(self, path: str, message: object) -> bytes:
         return self._client.send("POST", f"/api/v1/{path}", data=wire.encode(message), timeout=(3, 20)).content
 
-    def _transfer(self, path: str, what: str) -> Iterator[bytes]:
+    @contextlib.contextmanager
+    def _transfer(self, path: str, what: str) -> Iterator[requests.Response]:
         with self._fetches, self._get(path, stream=True) as response:
             try:
-                yield from response.iter_content(2**20)
+                yield response
             except requests.RequestException as error:
                 raise Unreachable(f"the transfer of {what} from the controller broke off: {error}") from None
 

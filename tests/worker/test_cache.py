@@ -1,9 +1,10 @@
+import functools
 import hashlib
 import os
 
 import pytest
 
-from gpud.checkpoint.layout import Weight
+from gpud.checkpoint.layout import Weight, copy_checked
 from gpud.checkpoint.shards import Span
 from gpud.errors import BadCheckpoint, Unavailable
 from gpud.worker.cache import WeightCache
@@ -12,9 +13,9 @@ LIKE = Weight((Span("shard", 16, 100),), "F32", (25,))
 
 
 def use(cache, key, fetched):
-    def fetch():
+    def fetch(into):
         fetched.append(key)
-        return hashlib.sha256(key.encode() * 100).hexdigest(), [key.encode() * 50] * 2
+        return copy_checked(key, [key.encode() * 50] * 2, hashlib.sha256(key.encode() * 100).hexdigest(), into)
 
     return cache.use(key, LIKE, fetch)
 
@@ -71,6 +72,7 @@ def cut_short():
 @pytest.mark.parametrize(("chunks", "error"), [(lambda: [b"b" * 100], BadCheckpoint), (cut_short, Unavailable)])
 def test_a_bad_download_leaves_nothing(tmp_path, chunks, error):
     cache = WeightCache(tmp_path, 200)
-    with pytest.raises(error), cache.use("a", LIKE, lambda: (hashlib.sha256(b"a" * 100).hexdigest(), chunks())):
+    fetch = functools.partial(copy_checked, "a", chunks(), hashlib.sha256(b"a" * 100).hexdigest())
+    with pytest.raises(error), cache.use("a", LIKE, fetch):
         pass
     assert (files(tmp_path), read(cache, "a")) == ([], "a")
