@@ -9,7 +9,6 @@ from msgspec import Struct
 
 from gpud import __version__
 from gpud.api.routing import PUBLIC, Route
-from gpud.tokens import JOIN, WORKER
 
 EVENTS = "text/event-stream"
 _ARGUMENT = re.compile(r"<(?:(\w+):)?(\w+)>")
@@ -26,7 +25,7 @@ class Error(Struct):
 
 def describe_api(routes: Collection[Route]) -> dict[str, Any]:
     """Leaves out the routes between daemons, which change with the protocol version."""
-    routes = [route for route in routes if not {JOIN, WORKER} & set(route.roles)]
+    routes = [route for route in routes if not route.between_daemons]
     bodies = [Error, *(body for route in routes for body in (route.body, *route.replies.values()))]
     kinds = [kind for body in bodies for kind in _alternatives(body)]
     records = list(dict.fromkeys(kind for kind in kinds if not isinstance(kind, str)))

@@ -13,6 +13,7 @@ import msgspec
 
 from gpud import wire
 from gpud.errors import Invalid
+from gpud.tokens import JOIN, WORKER
 
 T = TypeVar("T")
 View = Callable[..., Any]
@@ -35,6 +36,20 @@ class Route:
     replies: Mapping[int, Any]
     """Status -> a record type, a media type, both in a tuple, or None."""
     query: type | None
+
+    @property
+    def between_daemons(self) -> bool:
+        return bool({JOIN, WORKER} & set(self.roles))
+
+    def refuse_stray_fields(self) -> None:
+        """A change must not be made as if a `dry_run` in the wrong place had never been sent."""
+        if self.method == "GET" or not self.path.startswith("/api/") or self.between_daemons:
+            return
+        if not self.query and (names := list(flask.request.args)):
+            where = "; its fields go in the JSON body" if self.body else " and no fields"
+            raise Invalid(f"`{names[0]}` is refused: this route takes no query{where}")
+        if not self.body and (names := list(read_json())):
+            raise Invalid(f"`{names[0]}` is refused: this route takes no fields")
 
 
 @dataclass
@@ -59,6 +74,7 @@ class Routes:
 
         def register(view: View) -> View:
             def handle(**arguments: Any) -> flask.Response:
+                self.declared[line].refuse_stray_fields()
                 result = view(**arguments)
                 return result if isinstance(result, flask.Response) else respond(result, status)
 

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.checkpoints import altered
 from tests.support.daemons import CHECKPOINTS, DEVICE, expected, wait_for
+from tests.support.routes import all_routes
 
 
 def refusal(reply):
@@ -33,6 +34,28 @@ def test_clusters_and_their_list(served):
     for name in names("search=rack"):
         assert served.request("DELETE", f"/api/v1/clusters/{name}").status_code == 204
     assert names("") == ["default"]
+
+
+def test_no_change_is_made_with_a_dry_run_in_the_wrong_place(served):
+    def records():
+        kinds = ("clusters", "workers", "models", "instances", "keys", "benchmarks")
+        return {kind: [item["id"] for item in served.items(kind)] for kind in kinds}
+
+    before, described, walked = records(), served.call("GET", "/openapi.json")["paths"], 0
+    for method, path in all_routes():
+        operation = described.get(re.sub(r"<(?:int:)?(\w+)>", r"{\1}", path), {}).get(method.lower())
+        if method == "GET" or not operation or not path.startswith("/api/"):
+            continue
+        name = {"workers": "solo", "instances": served.items("instances")[0]["name"]}.get(path.split("/")[3], "mixtral")
+        path, walked = path.replace("<name>", name).replace("<int:layer>", "0"), walked + 1
+        answer = refusal(served.request(method, f"{path}?dry_run=true"))
+        assert answer.startswith("400 `dry_run` is refused: this route takes no query"), (method, path)
+        assert ("JSON body" in answer) == ("requestBody" in operation)
+        if "requestBody" not in operation:
+            answer = refusal(served.request(method, path, {"dry_run": True}))
+            assert answer == "400 `dry_run` is refused: this route takes no fields", (method, path)
+    assert walked > 20 and records() == before
+    assert served.post("/v1/completions?api-version=1", {"prompt": "a", "max_tokens": 1}).ok
 
 
 def test_a_deleted_instance_is_replaced(served):
