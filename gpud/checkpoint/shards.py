@@ -31,7 +31,7 @@ Natural = Annotated[int, Meta(ge=0, lt=2**62)]
 MAX_DIMENSIONS = 32
 
 
-class Span(Struct, frozen=True, array_like=True):
+class Span(Struct, frozen=True, array_like=True, gc=False):
     """A range of bytes in a file."""
 
     file: str
@@ -68,13 +68,15 @@ class Span(Struct, frozen=True, array_like=True):
         return BadCheckpoint(f"{self.file} ends at byte {self.offset + done}, inside a tensor")
 
 
-class Tensor(Struct, frozen=True, array_like=True):
+class Tensor(Struct, frozen=True, array_like=True, gc=False):
+    """A checkpoint may have 100,000 and more, which the garbage collector would walk again and again."""
+
     span: Span
     dtype: str
     shape: tuple[int, ...]
 
 
-class _Entry(Struct):
+class _Entry(Struct, gc=False):
     dtype: str
     shape: Annotated[tuple[Natural, ...], Meta(max_length=MAX_DIMENSIONS)]
     data_offsets: tuple[Natural, Natural]
@@ -82,6 +84,9 @@ class _Entry(Struct):
 
 class _Index(Struct):
     weight_map: dict[str, str]
+
+
+_decode_entry = msgspec.json.Decoder(_Entry).decode
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
@@ -92,18 +97,16 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
         return _read_header(folder, SINGLE)
     files = read_index(folder / INDEX)
     headers = {file: _read_header(folder, file) for file in sorted(set(files.values()))}
-    for name, file in files.items():
-        if name not in headers[file]:
-            raise BadCheckpoint(f"{INDEX} puts {name} in {file}, which does not hold it")
-    return {name: headers[file][name] for name, file in files.items()}
+    try:
+        return {name: headers[file][name] for name, file in files.items()}
+    except KeyError as error:
+        (name,) = error.args
+        raise BadCheckpoint(f"{INDEX} puts {name} in {files[name]}, which does not hold it") from None
 
 
 def read_index(path: Path) -> dict[str, str]:
     """Tensor name -> file."""
-    try:
-        files = msgspec.convert(parse_object(INDEX, read_file(path)), _Index).weight_map
-    except msgspec.ValidationError as error:
-        raise BadCheckpoint(f"{INDEX}: {error}") from None
+    files: dict[str, str] = parse_object(INDEX, read_file(path), _Index).weight_map
     for file in set(files.values()):
         # Judged by name: a Hugging Face cache is made of symbolic links that leave the folder.
         if file.startswith("/") or ".." in PurePosixPath(file).parts or "\0" in file:
@@ -139,12 +142,12 @@ def _read_header(folder: Path, file: str) -> dict[str, Tensor]:
         header = stream.read(length)
     try:
         raw = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
-        entries = {name: msgspec.json.decode(text, type=_Entry) for name, text in raw.items() if name != "__metadata__"}
+        entries = [(name, _decode_entry(text)) for name, text in raw.items() if name != "__metadata__"]
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise BadCheckpoint(f"{file} has a broken safetensors header: {error}") from None
 
     tensors, position = {}, 0
-    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+    for name, entry in sorted(entries, key=lambda item: item[1].data_offsets):
         start, end = entry.data_offsets
         dtype = STORED.get(entry.dtype)
         if (

@@ -22,9 +22,9 @@ def read_file(path: Path) -> str:
     return text
 
 
-def parse_object(name: str, text: str | bytes) -> dict[str, Any]:
+def parse_object(name: str, text: str | bytes, kind: Any = dict[str, Any]) -> Any:
     """transformers writes Infinity and NaN, which only the standard library reads. They become None."""
     try:
-        return msgspec.json.decode(msgspec.json.encode(json.loads(text)), type=dict[str, Any])
+        return msgspec.json.decode(msgspec.json.encode(json.loads(text)), type=kind)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise BadCheckpoint(f"{name}: {error}") from None

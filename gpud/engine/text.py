@@ -1,15 +1,14 @@
 """A checkpoint's tokenizer, chat template and generation defaults."""
 
 import functools
-import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, TypeVar
 
-import msgspec
 from msgspec import Meta, Struct
 from tokenizers import Tokenizer
 
+from gpud.checkpoint.text_files import parse_object
 from gpud.engine.chat import Chat
 from gpud.errors import BadCheckpoint, Invalid
 
@@ -55,7 +54,7 @@ class Text:
         )
         self._chats = {name: Chat(sources[name], special) for name in ("default", "tool_use") if sources.get(name)}
         listed = self.defaults.eos_token_id
-        named = self.token_id(str(special.get("eos_token")))
+        named = self.token_id(eos) if isinstance(eos := special.get("eos_token"), str) else None
         self.eos_tokens = frozenset([*eos_tokens, *(listed if isinstance(listed, list) else [listed]), named]) - {None}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -121,11 +120,8 @@ def _no_tokenizer(files: Mapping[str, str]) -> str:
 
 
 def _parse(files: Mapping[str, str], name: str, kind: type[T]) -> T:
-    try:
-        # Through the standard library, because transformers writes Infinity into these files.
-        return msgspec.convert(json.loads(files.get(name, "{}")), kind)
-    except (ValueError, msgspec.ValidationError, RecursionError) as error:
-        raise BadCheckpoint(f"{name}: {error}") from None
+    parsed: T = parse_object(name, files.get(name, "{}"), kind)
+    return parsed
 
 
 def _templates(given: object) -> dict[str, str]:

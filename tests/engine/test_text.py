@@ -63,6 +63,12 @@ def test_every_file_may_name_an_end_token():
     assert Text(TOKENIZER | files, [3]).eos_tokens == {1, 2, 3, 258}
 
 
+@pytest.mark.parametrize("config", ["{}", '{"eos_token": null}', '{"eos_token": {}}'])
+def test_an_end_token_that_is_not_named_is_not_the_word_none(config):
+    tokenizer = Tokenizer(models.BPE({"a": 0, "None": 1, "</s>": 2}, []))
+    assert Text({"tokenizer.json": tokenizer.to_str(), "tokenizer_config.json": config}, [2]).eos_tokens == {2}
+
+
 @pytest.mark.parametrize(
     ("template", "cause"),
     [
