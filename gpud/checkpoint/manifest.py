@@ -84,6 +84,11 @@ def is_float32(name: str, weight: Weight) -> bool:
 def read_manifest(folder: Path) -> Manifest:
     try:
         return _read(folder)
+    except PermissionError as error:
+        raise BadCheckpoint(
+            f"the user that gpud runs as may not read {error.filename}; "
+            "give it access, also to each folder above, or move the checkpoint to a place such as /srv/models"
+        ) from None
     except (BadCheckpoint, OSError) as error:
         raise BadCheckpoint(f"{folder}: {error}") from None
 

@@ -26,6 +26,7 @@ def main() -> None:
 for _command in (
     serve.serve,
     models.deploy,
+    models.scale,
     models.remove,
     models.inspect,
     models.verify,

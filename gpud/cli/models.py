@@ -9,7 +9,7 @@ import click
 
 from gpud.cli.connection import with_client
 from gpud.cli.output import json_option, print_json, print_moves, print_table, progress_bar
-from gpud.errors import BadCheckpoint, GpudError, Invalid
+from gpud.errors import BadCheckpoint, Conflict, GpudError, Invalid
 from gpud.http import Client, path_of
 from gpud.sizes import format_size
 
@@ -48,7 +48,10 @@ def deploy(
     if os.path.exists(folder := os.path.expanduser(source)) or os.path.exists(folder.rpartition(":")[0]):
         source = os.path.abspath(folder)  # the daemon has a working folder of its own
     selector = dict(selector.split("=", 1) for selector in selectors)
-    reply = client.call("POST", "/api/v1/models", {"source": source, "worker_selector": selector, **fields})
+    try:
+        reply = client.call("POST", "/api/v1/models", {"source": source, "worker_selector": selector, **fields})
+    except (Conflict, Invalid) as error:
+        raise GpudError(f"{error}{_advice(str(error), source)}") from None
     if not fields["dry_run"]:
         reply = wait_for_model(client, reply["name"])
     if as_json:
@@ -58,7 +61,19 @@ def deploy(
             ("worker", "device", "experts", "size", "instances", "size", "context"), map(_portion, reply["devices"])
         )
     else:
-        click.echo(f"{reply['name']} is {reply['state']}" + (reply["state_message"] and f": {reply['state_message']}"))
+        _print_state(reply)
+
+
+def _advice(refusal: str, source: str) -> str:
+    if refusal.endswith("already exists"):
+        return ". `gpud scale` changes it, and --name deploys another."
+    if refusal.endswith("no such folder") and os.path.isdir(source):
+        return " for the controller. It may be on another machine, or a service with a /tmp of its own."
+    return ""
+
+
+def _print_state(model: dict[str, Any]) -> None:
+    click.echo(f"{model['name']} is {model['state']}" + (model["state_message"] and f": {model['state_message']}"))
 
 
 def _portion(portion: dict[str, Any]) -> list[object]:
@@ -90,6 +105,19 @@ def wait_for_model(client: Client, name: str) -> dict[str, Any]:
     if state in ("error", "pending"):
         raise GpudError(f"{model['state_message']}\ngpud keeps trying; `gpud remove {name}` gives up.")
     return model
+
+
+@click.command()
+@click.argument("model")
+@click.option("--replicas", type=int, help="Instances. 0 stops the model and frees its memory.")
+@click.option("--expert-copies", type=int, help="Of each expert, on distinct workers.")
+@with_client
+def scale(client: Client, model: str, **counts: int | None) -> None:
+    """Change a model's replicas or expert copies, and wait for that. It serves meanwhile."""
+    if all(count is None for count in counts.values()):
+        raise Invalid("give --replicas, --expert-copies or both")
+    client.call("PATCH", path_of("models", model), counts)
+    _print_state(wait_for_model(client, model))
 
 
 @click.command()

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from gpud import logs
-from gpud.config import DEFAULT_LISTEN, load_settings
+from gpud.config import DEFAULT_LISTEN, Settings, load_settings
 from gpud.errors import GpudError
 
 
@@ -35,14 +35,15 @@ def serve(config: str | None, no_worker: bool, **flags: Any) -> None:
     given = {name: value for name, value in flags.items() if value} | ({"worker": False} if no_worker else {})
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     read_settings = functools.partial(load_settings, config, dict(os.environ), given)
-    logs.configure(settings := read_settings())
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # gpud has kernels of its own
-
-    from gpud import service
+    logs.configure(Settings())  # a bad setting is a line of the log too, so that the journal knows it as an error
 
     status = 0
     try:
+        logs.configure(settings := read_settings())
+        from gpud import service
+
         service.serve(settings, read_settings)
     except GpudError as error:
         logging.getLogger("gpud").error("%s", error)

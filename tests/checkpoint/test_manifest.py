@@ -73,6 +73,15 @@ def test_an_unsupported_checkpoint_is_refused_by_name(checkpoint, cause):
         read_manifest(CHECKPOINTS / checkpoint)
 
 
+def test_a_folder_that_may_not_be_read_says_whose_permission_is_missing(monkeypatch):
+    def denied(path):  # root, who may run these tests, is denied nothing
+        raise PermissionError(13, "Permission denied", str(path))
+
+    monkeypatch.setattr(type(CHECKPOINTS), "is_file", denied)
+    with pytest.raises(BadCheckpoint, match=r"the user that gpud runs as may not read /.*/config\.json; give it"):
+        read_manifest(CHECKPOINTS / "mixtral")
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [

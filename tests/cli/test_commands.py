@@ -47,6 +47,11 @@ def test_deploy_status_chat_and_remove(daemon, run):
         assert result.stdout == reply["choices"][0]["message"]["content"] + "\n"
     assert "context is 100 tokens" in run("chat", "x" * 100).stderr
 
+    assert "already exists. `gpud scale` changes it" in run("deploy", MIXTRAL, "--name", "m").stderr
+    assert run("scale", "m", "--expert-copies", 2).stdout.startswith("m is degraded: 16 experts have fewer than 2")
+    assert run("scale", "m", "--replicas", 0).stdout == "m is stopped\n"
+    assert [(model["replicas"], model["expert_copies"]) for model in daemon.items("models")] == [(0, 2)]
+
     assert run("remove", "m").stdout == "Removed m.\n"
     assert daemon.items("models") == daemon.items("instances") == []
 
@@ -69,12 +74,27 @@ def test_a_model_that_does_not_fit_says_so(run):
         (["remove", ".."], "not a name"),
         (["chat"], "no message"),
         (["chat", "--model", "absent", "Hello"], "absent"),
-        (["serve", "--device", "tpu"], "not a device"),
+        (["scale", "absent"], "give --replicas"),
+        (["scale", "absent", "--replicas", 1], "absent"),
     ],
 )
 def test_a_failure_is_one_line_that_names_its_cause(run, arguments, cause):
     result = run(*arguments)
     assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "", 1) and cause in result.stderr
+
+
+def test_a_bad_setting_is_logged_as_an_error():
+    result = gpud("serve", "--device", "tpu")
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+    assert "ERROR devices: 'tpu' is not a device" in result.stderr
+
+
+def test_a_folder_that_only_the_command_can_see_is_explained(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os.path, "abspath", str)  # so that it means another folder to the daemon
+    (tmp_path / "only here").mkdir()
+    assert "no such folder for the controller. It may be on another machine" in run("deploy", "./only here").stderr
+    assert run("deploy", "./nowhere").stderr.endswith("no such folder\n")
 
 
 def test_without_a_daemon_a_command_says_how_to_start_one():
