@@ -14,7 +14,7 @@ from gpud.device.cuda.launch import Buffer, Chip
 from gpud.device.interface import Attention, Bank, Batch, LatentAttention
 from tests.support.interpreter import Compiler
 
-SHARED_BYTES = {80: 166912, 86: 101376, 89: 101376, 90: 232448}
+SHARED_BYTES = {80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
 BF16, F16, F32 = DTYPES.values()
 I32 = np.dtype(np.int32)
 

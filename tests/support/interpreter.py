@@ -76,6 +76,7 @@ class Compiler(HostDriver):
 
     def launch(self, variant, grid, *arguments):
         self.binaries.append(binary := compile_variant(variant, arguments, self.chip))
+        assert binary.metadata.num_warps == variant.warps and not binary.metadata.global_scratch_size
         declared = re.findall(r"\.param \.[a-z](\d+)", re.search(r"\.entry \w+\(([^)]*)\)", binary.asm["ptx"])[1])
         assert [8 * struct.calcsize(code) for code in parameter_codes(arguments)] == list(map(int, declared))
 

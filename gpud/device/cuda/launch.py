@@ -38,6 +38,7 @@ class Buffer(NamedTuple):
 
 Argument = Buffer | int | float | None
 _CODES = {Buffer: "Q", int: "i", float: "f"}
+_TENSOR_MEMORY = 512  # columns, on sm_100. A kernel that asks for more ruins the CUDA context.
 
 
 class Variant(NamedTuple):
@@ -113,6 +114,6 @@ def compile_variant(variant: Variant, arguments: tuple[Argument, ...], chip: Chi
             target=GPUTarget("cuda", chip.capability, 32),
             options={"num_warps": variant.warps, "num_stages": stages},
         )
-        if binary.metadata.shared <= chip.shared_bytes:
+        if binary.metadata.shared <= chip.shared_bytes and (binary.metadata.tmem_size or 0) <= _TENSOR_MEMORY:
             return binary
-    raise GpudError(f"kernel {binary.metadata.name} needs more shared memory than sm_{chip.capability} has")
+    raise GpudError(f"kernel {binary.metadata.name} needs more on-chip memory than sm_{chip.capability} has")

@@ -71,7 +71,8 @@ def linear_tile(tokens: int, outputs: int, quantised: bool = False) -> Tile:
 def expert_tiles(tokens: int, pairs_per_expert: float, dtype: str) -> tuple[Tile, Tile]:
     """For the inner product and the outer one. Both take the same number of tokens."""
     rows = _EXPERTS.get(dtype, _EXPERTS["plain"])
-    return rows[0 if tokens == 1 else 1 + bisect_left(_EXPERT_PAIRS, pairs_per_expert)]
+    row = 0 if tokens == 1 else 1 + bisect_left(_EXPERT_PAIRS, pairs_per_expert)
+    return rows[min(row, 2) if dtype == "F32" else row]  # in float32, the largest overflow sm_100's tensor memory
 
 
 def latent_tile(decoding: bool, itemsize: int, shared_bytes: int) -> Tile:
