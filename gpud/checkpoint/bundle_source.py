@@ -8,15 +8,16 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from gpud.checkpoint.bundle import beside_weights, choose_gguf
-from gpud.checkpoint.shards import INDEX, SINGLE, missing_weights, read_index
 from gpud.checkpoint.source import (
     HUB,
     Repository,
     default_name,
+    download,
     hub_errors,
+    hub_or_cache,
     parse_repository,
     parse_source,
-    progress_meter,
+    weights_file,
 )
 from gpud.errors import BadCheckpoint
 from gpud.wire import Format
@@ -73,40 +74,22 @@ def commit_folder(repository: Repository, offline: bool = False) -> Path:
     """Where the files of the commit that the repository is at belong. Its name is that commit."""
     from huggingface_hub import snapshot_download
 
-    with hub_errors(repository):
-        only = ["config.json"]
-        return Path(
-            snapshot_download(
-                repository.id, revision=repository.revision, allow_patterns=only, local_files_only=offline
-            )
+    def find(offline: bool) -> str:
+        return snapshot_download(
+            repository.id, revision=repository.revision, allow_patterns=["config.json"], local_files_only=offline
         )
+
+    with hub_errors(repository):
+        return Path(find(True) if offline else hub_or_cache(repository, find))
 
 
 def download_bundle(
     repository_id: str, folder: Path, choice: str, formats: Collection[Format], on_progress: Callable[[int, int], None]
 ) -> str:
-    """Fill the commit's folder with one model's files. Returns the choice that picks them, whatever else is there.
+    """Fill the commit's folder with one model's files. Returns the choice that picks them, whatever else is there."""
 
-    `on_progress` gets bytes done and bytes in all, and may raise to stop.
-    """
-    import huggingface_hub as hub
+    def pick(names: Collection[str]) -> list[str]:
+        return choose_gguf(names, choice, formats) or [*beside_weights(names), weights_file(names)]
 
-    pinned, done, total = Repository(repository_id, folder.name), 0, 0
-    meter = progress_meter(lambda count: on_progress(min(done + count, total), total))
-
-    def fetch(name: str) -> Path:
-        return Path(hub.hf_hub_download(pinned.id, name, revision=pinned.revision, tqdm_class=meter))
-
-    with hub_errors(pinned):
-        tree = hub.list_repo_tree(pinned.id, revision=pinned.revision, recursive=True)
-        sizes = {entry.path: entry.size for entry in tree if isinstance(entry, hub.RepoFile)}
-        if not (names := (parts := choose_gguf(sizes, choice, formats))):
-            if not sizes.keys() & {INDEX, SINGLE}:
-                raise BadCheckpoint(missing_weights(list(sizes)))
-            shards = set(read_index(fetch(INDEX)).values()) if INDEX in sizes else {SINGLE}
-            names = [*beside_weights(sizes), *sorted(shards)]
-        total = sum(sizes.get(name, 0) for name in names)
-        for name in names:
-            fetch(name)
-            done += sizes[name]
-    return parts[0] if parts else ""
+    first = download(repository_id, folder, pick, on_progress)[0]
+    return first if first.endswith(".gguf") else ""

@@ -125,7 +125,7 @@ def download(
     import huggingface_hub as hub
 
     pinned, done, total = Repository(repository_id, folder.name), 0, 0
-    meter = progress_meter(lambda count: on_progress(min(done + count, total), total))
+    meter = _progress_meter(lambda count: on_progress(min(done + count, total), total))
 
     def plan(offline: bool) -> dict[str, int]:
         sizes = _cached_sizes(pinned, folder) if offline else _hub_sizes(pinned)
@@ -189,7 +189,7 @@ def hub_or_cache(repository: Repository, ask: Callable[[bool], T]) -> T:
         return found
 
 
-def progress_meter(on_bytes: Callable[[int], None]) -> Any:
+def _progress_meter(on_bytes: Callable[[int], None]) -> Any:
     """A `tqdm_class` for the hub that draws nothing, and tells how much of its file has come."""
     from tqdm import tqdm
 

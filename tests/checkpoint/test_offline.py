@@ -22,6 +22,14 @@ for name in sys.argv[1:]:
     except BadCheckpoint as error:
         print(error)
 """
+FETCH_BUNDLE = """
+import sys
+from gpud.checkpoint import bundle_source as source
+for name in sys.argv[1:]:
+    repository, choice = source.parse_stored(name)
+    folder = source.commit_folder(repository)
+    print(folder.name, source.download_bundle(repository.id, folder, choice, {"gguf", "safetensors"}, lambda *_: None))
+"""
 
 
 def run(home, script, *arguments, **settings):
@@ -64,3 +72,14 @@ def test_a_whole_model_comes_from_the_cache_and_any_other_is_refused(home, no_hu
     assert "downloading it failed" in cut and "in the cache: model-00002-of-00003.safetensors is missing" in cut
     assert "in the cache: tokenizer.json is missing" in listed
     assert "downloading it failed" in absent
+
+
+def test_an_outside_engines_model_comes_from_the_cache(tmp_path, no_hub):
+    for name in ("tiny-Q4_0.gguf", "tiny-Q8_0.gguf"):
+        (tmp_path / name).write_text(name)
+    names, found = ["org/gguf:Q8_0", f"org/whole@{COMMIT}"], [f"{COMMIT} tiny-Q8_0.gguf", f"{COMMIT} "]
+    with Hub() as hub:
+        hub.publish("org/gguf", COMMIT, tmp_path)
+        hub.publish("org/whole", COMMIT, CHECKPOINTS / "qwen3_moe")
+        assert run(tmp_path / "hf", FETCH_BUNDLE, *names, HF_ENDPOINT=hub.url) == found
+    assert run(tmp_path / "hf", FETCH_BUNDLE, *names, **no_hub) == found
