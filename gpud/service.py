@@ -1,5 +1,6 @@
 """The daemon as a process: signals, reloading, and systemd."""
 
+import gc
 import logging
 import queue
 import resource
@@ -37,6 +38,11 @@ def serve(settings: Settings, read_settings: Callable[[], Settings]) -> None:
     daemon = Daemon(settings)
     if daemon.worker:
         daemon.worker.sync.on_refusal = news.put
+    else:
+        # A full collection stops every thread, and a large fleet's short-lived records would cause one each second.
+        # A worker keeps the default, since a cycle there may hold weights.
+        gc.freeze()
+        gc.set_threshold(*gc.get_threshold()[:2], 1000)
     daemon.start()
     notifier.tell(READY=1, STATUS=f"listening on {daemon.url}")
     while (item := _await_news(news, daemon, notifier)) == signal.SIGHUP:

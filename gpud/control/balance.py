@@ -33,11 +33,14 @@ def better_shares(board: Board, demand: Demand) -> Shares | None:
     def merit(placed: Board) -> tuple[int, int]:
         return len(whole_boxes(placed, demand)), _on_gpus(placed, demand)
 
-    # Judged without regard to what is loaded, or a rebalance could change the verdict and be undone.
-    fresh, (boxes, on_gpus) = _afresh(board, demand._replace(loaded={})), merit(board)
+    boxes, on_gpus = merit(board)
     if demand.hot is not None:  # what goes on the GPUs is then for the traffic to say
         on_gpus = len(demand.everything)
-    if fresh is None or merit(fresh) <= (boxes, on_gpus + len(demand.everything) // 50):
+    bar, homes = (boxes, on_gpus + len(demand.everything) // 50), {seat.slot.worker for seat in board.seats[demand.id]}
+    if bar >= (min(len(homes), demand.copies), len(demand.everything)):
+        return None
+    # Judged without regard to what is loaded, or a rebalance could change the verdict and be undone.
+    if (fresh := _afresh(board, demand._replace(loaded={}))) is None or merit(fresh) <= bar:
         return None
     cheap = _afresh(board, demand)
     return (cheap if cheap and merit(cheap) >= merit(fresh) else fresh).shares[demand.id]

@@ -64,7 +64,8 @@ class Controller:
         self._cleaner.wake()
         self._reconciler.wake()
 
-    def _reconcile(self) -> float | None:
+    def _reconcile(self) -> float:
+        began = time.thread_time()
         with self.state.lock:
             world, changed, failure = self._scheduler.reconcile()
             self.coordinators.observe(world)
@@ -72,7 +73,10 @@ class Controller:
         self.fleet.nudge(changed)
         if failure:
             raise failure
-        return 0.05 if changed else None  # with no router to acknowledge it, the next step of a move is due at once
+        # In a large fleet a pass is long and wake-ups never cease. The lock is not fair, so heartbeats need a pause.
+        time.sleep(spent := min(time.thread_time() - began, 0.25))
+        # With no router to acknowledge it, the next step of a move is due at once.
+        return 0.05 if changed else max(self._reconciler.interval, 20 * spent)
 
     def _clean(self) -> None:
         if self._scheduler.clean():

@@ -85,10 +85,10 @@ class FleetMetrics:
         ]
 
     def _workers(self, mode: ProxyMode) -> list[tuple[WorkerRow, Labels]]:
+        """Takes no lock either. So a worker may name a cluster that was made or deleted this very moment."""
         store = self._state.store
-        with self._state.lock:
-            workers, clusters = list(store.workers), dict(store.clusters.by_name)
-        return [(row, _cluster_labels(clusters[row.cluster])) for row in workers if row.proxy_mode == mode]
+        places = {row.name: _cluster_labels(row) for row in store.clusters}
+        return [(row, places[row.cluster]) for row in store.workers if row.proxy_mode == mode and row.cluster in places]
 
 
 def label_names(keys: Collection[str]) -> dict[str, str]:

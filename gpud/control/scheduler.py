@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from gpud.control import balance, reconcile, views
-from gpud.control.board import Board
+from gpud.control.board import Board, Demand
 from gpud.control.events import Sighting
 from gpud.control.placement import place
 from gpud.control.reconcile import Action, History
@@ -35,6 +35,7 @@ class Scheduler:
         self._instances, self._drains = Stopwatches[int](), Stopwatches[int]()
         self._restarts: dict[int, int] = {}
         self._improved_at = state.clock()
+        self._to_improve: list[int] = []
         self._lines: list[tuple[int, str]] = []
 
     def clean(self) -> bool:
@@ -189,24 +190,28 @@ class Scheduler:
 
     def _improve(self, world: World, now: float) -> bool:
         """Now and then, move one settled model to a clearly better place among the workers that have stayed healthy."""
-        state, settle = self._state, self._state.settings.settle_seconds
-        if now - self._improved_at < settle / 4:
+        settle = self._state.settings.settle_seconds
+        if not self._to_improve and now - self._improved_at >= settle / 4:
+            self._improved_at, self._to_improve = now, list(world.models)
+        if not self._to_improve:
             return False
-        self._improved_at = now
         hosts = [
             host._replace(standing="held")
             if host.standing == "up" and now - world.presences[host.id].since < settle
             else host
             for host in world.hosts.values()
         ]
-        demands = world.demands()
-        board = Board(hosts, demands)
-        for demand in (demand for demand in demands if world.is_settled(board, demand)):
-            if (n := balance.better_seat(board, demand)) is not None:
-                instance = world.instances[demand.id][n]
-                return self._apply([Action("replace", (instance.id,), f"{instance.name} moves to a better device")])
-            if shares := balance.better_shares(board, demand):
-                self._say(f"{demand.name}'s experts move to better devices")
-                state.assign(world.models[demand.id], world.shares[demand.id], shares)
-                return True
+        board = Board(hosts, world.demands())
+        while self._to_improve:
+            if (demand := board.demands.get(self._to_improve.pop(0))) and world.is_settled(board, demand):
+                return self._move_for_the_better(world, board, demand)  # one in a pass, which holds the lock
         return False
+
+    def _move_for_the_better(self, world: World, board: Board, demand: Demand) -> bool:
+        if (n := balance.better_seat(board, demand)) is not None:
+            instance = world.instances[demand.id][n]
+            return self._apply([Action("replace", (instance.id,), f"{instance.name} moves to a better device")])
+        if shares := balance.better_shares(board, demand):
+            self._say(f"{demand.name}'s experts move to better devices")
+            self._state.assign(world.models[demand.id], world.shares[demand.id], shares)
+        return bool(shares)

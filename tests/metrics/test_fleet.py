@@ -82,6 +82,7 @@ def test_a_scrape_takes_the_cache_as_it_is_while_the_controller_is_locked(fleet)
     fleet.now += 7
     with ThreadPoolExecutor() as other, fleet.state.lock:
         text = other.submit(fleet.metrics.text).result(60)
+        assert other.submit(fleet.metrics.direct_targets, None).result(60)[0].targets == ["w1.invalid:1"]
     assert b"\ngpud_metrics_cache_age_seconds 7.0\n" in text and b"w1" not in text
     assert read(fleet, "metrics_cache_age_seconds") == {"": 0} and read(fleet, "worker_info", "worker_name") == {
         "w1": 1
