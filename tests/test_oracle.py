@@ -353,7 +353,7 @@ def test_chat_template_and_tokens_agree_with_transformers(tmp_path, source):
 
     for chat in (messages, messages[1:2]):
         variables = {"tools": None, "documents": None, "add_generation_prompt": True, "extra": 7}
-        prompt = text.render_chat(chat, variables)
+        prompt = text.chat(bool(variables.get("tools"))).render(chat, variables)
         assert prompt == tokenizer.apply_chat_template(chat, tokenize=False, **variables)
         tokens = text.encode(prompt, add_special_tokens=False)
         assert tokens == tokenizer.apply_chat_template(chat, **variables)["input_ids"]

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 from msgspec import Meta, Struct
 from tokenizers import Tokenizer
@@ -101,10 +101,6 @@ class Text:
         if not (chat := (self._chats.get("tool_use") if with_tools else None) or self._chats.get("default")):
             raise Invalid("this checkpoint has no chat template; use /v1/completions")
         return chat
-
-    def render_chat(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
-        """As transformers' `apply_chat_template`."""
-        return self.chat(bool(variables.get("tools"))).render(messages, variables)
 
 
 def _no_tokenizer(files: Mapping[str, str]) -> str:

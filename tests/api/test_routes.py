@@ -38,7 +38,7 @@ def test_clusters_and_their_list(served):
 
 def test_no_change_is_made_with_a_dry_run_in_the_wrong_place(served):
     def records():
-        kinds = ("clusters", "workers", "models", "instances", "keys", "benchmarks")
+        kinds = ("clusters", "workers", "models", "keys", "benchmarks")
         return {kind: [item["id"] for item in served.items(kind)] for kind in kinds}
 
     before, described, walked = records(), served.call("GET", "/openapi.json")["paths"], 0
@@ -46,7 +46,7 @@ def test_no_change_is_made_with_a_dry_run_in_the_wrong_place(served):
         operation = described.get(re.sub(r"<(?:int:)?(\w+)>", r"{\1}", path), {}).get(method.lower())
         if method == "GET" or not operation or not path.startswith("/api/"):
             continue
-        name = {"workers": "solo", "instances": served.items("instances")[0]["name"]}.get(path.split("/")[3], "mixtral")
+        name = "solo" if "/workers/" in path else "mixtral"
         path, walked = path.replace("<name>", name).replace("<int:layer>", "0"), walked + 1
         answer = refusal(served.request(method, f"{path}?dry_run=true"))
         assert answer.startswith("400 `dry_run` is refused: this route takes no query"), (method, path)

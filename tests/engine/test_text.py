@@ -54,7 +54,7 @@ def test_a_missing_tokenizer_is_explained(kind, how):
 def test_tools_choose_the_template_for_them():
     templates = [{"name": name, "template": name} for name in ("rag", "tool_use", "default")]
     text = Text(TOKENIZER | {"tokenizer_config.json": json.dumps({"chat_template": templates})}, ())
-    assert [text.render_chat([], {"tools": tools}) for tools in (None, [{}])] == ["default", "tool_use"]
+    assert [text.chat(with_tools).render([], {}) for with_tools in (False, True)] == ["default", "tool_use"]
 
 
 def test_every_file_may_name_an_end_token():
@@ -82,4 +82,4 @@ def test_an_end_token_that_is_not_named_is_not_the_word_none(config):
 def test_a_template_runs_in_a_sandbox_and_its_failure_is_explained(template, cause):
     text = Text(TOKENIZER | {"tokenizer_config.json": json.dumps({"chat_template": template})}, ())
     with pytest.raises(Invalid, match=cause):
-        text.render_chat([], {})
+        text.chat().render([], {})
