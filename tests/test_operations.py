@@ -8,7 +8,6 @@ import socket
 import sqlite3
 import subprocess
 import sys
-import tarfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -214,8 +213,7 @@ def test_a_backup_taken_while_serving_restores_into_an_empty_folder(daemons, tmp
     position = events(daemon, "last=1")["last_id"]
     daemon.kill()
 
-    with tarfile.open(file) as archive:
-        archive.extractall(tmp_path / "restored", filter="data")
+    assert "Valid API keys: app." in gpud("restore", file, "--data-dir", tmp_path / "restored").stdout
     restored = daemons.start("restored", "--name", "solo", require_token=1)
     restored.token = daemon.token
     restored.wait_state("models", MODEL, "ready")

@@ -1,4 +1,4 @@
-"""The commands. All but `serve` and `inspect` speak to a daemon over HTTP."""
+"""The commands. All but `serve`, `inspect` and `restore` speak to a daemon over HTTP."""
 
 from typing import Any
 
@@ -39,5 +39,6 @@ for _command in (
     bench.bench,
     logs.logs,
     backup.backup,
+    backup.restore,
 ):
     main.add_command(_command)
