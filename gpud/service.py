@@ -19,6 +19,7 @@ from gpud.systemd import Notifier
 
 log = logging.getLogger(__name__)
 
+ADMISSION_SECONDS = 5.0
 RELOADABLE = (
     *("log_level", "log_format", "max_events", "coordinator", "coordinators"),
     *("heartbeat_seconds", "missed_heartbeats", "grace_seconds", "drain_seconds", "settle_seconds"),
@@ -42,9 +43,15 @@ def serve(settings: Settings, read_settings: Callable[[], Settings]) -> None:
         # A full collection stops every thread, and a large fleet's short-lived records would cause one each second.
         # A worker keeps the default, since a cycle there may hold weights.
         gc.freeze()
-        gc.set_threshold(*gc.get_threshold()[:2], 1000)
+        gc.set_threshold(*gc.get_threshold()[:2], 100)
     daemon.start()
-    notifier.tell(READY=1, STATUS=f"listening on {daemon.url}")
+    # A worker that its controller refuses must not count as started. One whose controller is away must.
+    deadline = time.monotonic() + ADMISSION_SECONDS
+    while daemon.worker and news.empty() and time.monotonic() < deadline:
+        if daemon.worker.sync.admitted.wait(0.05):
+            break
+    if news.empty():
+        notifier.tell(READY=1, STATUS=f"listening on {daemon.url}")
     while (item := _await_news(news, daemon, notifier)) == signal.SIGHUP:
         notifier.tell(RELOADING=1, MONOTONIC_USEC=time.monotonic_ns() // 1000)
         settings, outcome = _reload(daemon, settings, read_settings)

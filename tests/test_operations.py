@@ -172,6 +172,31 @@ def test_systemd_hears_ready_watchdog_reload_and_stop(daemons, tmp_path):
         assert json.loads(daemon.log.splitlines()[-1]).items() >= {"level": "info", "message": "stopped"}.items()
 
 
+def test_a_worker_counts_as_started_unless_it_is_refused(daemons, tmp_path):
+    controller = daemons.start("controller", "--no-worker", require_token=True)
+    (wrong := tmp_path / "wrong.token").write_text("wrong")
+    right = controller.folder / "join.token"
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(str(tmp_path / "n"))
+        systemd.settimeout(120)
+
+        def join(name, token, patience):
+            script = f"import gpud.cli, gpud.service; gpud.service.ADMISSION_SECONDS = {patience}; gpud.cli.main()"
+            options = {"launcher": (sys.executable, "-c", script), "env": {"NOTIFY_SOCKET": str(tmp_path / "n")}}
+            worker = daemons.new(name, "--join", controller.url, "--token-file", token, **options).launch()
+            while (word := systemd.recv(4096).decode().partition("=")[0]) == "WATCHDOG":
+                pass
+            return worker, word
+
+        refused, word = join("refused", wrong, 1000)
+        assert (word, refused.process.wait(30), refused.log.count("is not valid")) == ("STOPPING", 1, 1)
+        admitted, word = join("admitted", right, 1000)
+        assert word == "READY"
+        assert f"its controller is at {controller.url}" in gpud("status", GPUD_URL=admitted.wait_ready().url).stderr
+        controller.kill()
+        assert join("alone", right, 0.2)[1] == "READY"
+
+
 def test_the_watchdog_starves_while_a_thread_is_stuck(daemons, tmp_path):
     hang = "import gpud.loop, gpud.control.catalog as c, gpud.cli, time; gpud.loop.STALL_SECONDS = 1; "
     hang += "c.Catalog._start_downloads = lambda _: time.sleep(1e4); gpud.cli.main()"

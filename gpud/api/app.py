@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,7 +29,7 @@ from gpud.api.resources import add_resources
 from gpud.api.routing import PUBLIC, Routes, error_body, respond
 from gpud.config import Settings, is_loopback
 from gpud.control.controller import Controller
-from gpud.errors import GpudError, Invalid, NotFound, Unavailable
+from gpud.errors import GpudError, Invalid, NotFound, Unauthorized, Unavailable
 from gpud.loop import Loop
 from gpud.tokens import INFER, SCRAPE, token_hash
 from gpud.worker.worker import Worker
@@ -56,7 +57,7 @@ def build_app(
     metrics: Metrics,
     loops: Callable[[], Sequence[Loop]],
 ) -> flask.Flask:
-    route = _routes(_access(settings.guarded, controller, worker))
+    route = _routes(_access(settings.guarded, controller, worker), re.sub("[^/]*@", "", settings.join or ""))
     gate = Gate(settings.max_requests, "inference requests")
     _add_basics(route, worker, loops)
     metrics.add_routes(route)
@@ -71,13 +72,6 @@ def build_app(
         add_backup(route, controller)
         add_forward(route, controller.gateway, gate)
         add_exchange(route, controller)
-    else:
-
-        @route.app.before_request
-        def point_to_controller() -> None:
-            if not flask.request.endpoint and (flask.request.path == "/" or flask.request.path.startswith("/api/")):
-                raise NotFound(f"this daemon is a worker; its controller is at {settings.join}")
-
     return route.app
 
 
@@ -102,7 +96,8 @@ def _access(guarded: bool, controller: Controller | None, worker: Worker | None)
     )
 
 
-def _routes(access: Access) -> Routes:
+def _routes(access: Access, controller_url: str = "") -> Routes:
+    """A worker tells anybody its `controller_url`, so that must hold no password."""
     app = flask.Flask("gpud", static_folder=None)
     app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES
     app.extensions["access"] = access
@@ -113,7 +108,15 @@ def _routes(access: Access) -> Routes:
 
     @app.before_request
     def admit() -> None:
-        declared = route.declared.get(flask.request.endpoint or "")
+        request = flask.request
+        if controller_url and not request.endpoint and (request.path == "/" or request.path.startswith("/api/")):
+            elsewhere = f"this daemon is a worker; its controller is at {controller_url}"
+            try:
+                access.check(_ANY_TOKEN)
+            except Unauthorized:  # asking only for a token would send the caller the wrong way
+                raise Unauthorized(elsewhere) from None
+            raise NotFound(elsewhere)
+        declared = route.declared.get(request.endpoint or "")
         access.check(declared.roles if declared else _ANY_TOKEN)
 
     return route

@@ -73,7 +73,7 @@ def _caveats(requests: Sequence[RequestRecord], results: Results) -> list[str]:
         lag = results["schedule_lag_max"]
         caveats.append(f"the generator fell behind its schedule: {late} requests went out up to {lag:.0f} ms late")
     if held := results["request_held"]:
-        caveats.append(f"max_concurrency held {held} requests behind the schedule")
+        caveats.append(f"max_concurrency held {held} request{'s' * (held > 1)} behind the schedule")
     if other := sum(request.output_tokens != request.max_tokens for request in good):
         caveats.append(f"{other} answers were not of the length that was asked for")
     if lumps := sum(request.output_tokens > 1 and request.first_token_at == request.last_token_at for request in good):

@@ -197,6 +197,9 @@ class Loader:
             job.began, job.rounds, job.failure = None, 0, ""
         elif now - job.logged_at >= (LONGEST_RETRY if job.rounds > 3 else LOG_SECONDS):
             job.logged_at, counts = now, self._counts(job)
+            if job.opened is None and not job.failed:
+                log.info("%s: compiling kernels, which takes long only the first time", job.title)
+                return
             log.info(
                 "%s: %d loaded, %d loading, %d failed",
                 job.title,

@@ -68,8 +68,11 @@ class Sync:
             self._follower.aim(replace(self._follower.target, models=[], peers=[], callers=[]))
             return self._fail(error)
         except GpudError as error:
-            if not self.admitted.is_set():
-                self.on_refusal(error) if isinstance(error, _REFUSALS) else self._resume()
+            if not self.admitted.is_set() and isinstance(error, _REFUSALS):
+                self._failure = str(error)  # whoever hears of it logs it
+                self.on_refusal(error)
+            elif not self.admitted.is_set():
+                self._resume()
             return self._fail(error)
         if self._failures:
             log.info("in touch with the controller again")

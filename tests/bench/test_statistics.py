@@ -74,7 +74,7 @@ def test_single_tokens_have_no_inter_token_latency():
             {"scheduled_at": 0.5, "released_at": 0.5},
             "the generator fell behind its schedule: 1 requests went out up to 500 ms late",
         ),
-        ({"scheduled_at": 0.5}, "max_concurrency held 1 requests behind the schedule"),
+        ({"scheduled_at": 0.5}, "max_concurrency held 1 request behind the schedule"),
         ({"max_tokens": 6}, "1 answers were not of the length that was asked for"),
         ({"cached_tokens": 8}, "the engine took 8 prompt tokens from its cache"),
     ],
