@@ -1,23 +1,42 @@
 """What Numba lacks for systems code: raw addresses, atomics and calls through a pointer."""
 
+import logging
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from llvmlite import ir
-from numba import cfunc, njit, types
-from numba.core import cgutils
+from llvmlite import binding, ir
+from numba import __version__, cfunc, njit, types
+from numba.core import cgutils, codegen
 from numba.extending import intrinsic
 
+log = logging.getLogger(__name__)
+
+
+def _has_cache() -> bool:
+    """With no folder to write to, as for a read-only install and an account with no home, Numba would refuse."""
+    try:
+        njit(cache=True)(_has_cache)
+    except RuntimeError:
+        log.warning("kernels will be compiled at each start; set NUMBA_CACHE_DIR to a folder that gpud may write to")
+        return False
+    return True
+
+
 # No "nnan" or "ninf": a NaN must reach the sampler, which refuses it.
-_OPTIONS = {"cache": True, "fastmath": {"reassoc", "contract", "arcp", "nsz"}, "error_model": "numpy"}
-_SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+_OPTIONS = {"cache": _has_cache(), "fastmath": {"reassoc", "contract", "arcp", "nsz"}, "error_model": "numpy"}
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_TARGET = f"{__version__} {binding.get_host_cpu_name()} {codegen.get_host_cpu_features()}"
+_BUILD = zlib.crc32(_SOURCES + _TARGET.encode())
 
 
 def _versioned(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Numba's disk cache watches only a function's own file, so after an upgrade it could keep a stale callee."""
-    function.__qualname__ += f"_{_SOURCES:08x}"
+    """Numba's disk cache watches only a function's own file, so after an upgrade it could keep a stale callee.
+
+    It also numbers a function's binaries with no lock, so unlike machines that share it could run each other's code.
+    """
+    function.__qualname__ += f"_{_BUILD:08x}"
     return function
 
 
