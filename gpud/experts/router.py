@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Collection, Mapping
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -93,10 +94,11 @@ class Router:
 
     def forward(self, row: int, x: np.ndarray, ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """float32 x [T,H], int32 ids [T,K] and float32 weights [T,K] give the weighted sum [T,H]."""
-        total = np.zeros(x.shape, np.float32)
-        for start in range(0, len(x), MAX_TOKENS):
-            part = slice(start, start + MAX_TOKENS)
-            self._complete(row, x[part], ids[part], weights[part], total[part])
+        total, top_k = np.zeros(x.shape, np.float32), self.store.spec.top_k
+        # Scratch memory grows with the pairs, so a caller's are taken no more at a time than the model's own.
+        for start, first in product(range(0, len(x), MAX_TOKENS), range(0, ids.shape[1], top_k)):
+            part, picks = slice(start, start + MAX_TOKENS), slice(first, first + top_k)
+            self._complete(row, x[part], ids[part, picks].copy(), weights[part, picks].copy(), total[part])
         return total
 
     def _complete(self, row: int, x: np.ndarray, ids: np.ndarray, weights: np.ndarray, total: np.ndarray) -> None:

@@ -121,6 +121,8 @@ class ChannelServer:
         if store is None:
             return lambda: (Answer(missing=[-1]), []), True
         x, ids, weights = messages.call_arrays(call, payload, store.spec.hidden)
+        if call.top_k > store.spec.top_k:
+            raise Invalid(f"malformed channel message: a token may name at most {store.spec.top_k} experts")
         if ids.min() < -1 or ids.max() >= store.spec.experts:
             raise Invalid("malformed channel message: an expert id is out of range")
         share = store.compute(call.row, x, ids, weights)

@@ -96,6 +96,14 @@ def test_experts_on_a_gpu_and_in_host_memory_are_summed(net, device):
     check(net.route({}, store), tolerance=0.02)
 
 
+def test_more_experts_for_each_token_than_the_model_picks_go_a_few_at_a_time(net):
+    peer = net.serve(ALL)
+    ids, weights = np.tile(IDS, 3)[:, :5], np.tile(WEIGHTS, 3)[:, :5] * np.float32([0.25, 0.5, 0.25, 0.5, 0.5])
+    output = net.route({peer: ALL}).forward(CASE["layer"], X, ids, weights)
+    assert np.linalg.norm(output - CASE["output"]) <= 1e-4 * np.linalg.norm(CASE["output"])
+    assert "at most 2 experts" in raw_call(peer, frame(X, ids.copy(), weights, top_k=5)).error
+
+
 def test_another_checkpoint_under_the_same_id_is_not_used(net):
     with pytest.raises(NoLiveCopy, match="of layer 1 has no live copy"):
         check(net.route({net.serve(ALL): ALL}, fingerprint="other"))

@@ -68,7 +68,7 @@ def test_a_trickle_is_no_hang_nor_is_a_wait_behind_it_nor_a_pause_of_the_process
 
 def test_a_read_that_stands_still_hangs_until_it_moves_or_ends(disk):
     disk.read(1), disk.read(2)
-    wait_for(lambda: disk.run(HANG_SECONDS) == {1, 2})
-    assert disk.run(3, lambda: disk.trickle(1)) == {2}
+    # Until a reader has reached its read, it uses the CPU whenever it gets the interpreter.
+    wait_for(lambda: disk.run(HANG_SECONDS) == {1, 2} and disk.run(3, lambda: disk.trickle(1)) == {2})
     disk.end(2)
     assert not disk.run(1)
