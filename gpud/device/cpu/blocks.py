@@ -48,9 +48,9 @@ def _block_rows(
     call(multiply, (x, len(out), w, count, depth, address_of(out), out.strides[0], then, *grid))
     if bias_kind != _NO_BIAS:
         bias = read_floats(bias_kind, block + (down_biases if down else biases), first, count, 1)
-        for target in out:
+        for t in range(len(out)):
             for i in range(count):
-                target[i] += bias[i]
+                out[t, i] += bias[i]
 
 
 @task
@@ -74,7 +74,8 @@ def expert_piece(arguments: int, piece: int) -> None:
         _block_rows((kind, multiply), block, form, bool(second), first, hidden, x, both, count)
         _block_rows((kind, multiply), block, form, bool(second), width + first, hidden, x, ups, count)
     values, limit, alpha = np.empty(count, np.float32), f32(limit), f32(alpha)
-    for t, row in enumerate(both):
+    for t in range(tokens):
+        row = both[t]  # Numba takes the rows that iterating gives for strided ones, and loops over those are slow
         if limit:
             for i in range(count):
                 gate, up = row[2 * i], row[2 * i + 1]

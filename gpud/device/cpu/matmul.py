@@ -20,6 +20,7 @@ from gpud.device.cpu.simd import (
     MXFP4,
     dot_tile,
     from_half,
+    put_evens_first,
     reinterpret,
     unpack_mxfp4,
 )
@@ -82,8 +83,7 @@ def put(kind: int, values: np.ndarray, row: int, start: int) -> None:
     evens_first = kind in (BF16, MXFP4)
     if evens_first:
         for first in range(0, whole, 2 * LANES):
-            for i in range(LANES):
-                floats[first + i], floats[first + LANES + i] = source[first + 2 * i], source[first + 2 * i + 1]
+            put_evens_first(address_of(values) + 4 * first, row + 4 * (start + first))
     else:
         for i in range(whole):
             floats[i] = source[i]

@@ -305,6 +305,21 @@ def dot_tile(
 
 
 @intrinsic
+def put_evens_first(_: Any, source: Any, target: Any) -> Any:
+    """Copy 2 * LANES floats into the order in which `dot_tile` reads them."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        e = _wide(context, builder)
+        halves = [e.load(e.at(args[0], half, 4 * LANES), F32) for half in range(2)]
+        for odd in range(2):
+            place = builder.inttoptr(e.at(args[1], odd, 4 * LANES), _FLOATS.as_pointer())
+            builder.store(e.shuffle(halves[0], halves[1], range(odd, 2 * LANES, 2)), place, align=4)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64), emit
+
+
+@intrinsic
 def unpack_mxfp4(_: Any, codes: Any, scales: Any, count: Any, out: Any) -> Any:
     """`count` elements, in whole groups -> bf16, which holds each of them exactly."""
 
