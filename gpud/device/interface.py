@@ -105,6 +105,9 @@ class Device(Protocol):
     def load(self, weight: Weight) -> Array:
         """Read a weight from its files. The memory becomes free when the last reference to the array goes."""
 
+    def load_all(self, weights: Sequence[Weight]) -> list[Array]:
+        """All or none of them. A GPU takes the interpreter lock no more often than for one."""
+
     def address(self, array: Array) -> int: ...
 
     def upload(self, host: np.ndarray, into: Array | None = None) -> Array: ...

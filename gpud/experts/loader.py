@@ -1,6 +1,7 @@
 """Brings each store to what is wanted of it: a bounded number of loads at once, each within its device's budget."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 
 LOG_SECONDS = 3.0
 FIRST_RETRY, LONGEST_RETRY = 0.5, 30.0
+MOST_EXPERTS, MOST_SECONDS = 8, 0.25
+"""Of one load. From a fast source, threads that return after each expert would mostly queue for the interpreter."""
 
 LOAD_BYTES = Counter("gpud_expert_load_bytes", "Bytes of experts loaded", ["device"])
 LOAD_SECONDS = Counter("gpud_expert_load_seconds", "Time that those loads took, added up", ["device"])
@@ -44,13 +47,17 @@ class Job:
     device: str
     open: Callable[[], Device]
     """Returns the device, with its kernels compiled."""
-    read: Callable[[Device, int], Array]
+    read: Callable[[Device, list[int]], list[Array]]
     opened: Device | None = None
     wanted: ExpertSet = NONE
     queue: list[int] = field(default_factory=list)
     running: set[int] = field(default_factory=set)
     failed: set[int] = field(default_factory=set)
     failure: str = ""
+    pace: float = math.inf
+    """The seconds that the last load took for each expert."""
+    singly: bool = False
+    """Once a load has failed, so that each failure is an expert's own."""
     rounds: int = 0
     retry_at: float = 0.0
     began: float | None = None
@@ -60,9 +67,9 @@ class Job:
 
 class _Load(NamedTuple):
     job: Job
-    number: int
+    numbers: list[int]
     claims: list[Claim]
-    """Its one claim is in a list, so that the pool's record of the call does not keep that alive."""
+    """Emptied by the load, so that the pool's record of the call does not keep them alive."""
 
 
 class Loader:
@@ -75,7 +82,7 @@ class Loader:
     ) -> None:
         self.loop = Loop("loader", self._dispatch, 0.5)
         self._budgets, self._on_change, self._clock = budgets, on_change, clock
-        self._slots = threading.BoundedSemaphore(in_flight)
+        self._threads, self._slots = in_flight, threading.BoundedSemaphore(in_flight)
         self._pool = ThreadPoolExecutor(in_flight, "load")
         self._lock = threading.RLock()
         self._jobs: dict[tuple[Store, str], Job] = {}
@@ -134,13 +141,17 @@ class Loader:
     def _next(self) -> _Load | None:
         """A load from each job in turn, so that a model that is healing never waits behind a large deploy."""
         for key, job in self._jobs.items():
-            if job.queue and (claim := self._budgets[job.device].claim(job.store.expert_bytes)):
+            # Loads shrink with the queue, so that every thread has one and all end together.
+            most = min(len(job.queue) / self._threads, MOST_SECONDS / max(job.pace, 1e-9), MOST_EXPERTS)
+            count = 1 if job.singly else max(int(most), 1)
+            tries = (self._budgets[job.device].claim(job.store.expert_bytes) for _ in job.queue[:count])
+            if claims := list(filter(None, tries)):
                 if job.began is None:
                     job.began = job.logged_at = self._clock()
                     job.done = 0
-                job.running.add(number := job.queue.pop())
+                job.running.update(numbers := [job.queue.pop() for _ in claims])
                 self._jobs[key] = self._jobs.pop(key)
-                return _Load(job, number, [claim])
+                return _Load(job, numbers, claims)
         return None
 
     def _work(self, load: _Load | None) -> None:
@@ -150,26 +161,33 @@ class Loader:
         self._slots.release()
         self.loop.wake()
 
-    def _load(self, job: Job, number: int, claims: list[Claim]) -> _Load | None:
-        resident, failure = None, ""
+    def _load(self, job: Job, numbers: list[int], claims: list[Claim]) -> _Load | None:
+        residents, failure = [], ""
         try:
             device, began = job.opened or job.open(), self._clock()
             job.opened = device
-            resident = Resident(claims.pop(), job.read(device, number))
-            LOAD_SECONDS.labels(job.device).inc(self._clock() - began)
-            LOAD_BYTES.labels(job.device).inc(job.store.expert_bytes)
+            residents = list(map(Resident, claims, job.read(device, numbers)))
+            LOAD_SECONDS.labels(job.device).inc(seconds := self._clock() - began)
+            job.pace = seconds / len(numbers)
+            LOAD_BYTES.labels(job.device).inc(len(numbers) * job.store.expert_bytes)
         except Exception as error:
-            claims.clear()
             failure = describe(error)
             LOAD_FAILURES.labels(job.device).inc()
+        claims.clear()
         with self._lock:
-            job.running.discard(number)
-            if number in job.wanted and resident:
-                job.store.add(device, number, resident)
-                job.failed.discard(number)
-                job.done += 1
-            elif number in job.wanted:
-                self._fail(job, number, failure)
+            job.running.difference_update(numbers)
+            job.singly |= not residents
+            for n, number in enumerate(numbers):
+                if number not in job.wanted:
+                    continue
+                if residents:
+                    job.store.add(device, number, residents[n])
+                    job.failed.discard(number)
+                    job.done += 1
+                elif len(numbers) > 1:
+                    job.queue.append(number)
+                else:
+                    self._fail(job, number, failure)
             following = self._next()
             # With the device full, the next load waits for an eviction, which waits for this report.
             settled = not job.running and not (job.queue and self._budgets[job.device].free >= job.store.expert_bytes)
@@ -194,7 +212,7 @@ class Loader:
         if not (job.running or job.failed or job.queue):
             size = format_size(job.done * job.store.expert_bytes)
             log.info("%s: loaded %d experts (%s) in %.3f s", job.title, job.done, size, now - job.began)
-            job.began, job.rounds, job.failure = None, 0, ""
+            job.began, job.rounds, job.failure, job.pace, job.singly = None, 0, "", math.inf, False
         elif now - job.logged_at >= (LONGEST_RETRY if job.rounds > 3 else LOG_SECONDS):
             job.logged_at, counts = now, self._counts(job)
             if job.opened is None and not job.failed:

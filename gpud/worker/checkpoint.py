@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -32,26 +32,29 @@ class Checkpoint:
         if saved and not saved.exists():
             write_private(saved, wire.encode(self.manifest))
 
-    def load_expert(self, device: Device, number: int) -> Array:
-        with self.locate(f"expert.{number}") as weight:
-            return device.load(weight)
+    def load_experts(self, device: Device, numbers: Sequence[int]) -> list[Array]:
+        with self.locate(*(f"expert.{number}" for number in numbers)) as weights:
+            return device.load_all(weights)
 
     @contextlib.contextmanager
-    def locate(self, name: str) -> Iterator[Weight]:
-        weight = self.manifest.weight(name)
-        stamps = {span.file: self.manifest.stamps[span.file] for span in weight.spans}
+    def locate(self, *names: str) -> Iterator[list[Weight]]:
+        weights = {name: self.manifest.weight(name) for name in names}
+        stamps = {span.file: self.manifest.stamps[span.file] for weight in weights.values() for span in weight.spans}
         just_seen = all(time.monotonic() < self._trusted_until.get(file, 0) for file in stamps)
         if self._folder and (just_seen or not changed_shard(self._folder, stamps)):
-            yield weight.under(self._folder)
+            yield [weight.under(self._folder) for weight in weights.values()]
             if shard := changed_shard(self._folder, stamps):
                 raise BadCheckpoint(f"{self._folder / shard} changed on disk while it was being read")
             self._trusted_until |= dict.fromkeys(stamps, time.monotonic() + TRUST_SECONDS)
-        elif self._folder and self._is_copy(name, weight.under(self._folder)):
-            yield weight.under(self._folder)
         else:
-            key = f"{self.manifest.fingerprint}-{self._model}-{name}"
-            with self._cache.use(key, weight, partial(self._link.fetch, self._model, name)) as copy:
-                yield copy
+            with contextlib.ExitStack() as stack:
+                yield [stack.enter_context(self._by_hash(name, weight)) for name, weight in weights.items()]
+
+    def _by_hash(self, name: str, weight: Weight) -> contextlib.AbstractContextManager[Weight]:
+        if self._folder and self._is_copy(name, weight.under(self._folder)):
+            return contextlib.nullcontext(weight.under(self._folder))
+        key = f"{self.manifest.fingerprint}-{self._model}-{name}"
+        return self._cache.use(key, weight, partial(self._link.fetch, self._model, name))
 
     def _is_copy(self, name: str, weight: Weight) -> bool:
         """Files at the same path but with other times may still have the same bytes."""

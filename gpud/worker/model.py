@@ -144,15 +144,15 @@ class HeldModel:
 
     def _job(self, checkpoint: Checkpoint, store: Store, device: str) -> Job:
         title = f"{self.target.name} on {device}"
-        return Job(title, store, device, partial(self._device, store, device), partial(self._load_expert, checkpoint))
+        return Job(title, store, device, partial(self._device, store, device), partial(self._load_experts, checkpoint))
 
-    def _load_expert(self, checkpoint: Checkpoint, device: Device, number: int) -> Array:
+    def _load_experts(self, checkpoint: Checkpoint, device: Device, numbers: list[int]) -> list[Array]:
         with self._reading(device.name):
-            return checkpoint.load_expert(device, number)
+            return checkpoint.load_experts(device, numbers)
 
     @contextlib.contextmanager
     def _locate(self, checkpoint: Checkpoint, device: str, name: str) -> Iterator[Weight]:
-        with self._reading(device), checkpoint.locate(name) as weight:
+        with self._reading(device), checkpoint.locate(name) as (weight,):
             yield weight
 
     def _reading(self, device: str) -> contextlib.AbstractContextManager[None]:

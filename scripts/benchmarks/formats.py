@@ -16,7 +16,12 @@ from gpud.checkpoint.shards import DTYPES, STORED, Span
 from gpud.device import open_device
 from gpud.device.interface import Array, Bank, CpuOptions, Device
 
-SHAPES = {"qwen3-30b": (2048, 768, 128, 8), "gpt-oss-20b": (2880, 2880, 32, 4), "deepseek-v3": (7168, 2048, 256, 8)}
+SHAPES = {
+    "qwen3-30b": (2048, 768, 128, 8),
+    "mixtral-8x7b": (4096, 14336, 8, 2),
+    "gpt-oss-20b": (2880, 2880, 32, 4),
+    "deepseek-v3": (7168, 2048, 256, 8),
+}
 """Hidden size, expert width, experts, and experts per token."""
 Watch = Callable[[], float]
 """Seconds for one call, out of a recording of many."""

@@ -20,13 +20,13 @@ Load = Callable[[], float]
 """Returns its seconds."""
 
 
-def _deploy(daemon: Daemon, checkpoint: Path) -> float:
+def deploy_seconds(daemon: Daemon, checkpoint: Path) -> float:
     """From the first expert's allocation to the last one's arrival, as the daemon logs it."""
     start, line = len(daemon.log), re.compile(r"experts \(.*\) in (\S+) s")
     daemon.deploy(checkpoint, backend="experts")
     seconds = float(wait_for(lambda: line.search(daemon.log, start))[1])
     daemon.call("DELETE", "/api/v1/models/random")
-    wait_for(lambda: not daemon.record("workers", "solo")["devices"][0]["used_bytes"])
+    wait_for(lambda: not daemon.record("workers", daemon.name)["devices"][0]["used_bytes"])
     return seconds
 
 
@@ -85,7 +85,7 @@ def forget(files: list[Path]) -> None:
 def compare(daemon: Daemon, device: str, checkpoint: Path, pinned: float, cold: bool) -> None:
     files = expert_files(checkpoint)
     size = sum(path.stat().st_size for path in files) / 1e9
-    loads: dict[str, Load] = {"gpud": lambda: _deploy(daemon, checkpoint)}
+    loads: dict[str, Load] = {"gpud": lambda: deploy_seconds(daemon, checkpoint)}
     loads |= peers(device, list(map(str, files)), cold)
     rates: dict[str, list[float]] = {name: [] for name in loads}
     for turn in range(1 if cold else 4):

@@ -46,8 +46,11 @@ def expert_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("experts-*.safetensors"))
 
 
-def write_checkpoint(folder: Path, layers: int, recorded_load: bool = False) -> None:
-    """Tokens go to all experts alike, or as they did in Granite on code, with four experts for each of that one's."""
+def write_checkpoint(folder: Path, layers: int, recorded_load: bool = False, hollow: bool = False) -> None:
+    """Tokens go to all experts alike, or as they did in Granite on code, with four experts for each of that one's.
+
+    `hollow` files have only their headers, and then a hole.
+    """
     shards: dict[str, Shapes] = {
         "embedding": {"model.embed_tokens.weight": (VOCAB, HIDDEN)},
         "head": {"lm_head.weight": (VOCAB, HIDDEN), "model.norm.weight": (HIDDEN,)},
@@ -59,7 +62,7 @@ def write_checkpoint(folder: Path, layers: int, recorded_load: bool = False) -> 
             f"model.layers.{n}.mlp.experts.down_proj": (EXPERTS, HIDDEN, WIDTH),
         }
     folder.mkdir()
-    writer = _Writer(recorded_load)
+    writer = _Writer(recorded_load, hollow)
     with ThreadPoolExecutor() as pool:
         list(pool.map(writer.write, [folder / f"{name}.safetensors" for name in shards], shards.values()))
     files = {tensor: f"{name}.safetensors" for name, shapes in shards.items() for tensor in shapes}
@@ -72,7 +75,8 @@ def write_checkpoint(folder: Path, layers: int, recorded_load: bool = False) -> 
 
 
 class _Writer:
-    def __init__(self, recorded_load: bool) -> None:
+    def __init__(self, recorded_load: bool, hollow: bool) -> None:
+        self._hollow = hollow
         # Matrices are slices of one pool, since drawing tens of gigabytes would take longer than all the rest.
         self._pool = (_SPREAD * np.random.default_rng(0).standard_normal(5_000_000, np.float32)).astype(_BF16)
         counts = np.array(json.loads((DATA / "granite" / "expert_load.json").read_text())["code"])
@@ -85,6 +89,9 @@ class _Writer:
         text, rng = json.dumps(header).encode(), np.random.default_rng(list(path.name.encode()))
         with path.open("wb") as file:
             file.write((len(text) + -len(text) % 8).to_bytes(8, "little") + text + b" " * (-len(text) % 8))
+            if self._hollow:
+                file.truncate(file.tell() + end)
+                return
             for name, shape in shapes.items():
                 left = math.prod(shape)
                 while left:

@@ -6,6 +6,10 @@ from unittest.mock import MagicMock
 
 import pytest
 
+from gpud.checkpoint.shards import Span
+from gpud.device.cuda import staging
+from gpud.device.cuda.staging import Arrival
+
 
 class CudaError(Exception):
     def __init__(self, status):
@@ -41,6 +45,15 @@ def test_a_load_that_finds_no_room_gets_idle_scratch_memory_on_its_next_try(cuda
     with pytest.raises(CudaError):
         driver.reserve(100)
     assert driver.reserve(100)[0] == 4096
+
+
+@pytest.mark.parametrize(("last", "freed"), [(Arrival(0, 2, 9), [64]), (Arrival(128, 1, 9), [64, 128])])
+def test_a_load_that_fails_midway_frees_all_that_it_took(cuda, last, freed):
+    driver = new_driver()
+    staging.Lanes().copy.return_value = [Arrival(64, 0, 0), last]
+    with pytest.raises(CudaError):
+        driver.read_files([[Span("shard", 0, 9)]] * 3)
+    assert [call.args[0] for call in cuda.runtime.freeAsync.call_args_list] == freed
 
 
 def test_an_error_that_ruins_the_context_ends_the_process(cuda, caplog):

@@ -45,6 +45,15 @@ def test_load_joins_spans_larger_than_a_staging_piece(device, tmp_path, normal):
     assert np.array_equal(loaded, np.concatenate([data[100:2_500_100], data[:10]]))
 
 
+def test_weights_loaded_together_keep_apart(device, tmp_path, normal):
+    data = normal(1_200_000)
+    (path := tmp_path / "shard").write_bytes(data.tobytes())
+    ranges = [(7, 1_100_000), (0, 1), (5, 300)]
+    loaded = device.load_all([Weight((Span(str(path), 4 * at, 4 * size),), "F32", (size,)) for at, size in ranges])
+    for array, (at, size) in zip(loaded, ranges, strict=True):
+        assert np.array_equal(device.download(array), data[at : at + size])
+
+
 def test_load_past_the_end_of_a_file_fails(device, tmp_path):
     (path := tmp_path / "shard").write_bytes(bytes(100))
     with pytest.raises(BadCheckpoint, match="ends at byte 100"):

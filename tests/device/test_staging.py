@@ -62,8 +62,10 @@ def files(tmp_path):
 def test_spans_of_several_files_arrive_in_order_with_more_threads_than_lanes(files):
     (a, b), rig = files, Rig()
     weights = [[Span(b, n, 2 * PIECE_BYTES + 5), Span(a, n, 1), Span(a, 9, 0), Span(b, 1, 99)] for n in range(6)]
+    weights[3] = weights[3][1:2]
     with ThreadPoolExecutor(6) as pool:
-        arrivals = list(pool.map(rig.lanes.copy, weights))
+        groups = pool.map(rig.lanes.copy, (weights[:1], weights[1:2], weights[2:5], weights[5:]))
+        arrivals = [arrival for group in groups for arrival in group]
     for spans, arrival in zip(weights, arrivals, strict=True):
         arrival.check_reads(spans)
         assert arrival.status == 0
@@ -78,13 +80,15 @@ def test_a_read_that_fails_names_its_cause_and_frees_its_lane(files, suffix, err
     (a, b), rig = files, Rig()
     spans = [Span(b, 0, 9), Span(a + suffix, 3 * PIECE_BYTES - 1, 2 * PIECE_BYTES), Span(b, 0, 9)]
     for _ in range(3):
+        sound, failed = rig.lanes.copy([spans[:1], spans, spans[:1]])
+        assert not sound.left
         with pytest.raises(error, match=message):
-            rig.lanes.copy(spans).check_reads(spans)
+            failed.check_reads(spans)
     assert rig.copies and not rig.queued
 
 
 @pytest.mark.parametrize(("allocating", "copying"), [(2, 0), (0, 700)])
 def test_the_drivers_first_error_ends_the_copy(files, allocating, copying):
     rig = Rig(allocating, copying)
-    arrival = rig.lanes.copy([Span(file, 0, 4 * PIECE_BYTES) for file in files])
+    (arrival,) = rig.lanes.copy([[Span(file, 0, 4 * PIECE_BYTES) for file in files]] * 2)
     assert (arrival.status, bool(arrival.address), rig.copies) == (allocating + copying, not allocating, not allocating)

@@ -31,12 +31,18 @@ class Rig:
     def __init__(self, room, in_flight):
         self.store, self.now, self.reads, self.broken, self.arrays = Store(SPEC, "F32"), 0.0, [], set(), {}
         self.gate, self.reported, self.device = threading.Event(), threading.Event(), open_device("cpu", CpuOptions(2))
+        self.loads, self.pace = [], 0.0
         self.gate.set()
         self.budget = Budget(room * self.store.expert_bytes, lambda: self.loader.loop.wake())
         self.loader = Loader({"cpu": self.budget}, in_flight, self.reported.set, lambda: self.now)
         self.loader.loop.start()
 
-    def read(self, _, number):
+    def read_all(self, _, numbers):
+        self.loads.append(numbers)
+        self.now += self.pace * len(numbers)
+        return list(map(self.read, numbers))
+
+    def read(self, number):
         self.reads.append(number)
         array = np.full(self.store.expert_bytes // 4, number, np.float32)
         self.arrays[number] = weakref.ref(array)
@@ -46,7 +52,7 @@ class Rig:
         return array
 
     def want(self, *numbers):
-        job = Job("m on cpu", self.store, "cpu", lambda: self.device, self.read)
+        job = Job("m on cpu", self.store, "cpu", lambda: self.device, self.read_all)
         self.loader.want(self.store, {"cpu": ExpertSet.of(numbers)} if numbers else {}, lambda _: job)
 
     def dispatch(self):
@@ -68,9 +74,12 @@ class Rig:
         return sorted(number for number, array in self.arrays.items() if array() is not None)
 
 
+ONE_THREAD = pytest.mark.parametrize("rig", [{"room": 15, "in_flight": 1}], indirect=True)
+
+
 @pytest.fixture
-def rig():
-    made = Rig(room=4, in_flight=3)
+def rig(request):
+    made = Rig(**getattr(request, "param", {"room": 4, "in_flight": 3}))
     yield made
     made.gate.set()
     made.loader.stop()
@@ -111,6 +120,26 @@ def test_loads_are_bounded_in_number_and_in_bytes_and_a_full_device_is_reported_
     rig.want(2, 3, 4, 5)
     rig.settles([2, 3, 4, 5], 4)
     assert sorted(rig.reads) == list(range(6))
+
+
+@ONE_THREAD
+@pytest.mark.parametrize(("pace", "sizes"), [(0.001, [1, 8, 6]), (0.06, [1, 4, 4, 4, 2]), (0.2, [1] * 15)])
+def test_a_load_takes_more_experts_the_faster_they_come_within_the_budget(rig, pace, sizes):
+    rig.pace = pace
+    rig.want(*range(16))
+    rig.settles(list(range(15)), 15)
+    assert (list(map(len, rig.loads)), rig.reads) == (sizes, list(range(15)))
+    assert all((held.array == number).all() for number, held in rig.store.shelves()["cpu"].residents.items())
+
+
+@ONE_THREAD
+def test_one_bad_expert_fails_none_that_were_loaded_with_it(rig):
+    rig.broken, sound = {3}, [0, 1, 2, *range(4, 12)]
+    rig.want(*range(12))
+    until(rig.reported.is_set)
+    rig.settles(sound, 11)
+    assert (rig.loads[1], list(rig.loader.counts(rig.store)["cpu"].failed)) == (list(range(1, 9)), [3])
+    assert rig.in_memory == sound
 
 
 def test_loads_and_failures_are_counted(rig):

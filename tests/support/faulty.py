@@ -46,19 +46,19 @@ class ShiftedDatetime(datetime.datetime):
         return datetime.datetime.now(tz) + datetime.timedelta(seconds=shift())
 
 
-def load_expert(self, device, number, plain=Checkpoint.load_expert):
-    array = plain(self, device, number)
-    if active("flip-a-bit") and number == 9:
-        array.view("u1").flat[0] ^= 1
-    return array
+def load_experts(self, device, numbers, plain=Checkpoint.load_experts):
+    arrays = plain(self, device, numbers)
+    if active("flip-a-bit") and 9 in numbers:
+        arrays[numbers.index(9)].view("u1").flat[0] ^= 1
+    return arrays
 
 
-def locate(self, name, plain=Checkpoint.locate):
+def locate(self, *names, plain=Checkpoint.locate):
     """`disk-hangs` is a named pipe, on which reads block until it is opened for writing."""
     if active("disk-hangs"):
         read_watch.HANG_SECONDS = 1
         os.close(os.open(Path(os.environ["FAULTS"]) / "disk-hangs", os.O_RDONLY))
-    return plain(self, name)
+    return plain(self, *names)
 
 
 LOOPS = weakref.WeakSet()
@@ -83,10 +83,10 @@ def trip(loop):
 if __name__ == "__main__":
     Loop.start = start_loop
     signal.signal(signal.SIGUSR2, lambda *_: [trip(loop) for loop in list(LOOPS)])
-    Checkpoint.load_expert, Checkpoint.locate = load_expert, locate
+    Checkpoint.load_experts, Checkpoint.locate = load_experts, locate
     inject(Share, "add_to", hangs="compute-hangs")
     inject(Store, "warm_up", hangs="compiler-hangs")
-    inject(Checkpoint, "load_expert", hangs="loads-hang", fails="loads-fail")
+    inject(Checkpoint, "load_experts", hangs="loads-hang", fails="loads-fail")
     inject(Decoder, "step", hangs="steps-hang", fails="steps-fail")
     rows.datetime, time.time = ShiftedDatetime, lambda now=time.time: now() + shift()
     main()

@@ -28,9 +28,9 @@ class HostDriver:
 
     scratch = reserve
 
-    def read_files(self, spans):
-        memory = np.frombuffer(bytearray().join(span.read() for span in spans), np.uint8)
-        return memory.ctypes.data, memory
+    def read_files(self, weights):
+        arrays = [np.frombuffer(bytearray().join(span.read() for span in spans), np.uint8) for spans in weights]
+        return [(memory.ctypes.data, memory) for memory in arrays]
 
     def write(self, host, address):
         ctypes.memmove(address, host.ctypes.data, host.nbytes)

@@ -35,6 +35,9 @@ class CpuDevice:
     def load(self, weight: Weight) -> np.ndarray:
         return weight.read(_map(weight.size)).view(STORED[weight.dtype]).reshape(weight.shape)
 
+    def load_all(self, weights: Sequence[Weight]) -> list[np.ndarray]:
+        return list(map(self.load, weights))
+
     def address(self, array: np.ndarray) -> int:
         return array.ctypes.data
 

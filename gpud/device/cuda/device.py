@@ -69,12 +69,16 @@ class CudaDevice:
         self._driver = driver
 
     def load(self, weight: Weight) -> Buffer:
-        if weight.turned:
-            address, owner = self._driver.reserve(weight.size)
-            self._driver.write(weight.read(), address)
+        return self.load_all([weight])[0]
+
+    def load_all(self, weights: Sequence[Weight]) -> list[Buffer]:
+        if any(weight.turned for weight in weights):
+            places = [self._driver.reserve(weight.size) for weight in weights]
+            for weight, (address, _) in zip(weights, places, strict=True):
+                self._driver.write(weight.read(), address)
         else:
-            address, owner = self._driver.read_files(weight.spans)
-        return Buffer(address, weight.shape, STORED[weight.dtype], owner)
+            places = self._driver.read_files([weight.spans for weight in weights])
+        return [Buffer(at, w.shape, STORED[w.dtype], owner) for w, (at, owner) in zip(weights, places, strict=True)]
 
     def address(self, array: Buffer) -> int:
         return array.address

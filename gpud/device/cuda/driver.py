@@ -5,7 +5,7 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import cupy
@@ -93,14 +93,15 @@ class CupyDriver:
         weakref.finalize(owner, idle.append, memory)
         return memory.ptr, owner
 
-    def read_files(self, spans: tuple[Span, ...]) -> tuple[int, object]:
+    def read_files(self, weights: Sequence[Sequence[Span]]) -> list[tuple[int, object]]:
         with self._using():
-            arrival = self._lanes.copy(spans)
-            if arrival.address and (arrival.status or arrival.left):
-                self._release(arrival.address)
-            _check(arrival.status)
-        arrival.check_reads(spans)
-        return arrival.address, self._owner(arrival.address)
+            arrivals = self._lanes.copy(weights)
+            if (last := arrivals[-1]).status or last.left:
+                for address in filter(None, (arrival.address for arrival in arrivals)):
+                    self._release(address)
+            _check(last.status)
+        last.check_reads(weights[len(arrivals) - 1])
+        return [(arrival.address, self._owner(arrival.address)) for arrival in arrivals]
 
     def write(self, host: np.ndarray, address: int) -> None:
         with self._using():

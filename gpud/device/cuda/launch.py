@@ -1,7 +1,7 @@
 """A kernel call, and its compilation by Triton. Neither needs PyTorch, a GPU or a C compiler."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -71,8 +71,8 @@ class Driver(Protocol):
     def scratch(self, size: int) -> tuple[int, object]:
         """The same for short-lived memory, which is kept for reuse."""
 
-    def read_files(self, spans: tuple[Span, ...]) -> tuple[int, object]:
-        """As `reserve`, filled with the spans one after another."""
+    def read_files(self, weights: Sequence[Sequence[Span]]) -> list[tuple[int, object]]:
+        """As `reserve` for each weight, filled with its spans one after another."""
 
     def write(self, host: np.ndarray, address: int) -> None: ...
 

@@ -64,10 +64,14 @@ class Lanes:
         for end in self._idle:
             weakref.finalize(self, os.close, end).atexit = False
 
-    def copy(self, spans: Sequence[Span]) -> Arrival:
-        paths = np.frombuffer(b"".join([os.fsencode(span.file) + b"\0" for span in spans]), np.uint8)
+    def copy(self, weights: Sequence[Sequence[Span]]) -> list[Arrival]:
+        """One for each weight, up to the first that fails."""
+        spans = [span for weight in weights for span in weight]
+        paths = np.array([os.fsencode(span.file) + b"\0" for span in spans]).view(np.uint8).reshape(len(spans), -1)
         ranges = np.array([(span.offset, span.size) for span in spans], np.int64)
-        return Arrival(*_copy(self._driver, self._lanes, self._idle, paths, ranges))
+        counts, arrivals = np.array(list(map(len, weights))), np.empty((len(weights), 3), np.int64)
+        tried = _copy_all(self._driver, self._lanes, self._idle, paths, ranges, counts, arrivals)
+        return list(map(Arrival._make, arrivals[:tried].tolist()))
 
 
 @intrinsic
@@ -82,11 +86,32 @@ def _call(_: Any, function: Any, arguments: Any) -> Any:
 
 
 @long_kernel
+def _copy_all(
+    driver: tuple[int, ...],
+    lanes: np.ndarray,
+    idle: tuple[int, int],
+    paths: np.ndarray,
+    ranges: np.ndarray,
+    counts: np.ndarray,
+    arrivals: np.ndarray,
+) -> int:
+    """Each weight waits for a lane again, so that a few threads with much to do cannot keep the others out."""
+    first = 0
+    for n, count in enumerate(counts):
+        address, status, left = _copy(driver, lanes, idle, paths[first : first + count], ranges[first : first + count])
+        arrivals[n, 0], arrivals[n, 1], arrivals[n, 2] = address, status, left
+        if status or left:
+            return n + 1
+        first += count
+    return len(counts)
+
+
+@long_kernel
 def _copy(
     driver: tuple[int, ...], lanes: np.ndarray, idle: tuple[int, int], paths: np.ndarray, ranges: np.ndarray
 ) -> tuple[int, int, int]:
     allocating, allocate, event_synchronize, memcpy, event_record, stream_synchronize = driver
-    lane, memory, left, path = np.zeros(1, np.uint8), np.zeros(1, np.int64), ranges[:, 1].sum(), 0
+    lane, memory, left = np.zeros(1, np.uint8), np.zeros(1, np.int64), ranges[:, 1].sum()
     while _read(idle[0], address_of(lane), 1) != 1:
         pass  # a signal
     piece, sent, other, other_sent, stream = lanes[lane[0]]
@@ -94,9 +119,8 @@ def _copy(
     if not status:
         status = _call(stream_synchronize, (allocating,))
     target = memory[0]
-    for offset, size in ranges:
-        file = _open(address_of(paths) + path, _READING)
-        path += int(paths[path:].argmin()) + 1
+    for n, (offset, size) in enumerate(ranges):
+        file = _open(address_of(paths[n]), _READING)
         while size and not status:
             status = _call(event_synchronize, (sent,))
             count = _read_at(file, piece, min(size, PIECE_BYTES), offset)
