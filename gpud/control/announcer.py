@@ -118,7 +118,11 @@ class Announcer:
 
     def _tell(self, sights: Mapping[int, Sight]) -> None:
         self._drain()
-        self._keep(ledger.advance(replace(self._ledger, model=self.model), sights))
+        before = replace(self._ledger, model=self.model)
+        if not self._keep(ledger.advance(before, sights)):
+            # A pause that a restart forgot could never be undone. A `del` needs no memory.
+            pausing = {entry.id for m in self._ledger.outbox if m.event == "pause" for entry in m.entries}
+            self._ledger = ledger.advance(before, {n: sight for n, sight in sights.items() if n not in pausing})
         self._drain()
 
     def _drain(self) -> None:
@@ -156,17 +160,22 @@ class Announcer:
             self._ready = bool(message.entries)  # so that a restart before the next probe shows as a change
         return True
 
-    def _keep(self, new: Ledger) -> None:
+    def _keep(self, new: Ledger) -> bool:
+        """False if it could not be stored. A full disk must not stop the telling."""
         if new == self._ledger:
-            return
+            return True
         if not self._ledger.outbox:
             self._queued_at = self._clock()
         self._ledger, table = new, self._store.coordinators
-        with contextlib.suppress(Unavailable), self._store.transaction():  # a full disk must not stop the telling
-            if row := table.by_name.get(self.line.url):
-                table.change(row, ledger=new)
-            else:
-                table.add(CoordinatorRow(name=self.line.url, ledger=new))
+        try:
+            with self._store.transaction():
+                if row := table.by_name.get(self.line.url):
+                    table.change(row, ledger=new)
+                else:
+                    table.add(CoordinatorRow(name=self.line.url, ledger=new))
+        except Unavailable:
+            return False
+        return True
 
     def _complain(self, error: GpudError) -> None:
         if self._clock() - self._logged_at >= REPEAT_LOG_SECONDS:

@@ -100,7 +100,9 @@ class Referee:
                     live[row.boot, key] = staying & routed & world.loaded(model).get((row.id, key[1]), NONE)
                 else:
                     live[row.boot, key] = was_live & staying
-        self._live = live
+        # A model that is scaled to 0 has no live copies, also on a worker that cannot be told until it is scaled up.
+        stopped = {model.id for model in world.models.values() if not model.replicas}
+        self._live = {(boot, key): experts for (boot, key), experts in live.items() if key[0] not in stopped}
         for model in (model for model in world.models.values() if model.replicas):
             gone = dropped.get(model.id, NONE) - kept.get(model.id, NONE)
             assert not gone, f"the last live copy of {model.name}'s experts {list(gone)} is dropped"
