@@ -115,6 +115,21 @@ def test_gpud_restarts_without_a_word_but_the_set_and_keeps_what_it_could_not_se
     assert scene.motor.paused.keys() == scene.ids("paused") != set()
 
 
+def test_a_pause_that_a_full_disk_and_a_restart_would_forget_is_sent_as_a_del(tmp_path):
+    holder = split(scene := Scene(tmp_path, set_seconds=0))
+    scene.pool.goodbye(holder)
+    scene.pool.run(2)
+    scene.pool.store.db.execute("PRAGMA query_only = 1")
+    scene.announcer.observe(scene.pool.state.world(), scene.pool.state.notes())
+    scene.announcer.send()
+    assert (scene.heard[-1], scene.motor.active, scene.motor.paused) == ("del", {}, {})
+    scene.pool.store.db.execute("PRAGMA query_only = 0")
+    scene.restart()
+    holder.power(True)
+    scene.run(8)
+    assert (scene.motor.active.keys(), scene.motor.paused) == (scene.ids("running"), {}) != (set(), {})
+
+
 def test_a_set_follows_first_contact_a_turn_to_not_ready_and_two_missed_probes(tmp_path):
     fate = ["arrives"]
     split(scene := Scene(tmp_path, fate=lambda: fate[0], set_seconds=0))
