@@ -20,6 +20,8 @@ from gpud.tokens import write_private
 
 _FOUNDING = "SELECT created_at FROM clusters WHERE name = 'default'"
 """The same in all copies of one controller's database."""
+_OUTSIDE = {"dismissals": "credential_hash", "coordinators": "ledger"}
+"""Tables, with their own column, of what other processes were told. A restore does not take that back."""
 
 
 class _Replaced(NamedTuple):
@@ -29,7 +31,8 @@ class _Replaced(NamedTuple):
     sequences: list[tuple[int, str]]
     present: set[tuple[str, int]]
     deleted: set[tuple[str, int]] | None
-    """None once events have been pruned."""
+    """None if events from after the backup may have been pruned."""
+    outside: dict[str, list[tuple[str, ...]]]
 
     def has_removed(self, kind: str, row: Row) -> bool:
         """It may be the older of the two, and never have had the row."""
@@ -92,8 +95,9 @@ def _open(draft: Path) -> Store:
 
 def _carry_over(database: Path, store: Store) -> tuple[list[str], bool]:
     """Also returns whether the folder may be that of the backup's own controller, whose tokens are then the newer."""
+    (made_at,) = store.db.execute("SELECT max(created_at) FROM events").fetchone()
     try:
-        old = _read(database) if database.exists() else None
+        old = _read(database, made_at) if database.exists() else None
     except sqlite3.Error as error:
         return _unknown(f"The folder's database cannot be read ({error})", store), True
     if old is None:
@@ -111,20 +115,31 @@ def _carry_over(database: Path, store: Store) -> tuple[list[str], bool]:
             store.keys.remove(key)
         for worker in workers:
             state.remove_worker(worker)
+        for table, column in _OUTSIDE.items():
+            store.db.conn.executemany(
+                f"INSERT INTO {table} (name, created_at, updated_at, {column}) VALUES (?, ?, ?, ?) "
+                f"ON CONFLICT (name) DO UPDATE SET updated_at = excluded.updated_at, {column} = excluded.{column} "
+                "WHERE updated_at < excluded.updated_at",
+                old.outside[table],
+            )
     lines = [f"API key {key.name} was revoked after the backup, and stays revoked." for key in keys]
     lines += [f"Worker {worker.name} was deleted after the backup, and stays deleted." for worker in workers]
     return [*lines, _valid_keys(store)], True
 
 
-def _read(database: Path) -> _Replaced:
+def _read(database: Path, made_at: str) -> _Replaced:
     with contextlib.closing(sqlite3.connect(database)) as db:
-        whole = db.execute("SELECT min(id) FROM events").fetchone() == (1,)
+        whole = db.execute("SELECT min(id) = 1 OR min(created_at) <= ? FROM events", [made_at]).fetchone() == (1,)
         deleted = db.execute("SELECT type, subject FROM events WHERE type IN ('key.deleted', 'worker.deleted')")
         return _Replaced(
             next(db.execute(_FOUNDING), ("",))[0],
             db.execute("SELECT seq, name FROM sqlite_sequence").fetchall(),
             set(db.execute("SELECT 'key', id FROM keys UNION ALL SELECT 'worker', id FROM workers")),
             set(deleted) if whole else None,
+            {
+                t: db.execute(f"SELECT name, created_at, updated_at, {c} FROM {t}").fetchall()
+                for t, c in _OUTSIDE.items()
+            },
         )
 
 

@@ -7,11 +7,15 @@ import pytest
 from click.testing import CliRunner
 
 from gpud.cli.backup import restore
+from gpud.config import Coordinator
 from gpud.control import maintenance
 from gpud.control.backup import ID_LEAP, archive
+from gpud.control.coordinators import Coordinators
 from gpud.control.rows import KeyRow
 from gpud.daemon import lock_folder
 from gpud.errors import GpudError
+from tests.support.coordinator import MotorServer
+from tests.support.daemons import wait_for
 from tests.support.simulation import Pool
 
 
@@ -69,6 +73,49 @@ def test_a_key_that_an_older_database_never_had_does_not_count_as_revoked(pool, 
     pool.store.close()
     put_back(pool.backup, tmp_path)
     assert "Valid API keys: kept, later." in put_back(newer, tmp_path)
+
+
+def test_nor_does_it_on_a_standby_whose_events_were_pruned_long_ago(pool, tmp_path):
+    pool.store.events.keep = 3
+    add_key(pool, "early")
+    put_back(archive(tmp_path, with_tokens=True), standby := tmp_path / "standby")
+    add_key(pool, "later"), pool.join(10), pool.run(2)
+    said = put_back(archive(tmp_path, with_tokens=True), standby)
+    assert "Valid API keys: kept, early, later." in said and "was deleted" not in said
+
+
+def test_a_deleted_worker_that_still_runs_stays_out_although_it_restarted_after_the_backup(pool, tmp_path):
+    spare = pool.join(10)
+    backup = archive(tmp_path, with_tokens=True)
+    spare.power(True)
+    pool.run(2)
+    with pool.store.transaction():
+        pool.state.remove_worker(pool.store.workers.named(spare.name))
+    pool.store.close()
+    assert f"Worker {spare.name} was deleted" in put_back(backup, tmp_path)
+    pool.restart()
+    pool.run(5)
+    assert list(pool.store.workers.by_name) == ["w1"]
+
+
+def test_what_was_paused_after_the_backup_is_resumed(tmp_path):
+    pool = Pool(tmp_path)
+    pool.join(3), (own := pool.join(2.5))  # for the instance, and for its experts
+    pool.deploy("m", 2)
+    pool.run(5)
+    with MotorServer() as motor:
+        backup = None
+        for _ in range(2):
+            (coordinators := Coordinators(pool.state)).follow([Coordinator(url=motor.url)])
+            wait_for(lambda: motor.active)
+            backup = backup or archive(tmp_path, with_tokens=True)
+            coordinators.withdraw(own.id)
+            coordinators.stop()
+            assert not motor.active
+            pool.store.close()
+            put_back(backup, tmp_path)
+            pool.restart()
+            pool.run(2)
 
 
 @pytest.mark.parametrize(
