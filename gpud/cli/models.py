@@ -113,7 +113,7 @@ def wait_for_model(client: Client, name: str) -> dict[str, Any]:
 @click.option("--expert-copies", type=int, help="Of each expert, on distinct workers.")
 @with_client
 def scale(client: Client, model: str, **counts: int | None) -> None:
-    """Change a model's replicas or expert copies, and wait for that. It serves meanwhile."""
+    """Change a model's replicas or expert copies, and wait for what that adds. It serves meanwhile."""
     if all(count is None for count in counts.values()):
         raise Invalid("give --replicas, --expert-copies or both")
     client.call("PATCH", path_of("models", model), counts)
