@@ -116,7 +116,7 @@ class HeldModel:
     def _with_hang(self, holding: Holding, expert_bytes: int) -> Holding:
         """A read cannot be called off. It keeps its thread and its memory, for which other loads may be waiting."""
         shop, device = self._shop, holding.device
-        no_thread = shop.reads.hung.total() >= shop.settings.max_loads
+        no_thread = shop.reads.hung_loads >= shop.settings.max_loads
         no_room = shop.budgets[device].free < expert_bytes and any(name == device for _, name in shop.reads.hung)
         if not (holding.loading and (self._hangs(device) or no_thread or no_room)):
             return holding
@@ -147,18 +147,18 @@ class HeldModel:
         return Job(title, store, device, partial(self._device, store, device), partial(self._load_experts, checkpoint))
 
     def _load_experts(self, checkpoint: Checkpoint, device: Device, numbers: list[int]) -> list[Array]:
-        with self._reading(device.name):
+        with self._reading(device.name, in_loader=True):
             return checkpoint.load_experts(device, numbers)
 
     @contextlib.contextmanager
     def _locate(self, checkpoint: Checkpoint, device: str, name: str) -> Iterator[Weight]:
-        with self._reading(device), checkpoint.locate(name) as (weight,):
+        with self._reading(device, in_loader=False), checkpoint.locate(name) as (weight,):
             yield weight
 
-    def _reading(self, device: str) -> contextlib.AbstractContextManager[None]:
+    def _reading(self, device: str, in_loader: bool) -> contextlib.AbstractContextManager[None]:
         if self._hangs(device):  # each try would lose more threads and memory
             raise Unavailable(_HANG)
-        return self._shop.reads.reading(self.target.id, device)
+        return self._shop.reads.reading(self.target.id, device, in_loader)
 
     def _device(self, store: Store, name: str) -> Device:
         """With its kernels compiled, so that no call on a loaded expert waits for a compiler."""

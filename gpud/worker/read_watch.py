@@ -7,7 +7,6 @@ time that bytes arrive, from a disk or from the controller, and a thread that ha
 import contextlib
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -19,6 +18,7 @@ _LONGEST_TURN = 2.0
 class _Read:
     model: int
     device: str
+    in_loader: bool
     cpu_clock: int
     used: int | None = None
     still: float = 0.0
@@ -26,15 +26,17 @@ class _Read:
 
 class ReadWatch:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self.hung = Counter[tuple[int, str]]()
-        """How many reads hang, by model and device. Replaced, never changed."""
+        self.hung = frozenset[tuple[int, str]]()
+        """The models and devices with a read that hangs."""
+        self.hung_loads = 0
+        """How many of the loader's threads those hold. An instance reads on threads of its own."""
         self._clock, self._looked_at = clock, clock()
         self._lock = threading.Lock()
         self._reads: set[_Read] = set()
 
     @contextlib.contextmanager
-    def reading(self, model: int, device: str) -> Iterator[None]:
-        read = _Read(model, device, time.pthread_getcpuclockid(threading.get_ident()))
+    def reading(self, model: int, device: str, in_loader: bool = False) -> Iterator[None]:
+        read = _Read(model, device, in_loader, time.pthread_getcpuclockid(threading.get_ident()))
         with self._lock:
             self._reads.add(read)
         try:
@@ -54,4 +56,6 @@ class ReadWatch:
             # Reads queue for transfers and for staging buffers, so none begins to hang while another one moves.
             queued = moving and read.still < HANG_SECONDS
             read.used, read.still = used[read], 0.0 if read in moving or queued else read.still + turn
-        self.hung = Counter((read.model, read.device) for read in used if read.still >= HANG_SECONDS)
+        hung = [read for read in used if read.still >= HANG_SECONDS]
+        self.hung = frozenset((read.model, read.device) for read in hung)
+        self.hung_loads = sum(read.in_loader for read in hung)

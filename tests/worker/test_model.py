@@ -1,0 +1,50 @@
+"""What one model's hung reads mean for another on the same worker."""
+
+import itertools
+import threading
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from gpud.checkpoint.manifest import read_manifest
+from gpud.config import Settings
+from gpud.expert_set import ExpertSet
+from gpud.experts.budget import Budget
+from gpud.experts.channel import Channel
+from gpud.experts.loader import Loader
+from gpud.wire import ModelTarget
+from gpud.worker.model import HeldModel, Workshop
+from gpud.worker.read_watch import ReadWatch
+from tests.support.daemons import CHECKPOINTS, wait_for
+
+
+@pytest.mark.parametrize("in_loader", [False, True])
+def test_its_loads_fail_only_if_the_hung_reads_hold_all_of_the_loaders_threads(in_loader):
+    manifest, budgets = read_manifest(CHECKPOINTS / "mixtral"), {"cpu": Budget(10**9, lambda: None)}
+    link, reads = SimpleNamespace(manifest=lambda _: manifest), ReadWatch(itertools.count().__next__)
+    idle_loader = Loader(budgets, 1, lambda: None)
+    shop = Workshop(Settings(max_loads=1), None, link, None, budgets, idle_loader, reads, Channel(), lambda: None)
+    experts = {"cpu": ExpertSet.of([0, 1])}
+    target = ModelTarget(id=1, name="m", fingerprint=manifest.fingerprint, folder="", experts=experts)
+    sound, stuck = HeldModel(target, shop, None), HeldModel(replace(target, id=2), shop, None)
+    wait_for(lambda: sound.follow(target, {}, ()) or sound.router)
+
+    def read():
+        if in_loader:
+            stuck._load_experts(disk, SimpleNamespace(name="cpu"), [0])
+        else:
+            with stuck._locate(disk, "cpu", "embedding"):
+                released.wait()
+
+    released = threading.Event()
+    disk = SimpleNamespace(load_experts=lambda *_: released.wait(), locate=lambda _: nullcontext([None]))
+    (thread := threading.Thread(target=read)).start()
+    try:
+        wait_for(lambda: [reads.look() for _ in range(70)] and reads.hung)
+        (holding,) = sound.holdings()
+        assert (holding.loading, len(holding.failed)) == ((0, 2) if in_loader else (2, 0))
+    finally:
+        released.set()
+        thread.join()
