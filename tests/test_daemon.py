@@ -37,7 +37,7 @@ def test_what_was_deployed_comes_back_after_a_kill_and_after_a_stop(daemons):
             daemon.check_greedy(model, expected(model)["greedy"])
         assert [instance["id"] for instance in daemon.items("instances")] == ids
 
-    body = {"model": MODEL, "prompt": "a", "max_tokens": 4000, "n": 8, "ignore_eos": True, "stream": True}
+    body = {"model": MODEL, "prompt": "a", "max_tokens": 4000, "n": 128, "ignore_eos": True, "stream": True}
     with daemon.post("/v1/completions", body, stream=True) as stream:
         daemon.process.terminate()
         *_, last, _ = filter(None, stream.iter_lines())

@@ -51,12 +51,18 @@ def test_events_are_ordered_durable_and_can_be_awaited(daemons):
 def test_a_pruned_reader_is_told_and_idle_ones_hold_up_nothing(daemons):
     daemon = daemons.start("solo", "--no-worker", max_events=10)
     host, port = daemon.settings["listen"].split(":")
-    with contextlib.ExitStack() as stack:
-        position = wait_for(lambda: (last := events(daemon)["last_id"]) == 2 and last)
-        for _ in range(WATCHERS + 5):
+
+    def crowded():
+        """More readers each time, as the request that looks may itself take a place from one of them."""
+        for _ in range(WATCHERS // 2 + 3):
             line = stack.enter_context(socket.create_connection((host, int(port))))
             line.sendall(f"GET /api/v1/events?after={position}&wait=600 HTTP/1.1\r\nHost: {host}\r\n\r\n".encode())
-        wait_for(lambda: daemon.get("/api/v1/events?wait=1").status_code == 429)
+        return daemon.get("/api/v1/events?wait=1").status_code == 429
+
+    with contextlib.ExitStack() as stack:
+        position = wait_for(lambda: (last := events(daemon)["last_id"]) == 2 and last)
+        assert not crowded()
+        wait_for(crowded)
         for n in range(20):
             daemon.call("POST", "/api/v1/keys", {"name": f"k{n}"})
     kept = events(daemon)["items"]

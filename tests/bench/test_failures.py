@@ -7,7 +7,7 @@ import pytest
 
 from gpud.bench.records import RESULTS
 from tests.bench.test_api import PATH, generator_of
-from tests.support.cluster import ALL, HEAD, MODEL, QUICK, WHOLE, Pool, fault
+from tests.support.cluster import ALL, GREEDY, HEAD, MODEL, QUICK, WHOLE, Pool, fault
 from tests.support.daemons import DATA, wait_for
 from tests.support.engines import alive, write_config
 
@@ -29,10 +29,11 @@ def failure(pool, name):
 def test_a_target_that_hangs_or_refuses_gives_an_error_and_no_figures(daemons):
     pool = Pool(daemons)
     (worker,) = pool.join(a=WHOLE)
-    pool.deploy()
+    pool.deploy(restart_on_error=False)
     with fault(worker, "steps-hang"):
-        pool.controller.call("POST", PATH, {"name": "hung", "timeout_seconds": 0.5} | SMALL)
+        pool.controller.call("POST", PATH, {"name": "hung", "timeout_seconds": 0.5, "request_rate": 100_000} | SMALL)
         assert failure(pool, "hung") == f"{MODEL} hangs: 3 requests got no token in 0.5 s"
+    pool.controller.check_greedy(MODEL, GREEDY)  # or the step that hung would fail before the next benchmark exists
     with fault(worker, "steps-fail"):
         pool.controller.call("POST", PATH, {"name": "refused"} | SMALL)
         assert "injected: steps-fail" in failure(pool, "refused")
@@ -98,7 +99,7 @@ def test_a_worker_that_freezes_restarts_and_stops(daemons):
 
 @pytest.mark.slow
 def test_a_worker_that_is_given_up(daemons):
-    pool = Pool(daemons, **QUICK | {"missed_heartbeats": 10})
+    pool = Pool(daemons, **QUICK)
     (worker,) = pool.join(a=WHOLE)
     pool.deploy()
     begin(pool, "running", ENDLESS)

@@ -3,13 +3,16 @@
 import asyncio
 import json
 import socket
+import time
 
 import pytest
 
 from gpud.bench.generator import Generator
 from gpud.bench.load import questions
+from gpud.bench.statistics import LATE_SECONDS
 from gpud.errors import GpudError
 from tests.bench.target import TOKEN, Target, generate, make_order
+from tests.support.daemons import wait_for
 
 SMALL = {"input_tokens": 7, "output_tokens": 9, "request_rate": 1000, "total_requests": 6}
 
@@ -41,8 +44,13 @@ def test_tokens_are_counted_from_usage_and_not_from_chunks():
 
 
 def test_the_schedule_does_not_wait_for_replies():
-    with pytest.raises(GpudError, match="300 requests got no token"):
-        run(Target(), "hangs", total_requests=300, request_rate=100_000, timeout_seconds=1)
+    async def send(order):
+        sending = asyncio.create_task(Generator(order, questions(order, b""), lambda _: None).run())
+        await asyncio.to_thread(wait_for, lambda: target.open == 300, explain=lambda: target.open)
+        assert sending.cancel()
+
+    with (target := Target()).serving() as url:
+        asyncio.run(send(make_order("hangs", url, **SMALL | {"total_requests": 300, "timeout_seconds": 600})))
 
 
 def test_max_concurrency_caps_the_open_requests_and_the_result_says_so():
@@ -52,7 +60,14 @@ def test_max_concurrency_caps_the_open_requests_and_the_result_says_so():
 
 
 def test_a_generator_that_cannot_keep_up_says_so():
-    outcome = run(Target(), input_tokens=100_000, request_rate=100_000, total_requests=20)
+    def slowly(asked):
+        for question in asked:
+            time.sleep(LATE_SECONDS)
+            yield question
+
+    with Target().serving() as url:
+        order = make_order(url=url, **SMALL)
+        outcome = asyncio.run(Generator(order, slowly(questions(order, b"")), lambda _: None).run())
     assert outcome.results["request_late"] and "the generator fell behind its schedule" in outcome.message
 
 

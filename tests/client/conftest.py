@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.cluster import MODEL, QUICK
+from tests.support.cluster import MODEL, PATIENT
 from tests.support.daemons import Daemons
 
 
@@ -8,7 +8,7 @@ from tests.support.daemons import Daemons
 def guarded(tmp_path_factory):
     """One daemon with tokens on, which holds a model's experts. A test removes what it adds."""
     with Daemons(tmp_path_factory.mktemp("guarded")) as made:
-        daemon = made.start(require_token=True, **QUICK)
+        daemon = made.start(require_token=True, **PATIENT)
         daemon.token = (daemon.folder / "admin.token").read_text().strip()
         daemon.deploy(MODEL, backend="experts")
         yield daemon

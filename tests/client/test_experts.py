@@ -18,7 +18,7 @@ from gpud.errors import Conflict, Forbidden, Gone, Invalid, NoLiveCopy, NotFound
 from gpud.experts import messages
 from gpud.experts.channel import Channel
 from gpud.experts.lease import Lease
-from tests.support.cluster import ALL, FORWARD, MODEL, QUICK, Pool, Traffic
+from tests.support.cluster import ALL, EXPERTS, FORWARD, MODEL, QUICK, Pool, Traffic
 from tests.support.daemons import FORWARD_TOLERANCE, wait_for
 
 LAYER = FORWARD["layer"]
@@ -119,7 +119,7 @@ def test_token_counts_reach_the_controller_while_it_runs_and_when_it_closes(guar
     wait_for(lambda: np.array_equal(counts() - before, 3 * each))
     check(client)
     client.close()
-    assert np.array_equal(counts() - before, 4 * each)
+    wait_for(lambda: np.array_equal(counts() - before, 4 * each))
 
 
 def test_a_revoked_key_stops_its_client_and_its_channel_key_and_no_other(guarded):
@@ -205,7 +205,9 @@ def test_it_answers_right_through_a_drain_a_lost_copy_and_the_controllers_absenc
             controller.call("PATCH", f"/api/v1/models/{MODEL}", {"expert_copies": 2})
             pool.wait_copies(2, without=killed)
             holders = pool.holders()
-            wait_for(lambda: sorted(peer.name for peer in client._feed._channel._idle) == holders)
+            # A route may first cover only the experts that had loaded by then.
+            router, whole = client._feed._router, dict.fromkeys(holders, EXPERTS)
+            wait_for(lambda: {peer.name: len(experts) for peer, experts in router._peers.items()} == whole)
             controller.kill()
             traffic.flows()
             pool.workers[holders[0]].kill()

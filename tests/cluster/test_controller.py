@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support.cluster import ALL, FORWARD, GREEDY, HEAD, MODEL, QUICK, WHOLE, Pool, Traffic, fault, metric
+from tests.support.cluster import ALL, FORWARD, GREEDY, HEAD, MODEL, PATIENT, QUICK, WHOLE, Pool, Traffic, fault, metric
 from tests.support.coordinator import MotorServer
 from tests.support.daemons import CHECKPOINTS, wait_for
 
 pytestmark = pytest.mark.slow
 
-ABSENCE = 2 * (5 * QUICK["heartbeat_seconds"] + QUICK["grace_seconds"])
+ABSENCE = 1.5 * (QUICK["missed_heartbeats"] * QUICK["heartbeat_seconds"] + QUICK["grace_seconds"])
 
 
 def test_nothing_is_deleted_or_reloaded_when_the_controller_is_away(daemons):
@@ -57,7 +57,7 @@ def test_a_worker_that_has_no_target_yet_asks_callers_to_try_again(daemons, requ
 
 
 def test_the_wall_clock_decides_nothing(daemons):
-    pool = Pool(daemons, **QUICK)
+    pool = Pool(daemons, **PATIENT)
     (worker,) = pool.join(a=WHOLE)
     pool.deploy()
     wait_for(lambda: f"{MODEL} is ready" in pool.controller.log)

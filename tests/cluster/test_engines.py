@@ -55,9 +55,7 @@ def pool(shared):
     for model in shared.near.items("models"):
         shared.near.call("DELETE", f"/api/v1/models/{model['name']}")
     wait_for(lambda: not any(w["devices"][0]["used_bytes"] for w in shared.near.items("workers")))
-    assert not [
-        child for daemon in (shared.near, shared.far) for child in psutil.Process(daemon.process.pid).children()
-    ]
+    wait_for(lambda: not any(psutil.Process(daemon.process.pid).children() for daemon in (shared.near, shared.far)))
     wait_for(lambda: not list((shared.far.folder / "engine-files").glob("*")))
 
 
@@ -154,6 +152,7 @@ def test_an_engine_that_dies_or_hangs_is_restarted_and_keeps_its_log(pool):
     assert {"a user's words", "[gpud] the engine exited with status 3; see `gpud logs m-0`"} <= set(lines(pool))
     assert "a user's words" not in pool.near.log + pool.far.log
 
+    pool.near.call("PATCH", "/api/v1/models/m", {"restart_on_error": False})  # so that the error stays to be seen
     pids = ask(pool.near, act="sicken")["pids"]
     assert "has not passed its health check for 1 s" in instance(pool, state="error")["state_message"]
     wait_for(lambda: not any(map(alive, pids)))

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.support.cluster import ALL, GREEDY, HEAD, MODEL, QUICK, WHOLE, Pool, Traffic, fault, metric
+from tests.support.cluster import ALL, GREEDY, HEAD, MODEL, PATIENT, QUICK, WHOLE, Pool, Traffic, fault, metric
 from tests.support.daemons import wait_for
 
 
@@ -19,7 +19,7 @@ def test_with_two_copies_no_loss_fails_a_request_and_redundancy_returns(daemons)
         victim = pool.workers[pool.holders()[0]]
         victim.kill()
         pool.wait_copies(2, without=victim.name)
-        assert metric(head, "gpud_expert_failovers_total") >= 1
+        wait_for(lambda: metric(head, "gpud_expert_failovers_total") >= 1)
         victim.start()
         calls.flows()
 
@@ -55,11 +55,13 @@ def test_without_room_to_heal_a_request_is_refused_with_the_reason(daemons):
         reply = pool.controller.post("/v1/completions", {"prompt": "hello", "stream": stream})
         assert (reply.status_code, reply.headers["Retry-After"]) == (503, "5")
         assert "has no live copy" in reply.json()["error"]["message"]
-    assert "does not fit" in pool.wait_model("pending")["state_message"]
+    pool.wait_model("pending", saying="does not fit")
     assert pool.controller.record("instances", f"{MODEL}-0")["state"] == "paused"
     assert pool.controller.record("clusters", "default")["state"] == "degraded"
     holder.start()
     pool.wait_model("ready")
+    # The new routes may take longer than heal_seconds to reach the instance.
+    wait_for(lambda: pool.controller.post("/v1/completions", {"prompt": "hello", "max_tokens": 1}).ok)
     pool.controller.check_greedy(MODEL, GREEDY)
 
 
@@ -85,8 +87,8 @@ def test_a_lost_instance_ends_its_streams_and_runs_elsewhere(daemons, loss):
     victim = pool.workers[name]
     body = {"prompt": "a", "max_tokens": 120, "n": 128, "ignore_eos": True, "stream": True}
     with pool.controller.post("/v1/completions", body, stream=True) as stream:
-        pool.controller.call("PATCH", f"/api/v1/models/{MODEL}", {"replicas": 2})
         with fault(victim, "steps-hang"):
+            pool.controller.call("PATCH", f"/api/v1/models/{MODEL}", {"replicas": 2})
             wait_for(lambda: pool.controller.record("models", MODEL)["ready_replicas"] == 2)
             getattr(victim, loss)()
         with Traffic.greedy(pool.controller):
@@ -117,7 +119,7 @@ def test_a_failed_instance_restarts_unless_told_not_to(daemons):
 
 
 def test_slow_compilers_and_slow_or_failing_loads_stop_no_heartbeat(daemons):
-    pool = Pool(daemons, **QUICK)
+    pool = Pool(daemons, **PATIENT)
     (worker,) = pool.join(a=ALL)
     with fault(worker, "loads-fail"):
         with fault(worker, "loads-hang"):

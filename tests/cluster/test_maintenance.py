@@ -39,7 +39,7 @@ def test_a_rolling_restart_fails_no_request(daemons):
 
 
 def test_a_drain_lets_a_running_stream_finish(daemons):
-    pool = Pool(daemons)
+    pool = Pool(daemons, drain_seconds=600)
     pool.join(a=WHOLE, b=WHOLE)
     pool.deploy()
     (name,) = pool.instances().values()
@@ -139,7 +139,7 @@ def test_a_pending_model_names_its_selector_and_is_placed_when_a_worker_joins(da
     pool.wait_model("ready")
     assert pool.holders() == list(pool.instances().values()) == ["fast"]
     match.kill()
-    assert "disk=fast" in pool.wait_model("pending")["state_message"]
+    pool.wait_model("pending", saying="disk=fast")
 
 
 def test_a_goodbye_spares_the_wait(daemons):

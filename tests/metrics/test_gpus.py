@@ -57,6 +57,7 @@ def test_a_hung_gpu_holds_up_neither_the_scrape_nor_the_loop_nor_the_other_gpus(
         before = loop.progress_at
         loop.wake()
         wait_for(lambda before=before: loop.progress_at > before and readings()["GPU-fine", "up"] and caplog.messages)
+    wait_for(lambda: hung and "GPU-lost" in caplog.text)
     assert loop.stop(60) and hung == ["GPU-hung"]
     assert readings() == {
         ("GPU-hung", "up"): 0,

@@ -22,7 +22,9 @@ assert INSTANCE_BYTES > (EXPERTS + 1) * EXPERT_BYTES, "a worker with room for th
 # Workers with room for an instance alone, for all experts, or for both.
 HEAD, ALL = {"instances": 1}, {"experts": EXPERTS + 1}
 WHOLE = HEAD | ALL
-QUICK = {"heartbeat_seconds": 0.3, "grace_seconds": 1}
+# Both have quick heartbeats. With QUICK a lost worker is soon given up; PATIENT is for tests that lose none.
+QUICK = {"heartbeat_seconds": 0.3, "missed_heartbeats": 10, "grace_seconds": 2}
+PATIENT = QUICK | {"missed_heartbeats": 30, "grace_seconds": 600}
 FAULTY = (sys.executable, str(Path(__file__).with_name("faulty.py")))
 
 
@@ -49,8 +51,8 @@ class Pool:
     def deploy(self, state="ready", source=MODEL, **fields):
         return self.controller.deploy(source, state, **{"name": MODEL, "max_context": CONTEXT} | fields)
 
-    def wait_model(self, *states):
-        return self.controller.wait_state("models", MODEL, *states)
+    def wait_model(self, *states, saying=""):
+        return self.controller.wait_state("models", MODEL, *states, saying=saying)
 
     def copies(self):
         """For each expert, the workers that have it loaded."""

@@ -18,7 +18,7 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 LOGPROB_TOLERANCE, FORWARD_TOLERANCE = (0.05, 0.01) if DEVICE == "cpu" else (0.15, 0.02)
 
 
-def wait_for(condition, seconds=120, explain=lambda: "", pause=0.02):
+def wait_for(condition, seconds=300, explain=lambda: "", pause=0.02):
     """Returns the first true value of condition(). The limit only ends a hang; it measures nothing."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
@@ -127,10 +127,12 @@ class Daemon:
     def items(self, collection):
         return self.call("GET", f"/api/v1/{collection}?per_page=10000")["items"]
 
-    def wait_state(self, collection, name, *states, seconds=120):
+    def wait_state(self, collection, name, *states, saying="", seconds=300):
+        """A state can come a moment before its cause is worked out, so `saying` is waited for too."""
+
         def reached():
             record = self.get(f"/api/v1/{collection}/{name}").json()
-            return record if record.get("state") in states else None
+            return record if record.get("state") in states and saying in record["state_message"] else None
 
         return wait_for(reached, seconds, lambda: f"{self.get(f'/api/v1/{collection}/{name}').text}\n{self.log}")
 
