@@ -1,13 +1,14 @@
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from gpud import wire
 from gpud.expert_set import ExpertSet
+from tests.support.properties import STEADY
 
 numbers = st.sets(st.integers(0, 200))
 
 
-@settings(derandomize=True, deadline=None, database=None)
+@STEADY
 @given(numbers, numbers, st.integers(0, 210))
 def test_it_behaves_like_a_set_of_numbers(a, b, count):
     left, right = ExpertSet.of(a), ExpertSet.of(b)

@@ -28,8 +28,9 @@ from gpud.sizes import LARGEST, format_size, parse_size
 from tests.support.checkpoints import altered
 from tests.support.daemons import CHECKPOINTS
 from tests.support.engines import write_gguf
+from tests.support.properties import STEADY
 
-quick = settings(deadline=None, max_examples=50, derandomize=True, suppress_health_check=["too_slow"])
+quick = settings(STEADY, max_examples=50)
 EDGES = [0, 1, -1, 3, 4096, 2**24, 2**31, 2**63, 2**64, 10**400, 1e-320, 1e300, -1e300, float("inf"), "\ud800"]
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8) | st.sampled_from(EDGES),

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from gpud.engine.answer import Answer, Expectation
 from gpud.engine.formats import CALLS, THINKING, Format
+from tests.support.properties import STEADY
 
 SCHEMAS = {"get": {"properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}}
 GET, NOW = ("get", {"city": "12", "days": 3}), ("now", {})
@@ -116,7 +117,7 @@ def fragments(name):
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@settings(STEADY, max_examples=100)
 @given(data=st.data(), schemas=st.sampled_from([SCHEMAS, SCHEMAS, None]), one_call=st.booleans())
 def test_the_result_does_not_depend_on_how_the_text_is_cut(name, data, schemas, one_call):
     text = "".join(data.draw(st.lists(fragments(name), max_size=10)))

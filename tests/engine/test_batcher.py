@@ -14,6 +14,7 @@ from gpud.engine.decoder import Limits
 from gpud.engine.pages import Lease, Pages
 from gpud.engine.sampling import BLOCK, Logits, Sampler, Sampling
 from gpud.errors import GpudError, Unavailable
+from tests.support.properties import STEADY
 
 VOCAB = 50
 
@@ -61,7 +62,7 @@ def received(job):
     return [job.steps.get().pick.token for _ in range(job.steps.qsize())]
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(STEADY, max_examples=60)
 @given(
     st.lists(st.tuples(st.integers(0, 2), st.integers(1, 80), st.integers(1, 48), st.integers(0, 9)), max_size=8),
     st.integers(4, 9),

@@ -12,12 +12,13 @@ from gpud.engine.text import Text
 from gpud.engine.transcript import Transcript
 from gpud.errors import BadCheckpoint, Invalid
 from tests.support.daemons import CHECKPOINTS
+from tests.support.properties import STEADY
 
 TOKENIZER = {"tokenizer.json": (CHECKPOINTS / "mixtral" / "tokenizer.json").read_text()}
 LETTERS = "ab é€🙂"
 
 
-@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@settings(STEADY, max_examples=300)
 @given(st.text(LETTERS, min_size=1), st.lists(st.text(LETTERS, min_size=1, max_size=3), max_size=3), st.data())
 def test_the_text_does_not_depend_on_how_tokens_cut_it(text, stops, data):
     raw = text.encode()

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from gpud.control.metrics import FleetMetrics, label_names
 from gpud.control.rows import ClusterRow
 from tests.support.cluster import samples
+from tests.support.properties import STEADY
 from tests.support.simulation import Pool
 
 AWKWARD_LABELS = {
@@ -99,6 +100,7 @@ def test_awkward_labels_keep_their_values_under_names_of_their_own(fleet):
     assert first["worker_name"] == "w1" and second["label_a_b_4"] == "alone"
 
 
+@STEADY
 @given(st.sets(st.text("aA_.-2é", min_size=1, max_size=4) | st.text(min_size=1)))
 def test_any_keys_get_valid_and_distinct_names(keys):
     names = label_names(keys)
