@@ -38,7 +38,10 @@ class Handler(BaseHTTPRequestHandler):
         if act == "say":
             print(body["prompt"], flush=True)
         if body.get("stream"):
-            return self.stream(act, body.get("until"))
+            try:
+                return self.stream(act, body.get("until"))
+            except ConnectionError:  # which of its kinds depends on how much the client had read
+                return print("the client has left", flush=True)
         facts = {"argv": sys.argv[1:], "env": dict(os.environ), "pids": pids, "request": body, "route": self.path}
         usage = {"prompt_tokens": 5, "completion_tokens": 7}
         self.reply({"choices": [{"index": 0, "text": "hello"}], "usage": usage, **facts})
@@ -56,7 +59,7 @@ class Handler(BaseHTTPRequestHandler):
             self.connection.settimeout(0.02)
             try:
                 if not self.connection.recv(1):
-                    return print("the client has left", flush=True)
+                    raise ConnectionError
             except TimeoutError:
                 pass
         self.wfile.write(b"data: [DONE]\r\n\r\n")
