@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from gpud.control import engine_seats
+from gpud.control import engine_seats, gridlock
 from gpud.control.board import Board, Demand, Host, Seat, Shares, Slot, coverage
 from gpud.control.footprint import SMALLEST_CONTEXT, USEFUL_CONTEXT
 from gpud.expert_set import NONE, ExpertSet
@@ -32,6 +32,7 @@ def place(hosts: Sequence[Host], demands: Sequence[Demand]) -> Plan:
         board.clear(slot, 0, demands[::-1], "all")
     for demand in demands:
         _keep_stranded(board, demand)
+    board = gridlock.called_off(board)
 
     seats: dict[int, Seat] = {}
     shortfalls = {}

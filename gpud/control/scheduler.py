@@ -164,7 +164,9 @@ class Scheduler:
 
     def _place(self, world: World) -> bool:
         state, hosts = self._state, world.hosts
-        plan = place(list(hosts.values()), world.demands())
+        # Taking back a copy that is already on its way out would evict another, and so on without end.
+        demands = [demand._replace(loaded=state.targets.reliable(world, demand.id)) for demand in world.demands()]
+        plan = place(list(hosts.values()), demands)
         for model, shortfall in plan.shortfalls.items():
             if model not in state.shortfalls and any(host.standing == "up" for host in hosts.values()):
                 self._say(shortfall, logging.WARNING)

@@ -100,7 +100,7 @@ class Targets:
         peers: dict[int, set[int]] = defaultdict(set)
         callers: dict[int, set[int]] = defaultdict(set)
         self._evicting = {key: gone for key, gone in self._evicting.items() if self._behind(world, key[1].worker)}
-        loaded = {model.id: self._reliable(world, model.id) for model in world.models.values() if model.pinned}
+        loaded = {model.id: self.reliable(world, model.id) for model in world.models.values() if model.pinned}
         routings = route(world, loaded)
         self._rerouted_at = {
             model: self._rerouted_at[model] if routing.routes == self.routes.get(model) else now
@@ -143,7 +143,7 @@ class Targets:
             self.current[worker.id] = target
         return changed
 
-    def _reliable(self, world: World, model: int) -> Shares:
+    def reliable(self, world: World, model: int) -> Shares:
         """The loaded copies, less those that their workers have been told to drop."""
         reliable = {}
         for slot, held in world.loaded(model).items():

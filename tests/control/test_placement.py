@@ -289,3 +289,19 @@ def test_many_replicas_are_seated_apart_with_a_few_rankings(monkeypatch):
     check(hosts, placed)
     assert Counter(Counter(seat.slot.worker for seat in plan.seats.values()).values()) == {2: 50, 3: 50}
     assert len(rankings) < 50
+
+
+@pytest.mark.parametrize("room", [0, 1])
+@pytest.mark.parametrize("ring", [2, 3])
+def test_a_trade_among_full_devices_is_called_off_unless_one_has_room_to_begin(ring, room):
+    hosts, slots = [host(n, 2 + room * (n == 0)) for n in range(ring)], [Slot(n, "cpu") for n in range(ring)]
+    loaded = {slot: ExpertSet.of([n, ring + n]) for n, slot in enumerate(slots)}
+    traded = {slot: ExpertSet.of([(n + 1) % ring, ring + n]) for n, slot in enumerate(slots)}
+    plan = place(hosts, [demand(1, 2 * ring)._replace(shares=traded, loaded=loaded)])
+    assert plan.shares[1] == (traded if room else loaded)
+
+
+def test_a_trade_between_two_models_on_full_devices_is_called_off():
+    a, b, one = Slot(0, "cpu"), Slot(1, "cpu"), ExpertSet.of([0])
+    demands = [demand(n, 1)._replace(shares={to: one}, loaded={at: one}) for n, (at, to) in enumerate(((a, b), (b, a)))]
+    assert place([host(0, 1), host(1, 1)], demands).shares == {0: {a: one}, 1: {b: one}}

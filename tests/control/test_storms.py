@@ -15,7 +15,9 @@ from gpud.expert_set import NONE
 from tests.support import simulation
 from tests.support.storm import play
 
-QUICK, SLOW = range(40), range(40, 600)
+TELLING = [481, 6217, 9007]
+"""A pause that a full disk forgets, a copy that is taken back as it is evicted, and a trade between full devices."""
+QUICK, SLOW = [*range(40), *TELLING], range(40, 600)
 
 
 @pytest.mark.parametrize("seeds", [QUICK, pytest.param(SLOW, marks=pytest.mark.slow)], ids=["quick", "slow"])

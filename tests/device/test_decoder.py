@@ -15,7 +15,7 @@ from gpud.engine.weights import load_dense
 from gpud.experts.channel import Channel
 from gpud.experts.router import Router
 from gpud.experts.store import Resident, Store
-from tests.support.daemons import CHECKPOINTS, expected
+from tests.support.daemons import CHECKPOINTS, DEVICE, expected
 from tests.support.interpreter import Recorder
 from tests.test_reference import LARGE, SUPPORTED
 
@@ -34,10 +34,17 @@ def build(checkpoint, device, spilled=()):
     return Decoder(device, weights, Router(1, "", store, Channel(), 1), Limits(2048, 64, 2048, 64)), store
 
 
-CASES = [pytest.param(name, (), marks=[pytest.mark.slow] if name in LARGE else []) for name in SUPPORTED]
+def one_case(device, checkpoint, spilled=()):
+    """Triton's interpreter takes about 20 s for each."""
+    slow = checkpoint in LARGE or (device == "cuda" and not spilled and DEVICE == "cpu")
+    return pytest.param(device, checkpoint, spilled, marks=[pytest.mark.slow] * slow)
 
 
-@pytest.mark.parametrize(("checkpoint", "spilled"), [*CASES, ("qwen2_moe", range(3, 12))])
+CASES = [one_case(device, name) for device in ("cpu", "cuda") for name in SUPPORTED]
+CASES += [one_case(device, "qwen2_moe", range(3, 12)) for device in ("cpu", "cuda")]
+
+
+@pytest.mark.parametrize(("device", "checkpoint", "spilled"), CASES, indirect=["device"])
 def test_greedy_continuation(device, checkpoint, spilled):
     (decoder, _), case = build(checkpoint, device, spilled), expected(checkpoint)["greedy"]
     run = Run(case["prompt"], 0, PAGES[1:2])
