@@ -162,6 +162,10 @@ class Board:
         """The experts that have at least so many copies."""
         return coverage(self.counted(demand).values(), copies)[-1]
 
+    def living(self, demand: Demand) -> ExpertSet:
+        """The experts with a copy, if only on a worker that is leaving."""
+        return ExpertSet.union(e for s, e in self.shares[demand.id].items() if self.standing(demand, s) != "lost")
+
     def open_slots(self, demand: Demand) -> list[Slot]:
         """Where the model may get more, best first: its instances' boxes, then as few other workers as can be."""
         homes = [seat.slot for seat in self.seats[demand.id]]

@@ -126,8 +126,7 @@ def _trim(board: Board, demand: Demand) -> None:
 def _keep_stranded(board: Board, demand: Demand) -> None:
     """Last copies whose destination is gone take their room back from what has yet to load there."""
     size = demand.expert_bytes
-    living = (held for slot, held in board.shares[demand.id].items() if board.standing(demand, slot) != "lost")
-    stranded = demand.everything - ExpertSet.union(living)
+    stranded = demand.everything - board.living(demand)
     for slot, loaded in demand.loaded.items() if stranded and demand.copies and demand.shares else ():
         if not (here := loaded & stranded) or board.standing(demand, slot) == "lost":
             continue
@@ -230,7 +229,11 @@ def _push_in(board: Board, demand: Demand, before: Board) -> bool:
         needy = demand.everything - board.covered(demand, 1)
         board.clear(slot, len(needy) * demand.expert_bytes, others, "all")
         board.assign(demand, slot, board.held(demand, slot) | needy.first(board.free[slot] // demand.expert_bytes))
-    pushed = [other for other in others if before.covered(other, 1) - board.covered(other, 1)]
+    pushed = [
+        other
+        for other in others
+        if before.covered(other, 1) - board.covered(other, 1) or before.living(other) - board.living(other)
+    ]
     return board.covered(demand, 1) == demand.everything and all(fill(board, other, 1) for other in pushed)
 
 

@@ -305,3 +305,12 @@ def test_a_trade_between_two_models_on_full_devices_is_called_off():
     a, b, one = Slot(0, "cpu"), Slot(1, "cpu"), ExpertSet.of([0])
     demands = [demand(n, 1)._replace(shares={to: one}, loaded={at: one}) for n, (at, to) in enumerate(((a, b), (b, a)))]
     assert place([host(0, 1), host(1, 1)], demands).shares == {0: {a: one}, 1: {b: one}}
+
+
+def test_a_new_model_does_not_push_out_last_copies_that_have_nowhere_to_go():
+    held = {Slot(0, "cpu"): ExpertSet.below(4)}
+    unwelcome = demand(1, 4, selector={"rack": "b"})._replace(shares=held, loaded=held)
+    plan = place(
+        [host(0, 6, rack="a"), host(1, 2, rack="b", standing="held"), host(2, 2)], [unwelcome, demand(2, 1, replicas=1)]
+    )
+    assert (plan.shares[1], plan.seats) == (held, {})

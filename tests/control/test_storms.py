@@ -15,8 +15,12 @@ from gpud.expert_set import NONE
 from tests.support import simulation
 from tests.support.storm import play
 
-TELLING = [481, 6217, 9007]
-"""A pause that a full disk forgets, a copy that is taken back as it is evicted, and a trade between full devices."""
+TELLING = [
+    481,  # a pause that a full disk forgets
+    6217,  # a copy that is taken back as it is evicted
+    9007,  # a trade between full devices
+    10159,  # a seat in the room of last copies that have nowhere to go
+]
 QUICK, SLOW = [*range(40), *TELLING], range(40, 600)
 
 
