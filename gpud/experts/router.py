@@ -98,7 +98,8 @@ class Router:
         # Scratch memory grows with the pairs, so a caller's are taken no more at a time than the model's own.
         for start, first in product(range(0, len(x), MAX_TOKENS), range(0, ids.shape[1], top_k)):
             part, picks = slice(start, start + MAX_TOKENS), slice(first, first + top_k)
-            self._complete(row, x[part], ids[part, picks].copy(), weights[part, picks].copy(), total[part])
+            some_ids, some_weights = np.ascontiguousarray(ids[part, picks]), np.ascontiguousarray(weights[part, picks])
+            self._complete(row, x[part], some_ids, some_weights, total[part])
         return total
 
     def _complete(self, row: int, x: np.ndarray, ids: np.ndarray, weights: np.ndarray, total: np.ndarray) -> None:
