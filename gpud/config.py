@@ -17,8 +17,8 @@ from msgspec import Meta, Struct
 
 from gpud.errors import Invalid
 from gpud.files import read_text, user_path
+from gpud.protocol.wire import OWN_BACKENDS, BackendOffer, Format, Labels, Name, ProxyMode
 from gpud.sizes import parse_size
-from gpud.wire import OWN_BACKENDS, BackendOffer, Format, Labels, Name, ProxyMode
 
 DEFAULT_LISTEN = "127.0.0.1:8620"
 Seconds = Annotated[float, Meta(ge=0, le=86400)]

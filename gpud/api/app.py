@@ -11,22 +11,22 @@ from msgspec import Struct
 from werkzeug.exceptions import HTTPException
 from werkzeug.routing import IntegerConverter
 
-from gpud.api.access import Access
-from gpud.api.backup import add_backup
-from gpud.api.benchmarks import add_benchmarks
-from gpud.api.events import add_events
+from gpud.api.admin.backup import add_backup
+from gpud.api.admin.benchmarks import add_benchmarks
+from gpud.api.admin.events import add_events
+from gpud.api.admin.logs import add_logs
+from gpud.api.admin.metrics import Metrics
+from gpud.api.admin.resources import add_resources
 from gpud.api.exchange import add_exchange
-from gpud.api.forward import add_forward
-from gpud.api.gate import Gate
-from gpud.api.logs import add_logs
-from gpud.api.metrics import Metrics
-from gpud.api.openai import Inference, add_openai
-from gpud.api.openapi import describe_api
-from gpud.api.overview import add_overview
-from gpud.api.page import add_page
-from gpud.api.relay import Relay
-from gpud.api.resources import add_resources
-from gpud.api.routing import PUBLIC, Routes, error_body, respond
+from gpud.api.http.access import Access
+from gpud.api.http.openapi import describe_api
+from gpud.api.http.request_limit import Gate
+from gpud.api.http.routing import PUBLIC, Routes, error_body, respond
+from gpud.api.inference.dispatch import Inference, add_openai
+from gpud.api.inference.forward import add_forward
+from gpud.api.inference.relay import Relay
+from gpud.api.page.overview import add_overview
+from gpud.api.page.page import add_page
 from gpud.config import Settings, is_loopback
 from gpud.control.controller import Controller
 from gpud.errors import GpudError, Invalid, NotFound, Unauthorized, Unavailable

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 import flask
 
-from gpud import wire
-from gpud.api.access import bearer_token
-from gpud.api.gate import Gate
-from gpud.api.routing import Routes, respond
+from gpud.api.http.access import bearer_token
+from gpud.api.http.request_limit import Gate
+from gpud.api.http.routing import Routes, respond
 from gpud.bench.messages import Order, Update
+from gpud.control.benchmarks.datasets import read_pieces
 from gpud.control.controller import Controller
-from gpud.control.datasets import read_pieces
+from gpud.protocol import wire
 from gpud.tokens import JOIN, WORKER
 
 TRANSFERS = 16

@@ -17,13 +17,13 @@ from collections.abc import Callable, Iterator
 import aiohttp
 import msgspec
 
-from gpud import wire
 from gpud.bench.load import Question, questions, schedule
 from gpud.bench.messages import Order, Outcome, Update
 from gpud.bench.records import RequestRecord
 from gpud.bench.statistics import conclude
 from gpud.bench.stream import Stream
 from gpud.errors import GpudError
+from gpud.protocol import wire
 
 HOPELESS_FAILURES = 20
 """So many with no success, and nothing open, end the run."""

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
-from gpud import wire
 from gpud.bench.messages import Order, Outcome, Update
 from gpud.errors import describe
+from gpud.protocol import wire
 
 log = logging.getLogger(__name__)
 

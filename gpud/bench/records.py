@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from gpud.records import Body, InstanceState, Record
-from gpud.wire import Name
+from gpud.protocol.records import Body, InstanceState, Record
+from gpud.protocol.wire import Name
 
 BenchmarkState = Literal["pending", "queued", "running", "completed", "stopped", "error", "unreachable"]
 ACTIVE = ("pending", "queued", "running", "unreachable")

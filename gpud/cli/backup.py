@@ -54,7 +54,7 @@ def restore(file: BinaryIO, data_dir: str | None, config: str | None) -> None:
     API keys that were revoked since, and workers that were deleted, stay so if the folder's database can be read.
     """
     from gpud.control.restore import restore as put_back
-    from gpud.daemon import lock_folder
+    from gpud.daemon.daemon import lock_folder
 
     folder = load_settings(config, os.environ, {"data_dir": data_dir} if data_dir else {}).folder
     try:

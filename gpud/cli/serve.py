@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
-from gpud import logs
 from gpud.config import DEFAULT_LISTEN, Settings, load_settings
+from gpud.daemon import logs
 from gpud.errors import GpudError
 
 
@@ -42,7 +42,7 @@ def serve(config: str | None, no_worker: bool, **flags: Any) -> None:
     status = 0
     try:
         logs.configure(settings := read_settings())
-        from gpud import service
+        from gpud.daemon import service
 
         service.serve(settings, read_settings)
     except GpudError as error:

@@ -8,13 +8,13 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpud import wire
 from gpud.client.feed import Feed
 from gpud.config import DEFAULT_LISTEN
 from gpud.errors import Gone, Unauthorized
 from gpud.experts.inputs import row_of
 from gpud.experts.lease import Origin
 from gpud.http import Client, local_token, path_of
+from gpud.protocol import wire
 from gpud.tokens import given_token
 
 

@@ -8,16 +8,16 @@ import time
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpud import wire
 from gpud.errors import Conflict, Forbidden, Gone, GpudError, Invalid, NoLiveCopy, NotFound, Unauthorized
-from gpud.expert_set import ExpertSet
-from gpud.experts.channel import Channel
+from gpud.experts.channel.client import Channel
 from gpud.experts.inputs import checked_forward
 from gpud.experts.lease import Lease, Outline, Renewal
 from gpud.experts.router import Router
 from gpud.experts.store import Store
 from gpud.http import Client, path_of
 from gpud.loop import Loop
+from gpud.protocol import wire
+from gpud.protocol.expert_set import ExpertSet
 
 log = logging.getLogger(__name__)
 

@@ -3,17 +3,17 @@
 import time
 
 from gpud.config import Settings
-from gpud.control.benchmarks import Benchmarks
-from gpud.control.catalog import Catalog
-from gpud.control.coordinators import Coordinators
+from gpud.control.benchmarks.benchmarks import Benchmarks
+from gpud.control.coordinators.coordinators import Coordinators
 from gpud.control.directory import Directory
-from gpud.control.fleet import Fleet
+from gpud.control.fleet.fleet import Fleet
 from gpud.control.gateway import Gateway
+from gpud.control.models.catalog import Catalog
 from gpud.control.rebalancer import Rebalancer
 from gpud.control.scheduler import Scheduler
 from gpud.control.state import State
-from gpud.control.store import Store
-from gpud.experts.channel import Channel
+from gpud.control.store.store import Store
+from gpud.experts.channel.client import Channel
 from gpud.loop import Loop
 from gpud.tokens import ADMIN, INFER, JOIN, SCRAPE, WORKER, ensure_token, forwarding_token, token_hash
 

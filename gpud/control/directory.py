@@ -1,7 +1,7 @@
 """Which workers can answer for a model."""
 
-from gpud.control import views
-from gpud.control.rows import WorkerRow
+from gpud.control.decide import views
+from gpud.control.decide.rows import WorkerRow
 from gpud.control.state import State
 from gpud.errors import Invalid, NotFound, Unavailable
 

@@ -7,20 +7,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpud.checkpoint.source import Repository
-from gpud.control.catalog import Catalog
-from gpud.control.rows import ModelRow
+from gpud.control.decide.rows import ModelRow
+from gpud.control.fleet.targets import peer_of
+from gpud.control.models.catalog import Catalog
 from gpud.control.state import State
-from gpud.control.targets import peer_of
 from gpud.errors import Conflict, Unavailable
-from gpud.experts.channel import Channel
+from gpud.experts.channel.client import Channel
+from gpud.experts.channel.messages import CONTROLLER, Call, client_id
 from gpud.experts.inputs import checked_forward, row_of
 from gpud.experts.lease import Lease, Origin, Outline, Renewal, sample_experts
-from gpud.experts.messages import CONTROLLER, Call, client_id
 from gpud.experts.router import Router
 from gpud.experts.store import Store
-from gpud.records import Verdict
+from gpud.protocol.records import Verdict
+from gpud.protocol.wire import PROTOCOL, Peer
 from gpud.tokens import ADMIN, token_hash
-from gpud.wire import PROTOCOL, Peer
 
 
 class Gateway:

@@ -9,13 +9,13 @@ from msgspec import Struct
 from prometheus_client.core import Metric
 
 from gpud import __version__
-from gpud.control import views
-from gpud.control.rows import ClusterRow, ModelRow, WorkerRow
+from gpud.control.decide import views
+from gpud.control.decide.rows import ClusterRow, ModelRow, WorkerRow
+from gpud.control.decide.world import World
 from gpud.control.state import State
-from gpud.control.world import World
 from gpud.loop import Loop
 from gpud.metrics import Family, render
-from gpud.wire import ProxyMode
+from gpud.protocol.wire import ProxyMode
 
 REFRESH_SECONDS = 3.0
 

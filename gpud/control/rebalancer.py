@@ -4,16 +4,16 @@ import logging
 
 import numpy as np
 
-from gpud.control import balance, traffic
-from gpud.control.board import Board, Demand, Shares
-from gpud.control.maintenance import moves_between
-from gpud.control.rows import ModelRow
+from gpud.control.decide.rows import ModelRow
+from gpud.control.decide.world import World
+from gpud.control.fleet.maintenance import moves_between
+from gpud.control.placement import balance, traffic
+from gpud.control.placement.allocation import Board, Demand, Shares
 from gpud.control.state import State
-from gpud.control.world import World
 from gpud.errors import Conflict
-from gpud.expert_set import ExpertSet
 from gpud.loop import Loop
-from gpud.records import Moves
+from gpud.protocol.expert_set import ExpertSet
+from gpud.protocol.records import Moves
 
 log = logging.getLogger(__name__)
 

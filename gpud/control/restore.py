@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpud.config import Settings
-from gpud.control.backup import DATABASE, IDENTITY, TOKENS
-from gpud.control.rows import Row
+from gpud.control.decide.rows import Row
 from gpud.control.state import State
-from gpud.control.store import Store
+from gpud.control.store.backup import DATABASE, IDENTITY, TOKENS
+from gpud.control.store.store import Store
 from gpud.errors import GpudError, Invalid
 from gpud.tokens import write_private
 

@@ -5,17 +5,18 @@ import logging
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from gpud.control import balance, reconcile, views
-from gpud.control.board import Board, Demand
-from gpud.control.events import Sighting
-from gpud.control.placement import place
-from gpud.control.reconcile import Action, History
-from gpud.control.rows import InstanceRow, wall_time
+from gpud.control.decide import reconcile, views
+from gpud.control.decide.reconcile import Action, History
+from gpud.control.decide.rows import InstanceRow, wall_time
+from gpud.control.decide.world import World
+from gpud.control.fleet.timers import Stopwatches
+from gpud.control.placement import balance
+from gpud.control.placement.allocation import Board, Demand
+from gpud.control.placement.placement import place
 from gpud.control.state import State
-from gpud.control.timers import Stopwatches
-from gpud.control.world import World
+from gpud.control.store.events import Sighting
 from gpud.errors import Unavailable
-from gpud.records import Cluster, Model
+from gpud.protocol.records import Cluster, Model
 
 log = logging.getLogger(__name__)
 

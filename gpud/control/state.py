@@ -7,17 +7,17 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from gpud.config import Settings
-from gpud.control.board import Shares
-from gpud.control.liveness import Liveness
-from gpud.control.rows import DismissalRow, ModelRow, ShareRow, WorkerRow
-from gpud.control.store import Store
-from gpud.control.targets import Targets
-from gpud.control.timers import FailingDevices
-from gpud.control.views import Download, Notes
-from gpud.control.world import World
+from gpud.control.decide.liveness import Liveness
+from gpud.control.decide.rows import DismissalRow, ModelRow, ShareRow, WorkerRow
+from gpud.control.decide.views import Download, Notes
+from gpud.control.decide.world import World
+from gpud.control.fleet.targets import Targets
+from gpud.control.fleet.timers import FailingDevices
+from gpud.control.placement.allocation import Shares
+from gpud.control.store.store import Store
 from gpud.errors import Invalid
+from gpud.protocol.wire import Credentials
 from gpud.tokens import INFER, JOIN
-from gpud.wire import Credentials
 
 
 class State:

@@ -11,10 +11,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gpud.device.batch import Run
-from gpud.engine.decoder import Limits
 from gpud.engine.meter import Meter, Stopwatch
+from gpud.engine.model.decoder import Limits
 from gpud.engine.pages import Lease, Pages
-from gpud.engine.sampling import Logits, Pick, Sampler
+from gpud.engine.sampling.sampler import Logits, Pick, Sampler
 from gpud.errors import GpudError, Unavailable, describe
 from gpud.loop import Loop
 

@@ -8,12 +8,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gpud.engine.answer import Answer, Expectation, Parts
 from gpud.engine.batcher import Batcher, Finish, Job, Step, Steps
 from gpud.engine.pages import Lease
-from gpud.engine.sampling import Pick, Sampler, Sampling
-from gpud.engine.text import Text
-from gpud.engine.transcript import Transcript
+from gpud.engine.sampling.sampler import Pick, Sampler, Sampling
+from gpud.engine.text.detokenizer import Transcript
+from gpud.engine.text.output_parser import Answer, Expectation, Parts
+from gpud.engine.text.tokenizer import Text
 from gpud.errors import GpudError, Invalid
 
 

@@ -9,8 +9,8 @@ from msgspec import Meta, Struct
 from gpud.checkpoint.manifest import Manifest
 from gpud.checkpoint.shards import Span
 from gpud.checkpoint.spec import ModelSpec
-from gpud.expert_set import ExpertSet
-from gpud.wire import Peer
+from gpud.protocol.expert_set import ExpertSet
+from gpud.protocol.wire import Peer
 
 _SAMPLE_BYTES = 256
 

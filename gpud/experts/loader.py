@@ -13,10 +13,10 @@ from prometheus_client import Counter
 
 from gpud.device.interface import Array, Device
 from gpud.errors import describe
-from gpud.expert_set import NONE, ExpertSet
 from gpud.experts.budget import Budget, Claim
 from gpud.experts.store import Resident, Store
 from gpud.loop import Loop, backoff
+from gpud.protocol.expert_set import NONE, ExpertSet
 from gpud.sizes import format_size
 
 log = logging.getLogger(__name__)

@@ -11,12 +11,12 @@ from prometheus_client import Counter, Histogram
 
 from gpud.device.interface import Array, Device
 from gpud.errors import NoLiveCopy
-from gpud.expert_set import ExpertSet
-from gpud.experts.channel import Channel, Outcome
-from gpud.experts.messages import MAX_TOKENS, Call
+from gpud.experts.channel.client import Channel, Outcome
+from gpud.experts.channel.messages import MAX_TOKENS, Call
 from gpud.experts.store import Store
 from gpud.loop import show_life
-from gpud.wire import PROTOCOL, Peer
+from gpud.protocol.expert_set import ExpertSet
+from gpud.protocol.wire import PROTOCOL, Peer
 
 FAILOVERS = Counter("gpud_expert_failovers", "Times that a router turned away from a worker that failed or was lost")
 CALL_SECONDS = Histogram(

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from gpud.checkpoint.spec import ModelSpec
 from gpud.device.interface import Array, Bank, Device
-from gpud.expert_set import ExpertSet
 from gpud.experts.budget import Claim
+from gpud.protocol.expert_set import ExpertSet
 
 _I64 = np.dtype(np.int64)
 

@@ -13,15 +13,15 @@ from gpud.checkpoint.manifest import Manifest
 from gpud.device.batch import Run
 from gpud.device.interface import PAGE_TOKENS, Device, kv_token_bytes
 from gpud.engine.batcher import Batcher
-from gpud.engine.decoder import Decoder, Limits
 from gpud.engine.generation import Engine
-from gpud.engine.sampling import Logits, compile_kernels
-from gpud.engine.text import Text
-from gpud.engine.weights import Locate, load_dense
+from gpud.engine.model.decoder import Decoder, Limits
+from gpud.engine.model.weights import Locate, load_dense
+from gpud.engine.sampling.sampler import Logits, compile_kernels
+from gpud.engine.text.tokenizer import Text
 from gpud.errors import GpudError, Unavailable, describe
 from gpud.experts.budget import Budget, Claim
 from gpud.experts.router import Router
-from gpud.wire import InstanceReport, InstanceTarget
+from gpud.protocol.wire import InstanceReport, InstanceTarget
 
 log = logging.getLogger(__name__)
 

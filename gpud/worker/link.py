@@ -8,13 +8,13 @@ from typing import BinaryIO, Protocol
 
 import requests
 
-from gpud import wire
 from gpud.bench.messages import Order, Update
 from gpud.checkpoint.layout import copy_checked
 from gpud.checkpoint.manifest import Manifest
 from gpud.errors import Busy
 from gpud.http import Client, Unreachable
-from gpud.wire import Admission, Enrolment, Reply, Report
+from gpud.protocol import wire
+from gpud.protocol.wire import Admission, Enrolment, Reply, Report
 
 FETCHES = 4
 """At once, from one worker."""

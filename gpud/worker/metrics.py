@@ -8,8 +8,8 @@ from prometheus_client.core import Metric
 from gpud.device.interface import PAGE_TOKENS
 from gpud.engine.meter import Meter
 from gpud.metrics import Family
-from gpud.wire import ModelTarget
-from gpud.worker.gpu_watch import GpuWatch
+from gpud.protocol.wire import ModelTarget
+from gpud.worker.hardware.gpu_watch import GpuWatch
 from gpud.worker.worker import Worker
 
 _GPU_FIGURES = {

@@ -15,19 +15,19 @@ from gpud.config import Settings
 from gpud.device import open_device
 from gpud.device.interface import Array, CpuOptions, Device
 from gpud.errors import GpudError, Unavailable, describe
-from gpud.expert_set import NONE
 from gpud.experts.budget import Budget
-from gpud.experts.channel import Channel
+from gpud.experts.channel.client import Channel
 from gpud.experts.loader import FIRST_RETRY, LONGEST_RETRY, Job, Loader
 from gpud.experts.router import Router
 from gpud.experts.store import Store
 from gpud.loop import backoff
-from gpud.wire import Holding, InstanceReport, ModelTarget, Peer
-from gpud.worker.cache import WeightCache
-from gpud.worker.checkpoint import Checkpoint
+from gpud.protocol.expert_set import NONE
+from gpud.protocol.wire import Holding, InstanceReport, ModelTarget, Peer
 from gpud.worker.instance import Instance
 from gpud.worker.link import Link
-from gpud.worker.read_watch import HANG_SECONDS, ReadWatch
+from gpud.worker.weights.cache import WeightCache
+from gpud.worker.weights.checkpoint import Checkpoint
+from gpud.worker.weights.read_watch import HANG_SECONDS, ReadWatch
 
 log = logging.getLogger(__name__)
 

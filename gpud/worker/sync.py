@@ -10,12 +10,12 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from gpud import wire
 from gpud.config import Settings
 from gpud.errors import Conflict, Forbidden, Gone, GpudError, Invalid, NotFound, Unauthorized
 from gpud.loop import Loop, backoff
+from gpud.protocol import wire
+from gpud.protocol.wire import Enrolment, Introduction, Reply, Report, Status, Target
 from gpud.tokens import read_token, write_private
-from gpud.wire import Enrolment, Introduction, Reply, Report, Status, Target
 from gpud.worker.link import Link
 
 log = logging.getLogger(__name__)

@@ -16,24 +16,24 @@ from gpud.device.interface import CpuOptions
 from gpud.engine.meter import Meter
 from gpud.errors import NotFound, Unavailable
 from gpud.experts.budget import Budget
-from gpud.experts.channel import Channel
+from gpud.experts.channel.client import Channel
+from gpud.experts.channel.server import ChannelServer
 from gpud.experts.loader import Loader
-from gpud.experts.server import ChannelServer
 from gpud.loop import Loop
+from gpud.protocol.wire import DeviceOffer, Endpoint, Introduction, ModelTarget, Status, Target
 from gpud.sizes import parse_size
 from gpud.tokens import ensure_token
-from gpud.wire import DeviceOffer, Endpoint, Introduction, ModelTarget, Status, Target
 from gpud.worker.benchmarks import BenchmarkRunner
-from gpud.worker.cache import WeightCache
-from gpud.worker.engine_instance import EngineInstance
-from gpud.worker.engine_log import EngineLog
-from gpud.worker.engines import Engines
-from gpud.worker.hardware import describe_machine, usable_cores
+from gpud.worker.external.engines import Engines
+from gpud.worker.external.instance import EngineInstance
+from gpud.worker.external.log import EngineLog
+from gpud.worker.hardware.hardware import describe_machine, usable_cores
 from gpud.worker.instance import Instance
 from gpud.worker.link import Link
 from gpud.worker.model import HeldModel, Workshop
-from gpud.worker.read_watch import ReadWatch
 from gpud.worker.sync import Sync
+from gpud.worker.weights.cache import WeightCache
+from gpud.worker.weights.read_watch import ReadWatch
 
 
 class Worker:

@@ -15,7 +15,7 @@ import numpy as np
 import safetensors.numpy
 
 import gpud
-from gpud.api.forward import BINARY
+from gpud.api.inference.forward import BINARY
 from gpud.client.experts import ExpertClient
 from gpud.http import Client
 from gpud.sizes import format_size

@@ -15,7 +15,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from gpud.checkpoint.manifest import read_manifest
-from gpud.control.footprint import Sizing, measure
+from gpud.control.placement.footprint import Sizing, measure
 from scripts.benchmarks.timing import decode_rate, fresh_prompt, prefill_rate, spread, token_times
 from tests.support.cluster import ALL, CONTEXT, HEAD, MODEL, WHOLE, Pool, Traffic, metric
 from tests.support.daemons import CHECKPOINTS, GRANITE, Daemon, Daemons, wait_for

@@ -16,9 +16,9 @@ import numpy as np
 
 from gpud.checkpoint.manifest import read_manifest
 from gpud.checkpoint.source import Repository, cached_folder
-from gpud.control.footprint import measure
+from gpud.control.placement.footprint import measure
 from gpud.device.cpu.simd import PAIRED
-from gpud.worker.hardware import usable_cores
+from gpud.worker.hardware.hardware import usable_cores
 from scripts.benchmarks import llama
 from scripts.benchmarks.timing import decode_rate, prefill_rate, spread
 from tests.support.daemons import GRANITE, Daemon, Daemons

@@ -12,11 +12,12 @@ from typing import TypeVar
 
 import psutil
 
-from gpud import __version__, wire
-from gpud.control.board import Demand, Host
-from gpud.control.footprint import Footprint, Sizing
-from gpud.control.placement import place
-from gpud.experts.server import ChannelServer
+from gpud import __version__
+from gpud.control.placement.allocation import Demand, Host
+from gpud.control.placement.footprint import Footprint, Sizing
+from gpud.control.placement.placement import place
+from gpud.experts.channel.server import ChannelServer
+from gpud.protocol import wire
 from scripts.benchmarks.timing import spread
 from tests.support.daemons import Daemon, Daemons
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 
 from gpud.bench.records import RESULTS, InstanceSnapshot, Snapshot, WorkerSnapshot
-from gpud.control.benchmark_table import BenchmarkTable
-from gpud.control.store import Store
+from gpud.control.benchmarks.table import BenchmarkTable
+from gpud.control.store.store import Store
 from scripts.benchmarks.timing import spread
 from tests.bench.target import Target, generate, make_order
 from tests.support.daemons import Daemons

@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from gpud.worker.hardware import usable_cores
+from gpud.worker.hardware.hardware import usable_cores
 from tests.support.daemons import DEVICE, GRANITE, Daemon, Daemons
 
 MODEL = "granite"

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from gpud.api.openai_replies import Writer
-from gpud.api.openai_requests import ChatRequest, parse_request
+from gpud.api.inference.openai.replies import Writer
+from gpud.api.inference.openai.requests import ChatRequest, parse_request
 from gpud.engine.batcher import Step
 from gpud.engine.generation import Engine, Generation
-from gpud.engine.sampling import Pick, Sampler, Sampling
-from gpud.engine.text import Text
+from gpud.engine.sampling.sampler import Pick, Sampler, Sampling
+from gpud.engine.text.tokenizer import Text
 from tests.support.daemons import CHECKPOINTS
 
 CASES = {

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import flask
 
-from gpud.api.listing import page_of
-from gpud.api.openai_requests import ChatRequest, parse_request
-from gpud.api.routing import read_json
+from gpud.api.http.listing import page_of
+from gpud.api.http.routing import read_json
+from gpud.api.inference.openai.requests import ChatRequest, parse_request
 from gpud.bench.sharegpt import read_openings
 from gpud.checkpoint.gguf_header import read_settings
 from gpud.checkpoint.shards import INDEX, read_tensors
-from gpud.control.rows import wall_time
-from gpud.records import Key
+from gpud.control.decide.rows import wall_time
+from gpud.protocol.records import Key
 
 Job = Callable[[], object]
 APP = flask.Flask("scaling")

@@ -8,8 +8,8 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from gpud import wire
-from gpud.experts.server import ChannelServer
+from gpud.experts.channel.server import ChannelServer
+from gpud.protocol import wire
 from scripts.benchmarks.fleet import BOOT, THREADS, Simulated, T
 from scripts.benchmarks.timing import spread
 from tests.support.cluster import CONTEXT, MODEL, metric

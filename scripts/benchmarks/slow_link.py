@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from gpud.cli import main
-from gpud.experts.server import ChannelServer
+from gpud.experts.channel.server import ChannelServer
 
 Carry = Callable[[ChannelServer, bytes, bytes], None]
 

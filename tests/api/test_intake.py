@@ -8,10 +8,10 @@ import socket
 import flask
 import pytest
 
-from gpud.api.access import Access
 from gpud.api.app import _routes
-from gpud.api.intake import FULL_BODIES, SMALL_BYTES
-from gpud.api.server import HttpServer
+from gpud.api.http.access import Access
+from gpud.api.http.request_bodies import FULL_BODIES, SMALL_BYTES
+from gpud.api.http.server import HttpServer
 from gpud.tokens import INFER, WORKER
 from tests.support.daemons import wait_for
 

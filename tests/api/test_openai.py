@@ -10,8 +10,8 @@ import openai
 import pytest
 from tokenizers import Tokenizer
 
-from gpud.api.openai_messages import Message
-from gpud.api.openai_requests import ChatRequest
+from gpud.api.inference.openai.messages import Message
+from gpud.api.inference.openai.requests import ChatRequest
 from tests.support.checkpoints import altered
 from tests.support.daemons import CHECKPOINTS, LOGPROB_TOLERANCE, expected, wait_for
 

@@ -6,7 +6,7 @@ import pytest
 from openai import types
 from openai.types import chat
 
-from gpud.api.openai_requests import ChatRequest, CompletionRequest, parse_request
+from gpud.api.inference.openai.requests import ChatRequest, CompletionRequest, parse_request
 from gpud.errors import Invalid
 
 ASKED = {"model": "mixtral", "max_tokens": 3, "n": 2, "ignore_eos": True}

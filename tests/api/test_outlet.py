@@ -7,7 +7,7 @@ import pytest
 from waitress.adjustments import Adjustments
 from waitress.channel import ClientDisconnected
 
-from gpud.api.outlet import DirectChannel
+from gpud.api.http.reply_buffers import DirectChannel
 
 
 @pytest.fixture

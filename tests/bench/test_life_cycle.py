@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from gpud.bench.messages import Outcome, Update
 from gpud.bench.records import GpuSnapshot, NewBenchmark
-from gpud.control.benchmarks import WAIT_SECONDS, Benchmarks
+from gpud.control.benchmarks.benchmarks import WAIT_SECONDS, Benchmarks
 from gpud.errors import Conflict, Forbidden
 from tests.support.simulation import Pool
 

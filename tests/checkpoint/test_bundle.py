@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from gpud.checkpoint import bundle
-from gpud.checkpoint.bundle import Bundle, choose_gguf, read_bundle
-from gpud.checkpoint.bundle_source import parse_bundle_source
+from gpud.checkpoint.external import checkpoint
+from gpud.checkpoint.external.checkpoint import Bundle, choose_gguf, read_bundle
+from gpud.checkpoint.external.source import parse_bundle_source
 from gpud.errors import BadCheckpoint
 from tests.support.daemons import CHECKPOINTS
 from tests.support.engines import write_gguf
@@ -83,7 +83,7 @@ def test_any_architecture_is_sized(tmp_path, monkeypatch, config, sizes):
     found, stamps = read_bundle(tmp_path, "", BOTH)
     assert (found.kv_heads, found.kv_token_bytes, found.max_context) == sizes
     assert stamps.keys() == {"config.json", "model.safetensors"}
-    monkeypatch.setattr(bundle, "PIECE_BYTES", 1000)
-    pieces = [piece.under(tmp_path) for _, file, piece in bundle.pieces(stamps) if file == "model.safetensors"]
+    monkeypatch.setattr(checkpoint, "PIECE_BYTES", 1000)
+    pieces = [piece.under(tmp_path) for _, file, piece in checkpoint.pieces(stamps) if file == "model.safetensors"]
     with open(weights, "rb") as stream:
         assert b"".join(chunk for piece in pieces for chunk in piece.chunks()) == stream.read()

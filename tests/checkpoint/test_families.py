@@ -12,7 +12,7 @@ from gpud.checkpoint.finder import find_layout
 from gpud.checkpoint.manifest import Manifest
 from gpud.checkpoint.shards import STORED, Span, Tensor
 from gpud.checkpoint.spec import parse_spec
-from gpud.control.footprint import measure
+from gpud.control.placement.footprint import measure
 
 TILES = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 ROWS = {"quant_method": "compressed-tensors", "format": "float-quantized"}

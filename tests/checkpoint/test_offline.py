@@ -24,7 +24,7 @@ for name in sys.argv[1:]:
 """
 FETCH_BUNDLE = """
 import sys
-from gpud.checkpoint import bundle_source as source
+from gpud.checkpoint.external import source as source
 for name in sys.argv[1:]:
     repository, choice = source.parse_stored(name)
     folder = source.commit_folder(repository)

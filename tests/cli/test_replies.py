@@ -8,8 +8,8 @@ import pytest
 from click.testing import CliRunner
 
 from gpud.cli import main
-from gpud.control.backup import archive
-from gpud.control.store import Store
+from gpud.control.store.backup import archive
+from gpud.control.store.store import Store
 
 HELLO = b'data: {"choices": [{"delta": {"content": "Hello"}}]}\n\n'
 

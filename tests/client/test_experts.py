@@ -13,11 +13,11 @@ import psutil
 import pytest
 
 import gpud
-from gpud import wire
 from gpud.errors import Conflict, Forbidden, Gone, Invalid, NoLiveCopy, NotFound, Unauthorized, Unavailable
-from gpud.experts import messages
-from gpud.experts.channel import Channel
+from gpud.experts.channel import messages
+from gpud.experts.channel.client import Channel
 from gpud.experts.lease import Lease
+from gpud.protocol import wire
 from tests.support.cluster import ALL, EXPERTS, FORWARD, MODEL, QUICK, Pool, Traffic
 from tests.support.daemons import FORWARD_TOLERANCE, wait_for
 

@@ -7,7 +7,7 @@ import pytest
 
 from gpud.checkpoint.manifest import read_manifest
 from gpud.checkpoint.shards import read_tensors
-from gpud.control.footprint import Sizing, measure
+from gpud.control.placement.footprint import Sizing, measure
 from tests.support.checkpoints import altered
 from tests.support.cluster import CONTEXT, Pool
 from tests.support.daemons import CHECKPOINTS, expected

@@ -3,7 +3,7 @@
 import pytest
 
 from gpud.checkpoint.manifest import read_manifest
-from gpud.control.footprint import measure
+from gpud.control.placement.footprint import measure
 from tests.support.cluster import MODEL, Pool, Traffic
 from tests.support.daemons import CHECKPOINTS, expected
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from gpud.config import Settings
-from gpud.worker.address import advertised_host
+from gpud.worker.hardware.address import advertised_host
 from tests.support.cluster import ALL, FAULTY, HEAD, MODEL, Pool, Traffic
 from tests.support.daemons import Daemons
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from gpud.config import Coordinator
-from gpud.control.announcer import Announcer
+from gpud.control.coordinators.announcer import Announcer
 from tests.support.coordinator import Motor, Wire
 from tests.support.simulation import Pool
 

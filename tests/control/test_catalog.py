@@ -1,10 +1,10 @@
 import pytest
 from msgspec.structs import replace
 
-from gpud.control.catalog import Catalog
+from gpud.control.models.catalog import Catalog
 from gpud.errors import Invalid
-from gpud.records import HIDDEN, ModelChange, NewModel
-from gpud.wire import BackendOffer
+from gpud.protocol.records import HIDDEN, ModelChange, NewModel
+from gpud.protocol.wire import BackendOffer
 from tests.support.simulation import Pool
 
 

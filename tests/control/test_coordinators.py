@@ -3,8 +3,8 @@
 import pytest
 
 from gpud.config import Coordinator
-from gpud.control.announcer import Announcer
-from gpud.control.coordinators import Coordinators
+from gpud.control.coordinators.announcer import Announcer
+from gpud.control.coordinators.coordinators import Coordinators
 from tests.support.coordinator import MotorServer
 from tests.support.daemons import wait_for
 from tests.support.simulation import Pool

@@ -5,11 +5,11 @@ from collections import Counter
 
 import pytest
 
-from gpud.control import balance
-from gpud.control.board import Board, Demand, Host, Slot
-from gpud.control.footprint import Footprint, Sizing
-from gpud.control.placement import place
-from gpud.expert_set import NONE, ExpertSet
+from gpud.control.placement import balance
+from gpud.control.placement.allocation import Board, Demand, Host, Slot
+from gpud.control.placement.footprint import Footprint, Sizing
+from gpud.control.placement.placement import place
+from gpud.protocol.expert_set import NONE, ExpertSet
 
 MB = 10**6
 SEEDS = range(400)

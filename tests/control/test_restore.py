@@ -8,11 +8,11 @@ from click.testing import CliRunner
 
 from gpud.cli.backup import restore
 from gpud.config import Coordinator
-from gpud.control import maintenance
-from gpud.control.backup import ID_LEAP, archive
-from gpud.control.coordinators import Coordinators
-from gpud.control.rows import KeyRow
-from gpud.daemon import lock_folder
+from gpud.control.coordinators.coordinators import Coordinators
+from gpud.control.decide.rows import KeyRow
+from gpud.control.fleet import maintenance
+from gpud.control.store.backup import ID_LEAP, archive
+from gpud.daemon.daemon import lock_folder
 from gpud.errors import GpudError
 from tests.support.coordinator import MotorServer
 from tests.support.daemons import wait_for

@@ -5,12 +5,12 @@ import re
 
 import pytest
 
-from gpud.control import maintenance
 from gpud.control.directory import Directory
+from gpud.control.fleet import maintenance
 from gpud.control.rebalancer import Rebalancer
 from gpud.errors import Conflict, Unavailable
-from gpud.expert_set import ExpertSet
-from gpud.records import WorkerChange
+from gpud.protocol.expert_set import ExpertSet
+from gpud.protocol.records import WorkerChange
 from tests.support.machine import MB
 from tests.support.simulation import TICK, Pool
 

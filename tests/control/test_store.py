@@ -4,13 +4,14 @@ import sqlite3
 import pytest
 from sqlite_utils import Database, Migrations
 
-from gpud.control import migrations, rows
-from gpud.control.board import Seat, Slot
-from gpud.control.footprint import Room
-from gpud.control.ledger import CoordinatorRow, Entry, Ledger, Message, Told
-from gpud.control.store import Store, Table
+from gpud.control.coordinators.announced import CoordinatorRow, Entry, Ledger, Message, Told
+from gpud.control.decide import rows
+from gpud.control.placement.allocation import Seat, Slot
+from gpud.control.placement.footprint import Room
+from gpud.control.store import migrations
+from gpud.control.store.store import Store, Table
 from gpud.errors import Conflict, GpudError, Unavailable
-from gpud.expert_set import ExpertSet
+from gpud.protocol.expert_set import ExpertSet
 from tests.support.simulation import model_row, worker_row
 
 

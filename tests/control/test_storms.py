@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from gpud.control import ledger, targets
-from gpud.control.board import Board
-from gpud.control.events import Events
+from gpud.control.coordinators import announced
+from gpud.control.fleet import targets
+from gpud.control.placement.allocation import Board
 from gpud.control.scheduler import Scheduler
-from gpud.expert_set import NONE
+from gpud.control.store.events import Events
+from gpud.protocol.expert_set import NONE
 from tests.support import simulation
 from tests.support.storm import play
 
@@ -72,7 +73,7 @@ def a_retired_instance_stays(patch):
 
 
 def the_coordinator_is_never_repaired(patch):
-    patch.setattr(ledger, "repair", lambda *_: [ledger.Message("add", [])])
+    patch.setattr(announced, "repair", lambda *_: [announced.Message("add", [])])
 
 
 @pytest.mark.parametrize(

@@ -10,14 +10,14 @@ from gpud.device import open_device
 from gpud.device.batch import Run
 from gpud.device.cuda.device import CudaDevice
 from gpud.device.interface import CpuOptions
-from gpud.engine.decoder import Decoder, Limits
-from gpud.engine.weights import load_dense
-from gpud.experts.channel import Channel
+from gpud.engine.model.decoder import Decoder, Limits
+from gpud.engine.model.weights import load_dense
+from gpud.experts.channel.client import Channel
 from gpud.experts.router import Router
 from gpud.experts.store import Resident, Store
+from tests.models.test_reference import LARGE, SUPPORTED
 from tests.support.daemons import CHECKPOINTS, DEVICE, expected
 from tests.support.interpreter import Recorder
-from tests.test_reference import LARGE, SUPPORTED
 
 PAGES = np.arange(64, dtype=np.int32)
 

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from gpud.device.interface import PAGE_TOKENS
 from gpud.engine.batcher import Batcher, Job, Steps
-from gpud.engine.decoder import Limits
+from gpud.engine.model.decoder import Limits
 from gpud.engine.pages import Lease, Pages
-from gpud.engine.sampling import BLOCK, Logits, Sampler, Sampling
+from gpud.engine.sampling.sampler import BLOCK, Logits, Sampler, Sampling
 from gpud.errors import GpudError, Unavailable
 from tests.support.properties import STEADY
 

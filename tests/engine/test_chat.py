@@ -4,7 +4,7 @@
 
 import pytest
 
-from gpud.engine.chat import Chat, Conversation
+from gpud.engine.text.chat import Chat, Conversation
 from gpud.errors import Invalid
 
 FUNCTIONS = [{"name": "f"}]

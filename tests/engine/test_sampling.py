@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from gpud.engine.sampling import Sampler, Sampling
+from gpud.engine.sampling.sampler import Sampler, Sampling
 from gpud.errors import GpudError
 
 LOGITS = np.random.default_rng(0).normal(scale=3, size=1003).astype(np.float32)

@@ -5,7 +5,7 @@ import gc
 import psutil
 import pytest
 
-from gpud.engine.template import Template
+from gpud.engine.text.template import Template
 from gpud.errors import Invalid
 from tests.support.daemons import wait_for
 

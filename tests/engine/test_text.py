@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from gpud.engine.text import Text
-from gpud.engine.transcript import Transcript
+from gpud.engine.text.detokenizer import Transcript
+from gpud.engine.text.tokenizer import Text
 from gpud.errors import BadCheckpoint, Invalid
 from tests.support.daemons import CHECKPOINTS
 from tests.support.properties import STEADY

@@ -14,15 +14,16 @@ from gpud.checkpoint.manifest import read_manifest
 from gpud.device import open_device
 from gpud.device.interface import CpuOptions
 from gpud.errors import NoLiveCopy
-from gpud.expert_set import ExpertSet
-from gpud.experts import channel as calling
-from gpud.experts import messages, router, server
-from gpud.experts.channel import Channel, context
-from gpud.experts.messages import Answer, Call
+from gpud.experts import router
+from gpud.experts.channel import client as calling
+from gpud.experts.channel import messages, server
+from gpud.experts.channel.client import Channel, context
+from gpud.experts.channel.messages import Answer, Call
 from gpud.experts.router import Router
 from gpud.experts.store import Resident, Share, Store
+from gpud.protocol.expert_set import ExpertSet
+from gpud.protocol.wire import PROTOCOL, Credentials, Endpoint, Peer, Target
 from gpud.tokens import ADMIN, INFER, SCRAPE, token_hash
-from gpud.wire import PROTOCOL, Credentials, Endpoint, Peer, Target
 from tests.support.daemons import CHECKPOINTS, expected, wait_for
 
 FOLDER = CHECKPOINTS / "qwen3_moe"

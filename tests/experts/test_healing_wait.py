@@ -5,7 +5,7 @@ import pytest
 
 from gpud.checkpoint.manifest import read_manifest
 from gpud.errors import NoLiveCopy
-from gpud.experts.channel import Channel
+from gpud.experts.channel.client import Channel
 from gpud.experts.router import Router
 from gpud.experts.store import Store
 from gpud.loop import STALL_SECONDS, Loop

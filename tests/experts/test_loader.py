@@ -10,10 +10,10 @@ from prometheus_client import REGISTRY
 from gpud.checkpoint.spec import parse_spec
 from gpud.device import open_device
 from gpud.device.interface import CpuOptions
-from gpud.expert_set import NONE, ExpertSet
 from gpud.experts.budget import Budget
 from gpud.experts.loader import Job, Loader
 from gpud.experts.store import Store
+from gpud.protocol.expert_set import NONE, ExpertSet
 
 SPEC = parse_spec((Path(__file__).parents[1] / "data/checkpoints/qwen3_moe/config.json").read_bytes())
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from gpud.control.decide.rows import ClusterRow
 from gpud.control.metrics import FleetMetrics, label_names
-from gpud.control.rows import ClusterRow
 from tests.support.cluster import samples
 from tests.support.properties import STEADY
 from tests.support.simulation import Pool

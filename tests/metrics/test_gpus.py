@@ -7,8 +7,8 @@ import pynvml
 import pytest
 
 from gpud.metrics import render
-from gpud.wire import DeviceOffer, Status, Target
-from gpud.worker.gpu_watch import STALE_SECONDS, GpuWatch
+from gpud.protocol.wire import DeviceOffer, Status, Target
+from gpud.worker.hardware.gpu_watch import STALE_SECONDS, GpuWatch
 from gpud.worker.metrics import WorkerMetrics
 from tests.support.cluster import samples
 from tests.support.daemons import wait_for
@@ -30,7 +30,7 @@ def hung(monkeypatch):
     def power(_):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
 
-    monkeypatch.setattr("gpud.worker.gpu_watch._start_nvml", lambda: None)
+    monkeypatch.setattr("gpud.worker.hardware.gpu_watch._start_nvml", lambda: None)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", handle)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda _: SimpleNamespace(total=80, used=30))
     monkeypatch.setattr(pynvml, "nvmlDeviceGetUtilizationRates", lambda _: SimpleNamespace(gpu=25))

@@ -8,7 +8,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from gpud.checkpoint.manifest import read_manifest
-from gpud.control.footprint import Sizing, measure
+from gpud.control.placement.footprint import Sizing, measure
 from tests.support.daemons import CHECKPOINTS, expected, wait_for
 
 MODEL = "qwen3_moe"

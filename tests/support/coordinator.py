@@ -7,7 +7,7 @@ import time
 
 import requests
 
-from gpud.control.motor import Motor as Client
+from gpud.control.coordinators.motor import Motor as Client
 
 
 class Motor:

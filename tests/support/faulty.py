@@ -11,12 +11,12 @@ import weakref
 from pathlib import Path
 
 from gpud.cli import main
-from gpud.control import rows
-from gpud.engine.decoder import Decoder
+from gpud.control.decide import rows
+from gpud.engine.model.decoder import Decoder
 from gpud.experts.store import Share, Store
 from gpud.loop import Loop
-from gpud.worker import read_watch
-from gpud.worker.checkpoint import Checkpoint
+from gpud.worker.weights import read_watch
+from gpud.worker.weights.checkpoint import Checkpoint
 
 
 def active(fault):

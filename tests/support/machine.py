@@ -3,8 +3,8 @@
 import itertools
 
 from gpud.errors import Gone, GpudError, Unauthorized
-from gpud.expert_set import NONE, ExpertSet
-from gpud.wire import (
+from gpud.protocol.expert_set import NONE, ExpertSet
+from gpud.protocol.wire import (
     BackendOffer,
     DeviceOffer,
     Endpoint,

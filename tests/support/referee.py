@@ -1,7 +1,7 @@
 """What must hold at each step of a simulation, and once it has come to rest."""
 
-from gpud.control import views
-from gpud.expert_set import NONE, ExpertSet
+from gpud.control.decide import views
+from gpud.protocol.expert_set import NONE, ExpertSet
 from tests.support.machine import MB
 
 

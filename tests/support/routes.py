@@ -3,9 +3,9 @@
 import functools
 import tempfile
 
+from gpud.api.admin.metrics import Metrics
 from gpud.api.app import build_app
-from gpud.api.metrics import Metrics
-from gpud.api.relay import Relay
+from gpud.api.inference.relay import Relay
 from gpud.config import Settings
 from gpud.control.controller import Controller
 

@@ -7,18 +7,18 @@ from collections import Counter
 
 from sqlite_utils import Database
 
-from gpud.checkpoint.bundle import Bundle
+from gpud.checkpoint.external.checkpoint import Bundle
 from gpud.config import Settings
-from gpud.control import views
-from gpud.control.fleet import Fleet
-from gpud.control.footprint import Footprint
-from gpud.control.migrations import migrations
-from gpud.control.rows import ModelRow, Pinned, WorkerRow
+from gpud.control.decide import views
+from gpud.control.decide.rows import ModelRow, Pinned, WorkerRow
+from gpud.control.fleet.fleet import Fleet
+from gpud.control.placement.footprint import Footprint
 from gpud.control.scheduler import Scheduler
 from gpud.control.state import State
-from gpud.control.store import Store
-from gpud.experts.messages import Answer
-from gpud.wire import Report
+from gpud.control.store.migrations import migrations
+from gpud.control.store.store import Store
+from gpud.experts.channel.messages import Answer
+from gpud.protocol.wire import Report
 from tests.support.machine import MB, Machine, introduction
 
 TICK = 0.5

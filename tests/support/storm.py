@@ -8,12 +8,12 @@ import time
 import traceback
 
 from gpud.config import Coordinator
-from gpud.control import maintenance
-from gpud.control.announcer import Announcer
-from gpud.control.catalog import Catalog
+from gpud.control.coordinators.announcer import Announcer
+from gpud.control.fleet import maintenance
+from gpud.control.models.catalog import Catalog
 from gpud.control.rebalancer import Rebalancer
 from gpud.errors import Conflict, GpudError, Invalid, NotFound, Unauthorized, Unavailable
-from gpud.records import ModelChange, WorkerChange
+from gpud.protocol.records import ModelChange, WorkerChange
 from tests.support.coordinator import Motor, Wire
 from tests.support.machine import MB
 from tests.support.referee import Referee

@@ -7,7 +7,7 @@ import pytest
 from gpud.checkpoint.layout import Weight, copy_checked
 from gpud.checkpoint.shards import Span
 from gpud.errors import BadCheckpoint, Unavailable
-from gpud.worker.cache import WeightCache
+from gpud.worker.weights.cache import WeightCache
 
 LIKE = Weight((Span("shard", 16, 100),), "F32", (25,))
 

@@ -12,9 +12,9 @@ import pytest
 
 from gpud.config import Backend
 from gpud.errors import Invalid
-from gpud.wire import DeviceOffer, EngineTarget
-from gpud.worker.engine_log import LONGEST_LINE, MOST_CHARACTERS, EngineLog, Secrets
-from gpud.worker.engine_process import EngineProcess, plan_launch
+from gpud.protocol.wire import DeviceOffer, EngineTarget
+from gpud.worker.external.log import LONGEST_LINE, MOST_CHARACTERS, EngineLog, Secrets
+from gpud.worker.external.process import EngineProcess, plan_launch
 from tests.support.daemons import wait_for
 from tests.support.engines import FAKE, alive
 
@@ -123,7 +123,7 @@ def run(*arguments):
             return not client.connect_ex(("127.0.0.1", port))
 
     wait_for(listening)
-    (keeper,) = [child for child in psutil.Process().children() if "gpud.worker.keeper" in child.cmdline()]
+    (keeper,) = [child for child in psutil.Process().children() if "gpud.worker.external.reaper" in child.cmdline()]
     return process, port, keeper, [child.pid for child in keeper.children(recursive=True)]
 
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from gpud.wire import DeviceOffer
-from gpud.worker.hardware import GIB, describe_machine, find_gpus, free_host_memory, offer_devices, visible
+from gpud.protocol.wire import DeviceOffer
+from gpud.worker.hardware.hardware import GIB, describe_machine, find_gpus, free_host_memory, offer_devices, visible
 
 GPUS = [DeviceOffer(name=f"cuda:{n}", uuid=f"GPU-{end}", budget_bytes=100) for n, end in enumerate(["aa", "ab", "c"])]
 

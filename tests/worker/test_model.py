@@ -10,13 +10,13 @@ from msgspec.structs import replace
 
 from gpud.checkpoint.manifest import read_manifest
 from gpud.config import Settings
-from gpud.expert_set import ExpertSet
 from gpud.experts.budget import Budget
-from gpud.experts.channel import Channel
+from gpud.experts.channel.client import Channel
 from gpud.experts.loader import Loader
-from gpud.wire import ModelTarget
+from gpud.protocol.expert_set import ExpertSet
+from gpud.protocol.wire import ModelTarget
 from gpud.worker.model import HeldModel, Workshop
-from gpud.worker.read_watch import ReadWatch
+from gpud.worker.weights.read_watch import ReadWatch
 from tests.support.daemons import CHECKPOINTS, wait_for
 
 

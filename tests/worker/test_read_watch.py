@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from gpud.worker.read_watch import HANG_SECONDS, ReadWatch
+from gpud.worker.weights.read_watch import HANG_SECONDS, ReadWatch
 from tests.support.daemons import wait_for
 
 

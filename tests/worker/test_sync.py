@@ -3,7 +3,7 @@ import threading
 from types import SimpleNamespace
 
 from gpud.config import Settings
-from gpud.wire import Reply, Status, Target
+from gpud.protocol.wire import Reply, Status, Target
 from gpud.worker.link import HttpLink
 from gpud.worker.sync import Sync
 

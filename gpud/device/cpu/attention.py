@@ -6,7 +6,7 @@ from numba import carray
 from gpud.device.cpu.native import address_of, keep_alive, kernel, long_kernel, pointer, task
 from gpud.device.cpu.rowwise import exp, rms_norm
 from gpud.device.cpu.simd import F16, SPAN, SPAN_ROWS, half_bits, reinterpret, span_tile
-from gpud.device.cpu.team import share
+from gpud.device.cpu.thread_pool import share
 from gpud.device.interface import PAGE_TOKENS
 
 assert PAGE_TOKENS == SPAN, "a page's keys are one tile wide"

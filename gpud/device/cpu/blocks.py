@@ -10,7 +10,7 @@ from gpud.device.cpu.matmul import Coding, bytes_in_row, input_rows, piece_rows,
 from gpud.device.cpu.native import address_of, call, keep_alive, kernel, long_kernel, pointer, task
 from gpud.device.cpu.rowwise import exp
 from gpud.device.cpu.simd import KINDS, MXFP4
-from gpud.device.cpu.team import share
+from gpud.device.cpu.thread_pool import share
 
 f32 = np.float32
 _NO_BIAS, _FORM_WORDS = -1, 13

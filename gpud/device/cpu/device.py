@@ -13,7 +13,7 @@ from gpud.checkpoint.block import scale_tile
 from gpud.checkpoint.layout import Weight
 from gpud.checkpoint.shards import DTYPES, STORED
 from gpud.device.cpu import attention, blocks, matmul, rowwise, simd
-from gpud.device.cpu.team import Team
+from gpud.device.cpu.thread_pool import Team
 from gpud.device.interface import PAGE_TOKENS, Attention, Bank, Batch, CpuOptions, LatentAttention, padded_head
 
 _KINDS = {dtype: simd.KINDS[name] for name, dtype in DTYPES.items()} | {STORED["F8_E4M3"]: simd.FP8}

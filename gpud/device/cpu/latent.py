@@ -11,7 +11,7 @@ from gpud.device.cpu.matmul import NO_SCALES, Coding, bytes_in_row, input_rows, 
 from gpud.device.cpu.native import address_of, call, keep_alive, kernel, long_kernel, pointer, task
 from gpud.device.cpu.rowwise import rms_norm
 from gpud.device.cpu.simd import F16, SPAN, SPAN_ROWS, reinterpret, span_tile
-from gpud.device.cpu.team import share, team_size
+from gpud.device.cpu.thread_pool import share, team_size
 
 f32 = np.float32
 

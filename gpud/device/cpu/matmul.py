@@ -24,7 +24,7 @@ from gpud.device.cpu.simd import (
     reinterpret,
     unpack_mxfp4,
 )
-from gpud.device.cpu.team import share, team_size
+from gpud.device.cpu.thread_pool import share, team_size
 
 PIECE_BYTES = 512 * 1024
 """The most weights for one piece of a job."""

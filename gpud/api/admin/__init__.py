@@ -1,0 +1,1 @@
+"""The routes with which an operator changes and watches the pool."""

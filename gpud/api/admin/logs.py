@@ -1,0 +1,30 @@
+"""What an outside engine has written. Its worker keeps that, and the controller asks there."""
+
+from msgspec.structs import asdict
+
+from gpud.api.http.routing import Routes, read_query
+from gpud.control.controller import Controller
+from gpud.control.fleet.targets import LOGS, logs_token
+from gpud.errors import GpudError, Unavailable
+from gpud.http import Client
+from gpud.protocol import wire
+from gpud.protocol.records import Logs, LogsQuery
+from gpud.worker.worker import Worker
+
+
+def add_logs(route: Routes, controller: Controller | None, worker: Worker | None) -> None:
+    @route("GET /api/v1/instances/<name>/logs", Logs, query=LogsQuery, roles=[LOGS])
+    def logs(name: str) -> Logs:
+        """Read the last lines that an instance's outside engine has written"""
+        query = read_query(LogsQuery)
+        home = controller.directory.supervisor(name) if controller else None
+        try:
+            if worker and (home is None or home.id == worker.target.worker_id):
+                return worker.engine_log(name).read(query.after, query.tail)
+            assert home
+            client = Client(home.introduction.address, logs_token(home), timeout=10)
+            return wire.decode(client.send("GET", f"/api/v1/instances/{name}/logs", params=asdict(query)).content, Logs)
+        except GpudError as error:
+            if home is None:
+                raise
+            raise Unavailable(f"worker {home.name} cannot give the logs of {name}: {error}") from None

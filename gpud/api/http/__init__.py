@@ -1,0 +1,1 @@
+"""HTTP itself: the server, routes, access rules and limits. Only this package knows waitress."""

@@ -1,0 +1,145 @@
+"""A route is declared once. Its access rule, its body's validation and its OpenAPI entry follow from that."""
+
+import codecs
+import difflib
+import functools
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import flask
+import msgspec
+
+from gpud.errors import Invalid
+from gpud.protocol import wire
+from gpud.tokens import JOIN, WORKER
+
+T = TypeVar("T")
+View = Callable[..., Any]
+PUBLIC = "public"
+MAX_BRACKETS = 2**21
+"""Each is a list or dict that takes thirty times its size in memory."""
+MAX_COMMAS = 2**22
+"""Each is a value that takes up to twenty times its size."""
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str
+    view: View
+    roles: Collection[str]
+    """Beside admin."""
+    body: Any
+    """A record type, that and a media type in a tuple, or None."""
+    replies: Mapping[int, Any]
+    """Status -> a record type, a media type, both in a tuple, or None."""
+    query: type | None
+
+    @property
+    def between_daemons(self) -> bool:
+        return bool({JOIN, WORKER} & set(self.roles))
+
+    def refuse_stray_fields(self) -> None:
+        """A change must not be made as if a `dry_run` in the wrong place had never been sent."""
+        if self.method == "GET" or not self.path.startswith("/api/") or self.between_daemons:
+            return
+        if not self.query and (names := list(flask.request.args)):
+            where = "; its fields go in the JSON body" if self.body else " and no fields"
+            raise Invalid(f"`{names[0]}` is refused: this route takes no query{where}")
+        if not self.body and (names := list(read_json())):
+            raise Invalid(f"`{names[0]}` is refused: this route takes no fields")
+
+
+@dataclass
+class Routes:
+    app: flask.Flask
+    declared: dict[str, Route] = field(default_factory=dict)
+    """By Flask's endpoint name."""
+
+    def __call__(
+        self,
+        line: str,
+        reply: Any = None,
+        *,
+        status: int = 200,
+        also: Mapping[int, Any] | None = None,
+        body: Any = None,
+        query: type | None = None,
+        roles: Collection[str] = (),
+    ) -> Callable[[View], View]:
+        """The view returns a record, None or a whole response. Its docstring is the route's summary."""
+        method, path = line.split()
+
+        def register(view: View) -> View:
+            def handle(**arguments: Any) -> flask.Response:
+                self.declared[line].refuse_stray_fields()
+                result = view(**arguments)
+                return result if isinstance(result, flask.Response) else respond(result, status)
+
+            self.declared[line] = Route(method, path, view, roles, body, {status: reply, **(also or {})}, query)
+            self.app.add_url_rule(path, line, handle, methods=[method], provide_automatic_options=False)
+            return view
+
+        return register
+
+
+def respond(record: object, status: int = 200) -> flask.Response:
+    if record is None:
+        return flask.Response(status=status)
+    return flask.Response(wire.encode(record) + b"\n", status, content_type="application/json")
+
+
+def error_body(message: str, kind: str) -> dict[str, dict[str, str]]:
+    return {"error": {"message": message, "type": kind}}
+
+
+def read_json() -> dict[str, Any]:
+    """Whatever the Content-Type says. No body is an empty object."""
+    data = flask.request.get_data()
+    if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
+        raise Invalid(f"the body may have at most {MAX_BRACKETS} opening brackets and braces")
+    if data.count(b",") > MAX_COMMAS:
+        raise Invalid(f"the body may have at most {MAX_COMMAS} commas")
+    try:
+        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise UnicodeError
+        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8).strip() or b"{}", type=dict[str, Any])
+    except UnicodeError:
+        raise Invalid("the body is not UTF-8; send it in that encoding") from None
+    except RecursionError:
+        raise Invalid("the body is nested too deeply") from None
+    except msgspec.DecodeError as error:
+        raise Invalid(f"the body is not a JSON object: {error}") from None
+
+
+def read_body(kind: type[T]) -> T:
+    return validate(read_json(), kind)
+
+
+def read_query(kind: type[T]) -> T:
+    return validate(flask.request.args.to_dict(), kind, strict=False)
+
+
+def validate(fields: Mapping[str, Any], kind: type[T], strict: bool = True) -> T:
+    """A null counts as a field that was left out, except where it resets one."""
+    known: tuple[str, ...] = kind.__struct_encode_fields__  # type: ignore[attr-defined]
+    absent = _never_null(kind)  # type: ignore[arg-type]
+    given = {name: value for name, value in fields.items() if value is not None or name not in absent}
+    try:
+        return msgspec.convert(given, kind, strict=strict)
+    except (msgspec.ValidationError, RecursionError) as error:
+        message = str(error).replace("`$.", "`").replace("Object contains unknown", "unknown")
+        if unknown := re.fullmatch(r"unknown field `(.*)`", message):
+            close = difflib.get_close_matches(unknown[1][:64], known, 1)
+            message += f"; did you mean `{close[0]}`?" if close else ", which cannot be set here"
+        if message.endswith("at `name`") and "regex" in message:
+            message = "name must start with a letter or digit, and have only those and . _ + -"
+        raise Invalid(message) from None
+
+
+@functools.cache
+def _never_null(kind: Any) -> set[str]:
+    fields = msgspec.inspect.type_info(kind).fields  # type: ignore[attr-defined]
+    return {field.encode_name for field in fields if not getattr(field.type, "includes_none", False)}

@@ -1,0 +1,83 @@
+"""waitress, set up for long streams and many connections."""
+
+import resource
+import socket
+import threading
+import time
+from typing import Any
+
+import flask
+from waitress import wasyncore
+from waitress.server import create_server
+from waitress.task import ThreadedTaskDispatcher
+
+from gpud.api.admin.events import WATCHERS
+from gpud.api.app import MAX_BODY_BYTES
+from gpud.api.exchange import TRANSFERS
+from gpud.api.http.request_bodies import channel_for
+from gpud.loop import Loop
+
+SPARE_THREADS = 16
+"""For heartbeats, health checks and the rest of the API, whatever the streams and transfers take."""
+
+
+class _Threads(ThreadedTaskDispatcher):
+    """As many as there are open requests. waitress takes its threads in turn, so idle ones would all hold memory."""
+
+    def __init__(self, most: int) -> None:
+        super().__init__()
+        self._most = most
+        self._resizing = threading.Lock()
+        self.set_thread_count(SPARE_THREADS)
+
+    def add_task(self, task: Any) -> None:
+        super().add_task(task)
+        with self._resizing:
+            if len(self.threads) - self.stop_count < (needed := self._needed()):
+                self.set_thread_count(needed)
+
+    def trim(self) -> None:
+        with self._resizing:
+            if len(self.threads) - self.stop_count > (enough := self._needed() + SPARE_THREADS):
+                self.set_thread_count(enough)
+
+    def _needed(self) -> int:
+        with self.lock:
+            return min(self.active_count + len(self.queue), self._most)
+
+
+class HttpServer:
+    def __init__(self, name: str, app: flask.Flask, listener: socket.socket, max_requests: int) -> None:
+        # waitress waits for ever for a client that has frozen in the middle of a reply, and its thread with it.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 60_000)
+        self._threads = _Threads(max_requests + TRANSFERS + WATCHERS + SPARE_THREADS)
+        self._sockets: dict[int, Any] = {}
+        self.loops = [Loop(name, self._poll, 1.0), Loop(f"{name}-threads", self._threads.trim, 5.0)]
+        server = create_server(
+            app,
+            map=self._sockets,
+            _dispatcher=self._threads,
+            sockets=[listener],
+            ident="gpud",
+            connection_limit=max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2, 100),
+            backlog=4096,
+            channel_request_lookahead=1,  # or a client that leaves goes unnoticed
+            clear_untrusted_proxy_headers=False,  # the access rules look at them
+            max_request_body_size=2 * MAX_BODY_BYTES,  # waitress reads a body before the application can refuse it
+            recv_bytes=2**18,
+            inbuf_overflow=8 * 2**20,
+            outbuf_overflow=8 * 2**20,
+            outbuf_high_watermark=4 * 2**20,
+        )
+        server.channel_class = channel_for(app)  # type: ignore[union-attr]
+
+    def _poll(self) -> float:
+        """One turn of waitress's own loop, which an error would end for good, unseen by the watchdog."""
+        wasyncore.loop(1.0, use_poll=True, map=self._sockets, count=1)  # select() fails at descriptor 1024
+        return 0
+
+    def finish(self, seconds: float) -> None:
+        """Give the open requests this long to send their last words."""
+        deadline = time.monotonic() + seconds
+        while self._threads.active_count > 0 and time.monotonic() < deadline:
+            time.sleep(0.02)

@@ -1,0 +1,1 @@
+"""Checkpoints that an outside engine runs."""

@@ -1,0 +1,1 @@
+"""Benchmarks as the controller keeps them."""

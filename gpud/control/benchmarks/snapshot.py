@@ -1,0 +1,81 @@
+"""What a benchmark ran on. Pure."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from gpud.bench.records import GpuSnapshot, InstanceSnapshot, Snapshot, WorkerSnapshot
+from gpud.control.decide import views
+from gpud.control.decide.rows import InstanceRow, ModelRow, WorkerRow
+from gpud.control.decide.world import World
+from gpud.protocol.wire import DeviceOffer
+
+
+def take_snapshot(world: World, notes: views.Notes, row: InstanceRow) -> dict[str, Any]:
+    """A benchmark's fields, for an instance that runs."""
+    record, model, report = views.instance(world, notes, row), world.models[row.model], world.report(row)
+    assert row.seat and report
+    home = world.workers[row.seat.slot.worker]
+    slots = list(dict.fromkeys([*row.seat.slots, *sorted(world.loaded(row.model))]))
+    addresses = (home.introduction.address, home.introduction.endpoint.address)
+    instance = InstanceSnapshot(
+        name=row.name,
+        state=record.state,
+        state_message=record.state_message,
+        worker=home.name,
+        source=model.source,
+        resolved_path=str(resolved_path(model)),
+        backend=model.backend,
+        backend_version=home.introduction.version if model.backend == "builtin" else report.version,
+        backend_parameters=model.backend_parameters,
+        command=report.command,
+        env=sorted(model.env),
+        max_context=record.max_context,
+        claim_bytes=row.seat.room.claim_bytes * len(row.seat.slots),
+        ports=[report.port] if report.port else [int(address.rpartition(":")[2]) for address in addresses],
+        devices=[f"{world.workers[slot.worker].name}/{slot.device}" for slot in slots],
+        subordinate_workers=record.subordinate_workers,
+    )
+    workers = [world.workers[number] for number in dict.fromkeys(slot.worker for slot in slots)]
+    gpus = [_gpu(world.workers[slot.worker], slot.device) for slot in slots if slot.gpu]
+    return {
+        "snapshot": Snapshot([instance], list(map(_worker, workers)), gpus),
+        "gpu_summary": ", ".join(f"{n} x {name}" for name, n in sorted(Counter(g.name for g in gpus).items())) or None,
+        "gpu_vendor_summary": ", ".join(sorted({gpu.vendor for gpu in gpus})) or None,
+    }
+
+
+def resolved_path(model: ModelRow) -> Path:
+    """On the controller: the checkpoint's folder, or a GGUF file."""
+    assert model.pinned and model.folder
+    return Path(model.folder, model.pinned.bundle.entry if model.pinned.bundle else "")
+
+
+def _worker(row: WorkerRow) -> WorkerSnapshot:
+    cpu = row.introduction.machine or _device(row, "cpu")
+    return WorkerSnapshot(
+        name=row.name,
+        version=row.introduction.version,
+        cpu=cpu.product,
+        cpu_cores=cpu.cores,
+        memory_bytes=cpu.memory_bytes,
+        os=cpu.driver,
+    )
+
+
+def _gpu(row: WorkerRow, name: str) -> GpuSnapshot:
+    gpu = _device(row, name)
+    return GpuSnapshot(
+        worker=row.name,
+        device=name,
+        name=gpu.product,
+        vendor=gpu.vendor,
+        memory_bytes=gpu.memory_bytes,
+        cores=gpu.cores,
+        driver=gpu.driver,
+    )
+
+
+def _device(row: WorkerRow, name: str) -> DeviceOffer:
+    unknown = DeviceOffer(name=name, budget_bytes=0)
+    return next((device for device in row.introduction.devices if device.name == name), unknown)

@@ -1,0 +1,1 @@
+"""Tells outside request routers which instances serve."""

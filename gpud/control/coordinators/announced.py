@@ -1,0 +1,100 @@
+"""What a coordinator has been told, and what to tell it next. Pure.
+
+A coordinator ignores `add` and `set` of an id that it knows, and its `set` passes paused ids by. So nothing but this
+ledger can get an id out of a pause, and no `add` or `set` here names an id that may be paused.
+"""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpud.control.decide.rows import Row
+
+GRAVES = 64
+
+
+class Entry(Struct, frozen=True, array_like=True):
+    id: int
+    name: str
+    model: str
+    address: str
+
+
+class Message(Struct, frozen=True, array_like=True):
+    event: Literal["add", "del", "pause", "resume", "set"]
+    entries: list[Entry]
+
+
+class Sight(NamedTuple):
+    """An instance at present. One that neither serves nor is paused is left out."""
+
+    entry: Entry
+    standing: Literal["active", "paused", "unknown"]
+
+
+class Told(Struct, frozen=True, array_like=True):
+    entry: Entry
+    paused: bool = False
+    ever_paused: bool = False
+
+
+class Ledger(Struct, frozen=True):
+    model: str = ""
+    told: dict[int, Told] = {}
+    """As it will be once the outbox is sent."""
+    outbox: list[Message] = []
+    """Sending it again from its start does no harm."""
+    graves: list[Entry] = []
+    """The latest instances that were deleted after a pause."""
+
+
+class CoordinatorRow(Row, frozen=True, kw_only=True):
+    """Named by its URL."""
+
+    ledger: Ledger
+
+
+def advance(ledger: Ledger, sights: Mapping[int, Sight]) -> Ledger:
+    """Fill an empty outbox. However long the coordinator stays away, nothing grows beyond one such step."""
+    told, gone, added, paused, resumed = {}, [], [], [], []
+    for number, old in ledger.told.items():
+        sight = sights.get(number)
+        if sight is None or sight.entry != old.entry:
+            gone.append(old)
+        elif sight.standing == "paused" and not old.paused:
+            paused.append(old.entry)
+            told[number] = Told(old.entry, paused=True, ever_paused=True)
+        elif sight.standing == "active" and old.paused:
+            resumed.append(old.entry)
+            told[number] = replace(old, paused=False)
+        else:
+            told[number] = old
+    buried = [old.entry for old in gone if old.ever_paused]
+    graves = [*(entry for entry in ledger.graves if entry not in buried), *buried]
+    for number, sight in sights.items():
+        if number not in told and sight.standing == "active":
+            added.append(sight.entry)
+            told[number] = Told(sight.entry, ever_paused=any(entry.id == number for entry in graves))
+    outbox = _messages(
+        Message("del", [old.entry for old in gone]),
+        Message("del", buried),  # an `add` that came late may have left a second copy
+        Message("pause", paused),
+        Message("resume", resumed),
+        Message("add", resumed + added),  # a coordinator that has restarted has nothing to resume
+    )
+    return replace(ledger, told=told, outbox=outbox, graves=[e for e in graves if e.id not in told][-GRAVES:])
+
+
+def repair(ledger: Ledger, doubtful: bool) -> list[Message]:
+    """The whole set. `doubtful`: a message was lost or may yet arrive late, and that could be a pause."""
+    active = [told for told in ledger.told.values() if not told.paused]
+    unpausing = _messages(
+        Message("del", ledger.graves), Message("resume", [told.entry for told in active if told.ever_paused])
+    )
+    return [*(unpausing if doubtful else ()), Message("set", [told.entry for told in active])]
+
+
+def _messages(*candidates: Message) -> list[Message]:
+    return [message for message in candidates if message.entries]

@@ -1,0 +1,202 @@
+"""Keeps one coordinator told of the instances that serve: a thread that sends, and one that probes."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Callable, Mapping
+
+from msgspec.structs import replace
+from prometheus_client import Counter, Gauge
+
+from gpud.control.coordinators import announced
+from gpud.control.coordinators.announced import CoordinatorRow, Entry, Ledger, Message, Sight
+from gpud.control.coordinators.motor import TIMEOUT, Motor
+from gpud.control.decide import views
+from gpud.control.decide.rows import ModelRow
+from gpud.control.decide.world import World
+from gpud.control.store.store import Store
+from gpud.errors import GpudError, Invalid, Unavailable
+from gpud.loop import REPEAT_LOG_SECONDS, Loop, backoff
+
+log = logging.getLogger(__name__)
+
+DOUBT_SECONDS = 300.0
+"""How late a message that seemed to fail may still arrive."""
+
+_UP = Gauge("gpud_coordinator_up", "1 if the coordinator answered its last probe", ["coordinator"])
+_DEPTH = Gauge("gpud_coordinator_queue_depth", "Messages that wait to be sent to it", ["coordinator"])
+_AGE = Gauge("gpud_coordinator_queue_age_seconds", "How long those have waited", ["coordinator"])
+_SENT = Counter("gpud_coordinator_events", "Messages sent to it", ["coordinator", "type", "outcome"])
+
+
+class Announcer:
+    def __init__(self, line: Motor, store: Store, clock: Callable[[], float]) -> None:
+        self.line, self.settings, self._store, self._clock = line, line.settings, store, clock
+        self.sender = Loop(f"coordinator {line.url}", self.send, 3.0)
+        self.prober = Loop(f"coordinator-probe {line.url}", self.probe, line.settings.probe_seconds)
+        row = store.coordinators.by_name.get(line.url)
+        self._ledger = row.ledger if row else Ledger()
+        self.model = self._ledger.model
+        """The one that is followed, or empty."""
+        self._sights: Mapping[int, Sight] | None = None
+        self._set_wanted, self._set_at, self._last_set = False, clock(), Message("add", [])
+        self._ready: bool | None = None
+        self._missed = self._failures = 0
+        self._queued_at, self._logged_at = clock(), -math.inf
+        self._doubt_until = clock() + DOUBT_SECONDS * bool(self._ledger.outbox)
+        self._undecided = False
+
+    def start(self) -> None:
+        _UP.labels(self.line.url)  # prometheus-client 0.21 cannot remove a series that does not exist
+        _DEPTH.labels(self.line.url).set_function(lambda: len(self._ledger.outbox))
+        _AGE.labels(self.line.url).set_function(lambda: (self._clock() - self._queued_at) * bool(self._ledger.outbox))
+        self.sender.start()
+        self.prober.start()
+
+    def stop(self, patience: float) -> None:
+        self.sender.stop(patience)
+        self.prober.stop(patience)
+        for metric in (_UP, _DEPTH, _AGE):
+            metric.remove(self.line.url)
+
+    def observe(self, world: World, notes: views.Notes) -> None:
+        model = self._choose([model for model in world.models.values() if model.backend != "experts"])
+        self.model, sights = model.name if model else "", sights_of(world, notes, model) if model else {}
+        if sights != self._sights:
+            self._sights = sights
+            if not self._failures:
+                self.sender.wake()
+
+    def send(self) -> float | None:
+        """Returns how long to wait."""
+        if (sights := self._sights) is None:
+            return None
+        period = self.settings.set_seconds or math.inf
+        try:
+            self._tell(sights)
+            if self._set_wanted or self._clock() >= self._set_at + period:
+                self._send_set()
+        except Unavailable:
+            self._failures += 1
+            return backoff(self._failures, 0.05, 2.0)
+        self._failures = 0
+        return 0 if sights is not self._sights else min(max(self._set_at + period - self._clock(), 0), 3.0)
+
+    def send_last(self, sights: Mapping[int, Sight]) -> None:
+        """One try, which no message of the sender's may overtake."""
+        with contextlib.suppress(Unavailable):
+            if self.sender.stop(TIMEOUT):
+                self._tell(sights)
+
+    def probe(self) -> None:
+        try:
+            ready = self.line.ready()
+        except GpudError as error:
+            self._missed += 1
+            self._complain(error)
+            if self._missed == 2:
+                self._ready = None
+        else:
+            if self._ready is None:
+                log.info("coordinator %s answers", self.line.url)
+            if self._ready is None or (self._ready and not ready):
+                self._set_wanted = True
+                self.sender.wake()
+            self._ready, self._missed = ready, 0
+        _UP.labels(self.line.url).set(not self._missed)
+
+    def _choose(self, models: list[ModelRow]) -> ModelRow | None:
+        """Deploying a second model does not take the first from a coordinator that names none."""
+        if len(models) == 1 and not self.settings.model:
+            chosen: ModelRow | None = models[0]
+        else:
+            chosen = next((model for model in models if model.name == (self.settings.model or self.model)), None)
+        undecided = bool(models and not chosen and not self.settings.model)
+        if undecided and not self._undecided:
+            log.warning("coordinator %s gets no instance: there are several models; name one for it", self.line.url)
+        self._undecided = undecided
+        return chosen
+
+    def _tell(self, sights: Mapping[int, Sight]) -> None:
+        self._drain()
+        before = replace(self._ledger, model=self.model)
+        if not self._keep(announced.advance(before, sights)):
+            # A pause that a restart forgot could never be undone. A `del` needs no memory.
+            pausing = {entry.id for m in self._ledger.outbox if m.event == "pause" for entry in m.entries}
+            self._ledger = announced.advance(before, {n: sight for n, sight in sights.items() if n not in pausing})
+        self._drain()
+
+    def _drain(self) -> None:
+        while outbox := self._ledger.outbox:
+            if self._post(outbox[0]):
+                log.info("coordinator %s: %s %s", self.line.url, outbox[0].event, _names(outbox[0]))
+            else:
+                self._set_wanted = True
+            self._keep(replace(self._ledger, outbox=outbox[1:]))
+
+    def _send_set(self) -> None:
+        self._set_wanted = False
+        *first, whole = announced.repair(self._ledger, self._clock() < self._doubt_until)
+        for message in first:
+            self._post(message)
+        if self._post(whole) and whole != self._last_set:
+            log.info("coordinator %s: set %s", self.line.url, _names(whole))
+            self._last_set = whole
+        self._set_at = self._clock()
+
+    def _post(self, message: Message) -> bool:
+        """False if it was refused for good, and so must not hold up the others."""
+        try:
+            self.line.send(message)
+        except GpudError as error:
+            _SENT.labels(self.line.url, message.event, "failed").inc()
+            self._doubt_until = self._clock() + DOUBT_SECONDS
+            self._complain(error)
+            if isinstance(error, Invalid):
+                return False
+            self._set_wanted = True
+            raise
+        _SENT.labels(self.line.url, message.event, "ok").inc()
+        if message.event in ("add", "set") and self._ready is not None:
+            self._ready = bool(message.entries)  # so that a restart before the next probe shows as a change
+        return True
+
+    def _keep(self, new: Ledger) -> bool:
+        """False if it could not be stored. A full disk must not stop the telling."""
+        if new == self._ledger:
+            return True
+        if not self._ledger.outbox:
+            self._queued_at = self._clock()
+        self._ledger, table = new, self._store.coordinators
+        try:
+            with self._store.transaction():
+                if row := table.by_name.get(self.line.url):
+                    table.change(row, ledger=new)
+                else:
+                    table.add(CoordinatorRow(name=self.line.url, ledger=new))
+        except Unavailable:
+            return False
+        return True
+
+    def _complain(self, error: GpudError) -> None:
+        if self._clock() - self._logged_at >= REPEAT_LOG_SECONDS:
+            self._logged_at = self._clock()
+            log.warning("coordinator %s: %s", self.line.url, error)
+
+
+def sights_of(world: World, notes: views.Notes, model: ModelRow) -> dict[int, Sight]:
+    """Just after the controller's start, what its workers have not yet reported on stays as it was told."""
+    sights, holders_unheard = {}, world.unheard(slot.worker for slot in world.shares[model.id])
+    for instance in world.instances[model.id]:
+        if instance.seat:
+            worker, (state, _) = world.workers[instance.seat.slot.worker], views.instance_state(world, notes, instance)
+            entry = Entry(instance.id, instance.name, model.name, worker.introduction.address)
+            if world.unheard([worker.id]) or (state == "paused" and holders_unheard and not instance.retiring):
+                sights[instance.id] = Sight(entry, "unknown")
+            elif state in ("running", "paused"):
+                sights[instance.id] = Sight(entry, "active" if state == "running" else "paused")
+    return sights
+
+
+def _names(message: Message) -> str:
+    return ", ".join(entry.name for entry in message.entries) or "nothing"

@@ -1,0 +1,1 @@
+"""Pure functions from what the controller knows to what it should do and show."""

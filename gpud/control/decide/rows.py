@@ -1,0 +1,122 @@
+"""What the controller stores. States are not among it: they follow from these rows and the workers' reports."""
+
+from datetime import UTC, datetime
+
+from msgspec import Struct, field
+
+from gpud.checkpoint.external.checkpoint import Bundle
+from gpud.checkpoint.manifest import Stamps
+from gpud.control.placement.allocation import Seat, Slot
+from gpud.control.placement.footprint import Footprint, Sizing
+from gpud.protocol.expert_set import ExpertSet
+from gpud.protocol.wire import OWN_BACKENDS, Introduction, ProxyMode
+
+
+def wall_time() -> datetime:
+    """For people to read. No decision depends on it."""
+    return datetime.now(UTC)
+
+
+class Row(Struct, frozen=True, kw_only=True):
+    id: int = 0
+    name: str
+    created_at: datetime = field(default_factory=wall_time)
+    updated_at: datetime = field(default_factory=wall_time)
+
+
+class ClusterRow(Row, frozen=True, kw_only=True):
+    provider: str
+
+
+class WorkerRow(Row, frozen=True, kw_only=True):
+    identity_hash: str
+    credential_hash: str
+    secret: bytes
+    """Its channel keys and forwarding token derive from this."""
+    boot: str
+    introduction: Introduction
+    cluster: str
+    labels: dict[str, str]
+    proxy_mode: ProxyMode = "direct"
+    maintenance: bool = False
+    draining: bool = False
+    deleting: bool = False
+    """Once it is drained."""
+    drain_failure: str = ""
+    """Why its last drain was given up."""
+
+
+class Pinned(Struct, frozen=True):
+    """The checkpoint as it was deployed."""
+
+    fingerprint: str
+    stamps: Stamps
+    footprint: Footprint
+    bundle: Bundle | None = None
+    """For an outside engine."""
+
+
+class ModelRow(Row, frozen=True, kw_only=True):
+    source: str
+    repository: str | None = None
+    folder: str | None = None
+    """For a repository, the name of this is the commit."""
+    pinned: Pinned | None = None
+    """None until the download is complete."""
+    cluster: str
+    backend: str
+    backend_parameters: list[str] = []
+    env: dict[str, str] = {}
+    replicas: int
+    expert_copies: int
+    worker_selector: dict[str, str]
+    max_context: int | None
+    kv_cache_bytes: int | None
+    restart_on_error: bool
+    instances_made: int = 0
+    hot: list[ExpertSet] | None = None
+    """See `Demand.hot`."""
+
+    @property
+    def outside(self) -> bool:
+        """Whether an outside engine serves it."""
+        return self.backend not in OWN_BACKENDS
+
+    @property
+    def wanted_instances(self) -> int:
+        return 0 if self.backend == "experts" else self.replicas
+
+    @property
+    def sizing(self) -> Sizing:
+        assert self.pinned
+        return Sizing(self.pinned.footprint, self.max_context, self.kv_cache_bytes)
+
+
+class InstanceRow(Row, frozen=True, kw_only=True):
+    model: int
+    seat: Seat | None = None
+    moving: bool = False
+    """A better seat is to be had. It serves until its replacement does."""
+    retiring: bool = False
+    """It takes no new request, and goes when it is idle."""
+    restart_count: int = 0
+    last_restart_at: datetime | None = None
+
+
+class ShareRow(Row, frozen=True, kw_only=True):
+    """The experts of one model that are assigned to one device."""
+
+    model: int
+    slot: Slot
+    experts: ExpertSet
+
+
+class KeyRow(Row, frozen=True, kw_only=True):
+    key_hash: str
+
+
+class DismissalRow(Row, frozen=True, kw_only=True):
+    """A deleted worker's process, named by its boot id, which may not enrol again."""
+
+    credential_hash: str = ""
+    """Good only for being told so."""

@@ -1,0 +1,91 @@
+"""What operators do to a running pool: drain, resume, change or delete a worker."""
+
+import logging
+
+from msgspec import UNSET
+
+from gpud.control.decide.rows import WorkerRow
+from gpud.control.decide.world import World
+from gpud.control.placement import balance
+from gpud.control.placement.allocation import Demand, Seat, Shares, Slot
+from gpud.control.placement.placement import place
+from gpud.control.state import State
+from gpud.errors import Conflict
+from gpud.protocol.records import Move, Moves, WorkerChange
+
+log = logging.getLogger(__name__)
+
+
+def drain(state: State, name: str, dry_run: bool) -> Moves:
+    with state.store.transaction():
+        worker = state.store.workers.named(name)
+        moves = _drain_moves(state.world(), worker)
+        if not dry_run:
+            state.store.workers.change(worker, draining=True, drain_failure="")
+            log.info("draining worker %s", name)
+    state.on_change()
+    return Moves(moves, dry_run)
+
+
+def change_worker(state: State, name: str, change: WorkerChange) -> None:
+    fields = change.given()
+    if change.maintenance is not UNSET:
+        fields["drain_failure"] = ""
+    if change.maintenance is False:  # which also calls off a drain
+        fields |= {"draining": False, "deleting": False}
+    with state.store.transaction():
+        if change.cluster is not UNSET:
+            state.check_cluster(change.cluster)
+        state.store.workers.change(state.store.workers.named(name), **fields)
+    state.on_change()
+
+
+def delete_worker(state: State, name: str) -> bool:
+    """Returns whether it is gone already. A living worker that holds something is drained first."""
+    with state.store.transaction():
+        worker, world = state.store.workers.named(name), state.world()
+        if busy := world.alive(worker.id) and not world.vacant(worker.id):
+            _drain_moves(world, worker)
+            state.store.workers.change(worker, draining=True, deleting=True, drain_failure="")
+        else:
+            state.remove_worker(worker)
+    log.info("draining worker %s, to delete it" if busy else "deleted worker %s", name)
+    state.on_change()
+    return not busy
+
+
+def moves_between(world: World, demand: Demand, after: Shares) -> list[Move]:
+    return [
+        Move(demand.name, _label(world, source), _label(world, target), count, count * demand.expert_bytes)
+        for source, target, count in balance.transfers(demand.shares, after)
+    ]
+
+
+def _drain_moves(world: World, worker: WorkerRow) -> list[Move]:
+    """Raises Conflict unless the others can take all that the worker has."""
+    hosts = [host._replace(standing="leaving") if host.id == worker.id else host for host in world.hosts.values()]
+    demands: list[Demand] = []
+    replaced: dict[int, tuple[str, Seat]] = {}
+    for demand in world.demands():
+        leaving = [seat for seat in demand.seats if seat.slot.worker == worker.id]
+        stand_ins = {-1 - len(replaced) - n: (demand.name, seat) for n, seat in enumerate(leaving)}
+        replaced |= stand_ins
+        staying = [seat for seat in demand.seats if seat not in leaving]
+        unseated = [*stand_ins, *demand.unseated]
+        demands.append(demand._replace(seats=staying, outgoing=[*demand.outgoing, *leaving], unseated=unseated))
+    plan, moves = place(hosts, demands), []
+    for demand in demands:
+        homeless = any(n in replaced and n not in plan.seats for n in demand.unseated)
+        if homeless or any(slot.worker == worker.id for slot in plan.shares[demand.id]):
+            raise Conflict(f"worker {worker.name} cannot be drained, because without it {plan.shortfalls[demand.id]}")
+        if any(slot.worker == worker.id for slot in demand.shares):
+            moves += moves_between(world, demand, plan.shares[demand.id])
+    for number, (name, old) in replaced.items():
+        new = plan.seats[number]
+        size = new.room.claim_bytes * len(new.slots)
+        moves.append(Move(name, _label(world, old.slot), _label(world, new.slot), 0, size, instances=1))
+    return moves
+
+
+def _label(world: World, slot: Slot | None) -> str | None:
+    return f"{world.workers[slot.worker].name}/{slot.device}" if slot else None

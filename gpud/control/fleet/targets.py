@@ -1,0 +1,239 @@
+"""From the placement to what each worker is told, so that a copy is dropped only once nobody needs it.
+
+A move takes three steps: the new copy is loaded, the routes leave the old one, and the old one leaves its target.
+"""
+
+import hmac
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpud.control.decide.rows import InstanceRow, ModelRow, WorkerRow
+from gpud.control.decide.world import World
+from gpud.control.placement.allocation import Board, Shares, Slot
+from gpud.experts.channel.messages import pair_key
+from gpud.protocol.expert_set import NONE, ExpertSet
+from gpud.protocol.wire import Credentials, EngineTarget, InstanceTarget, ModelTarget, Peer, Target
+from gpud.tokens import INFER, forwarding_token, token_hash
+
+ACK_SECONDS = 5.0
+LOGS = "logs"
+"""The role in which the controller reads a worker's engine logs, which no API key may do."""
+
+
+class Routing(NamedTuple):
+    routes: dict[int, ExpertSet]
+    """By worker."""
+    needed: Shares
+    """Copies that are no longer assigned, but whose replacements are not loaded yet."""
+
+
+def route(world: World, loaded: Mapping[int, Shares]) -> dict[int, Routing]:
+    """By model, as is `loaded`: the copies that can be relied on."""
+    needed: dict[int, Shares] = {model: {} for model in loaded}
+    spare: list[tuple[int, Slot, ExpertSet]] = []
+    for model, held in loaded.items():
+        living = {slot: experts for slot, experts in world.shares[model].items() if world.alive(slot.worker)}
+        arriving = ExpertSet.union(experts - held.get(slot, NONE) for slot, experts in living.items())
+        settled = ExpertSet.union(experts & held.get(slot, NONE) for slot, experts in living.items())
+        for slot, experts in held.items() if world.shares[model] else ():
+            old = experts - living.get(slot, NONE)
+            if last := old - settled:
+                needed[model][slot] = last
+            if awaited := old & settled & arriving:
+                spare.append((model, slot, awaited))
+    if spare:
+        # A spare copy waits for its replacement too, but only in room that nothing else has been given.
+        free = Board(world.hosts.values(), world.demands()).free
+        sizes = {model: world.models[model].sizing.footprint.expert_bytes for model in loaded}
+        for model, slot, experts in spare:
+            taken = sum(len(needed[other].get(slot, NONE)) * size for other, size in sizes.items())
+            if staying := experts.first(max(free.get(slot, 0) - taken, 0) // sizes[model]):
+                needed[model][slot] = needed[model].get(slot, NONE) | staying
+    return {model: Routing(_routes(world, model, loaded[model], needed[model]), needed[model]) for model in loaded}
+
+
+def _routes(world: World, model: int, loaded: Shares, needed: Shares) -> dict[int, ExpertSet]:
+    shares = world.shares[model]
+    living = {slot: experts for slot, experts in shares.items() if world.alive(slot.worker)}
+    routes: dict[int, ExpertSet] = defaultdict(ExpertSet)
+    for slot, experts in loaded.items():
+        routes[slot.worker] |= experts & shares.get(slot, NONE) | needed.get(slot, NONE)
+    for slot, experts in living.items():
+        if world.presences[slot.worker].status is None:  # the controller has restarted, and the worker may well serve
+            routes[slot.worker] |= experts
+    # A worker that the controller has lost stays a last resort: the routers may still reach it.
+    served = ExpertSet.union(routes.values())
+    for slot, experts in [*shares.items(), *((s, h.loaded) for s, h in world.holdings[model].items())]:
+        if not world.alive(slot.worker) and not world.presences[slot.worker].said_goodbye:
+            routes[slot.worker] |= experts - served
+    return {worker: experts for worker, experts in routes.items() if experts}
+
+
+def peer_of(worker: WorkerRow, caller: int, guarded: bool) -> Peer:
+    key = pair_key(_channel_secret(worker, guarded), caller)
+    endpoint, speeds = worker.introduction.endpoint, (d.speed for d in worker.introduction.devices if not d.failure)
+    return Peer(id=worker.id, name=worker.name, boot=worker.boot, endpoint=endpoint, key=key, speed=max([1, *speeds]))
+
+
+def logs_token(worker: WorkerRow) -> str:
+    return hmac.digest(worker.secret, LOGS.encode(), "sha256").hex()
+
+
+class Targets:
+    def __init__(self, epoch: str) -> None:
+        self.current: dict[int, Target] = {}
+        self.routes: dict[int, dict[int, ExpertSet]] = {}
+        """By model and worker."""
+        self._epoch, self._serial = epoch, 0
+        self._rerouted_at: dict[int, float] = {}
+        self._evicting: dict[tuple[int, Slot], ExpertSet] = {}
+        """By model and device: told to go by a target that is not acknowledged, so reports of these may be stale."""
+
+    def update(
+        self, world: World, credentials: Credentials, benchmarks: Mapping[int, list[int]], now: float
+    ) -> list[int]:
+        """Returns the workers whose target has changed."""
+        models: dict[int, list[ModelTarget]] = defaultdict(list)
+        peers: dict[int, set[int]] = defaultdict(set)
+        callers: dict[int, set[int]] = defaultdict(set)
+        self._evicting = {key: gone for key, gone in self._evicting.items() if self._behind(world, key[1].worker)}
+        loaded = {model.id: self.reliable(world, model.id) for model in world.models.values() if model.pinned}
+        routings = route(world, loaded)
+        self._rerouted_at = {
+            model: self._rerouted_at[model] if routing.routes == self.routes.get(model) else now
+            for model, routing in routings.items()
+        }
+        self.routes = {model: routing.routes for model, routing in routings.items()}
+        for number, routing in routings.items():
+            kept = routing.needed if self._acknowledged(world, number, now) else loaded[number]
+            routers = _routers(world, number)
+            for holder, part in _model_targets(world, world.models[number], routing, kept).items():
+                models[holder].append(part)
+                peers[holder].update(part.routes)
+                # Ahead of the routes, so that a worker knows its callers before they call.
+                callers[holder].update(routers)
+
+        lost = {model: {s.worker for s in world.shares[model] if not world.alive(s.worker)} for model in routings}
+        before, self.current, changed = self.current, {}, []
+        for worker in world.workers.values():
+            if world.presences[worker.id].status is None:
+                continue  # until it says what it holds, nobody knows what it must keep
+            old = before.get(worker.id)
+            guarded = credentials.guarded
+            own = {token_hash(forwarding_token(worker.secret)): INFER, token_hash(logs_token(worker)): LOGS}
+            target = Target(
+                version=old.version if old else "",
+                worker_id=worker.id,
+                models=models[worker.id],
+                peers=[peer_of(world.workers[other], worker.id, guarded) for other in sorted(peers[worker.id])],
+                lost=sorted({other for part in models[worker.id] for other in lost[part.id]}),
+                callers=sorted(callers[worker.id] - {worker.id}),
+                channel_secret=_channel_secret(worker, guarded),
+                credentials=replace(credentials, roles=credentials.roles | own),
+                benchmarks=benchmarks.get(worker.id, []),
+            )
+            if target != old:
+                self._serial += 1
+                target = replace(target, version=f"{self._epoch}.{self._serial}")
+                changed.append(worker.id)
+                self._note_evictions(old or target, target)
+            self.current[worker.id] = target
+        return changed
+
+    def reliable(self, world: World, model: int) -> Shares:
+        """The loaded copies, less those that their workers have been told to drop."""
+        reliable = {}
+        for slot, held in world.loaded(model).items():
+            if target := self.current.get(slot.worker):
+                held &= _experts_in(target, model, slot.device)
+            if held := held - self._evicting.get((model, slot), NONE):
+                reliable[slot] = held
+        return reliable
+
+    def _note_evictions(self, old: Target, new: Target) -> None:
+        for model in old.models:
+            for device, experts in model.experts.items():
+                if gone := experts - _experts_in(new, model.id, device):
+                    key = model.id, Slot(new.worker_id, device)
+                    self._evicting[key] = self._evicting.get(key, NONE) | gone
+
+    def _behind(self, world: World, worker: int) -> bool:
+        """Whether it has yet to acknowledge its target."""
+        target, presence = self.current.get(worker), world.presences.get(worker)
+        return presence is not None and (target is None or presence.target_version != target.version)
+
+    def _acknowledged(self, world: World, model: int, now: float) -> bool:
+        """Whether every router has the model's current routes, or has had its time."""
+        if (age := now - self._rerouted_at[model]) >= ACK_SECONDS:
+            return True
+        return age > 0 and not any(self._behind(world, w) for w in _routers(world, model) if world.alive(w))
+
+
+def _model_targets(world: World, model: ModelRow, routing: Routing, kept: Shares) -> Mapping[int, ModelTarget]:
+    assert model.pinned and model.folder
+    experts: dict[int, dict[str, ExpertSet]] = defaultdict(dict)
+    # What a lost worker has may be a last copy by the time it returns.
+    kept = kept | {s: h.loaded for s, h in world.holdings[model.id].items() if h.loaded and not world.alive(s.worker)}
+    for slot in sorted(world.shares[model.id].keys() | kept.keys()):
+        experts[slot.worker][slot.device] = world.shares[model.id].get(slot, NONE) | kept.get(slot, NONE)
+    instances: dict[int, list[InstanceTarget]] = defaultdict(list)
+    for instance in world.instances[model.id]:
+        if instance.seat:
+            instances[instance.seat.slot.worker].append(_instance_target(instance))
+    return {
+        worker: ModelTarget(
+            id=model.id,
+            name=model.name,
+            fingerprint=model.pinned.fingerprint,
+            folder=model.folder,
+            experts=experts[worker],
+            instances=instances[worker],
+            routes={other: held for other, held in routing.routes.items() if other != worker}
+            if instances[worker]
+            else {},
+            engine=_engine_target(model),
+        )
+        for worker in experts.keys() | instances.keys()
+    }
+
+
+def _engine_target(model: ModelRow) -> EngineTarget | None:
+    if not (model.pinned and (bundle := model.pinned.bundle)):
+        return None
+    return EngineTarget(
+        backend=model.backend,
+        parameters=model.backend_parameters,
+        env=model.env,
+        format=bundle.format,
+        files=model.pinned.stamps,
+        entry=bundle.entry,
+        restart_on_error=model.restart_on_error,
+    )
+
+
+def _experts_in(target: Target, model: int, device: str) -> ExpertSet:
+    return ExpertSet.union(part.experts.get(device, NONE) for part in target.models if part.id == model)
+
+
+def _routers(world: World, model: int) -> set[int]:
+    return {instance.seat.slot.worker for instance in world.instances[model] if instance.seat}
+
+
+def _channel_secret(worker: WorkerRow, guarded: bool) -> bytes:
+    return worker.secret if guarded or worker.introduction.guarded else b""
+
+
+def _instance_target(instance: InstanceRow) -> InstanceTarget:
+    assert instance.seat
+    return InstanceTarget(
+        id=instance.id,
+        name=instance.name,
+        attempt=instance.restart_count,
+        device=instance.seat.slot.device,
+        retiring=instance.retiring,
+        others=instance.seat.others,
+        **instance.seat.room._asdict(),
+    )

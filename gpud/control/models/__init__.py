@@ -1,0 +1,1 @@
+"""Models as wanted state, and their checkpoints."""

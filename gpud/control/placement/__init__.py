@@ -1,0 +1,1 @@
+"""Pure functions that choose a device for each instance and each copy of an expert."""

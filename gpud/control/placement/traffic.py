@@ -1,0 +1,190 @@
+"""Placement by traffic. Pure: tokens per expert in, and each device's experts out, with few moves.
+
+A layer waits for its slowest device, so each is evened out by itself. A device's time is its tokens over its speed.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gpud.control.placement.allocation import Board, Demand, Shares, Slot, coverage
+from gpud.control.placement.balance import whole_boxes
+from gpud.protocol.expert_set import NONE, ExpertSet
+
+GOOD, GOAL = 0.96, 0.975
+"""Balance, the mean time over the highest. A layer that is `GOOD` is left alone, so noise moves nothing."""
+LEAST_GAIN, WORTHWHILE = 0.003, 1.02
+"""Of one trade, and of a whole plan."""
+_PARTNERS = 8
+
+
+class Outlook(NamedTuple):
+    shares: Shares
+    hot: list[ExpertSet]
+    """Item n has the experts with more than n copies beyond those that were asked for."""
+    gain: float
+    """The layers' time before, over their time after."""
+
+
+class _Devices(NamedTuple):
+    """Each is [D]."""
+
+    worker: np.ndarray
+    speed: np.ndarray
+    home: np.ndarray
+    """The share of the model's instances that are on its worker, and so never call another copy."""
+
+    def times(self, held: np.ndarray, load: np.ndarray) -> np.ndarray:
+        """bool held [..., D] and load [...] give what each of those experts costs each device, [..., D]."""
+        near, pull = held * self.home, held * self.speed  # routers share out the rest by speed
+        far = (1 - near.sum(-1, keepdims=True)) * pull / np.maximum(pull.sum(-1, keepdims=True), 1e-30)
+        times: np.ndarray = load[..., None] * (near + far) / self.speed
+        return times
+
+
+def plan(board: Board, demand: Demand, tokens: np.ndarray) -> Outlook | None:
+    """`tokens` is [experts]. None if the devices are too full to give each layer its share."""
+    slots, whole = board.open_slots(demand), whole_boxes(board, demand)
+    # A box with an instance and every expert keeps them, and chooses only which go on its GPUs.
+    groups = [[slot for slot in slots if slot.worker == worker] for worker in sorted(whole)] or [slots]
+    shares, before, after = dict(board.shares[demand.id]), 0.0, 0.0
+    for group in groups:
+        holders = [slot for slot in group if board.held(demand, slot)]
+        if not holders or (whole and (len(holders) == 1 or all(slot.gpu for slot in holders))):
+            continue
+        devices, layers = _devices(board, demand, group), len(demand.sizing.footprint.expert_layers)
+        load = tokens.reshape(layers, -1) / max(tokens.mean(), 1e-9)
+        held = np.stack([board.held(demand, slot).mask(len(tokens)) for slot in group], -1).reshape(*load.shape, -1)
+        needed = np.minimum(held.sum(-1), demand.copies)
+        # Room for moving one expert stays free, or full devices could each wait for another to let go.
+        rooms = held.sum((0, 1)) + [board.free[slot] // demand.expert_bytes - 1 for slot in group]
+        before += devices.times(held, load).sum(1).max(1).sum()
+        for layer, room in enumerate(_quotas(np.maximum(rooms, 0), held.sum(1), needed.sum(1))):
+            if not _Layer(devices, held[layer], load[layer], needed[layer], room).even_out():
+                return None
+        after += devices.times(held, load).sum(1).max(1).sum()
+        shares |= {slot: ExpertSet.of(np.flatnonzero(held[..., n]).tolist()) for n, slot in enumerate(group)}
+    if before < WORTHWHILE * after:
+        shares, after = dict(board.shares[demand.id]), before
+    counted = (experts for slot, experts in shares.items() if board.standing(demand, slot) in ("up", "held"))
+    hot = [level for level in coverage(counted, demand.copies + len(slots))[demand.copies :] if level]
+    return Outlook({slot: held for slot, held in shares.items() if held != NONE}, hot, before / after if after else 1.0)
+
+
+def _devices(board: Board, demand: Demand, slots: Sequence[Slot]) -> _Devices:
+    workers = np.array([slot.worker for slot in slots])
+    homes = [seat.slot.worker for seat in board.seats[demand.id]]
+    speeds = np.array([board.speed(slot) for slot in slots])
+    return _Devices(workers, speeds / speeds.mean(), np.array([homes.count(w) / max(len(homes), 1) for w in workers]))
+
+
+def _quotas(rooms: np.ndarray, counts: np.ndarray, needs: np.ndarray) -> np.ndarray:
+    """Share each device's rooms [D] among the layers, which hold counts [L, D] and need [L] in all. Returns [L, D]."""
+    quotas = np.tile(rooms // len(counts), (len(counts), 1))
+    for device, odd in enumerate(rooms % len(counts)):
+        slack = quotas.sum(1) - needs
+        order = np.lexsort((slack, counts[:, device] <= quotas[:, device], np.minimum(slack, 0)))
+        quotas[order[:odd], device] += 1
+    return quotas
+
+
+class _Layer:
+    def __init__(
+        self, devices: _Devices, held: np.ndarray, load: np.ndarray, needed: np.ndarray, room: np.ndarray
+    ) -> None:
+        """bool held [E, D] is changed in place. An expert keeps needed [E] copies, and a device has room [D]."""
+        self._devices, self._held, self._load, self._needed, self._room = devices, held, load, needed, room
+        # A hot expert may end with fewer copies. One stays put, so that the others need not wait for a replacement.
+        self._pinned = (held.cumsum(1) == 1) & held & (held.sum(1) > needed)[:, None]
+
+    def even_out(self) -> bool:
+        if not self._fit():
+            return False
+        ideal, goal = self._load[self._needed > 0].sum() / self._devices.speed.sum(), GOOD
+        while goal * (times := self._times()).max() > ideal and self._relieve(times):
+            goal = GOAL
+        return True
+
+    def _times(self) -> np.ndarray:
+        times: np.ndarray = self._devices.times(self._held, self._load).sum(0)
+        return times
+
+    def _barred(self, experts: np.ndarray, device: int, leaving: int = -1) -> np.ndarray:
+        """Which of the experts have a copy on that device's worker, other than on `leaving`."""
+        beside = (self._devices.worker == self._devices.worker[device]) & (np.arange(len(self._room)) != leaving)
+        barred: np.ndarray = self._held[experts][:, beside].any(1)
+        return barred
+
+    def _fit(self) -> bool:
+        """Take from each device what is beyond its room. The busiest of those go first, to the idlest device."""
+        held, load = self._held, self._load
+        for device in np.flatnonzero(held.sum(0) > self._room):
+            mine = np.flatnonzero(held[:, device])
+            fastest = self._devices.speed[device] > 2 * np.median(self._devices.speed)
+            last = (held[mine].sum(1) <= self._needed[mine]) | self._pinned[mine, device]
+            order = np.lexsort((load[mine] if fastest else -load[mine], last))
+            held[mine[order[: len(mine) - self._room[device]]], device] = False
+        short = self._needed - held.sum(1)
+        for expert in sorted(np.repeat(np.arange(len(load)), np.maximum(short, 0)), key=lambda e: -load[e]):
+            apart = ~np.isin(self._devices.worker, self._devices.worker[held[expert]])
+            spare = held & ~self._pinned & (held.sum(1) > self._needed)[:, None]
+            roomy = held.sum(0) < self._room
+            if not (options := np.flatnonzero(apart & roomy if (apart & roomy).any() else apart & spare.any(0))).size:
+                return False
+            device = options[(self._times() + load[expert] / self._devices.speed)[options].argmin()]
+            if not roomy[device]:
+                held[spare[:, device].argmax(), device] = False
+            held[expert, device] = True
+        return True
+
+    def _relieve(self, times: np.ndarray) -> bool:
+        """Make the trade with the slowest device that gains the most for each copy that it loads, if any gains."""
+        slowest, idlest = int(times.argmax()), [int(device) for device in times.argsort()[:-1]]
+        for start in range(0, len(idlest), _PARTNERS):
+            trades = [self._best_trade(times, slowest, other) for other in idlest[start : start + _PARTNERS]]
+            gain, rows = max(trades, key=lambda trade: trade[0])
+            if gain > 0:
+                for expert, row in rows:
+                    self._held[expert] = row
+                return True
+        return False
+
+    def _best_trade(self, times: np.ndarray, a: int, b: int) -> tuple[float, list[tuple[int, np.ndarray]]]:
+        """An expert of `a` and one of `b` each stay, move to the other device, are copied there, or lose a copy."""
+        ours, theirs = self._changes(a, b), self._changes(b, a)
+        counts, speed = self._held.sum(0), self._devices.speed
+        growth = ours.growth[:, None] + theirs.growth[None, :, ::-1]
+        fits = (growth <= (self._room - counts)[[a, b]]).all(-1)
+        one, other = np.nonzero(fits & ((ours.expert[:, None] != theirs.expert) | (theirs.expert < 0)))
+        after = np.square(np.square((times + ours.times[one] + theirs.times[other]) / times[a]))
+        # Convex, and least when all times are equal.
+        gains = (np.square(np.square(times / times[a])) - after) @ speed / speed[a] / 4
+        worth = (gains - LEAST_GAIN) / np.maximum(ours.growth[one, 1] + theirs.growth[other, 1], 1)
+        chosen = ((ours, one[worth.argmax()]), (theirs, other[worth.argmax()]))
+        return worth.max(), [(side.expert[n], side.rows[n]) for side, n in chosen if side.expert[n] >= 0]
+
+    def _changes(self, source: int, target: int) -> "_Changes":
+        mine = np.flatnonzero(self._held[:, source])
+        loose = mine[~self._pinned[mine, source]]
+        moved = loose[~self._barred(loose, target, leaving=source)]
+        copied = mine[~self._barred(mine, target)]
+        dropped = loose[self._held[loose].sum(1) > self._needed[loose]]
+        expert = np.concatenate([[-1], moved, copied, dropped])
+        growth = np.repeat([[0, 0], [-1, 1], [0, 1], [-1, 0]], [1, len(moved), len(copied), len(dropped)], 0)
+        rows = self._held[expert]
+        rows[growth[:, 0] < 0, source], rows[growth[:, 1] > 0, target] = False, True
+        times = self._devices.times(np.stack([rows, self._held[expert]]), self._load[expert])
+        return _Changes(expert, rows, times[0] - times[1], growth)
+
+
+class _Changes(NamedTuple):
+    """What could be done to one expert of a device, N ways. The first is nothing, with expert -1."""
+
+    expert: np.ndarray
+    rows: np.ndarray
+    """bool [N, D]: where it then is."""
+    times: np.ndarray
+    """[N, D], added to each device's."""
+    growth: np.ndarray
+    """[N, 2]: in copies, of this device and the other."""

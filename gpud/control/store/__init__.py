@@ -1,0 +1,1 @@
+"""The SQLite file: rows, events, migrations and backups."""

@@ -1,0 +1,180 @@
+"""The SQLite file, with every row also in memory so that reading costs no query."""
+
+import contextlib
+import functools
+import json
+import sqlite3
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import prometheus_client
+from sqlite_utils import Database, Migrations
+
+from gpud.control.coordinators.announced import CoordinatorRow
+from gpud.control.decide import rows
+from gpud.control.store.events import Events
+from gpud.control.store.migrations import migrations
+from gpud.errors import Conflict, GpudError, NotFound, Unavailable
+from gpud.protocol import wire
+
+R = TypeVar("R", bound=rows.Row)
+_BOOKKEEPING = {"boot", "credential_hash", "folder", "hot", "instances_made", "introduction", "pinned"}
+_FAILURES = prometheus_client.Counter("gpud_database_write_failures", "Transactions that the disk did not take")
+
+
+class Table(Generic[R]):
+    """A column for each field of the row. One that is no plain value holds JSON."""
+
+    def __init__(self, db: Database, noun: str, kind: type[R], events: Events | None = None) -> None:
+        self._events = events
+        self._table, self._noun, self._kind = db.table(noun + "s"), noun, kind
+        self._nested = _nested_fields(kind)
+        self.by_id: dict[int, R] = {}
+        self.by_name: dict[str, R] = {}
+        self.reload()
+
+    def __iter__(self) -> Iterator[R]:
+        """Oldest first."""
+        return iter(list(self.by_id.values()))
+
+    def named(self, name: str) -> R:
+        if (row := self.by_name.get(name)) is None:
+            raise NotFound(f"there is no {self._noun} named {name!r}")
+        return row
+
+    def add(self, row: R) -> R:
+        if row.name in self.by_name:
+            raise Conflict(f"a {self._noun} named {row.name!r} already exists")
+        number = self._table.insert(self._columns(row)).last_rowid
+        row = self._remember(msgspec.structs.replace(row, id=number))
+        self._tell("created", row)
+        return row
+
+    def change(self, row: R, **fields: Any) -> R:
+        row = self.by_id[row.id]
+        if not (fields := {name: value for name, value in fields.items() if getattr(row, name) != value}):
+            return row
+        changed = msgspec.structs.replace(row, updated_at=rows.wall_time(), **fields)
+        self._table.update(row.id, self._columns(changed))
+        if shown := [_mention(name, value) for name, value in fields.items() if name not in _BOOKKEEPING]:
+            self._tell("changed", changed, ", ".join(shown))
+        if changed.name != row.name:
+            del self.by_name[row.name]
+        return self._remember(changed)
+
+    def remove(self, row: R) -> None:
+        self._table.delete(row.id)
+        del self.by_id[row.id], self.by_name[row.name]
+        self._tell("deleted", row)
+
+    def reload(self) -> None:
+        """Replaces the indexes whole, since some look-ups take no lock."""
+        found = []
+        for columns in self._table.rows_where(order_by="id"):
+            values = {key: json.loads(text) if key in self._nested and text else text for key, text in columns.items()}
+            found.append(msgspec.convert(values, self._kind, strict=False, dec_hook=wire.decode_expert_set))
+        self.by_id, self.by_name = {row.id: row for row in found}, {row.name: row for row in found}
+
+    def _tell(self, what: str, row: R, message: str = "") -> None:
+        if self._events:
+            self._events.add(f"{self._noun}.{what}", row.id, row.name, None, message)
+
+    def _remember(self, row: R) -> R:
+        self.by_id[row.id] = self.by_name[row.name] = row
+        return row
+
+    def _columns(self, row: R) -> dict[str, Any]:
+        columns: dict[str, Any] = json.loads(wire.encode(row))
+        del columns["id"]
+        return columns
+
+
+def _mention(field: str, value: object) -> str:
+    """Only numbers and flags are safe to show."""
+    return f"{field} = {json.dumps(value)}" if isinstance(value, int) else field
+
+
+@functools.cache
+def _nested_fields(kind: type) -> set[str]:
+    return {field.name for field in msgspec.inspect.type_info(kind).fields if _is_nested(field.type)}  # type: ignore[attr-defined]
+
+
+def _is_nested(kind: msgspec.inspect.Type) -> bool:
+    types = msgspec.inspect
+    if isinstance(kind, types.UnionType):
+        return any(map(_is_nested, kind.types))
+    return isinstance(kind, types.StructType | types.DictType | types.ListType | types.NamedTupleType)
+
+
+class Store:
+    def __init__(self, file: Path | Database, steps: Migrations = migrations) -> None:
+        """A database that is open already must have the current schema."""
+        self.lock = threading.RLock()
+        """Held for every use of the store, and of the controller's other state."""
+        self.db = db = file if isinstance(file, Database) else _open(file, steps)
+        self.events = events = Events(db, self.lock)
+        self.clusters = Table(db, "cluster", rows.ClusterRow, events)
+        self.workers = Table(db, "worker", rows.WorkerRow, events)
+        self.models = Table(db, "model", rows.ModelRow, events)
+        self.instances = Table(db, "instance", rows.InstanceRow, events)
+        self.shares = Table(db, "share", rows.ShareRow)
+        self.keys = Table(db, "key", rows.KeyRow, events)
+        self.dismissals = Table(db, "dismissal", rows.DismissalRow)
+        self.coordinators = Table(db, "coordinator", CoordinatorRow)
+        if "default" not in self.clusters.by_name:
+            with self.transaction():
+                self.clusters.add(rows.ClusterRow(name="default", provider="bare-metal"))
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """All changes inside reach the disk and the memory, or neither."""
+        with self.lock:
+            changes = self.db.conn.total_changes
+            try:
+                with self.db.atomic():
+                    yield
+            except BaseException as error:
+                if self.db.conn.total_changes != changes:
+                    for table in vars(self).values():
+                        if isinstance(table, Table | Events):
+                            table.reload()
+                if isinstance(error, sqlite3.OperationalError):
+                    _FAILURES.inc()
+                    raise Unavailable(f"the database cannot be written, so nothing was changed: {error}") from None
+                raise
+            if not self.db.conn.in_transaction:
+                self.events.committed()
+
+    def close(self) -> None:
+        with self.lock:
+            self.db.close()
+
+
+def _open(path: Path, steps: Migrations) -> Database:
+    try:
+        path.touch(0o600)  # it holds the workers' secrets
+        db = Database(sqlite3.connect(path, check_same_thread=False), execute_plugins=False)
+        _migrate(db, path, steps)
+    except (sqlite3.Error, OSError) as error:
+        raise GpudError(f"cannot open the database {path}: {error}") from None
+    return db
+
+
+def _migrate(db: Database, path: Path, steps: Migrations) -> None:
+    applied = {step.name for step in steps.applied(db)}
+    known = {step.name for step in steps.pending(Database(memory=True))}
+    if unknown := sorted(applied - known):
+        raise GpudError(
+            f"{path} was written by a newer gpud (migration {unknown[-1]}); upgrade gpud, or restore a copy"
+        )
+    db.enable_wal()
+    db.execute("PRAGMA synchronous = FULL")
+    if applied and (pending := steps.pending(db)):
+        (backup := path.with_name(f"{path.name}.before-{pending[0].name}")).touch(0o600)
+        with contextlib.closing(sqlite3.connect(backup)) as copy:
+            db.conn.backup(copy)
+    steps.apply(db)
+    db.execute("PRAGMA foreign_keys = ON")

@@ -1,0 +1,1 @@
+"""The daemon as a whole: building its parts, signals, its log and systemd."""

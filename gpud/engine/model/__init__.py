@@ -1,0 +1,1 @@
+"""The model's arithmetic, written once against the device interface."""

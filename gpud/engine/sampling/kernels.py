@@ -1,0 +1,156 @@
+"""Numba kernels over one row of float32 scores.
+
+A row is read in blocks. Their maxima, found in the one pass that every pick needs, tell the later passes which blocks
+to skip. A token's odds are exp((score - highest) * scale). The kernels keep the interpreter lock: NumPy would give it
+up at each call, and with many streams open, winning it back takes longer than the arithmetic.
+"""
+
+import heapq
+import math
+
+import numpy as np
+from numba import njit
+
+from gpud.device.cpu.native import kernel
+from gpud.engine.sampling.sampler import BLOCK
+
+_LEAST_EXPONENT = np.float32(-80)
+"""Odds below this are far less than a draw can resolve, and near the subnormal numbers, which are slow."""
+_LOG2_E = np.float32(math.log2(math.e))
+_SERIES = tuple(np.float32(math.log(2) ** n / math.factorial(n)) for n in range(6, -1, -1))
+"""Of 2**x, which for |x| <= 1/2 it gives to float32's precision."""
+_INFINITY, _MAGNITUDE = np.int32(0x7F800000), np.int32(0x7FFFFFFF)
+
+
+@njit(inline="always")
+def _odds(score: float, highest: float, scale: float, floor: float) -> float:
+    """0 below `floor`. Written out, because a loop that calls exp() is not vectorised."""
+    exponent = (score - highest) * scale
+    power = (exponent if exponent > _LEAST_EXPONENT else _LEAST_EXPONENT) * _LOG2_E
+    whole = np.int32(power - np.float32(0.5))
+    rest, (a, b, c, d, e, f, g) = power - np.float32(whole), _SERIES
+    series = (((((a * rest + b) * rest + c) * rest + d) * rest + e) * rest + f) * rest + g
+    odds = series * np.int32((whole + 127) << 23).view(np.float32)
+    return odds if score >= floor else np.float32(0)  # type: ignore[return-value]
+
+
+@njit(inline="always")
+def _ordered(bits: np.int32) -> np.int32:
+    """Turns a float's bits into an integer that sorts as the float does, and back. Only integer maxima vectorise."""
+    return np.int32(bits ^ ((bits >> 31) & _MAGNITUDE))
+
+
+@njit(inline="always")
+def _block(scores: np.ndarray, number: int) -> np.ndarray:
+    return scores[number * BLOCK : (number + 1) * BLOCK]
+
+
+@kernel
+def find_best(scores: np.ndarray, maxima: np.ndarray) -> int:
+    """The first token with the highest score; -1 if that is not finite, or any of the maxima is NaN."""
+    best = 0
+    for number in range(len(maxima)):
+        if math.isnan(maxima[number]):
+            return -1
+        if maxima[number] > maxima[best]:
+            best = number
+    return best * BLOCK + int(_block(scores, best).argmax()) if math.isfinite(maxima[best]) else -1
+
+
+@kernel
+def survey(scores: np.ndarray) -> tuple[np.ndarray, int]:
+    """Each block's maximum, and `find_best`."""
+    maxima = np.empty(-(-len(scores) // BLOCK), np.float32)
+    bits, widest = scores.view(np.int32), np.int32(0)
+    for number in range(len(maxima)):
+        block, top = _block(bits, number), np.int32(-(2**31))
+        for n in range(len(block)):
+            top, widest = max(top, _ordered(block[n])), max(widest, np.int32(block[n] & _MAGNITUDE))
+        maxima[number] = np.int32(_ordered(top)).view(np.float32)
+    return maxima, -1 if widest > _INFINITY else find_best(scores, maxima)
+
+
+@kernel
+def weigh(
+    scores: np.ndarray, maxima: np.ndarray, highest: float, scale: float, floor: float
+) -> tuple[np.ndarray, float]:
+    """The odds of the tokens that reach `floor`, summed for each block and in all."""
+    masses, total = np.empty(len(maxima), np.float32), 0.0
+    top, factor, least = np.float32(highest), np.float32(scale), np.float32(floor)
+    for number in range(len(maxima)):
+        mass = np.float32(0)
+        if maxima[number] >= least:
+            block = _block(scores, number)
+            for n in range(len(block)):
+                mass += _odds(block[n], top, factor, least)
+        masses[number] = mass
+        total += float(mass)
+    return masses, total
+
+
+@kernel
+def draw(
+    scores: np.ndarray, masses: np.ndarray, highest: float, scale: float, floor: float, point: float
+) -> tuple[int, float]:
+    """The token at `point` in the running sum of what `weigh` counted, and the floor that is just above its score."""
+    top, factor, least = np.float32(highest), np.float32(scale), np.float32(floor)
+    number, rest = 0, point
+    for candidate in range(len(masses)):  # if rounding leaves a rest, the last one that counts is taken
+        if masses[candidate] > 0:
+            number, rest = candidate, point
+            point -= masses[candidate]
+            if point < 0:
+                break
+    token = 0
+    for candidate in range(number * BLOCK, min((number + 1) * BLOCK, len(scores))):
+        if scores[candidate] >= least:
+            token = candidate
+            rest -= _odds(scores[token], top, factor, least)
+            if rest < 0:
+                break
+    return token, np.nextafter(scores[token], np.float32(np.inf))
+
+
+@kernel
+def largest(scores: np.ndarray, maxima: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The `count` (1 to all) best tokens and their scores, highest first. Of equals, the lower token wins."""
+    # At least `count` scores reach the count-th largest of the blocks' maxima, and few others do.
+    tops = [np.float32(-np.inf) for _ in range(count)]
+    for top in maxima:
+        if top > tops[0]:
+            heapq.heapreplace(tops, top)
+    heap = [(tops[0], -len(scores)) for _ in range(count)]
+    for number in range(len(maxima)):
+        if (maxima[number], -number * BLOCK) > heap[0]:
+            least = heap[0][0]
+            for token in range(number * BLOCK, min((number + 1) * BLOCK, len(scores))):
+                if scores[token] >= least and (scores[token], -token) > heap[0]:
+                    heapq.heapreplace(heap, (scores[token], -token))
+                    least = heap[0][0]
+    tokens, values = np.empty(count, np.int64), np.empty(count, np.float32)
+    for place in range(count - 1, -1, -1):
+        values[place], negated = heapq.heappop(heap)
+        tokens[place] = -negated
+    return tokens, values
+
+
+@kernel
+def adjust(
+    logits: np.ndarray,
+    biased: np.ndarray,
+    biases: np.ndarray,
+    seen: np.ndarray,
+    counts: np.ndarray,
+    repetition: float,
+    presence: float,
+    frequency: float,
+) -> np.ndarray:
+    """A copy with biases and penalties. `counts` says how often each token in `seen` has been generated."""
+    scores = logits.copy()
+    for n in range(len(biased)):
+        scores[biased[n]] += biases[n]
+    for n in range(len(seen)):
+        score = scores[seen[n]]
+        penalty = presence + frequency * counts[n] if counts[n] else 0.0
+        scores[seen[n]] = (score / repetition if score > 0 else score * repetition) - penalty
+    return scores

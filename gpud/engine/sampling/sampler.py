@@ -1,0 +1,135 @@
+"""Picks a token from logits."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from gpud.errors import GpudError
+
+BLOCK = 256
+"""A row of logits is surveyed in blocks of so many."""
+_LOWEST = float(np.finfo(np.float32).min)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    """How many of the likeliest tokens to report. None skips the picked token's logprob too."""
+
+    @functools.cached_property
+    def biases(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.fromiter(self.logit_bias, np.int64), np.fromiter(self.logit_bias.values(), np.float32)
+
+
+class Logits(NamedTuple):
+    row: np.ndarray
+    """float32 [vocabulary]"""
+    maxima: np.ndarray | None = None
+    """Of each block, if they are known already. NaN for a block that has one."""
+
+
+class Pick(NamedTuple):
+    token: int
+    logprob: float = 0.0
+    """The model's own, before penalties and temperature."""
+    likeliest: Sequence[tuple[int, float]] = ()
+
+
+class Sampler:
+    """For one sequence."""
+
+    def __init__(self, sampling: Sampling, prompt: Sequence[int], rng: np.random.Generator) -> None:
+
+        self._kernels, self._sampling, self._rng = kernels, sampling, rng
+        self._penalties = tuple(
+            map(float, (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty))
+        )
+        self._penalised = self._penalties != (1, 0, 0)
+        self._history = np.zeros((2, 0), np.int64)
+        """The tokens to penalise, and how often each has been generated. It has room to spare."""
+        self._places: dict[int, int] = {}
+        if sampling.repetition_penalty != 1:
+            self._places = {token: place for place, token in enumerate(set(prompt))}
+            self._history = np.array([list(self._places), [0] * len(self._places)], np.int64)
+
+    def pick(self, logits: np.ndarray, known: np.ndarray | None = None) -> Pick:
+        """From the two parts of `Logits`."""
+        kernels, sampling = self._kernels, self._sampling
+        scores = logits = np.ascontiguousarray(logits, np.float32)
+        if self._penalised or sampling.logit_bias:
+            seen, counts = self._history[:, : len(self._places)]
+            scores = kernels.adjust(logits, *sampling.biases, seen, counts, *self._penalties)
+        maxima, best = self._survey(scores, known if scores is logits else None)
+        if best < 0:
+            raise GpudError("the model produced logits that are not finite; its weights may be damaged")
+        token = self._draw(scores, maxima, float(scores[best])) if sampling.temperature >= 1e-5 else best
+        if self._penalised:
+            self._count(token)
+        if sampling.logprobs is None:
+            return Pick(token)
+        if scores is not logits:
+            maxima, best = self._survey(logits, known)
+        highest = float(logits[best])
+        log_total = highest + math.log(kernels.weigh(logits, maxima, highest, 1.0, -math.inf)[1])
+        likeliest = []
+        if count := min(sampling.logprobs, len(logits)):
+            tokens, values = (column.tolist() for column in kernels.largest(logits, maxima, count))
+            likeliest = [(n, value - log_total) for n, value in zip(tokens, values, strict=True)]
+        return Pick(token, float(logits[token]) - log_total, likeliest)
+
+    def _survey(self, scores: np.ndarray, maxima: np.ndarray | None) -> tuple[np.ndarray, int]:
+        if maxima is None:
+            maxima, best = self._kernels.survey(scores)
+            return maxima, best
+        return maxima, self._kernels.find_best(scores, maxima)
+
+    def _count(self, token: int) -> None:
+        place = self._places.setdefault(token, len(self._places))
+        if place == self._history.shape[1]:
+            self._history = np.pad(self._history, [(0, 0), (0, place + 256)])
+        self._history[0, place] = token
+        self._history[1, place] += 1
+
+    def _draw(self, scores: np.ndarray, maxima: np.ndarray, highest: float) -> int:
+        """Top-p needs no sorting: draw, and keep the token if the likelier ones have less than `top_p` together.
+
+        Otherwise it is outside the nucleus, as is every less likely token, so the next draw is among the likelier
+        ones. Each round halves the mass on average. Tokens that tie with the least of the nucleus are in it.
+        """
+        kernels, sampling, tokens = self._kernels, self._sampling, None
+        if 0 < sampling.top_k < len(scores):
+            tokens, scores = kernels.largest(scores, maxima, sampling.top_k)
+            maxima, _ = kernels.survey(scores)
+        scale = 1 / sampling.temperature
+        floor = highest + math.log(sampling.min_p) / scale if sampling.min_p else _LOWEST
+        masses, mass = kernels.weigh(scores, maxima, highest, scale, floor)
+        cut = sampling.top_p * mass
+        if sampling.min_p and sampling.top_p < 1:
+            cut = sampling.top_p * kernels.weigh(scores, maxima, highest, scale, _LOWEST)[1]
+        while True:
+            index, floor = kernels.draw(scores, masses, highest, scale, floor, self._rng.random() * mass)
+            if sampling.top_p == 1 or floor > highest:
+                break
+            masses, mass = kernels.weigh(scores, maxima, highest, scale, floor)
+            if mass < cut:
+                break
+        return int(index if tokens is None else tokens[index])
+
+
+def compile_kernels() -> None:
+    """So that no request waits for Numba."""
+    sampler = Sampler(Sampling(top_k=2, presence_penalty=1.0), (), np.random.default_rng())
+    sampler.pick(np.zeros(3, np.float32))
+    Sampler(Sampling(), (), np.random.default_rng()).pick(np.zeros(3, np.float32), np.zeros(1, np.float32))

@@ -1,0 +1,1 @@
+"""From a conversation to tokens, and from tokens to reasoning, content and tool calls."""

@@ -1,0 +1,137 @@
+"""A checkpoint's tokenizer, chat template and generation defaults."""
+
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, TypeVar
+
+from msgspec import Meta, Struct
+from tokenizers import Tokenizer
+
+from gpud.checkpoint.text_files import parse_object
+from gpud.engine.text.chat import Chat
+from gpud.errors import BadCheckpoint, Invalid
+
+T = TypeVar("T")
+REPLACEMENT = "\ufffd"
+
+
+class Defaults(Struct):
+    """From generation_config.json."""
+
+    eos_token_id: int | list[int] | None = None
+    do_sample: bool | None = None
+    temperature: Annotated[float, Meta(ge=0)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_k: int | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
+    max_new_tokens: Annotated[int, Meta(gt=0)] | None = None
+
+
+class Text:
+    def __init__(self, files: Mapping[str, str], eos_tokens: Sequence[int]) -> None:
+        if "tokenizer.json" not in files:
+            raise BadCheckpoint(_no_tokenizer(files))
+        try:
+            self._tokenizer = Tokenizer.from_str(files["tokenizer.json"])
+        except Exception as error:  # the library raises no narrower class
+            raise BadCheckpoint(f"tokenizer.json: {error}") from None
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._bytes: dict[int, bytes] = {}
+        self.defaults = _parse(files, "generation_config.json", Defaults)
+        config = _parse(files, "special_tokens_map.json", dict) | _parse(files, "tokenizer_config.json", dict)
+        special = {
+            name: token.get("content") if isinstance(token, dict) else token
+            for name, token in config.items()
+            if name.endswith("_token") and isinstance(token, dict | str)
+        }
+        sources = _templates(
+            files.get("chat_template.jinja")
+            or _parse(files, "chat_template.json", dict).get("chat_template")
+            or config.get("chat_template")
+        )
+        self._chats = {name: Chat(sources[name], special) for name in ("default", "tool_use") if sources.get(name)}
+        listed = self.defaults.eos_token_id
+        named = self.token_id(eos) if isinstance(eos := special.get("eos_token"), str) else None
+        self.eos_tokens = frozenset([*eos_tokens, *(listed if isinstance(listed, list) else [listed]), named]) - {None}
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # The batch call is the one that lets go of the interpreter lock.
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
+        text: str = self._tokenizer.decode(list(tokens), skip_special_tokens)
+        return text
+
+    def decoder(self, skip_special_tokens: bool, markers: str = "") -> Callable[[Sequence[int]], str]:
+        """Special tokens that are spelt in `markers` are never skipped."""
+        kept = {token for token, spelling in self._special_tokens.items() if markers and spelling in markers}
+        if not (skip_special_tokens and kept):
+            return functools.partial(self.decode, skip_special_tokens=skip_special_tokens)
+        skipped = self._special_tokens.keys() - kept
+        return lambda tokens: self.decode([t for t in tokens if t not in skipped], skip_special_tokens=False)
+
+    @functools.cached_property
+    def _special_tokens(self) -> dict[int, str]:
+        return {n: token.content for n, token in self._tokenizer.get_added_tokens_decoder().items() if token.special}
+
+    def token_id(self, spelling: str) -> int | None:
+        token: int | None = self._tokenizer.token_to_id(spelling)
+        return token
+
+    def token_bytes(self, token: int) -> bytes:
+        """A token may be a part of a character."""
+        if (known := self._bytes.get(token)) is None:
+            known = self._bytes[token] = self._spell(token)
+        return known
+
+    def _spell(self, token: int) -> bytes:
+        piece = self._tokenizer.id_to_token(token) or ""
+        text = self.decode([token], skip_special_tokens=False)
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        if REPLACEMENT in text and set(piece) <= _BYTE_OF.keys():
+            return bytes(_BYTE_OF[character] for character in piece)
+        return piece.replace("▁", " ").encode() if piece.startswith("▁") else text.encode()
+
+    def chat(self, with_tools: bool = False) -> Chat:
+        if not (chat := (self._chats.get("tool_use") if with_tools else None) or self._chats.get("default")):
+            raise Invalid("this checkpoint has no chat template; use /v1/completions")
+        return chat
+
+
+def _no_tokenizer(files: Mapping[str, str]) -> str:
+    if "tiktoken" in str(_parse(files, "tokenizer_config.json", dict).get("tokenizer_class")).lower():
+        how = (
+            "This checkpoint has a tiktoken vocabulary and Python code, which gpud does not run. Convert it with "
+            "transformers.integrations.tiktoken.convert_tiktoken_to_fast(tokenizer.model, OUT), where tokenizer is "
+            "AutoTokenizer.from_pretrained(FOLDER, trust_remote_code=True), and copy OUT/tokenizer.json to FOLDER"
+        )
+    else:
+        how = "Write one with transformers' AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
+    return f"tokenizer.json is missing. {how}. Then deploy that folder"
+
+
+def _parse(files: Mapping[str, str], name: str, kind: type[T]) -> T:
+    parsed: T = parse_object(name, files.get(name, "{}"), kind)
+    return parsed
+
+
+def _templates(given: object) -> dict[str, str]:
+    """By name. A checkpoint has one, or a list."""
+    entries = given if isinstance(given, list) else [{"name": "default", "template": given}]
+    named = {str(entry.get("name")): entry.get("template") for entry in entries if isinstance(entry, dict)}
+    return {name: source for name, source in named.items() if isinstance(source, str)}
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level vocabularies write printable bytes as themselves, and the others as U+0100 onwards."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(byte): byte for byte in printable} | {chr(0x100 + n): byte for n, byte in enumerate(others)}
+
+
+_BYTE_OF = _byte_alphabet()

@@ -1,0 +1,1 @@
+"""Carries expert calls between workers."""

@@ -1,0 +1,1 @@
+"""What daemons and their clients send each other: the API's records and the workers' exchange."""

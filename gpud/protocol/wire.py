@@ -1,0 +1,290 @@
+"""The exchange: a worker sends a `Report`, and the controller answers with a `Reply` that may hold a new `Target`."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from gpud.errors import Conflict, Invalid
+from gpud.protocol.expert_set import NONE, ExpertSet
+
+PROTOCOL = 1
+DIGEST_HEADER = "X-Gpud-Sha256"
+"""With a weight's bytes."""
+FIRST_RESTART, LONGEST_RESTART = 1.0, 60.0
+"""The controller's backoff for an instance that has failed, in seconds."""
+
+Name = Annotated[str, Meta(pattern=r"^[^\W_][\w.+-]*(?![\s\S])", max_length=128)]
+"""Letters, digits and `._+-`, starting with a letter or digit."""
+Labels = Annotated[
+    dict[Annotated[str, Meta(min_length=1, max_length=128)], Annotated[str, Meta(max_length=1024)]], Meta(max_length=64)
+]
+Bytes = Annotated[int, Meta(ge=0, le=2**60)]
+ProxyMode = Literal["direct", "tunnel"]
+Format = Literal["safetensors", "gguf"]
+OWN_BACKENDS = ("builtin", "experts")
+"""Any other is an outside engine."""
+T = TypeVar("T")
+
+
+class DeviceOffer(Struct, frozen=True, kw_only=True):
+    name: Annotated[str, Meta(pattern=r"^(cpu|cuda:[0-9]{1,3})$")]
+    uuid: str = ""
+    product: str = ""
+    budget_bytes: Bytes
+    failure: str = ""
+    vendor: str = ""
+    memory_bytes: Bytes = 0
+    cores: int = 0
+    driver: str = ""
+    """The host's is its operating system."""
+    speed: Bytes = 0
+    """An estimate of how many bytes of weights it reads in a second."""
+
+
+class Endpoint(Struct, frozen=True, kw_only=True):
+    """How to reach a worker's expert channel. `kind` leaves room for other transports."""
+
+    kind: Literal["zeromq"] = "zeromq"
+    address: Annotated[str, Meta(pattern=r"^tcp://[^\s/;]+:[0-9]+$")]
+    curve_key: Annotated[str, Meta(min_length=40, max_length=40)] | None = None
+
+
+class BackendOffer(Struct, frozen=True, kw_only=True):
+    """What the controller knows of an entry in a worker's config. The command line stays with the worker."""
+
+    formats: tuple[Format, ...] = ("safetensors", "gguf")
+    gpus: tuple[Annotated[int, Meta(ge=0)], ...] = (0, 1)
+    overhead_bytes: Bytes = 0
+    allow_parameters: tuple[str, ...] = ()
+    allow_env: tuple[str, ...] = ()
+
+    def arguments(self, parameters: Sequence[str], env: Mapping[str, str]) -> list[str]:
+        """The parameters as they go on the command line. Raises unless the entry allows them, and the variables."""
+        for name, text in env.items():
+            if name not in self.allow_env:
+                shown = name.partition("=")[0][:64]
+                raise Invalid(f"env: {shown!r} is not allowed; the entry allows {_listed(self.allow_env)}")
+            if "\0" in text:
+                raise Invalid(f"env: the value of {name} has a NUL character")
+        takes_value = {entry.split()[0]: len(entry.split()) > 1 for entry in self.allow_parameters}
+        arguments, words = [], iter(parameters)
+        for word in words:
+            flag, joined, value = word.partition("=")
+            if flag not in takes_value:
+                allowed = _listed(self.allow_parameters)
+                hint = "; give a flag and its value as two items, or as FLAG=VALUE" if " " in flag else ""
+                raise Invalid(f"backend_parameters: {flag[:64]!r} is not allowed; the entry allows {allowed}{hint}")
+            arguments.append(flag)
+            if takes_value[flag]:
+                value = value if joined else next(words, "")
+                # An engine may read `-x` as another flag, and `@x` as a file of more flags.
+                if not re.fullmatch(r"-[0-9]+(\.[0-9]+)?|[^-@\s\x00][^\x00]*", value):
+                    raise Invalid(f"backend_parameters: {flag} needs a value, which may not begin with - or @")
+                arguments.append(value)
+            elif joined:
+                raise Invalid(f"backend_parameters: {flag} takes no value")
+        return arguments
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names) or "none"
+
+
+class Introduction(Struct, frozen=True, kw_only=True):
+    """What stays the same while a worker's process lives."""
+
+    name: Name
+    cluster: Name = "default"
+    labels: Labels = {}
+    proxy_mode: ProxyMode = "direct"
+    version: str
+    address: str
+    metrics_port: int | None = None
+    """Of `metrics_listen`, if whoever reaches `address` can reach that too."""
+    endpoint: Endpoint
+    guarded: bool = False
+    """Whether the worker wants tokens, whatever the controller does."""
+    devices: list[DeviceOffer]
+    chosen_devices: bool = False
+    """The devices were named in the settings, so one that is left out is not missing."""
+    machine: DeviceOffer | None = None
+    """Its CPU, memory and system, also when `cpu` is not offered."""
+    backends: dict[Name, BackendOffer] = {}
+
+
+class Holding(Struct, frozen=True, kw_only=True):
+    """One model's experts on one device."""
+
+    model: int
+    device: str
+    loaded: ExpertSet = NONE
+    loading: int = 0
+    failed: ExpertSet = NONE
+    failure: str = ""
+
+
+class InstanceReport(Struct, frozen=True, kw_only=True):
+    id: int
+    attempt: int
+    state: Literal["starting", "running", "error"]
+    message: str = ""
+    idle: bool = False
+    """Asked to retire, and has no request left."""
+    version: str = ""
+    command: list[str] = []
+    port: int | None = None
+    """These three are an outside engine's."""
+
+
+class Status(Struct, frozen=True, kw_only=True):
+    holdings: list[Holding] = []
+    instances: list[InstanceReport] = []
+    used_bytes: dict[str, int] = {}
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    protocol: int = PROTOCOL
+    boot: str
+    """Random, and new with each process."""
+    serial: int = 0
+    """Counts this process's reports from 1, so that one that was overtaken is known."""
+    target_version: str = ""
+    introduction: Introduction | None = None
+    status: Status | None = None
+    """Both are left out once the controller has them."""
+    suspects: list[int] = []
+    """Workers that this one's routers cannot reach."""
+    tokens: dict[int, dict[int, int]] = {}
+    """By model and expert number: the tokens routed since the last report."""
+    goodbye: bool = False
+
+
+class Peer(Struct, frozen=True, cache_hash=True, kw_only=True):
+    """A worker as one caller sees it."""
+
+    id: int
+    name: str
+    boot: str
+    endpoint: Endpoint
+    key: bytes = b""
+    """Signs the messages between these two. Empty while tokens are off."""
+    speed: int = 1
+    """Of its fastest device."""
+
+
+class InstanceTarget(Struct, frozen=True, kw_only=True):
+    id: int
+    name: str
+    attempt: int
+    """A higher one restarts the instance."""
+    device: str
+    context: int
+    kv_pages: int
+    step_tokens: int
+    claim_bytes: int
+    retiring: bool = False
+    others: tuple[str, ...] = ()
+    """An outside engine's further GPUs. `claim_bytes` is for each device."""
+
+
+class EngineTarget(Struct, frozen=True, kw_only=True):
+    """What a worker needs to run a model under an outside engine, beside its own entry for that."""
+
+    backend: str
+    parameters: list[str]
+    env: dict[str, str]
+    format: Format
+    files: dict[str, tuple[int, int]]
+    """The size and modification time of each, by its path in the model's folder."""
+    entry: str
+    """The one that the engine is pointed at. Empty for the folder itself."""
+    restart_on_error: bool
+
+
+class ModelTarget(Struct, frozen=True, kw_only=True):
+    id: int
+    name: str
+    fingerprint: str
+    folder: str
+    experts: dict[str, ExpertSet] = {}
+    """By device."""
+    instances: list[InstanceTarget] = []
+    routes: dict[int, ExpertSet] = {}
+    """What the other workers can serve, by their ids."""
+    engine: EngineTarget | None = None
+
+
+class Credentials(Struct, frozen=True, kw_only=True):
+    """What a daemon needs to judge callers without asking the controller. Tokens appear only as hashes."""
+
+    guarded: bool = False
+    roles: dict[str, str] = {}
+    """A token's hash -> its role."""
+    trusted: list[tuple[str, str]] = []
+    """A coordinator's network, and the model that it may ask without a token."""
+
+
+class Target(Struct, frozen=True, kw_only=True):
+    version: str = ""
+    worker_id: int = 0
+    models: list[ModelTarget] = []
+    peers: list[Peer] = []
+    lost: list[int] = []
+    """Workers that held some of these models' experts."""
+    callers: list[int] = []
+    """The workers that may call this one's channel. The controller always may."""
+    channel_secret: bytes = b""
+    credentials: Credentials = Credentials()
+    benchmarks: list[int] = []
+    """The ids of those that it is to run, in order."""
+
+
+class Reply(Struct, frozen=True, kw_only=True):
+    interval: float
+    target: Target | None = None
+    """None means no change."""
+    resend: bool = False
+    """The controller lacks the introduction or the status."""
+
+
+class Enrolment(Struct, frozen=True, kw_only=True):
+    protocol: int = PROTOCOL
+    identity: Annotated[str, Meta(min_length=16, max_length=128)]
+    """Random, and kept in the worker's data folder."""
+    boot: str
+    introduction: Introduction
+
+
+class Admission(Struct, frozen=True, kw_only=True):
+    credential: str
+
+
+class _Versioned(Struct):
+    protocol: int = PROTOCOL
+
+
+def check_protocol(theirs: int) -> None:
+    if theirs != PROTOCOL:
+        raise Conflict(f"the sender speaks protocol {theirs} and the receiver {PROTOCOL}; run matching gpud releases")
+
+
+def encode(message: object) -> bytes:
+    return msgspec.json.encode(message, enc_hook=lambda experts: format(experts.bits, "x"))
+
+
+def decode(data: bytes | str, kind: type[T]) -> T:
+    try:
+        if kind in (Report, Enrolment):  # before the other fields, which another version may name differently
+            check_protocol(msgspec.json.decode(data, type=_Versioned).protocol)
+        return msgspec.json.decode(data, type=kind, dec_hook=decode_expert_set)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise Invalid(str(error)) from None
+
+
+def decode_expert_set(_: type, text: Any) -> ExpertSet:
+    if (bits := int(text, 16)) < 0:
+        raise ValueError("a set of experts cannot be negative")
+    return ExpertSet(bits)

@@ -1,0 +1,1 @@
+"""Supervises outside engines, such as vLLM, SGLang and llama.cpp."""

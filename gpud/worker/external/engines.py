@@ -1,0 +1,73 @@
+"""The models that this worker serves through outside engines."""
+
+import shutil
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpud.loop import backoff
+from gpud.protocol.wire import FIRST_RESTART, LONGEST_RESTART, DeviceOffer, ModelTarget
+from gpud.worker.external.files import EngineFiles
+from gpud.worker.external.instance import EngineInstance
+from gpud.worker.external.reaper import GRACE_SECONDS
+from gpud.worker.model import Workshop
+
+
+class Supervised(NamedTuple):
+    model: ModelTarget
+    instance: EngineInstance
+
+
+class Engines:
+    def __init__(self, shop: Workshop, devices: Sequence[DeviceOffer]) -> None:
+        self.all: list[Supervised] = []
+        """Replaced, never changed."""
+        self._shop, self._copies = shop, shop.settings.folder / "engine-files"
+        self._devices = {device.name: device for device in devices if not device.failure}
+        self._files: dict[str, EngineFiles] = {}
+        self._ending: list[Supervised] = []
+
+    def follow(self, models: Sequence[ModelTarget]) -> None:
+        """Start what is new, stop what is stale, and delete the copies of files that nothing needs any more."""
+        shop, before, kept = self._shop, {each.instance.target.id: each for each in self.all}, []
+        self._files = {
+            _key(model): self._files.get(_key(model))
+            or EngineFiles(model, shop.link, self._copies / _key(model), shop.settings.local_weights)
+            for model in models
+        }
+        for model in models:
+            for target in (t for t in model.instances if {t.device, *t.others} <= self._devices.keys()):
+                instance = before[target.id].instance if target.id in before else None
+                if instance and instance.target.attempt == target.attempt and not self._overdue(model, instance):
+                    instance.target = target
+                    del before[target.id]
+                else:
+                    instance = EngineInstance(model, target, shop, instance)
+                    instance.start(self._files[_key(model)], self._devices)
+                kept.append(Supervised(model, instance))
+        self.all = kept
+        for stale in before.values():
+            stale.instance.stop()
+        self._ending = [each for each in (*self._ending, *before.values()) if not each.instance.ended.is_set()]
+        needed = {*self._files, *(_key(each.model) for each in self._ending)}
+        for folder in self._copies.glob("*"):
+            if folder.name not in needed:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def stop(self) -> None:
+        instances, deadline = [each.instance for each in self.all + self._ending], time.monotonic() + GRACE_SECONDS + 2
+        for instance in instances:
+            instance.stop()
+        for instance in instances:
+            instance.ended.wait(max(deadline - time.monotonic(), 0))
+
+    def _overdue(self, model: ModelTarget, instance: EngineInstance) -> bool:
+        """The controller orders restarts, and counts them. Well past its backoff, it must be away."""
+        settings = self._shop.settings
+        wait = backoff(instance.failures + 1, FIRST_RESTART, LONGEST_RESTART) + settings.grace_seconds
+        wanted = settings.join and model.engine and model.engine.restart_on_error and not instance.target.retiring
+        return bool(wanted) and time.monotonic() - instance.failed_at > wait
+
+
+def _key(model: ModelTarget) -> str:
+    return f"{model.id}-{model.fingerprint}"

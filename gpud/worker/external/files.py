@@ -1,0 +1,74 @@
+"""An outside engine's files: this machine's own if the same ones are there, else copies from the controller."""
+
+import contextlib
+import os
+import shutil
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from gpud.checkpoint.external.checkpoint import pieces
+from gpud.checkpoint.manifest import changed_shard
+from gpud.errors import BadCheckpoint
+from gpud.protocol.wire import ModelTarget
+from gpud.sizes import format_size
+from gpud.worker.link import Link
+
+
+class EngineFiles:
+    def __init__(self, target: ModelTarget, link: Link, copies: Path, local: bool) -> None:
+        """`copies` is a folder for this model alone. `local` allows this machine's own files."""
+        assert target.engine
+        self._model, self._stamps, self._entry = target.id, target.engine.files, target.engine.entry
+        self._link, self._copies = link, copies
+        self._own = Path(target.folder) if local else None
+        self._lock = threading.Lock()
+
+    def path(self, on_progress: Callable[[str], None]) -> Path:
+        """What to point the engine at. `on_progress` may raise to stop."""
+        with self._lock:
+            absent = {file for file, (size, _) in self._stamps.items() if _size(self._copies / file) != size}
+            if self._own and not changed_shard(self._own, self._stamps):
+                return self._own / self._entry
+            if self._own and absent and self._is_copy(self._own, on_progress):
+                return self._own / self._entry
+            self._fetch(absent, on_progress)
+            return self._copies / self._entry
+
+    def _is_copy(self, folder: Path, on_progress: Callable[[str], None]) -> bool:
+        """Files at the same path but with other times may still have the same bytes."""
+        if any(_size(folder / file) != size for file, (size, _) in self._stamps.items()):
+            return False
+        for name, file, piece in pieces(self._stamps):
+            on_progress(f"comparing {file} with the controller's")
+            if piece.under(folder).sha256() != self._link.digest(self._model, name):
+                return False
+        return True
+
+    def _fetch(self, files: set[str], on_progress: Callable[[str], None]) -> None:
+        """A file gets its name once it is whole and checked, so those outlast a restart."""
+        if not files:
+            return
+        done, total, draft = 0, sum(self._stamps[file][0] for file in files), self._copies / ".draft"
+        self._copies.mkdir(parents=True, exist_ok=True)
+        draft.unlink(missing_ok=True)
+        if (free := shutil.disk_usage(self._copies).free) < total:
+            raise BadCheckpoint(
+                f"the model needs {format_size(total)} in {self._copies}, which has {format_size(free)}"
+            )
+        for file in sorted(files):
+            with draft.open("wb") as stream:
+                for name, _, piece in (each for each in pieces(self._stamps) if each[1] == file):
+                    on_progress(f"fetching the model: {format_size(done)} of {format_size(total)}")
+                    self._link.fetch(self._model, name, stream)
+                    done += piece.size
+                stream.flush()
+                os.fsync(stream.fileno())
+            (self._copies / file).parent.mkdir(parents=True, exist_ok=True)
+            draft.replace(self._copies / file)
+
+
+def _size(path: Path) -> int | None:
+    with contextlib.suppress(OSError):
+        return path.stat().st_size
+    return None

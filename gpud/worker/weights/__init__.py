@@ -1,0 +1,1 @@
+"""How weights reach a worker."""

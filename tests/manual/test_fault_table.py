@@ -1,0 +1,13 @@
+import re
+from pathlib import Path
+
+TESTS = Path(__file__).parents[1]
+
+
+def test_each_fault_in_the_manual_names_tests_that_exist():
+    rows = re.findall(r"^\| \d+ \| .+ \| (.+) \|$", (TESTS.parent / "docs" / "testing.md").read_text(), re.MULTILINE)
+    assert rows
+    for row in rows:
+        for named in row.split(", "):
+            file, name = named.strip("`").split("::")
+            assert f"\ndef {name}(" in (TESTS / file).read_text(), named

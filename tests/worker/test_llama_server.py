@@ -1,0 +1,70 @@
+"""The real llama-server, under the entry that conf/gpud.toml ships."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+import requests
+
+from tests.support.daemons import wait_for
+from tests.support.engines import alive, write_gguf
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("llama-server"), reason="no llama-server on PATH")]
+pytestmark += [pytest.mark.filterwarnings("ignore:deprecated")]  # by the openai package, of /v1/completions
+EXAMPLE = Path(__file__).parents[2] / "conf" / "gpud.toml"
+
+
+def test_it_is_deployed_asked_benchmarked_and_restarted(daemons, tmp_path):
+    text = EXAMPLE.read_text().partition("# --- Outside engines")[2].partition("\n")[2]
+    (config := tmp_path / "gpud.toml").write_text(re.sub(r"(?m)^#(?! \S)", "", text))
+    daemon = daemons.start("solo", "--config", config, cpu_threads=1)
+    daemon.token = (daemon.folder / "admin.token").read_text().strip()
+    options = ("--backend", "llama.cpp", "--backend-parameter", "--parallel=1")
+    deployed = daemon.cli("deploy", write_gguf(tmp_path / "tiny.gguf"), *options)
+    assert deployed.stdout == "tiny is ready\n", deployed.stderr + daemon.log
+    record = daemon.record("instances", "tiny-0")
+    assert re.match(r"b\d+", record["version"]) and record["command"][-2:] == ["--parallel", "1"]
+
+    def server():
+        (found,) = [
+            p for p in psutil.Process(daemon.process.pid).children(recursive=True) if p.name() == "llama-server"
+        ]
+        return found
+
+    with requests.Session() as direct, openai.OpenAI(base_url=f"{daemon.url}/v1", api_key=daemon.token) as client:
+        direct.trust_env = False
+        order = {"model": "tiny", "max_tokens": 12, "temperature": 0}
+        url, key = f"http://127.0.0.1:{record['port']}/v1/completions", server().environ()["LLAMA_API_KEY"]
+        assert direct.post(url, json=order | {"prompt": "abc"}).status_code == 401
+        own = direct.post(url, json=order | {"prompt": "abc"}, headers={"Authorization": f"Bearer {key}"}).json()
+        whole = client.completions.create(prompt="abc", **order)
+        assert (whole.model, whole.usage.completion_tokens) == ("tiny", 12)
+        assert whole.choices[0].text == own["choices"][0]["text"]
+        order["messages"] = [{"role": "user", "content": "abc"}]
+        chunks = client.chat.completions.create(stream=True, **order)
+        streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
+        assert streamed and streamed == client.chat.completions.create(**order).choices[0].message.content
+        with pytest.raises(openai.BadRequestError, match="context"):
+            client.completions.create(model="tiny", prompt="abc " * 500)
+
+        wish = {"name": "b", "model": "tiny", "input_tokens": 16, "output_tokens": 8, "total_requests": 4}
+        daemon.call("POST", "/api/v1/benchmarks", wish)
+        result = daemon.wait_state("benchmarks", "b", "completed", "error")
+        assert (result["state"], result["request_successful"]) == ("completed", 4), result["state_message"]
+        assert result["output_tokens_per_second_mean"] > 0 and record["version"] in json.dumps(result["snapshot"])
+        assert key not in json.dumps(result) + daemon.log + (printed := daemon.cli("logs", "tiny").stdout)
+        assert "[gpud] starting llama-server" in printed and "listening" in printed
+
+        server().kill()
+        wait_for(lambda: (r := daemon.record("instances", "tiny-0"))["restart_count"] and r["state"] == "running")
+        assert daemon.record("instances", "tiny-0")["restart_count"] == 1
+        again = client.completions.create(model="tiny", prompt="abc", max_tokens=12, temperature=0)
+        assert again.choices[0].text == whole.choices[0].text
+
+    pid = server().pid
+    daemon.kill()
+    wait_for(lambda: not alive(pid))
