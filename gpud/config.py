@@ -17,7 +17,7 @@ from msgspec import Meta, Struct
 
 from gpud.errors import Invalid
 from gpud.files import read_text, user_path
-from gpud.protocol.wire import OWN_BACKENDS, BackendOffer, Format, Labels, Name, ProxyMode
+from gpud.protocol.wire import OWN_BACKENDS, BackendSpec, Format, Labels, Name, ProxyMode
 from gpud.sizes import parse_size
 
 DEFAULT_LISTEN = "127.0.0.1:8620"
@@ -58,8 +58,8 @@ class Backend(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         _size(f"backends.{name}.overhead", self.overhead)
 
     @property
-    def offer(self) -> BackendOffer:
-        return BackendOffer(
+    def offer(self) -> BackendSpec:
+        return BackendSpec(
             formats=self.formats,
             gpus=self.gpus,
             overhead_bytes=parse_size(self.overhead),

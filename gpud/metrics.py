@@ -13,12 +13,12 @@ from gpud.loop import Loop
 prometheus_client.disable_created_metrics()  # they would double the series of every counter
 
 
-class Family(Metric):
+class MetricFamily(Metric):
     def __init__(self, name: str, documentation: str, kind: Literal["gauge", "counter"] = "gauge") -> None:
         super().__init__(name.removesuffix("_total"), documentation, kind)
         self._sample_name = name
 
-    def add(self, value: float, labels: Mapping[str, str] = {}, **more: str) -> "Family":
+    def add(self, value: float, labels: Mapping[str, str] = {}, **more: str) -> "MetricFamily":
         self.add_sample(self._sample_name, {**labels, **more}, value)
         return self
 
@@ -35,9 +35,9 @@ def render(families: Iterable[Metric]) -> bytes:
 
 def loop_families(loops: Iterable[Loop]) -> Iterator[Metric]:
     """The controller and the worker can each have a loop of one name, and these share a series."""
-    errors = Family("gpud_loop_errors_total", "Exceptions that a thread has survived", "counter")
-    age = Family("gpud_loop_progress_age_seconds", "Time since a thread last finished a turn")
-    stalled = Family("gpud_loop_stalled", "1 while a thread is so overdue that /healthz fails")
+    errors = MetricFamily("gpud_loop_errors_total", "Exceptions that a thread has survived", "counter")
+    age = MetricFamily("gpud_loop_progress_age_seconds", "Time since a thread last finished a turn")
+    stalled = MetricFamily("gpud_loop_stalled", "1 while a thread is so overdue that /healthz fails")
     by_name: dict[str, list[Loop]] = {}
     for loop in loops:
         by_name.setdefault(loop.name, []).append(loop)

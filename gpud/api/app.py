@@ -20,7 +20,7 @@ from gpud.api.admin.resources import add_resources
 from gpud.api.exchange import add_exchange
 from gpud.api.http.access import Access
 from gpud.api.http.openapi import describe_api
-from gpud.api.http.request_limit import Gate
+from gpud.api.http.request_limit import RequestLimit
 from gpud.api.http.routing import PUBLIC, Routes, error_body, respond
 from gpud.api.inference.dispatch import Inference, add_openai
 from gpud.api.inference.forward import add_forward
@@ -58,7 +58,7 @@ def build_app(
     loops: Callable[[], Sequence[Loop]],
 ) -> flask.Flask:
     route = _routes(_access(settings.guarded, controller, worker), re.sub("[^/]*@", "", settings.join or ""))
-    gate = Gate(settings.max_requests, "inference requests")
+    gate = RequestLimit(settings.max_requests, "inference requests")
     _add_basics(route, worker, loops)
     metrics.add_routes(route)
     add_openai(route, Inference(controller, worker, relay), gate)

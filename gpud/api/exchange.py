@@ -5,9 +5,9 @@ from collections.abc import Callable
 import flask
 
 from gpud.api.http.access import bearer_token
-from gpud.api.http.request_limit import Gate
+from gpud.api.http.request_limit import RequestLimit
 from gpud.api.http.routing import Routes, respond
-from gpud.bench.messages import Order, Update
+from gpud.bench.messages import BenchmarkOrder, Update
 from gpud.control.benchmarks.datasets import read_pieces
 from gpud.control.controller import Controller
 from gpud.protocol import wire
@@ -18,7 +18,7 @@ TRANSFERS = 16
 
 def add_exchange(route: Routes, controller: Controller) -> None:
     fleet, catalog, benchmarks = controller.fleet, controller.catalog, controller.benchmarks
-    gate = Gate(TRANSFERS, "transfers of weights")
+    gate = RequestLimit(TRANSFERS, "transfers of weights")
 
     def transfer(model: int, answer: Callable[[], flask.Response]) -> flask.Response:
         fleet.check_assigned(bearer_token(), model)
@@ -54,7 +54,7 @@ def add_exchange(route: Routes, controller: Controller) -> None:
         benchmarks.take(fleet.worker_of(bearer_token()), wire.decode(flask.request.get_data(), set[int]))
 
     @route("POST /api/v1/runs/<int:number>/start", roles=[WORKER])
-    def start_benchmark(number: int) -> Order | None:
+    def start_benchmark(number: int) -> BenchmarkOrder | None:
         return benchmarks.start(fleet.worker_of(bearer_token()), number)
 
     @route("GET /api/v1/runs/<int:number>/dataset", roles=[WORKER])

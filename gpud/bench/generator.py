@@ -1,6 +1,6 @@
 """The load generator's process.
 
-Its input is an `Order` on one line, then the dataset in pieces, each after a line with its size, then a size of 0. It
+Its input is its order on one line, then the dataset in pieces, each after a line with its size, then a size of 0. It
 prints `Update`s, and exits at once when its input closes, which the kernel sees to however the daemon ends.
 """
 
@@ -18,7 +18,7 @@ import aiohttp
 import msgspec
 
 from gpud.bench.load import Question, questions, schedule
-from gpud.bench.messages import Order, Outcome, Update
+from gpud.bench.messages import BenchmarkOrder, Outcome, Update
 from gpud.bench.records import RequestRecord
 from gpud.bench.statistics import conclude
 from gpud.bench.stream import Stream
@@ -34,7 +34,7 @@ _BURST = 16
 
 
 class Generator:
-    def __init__(self, order: Order, asked: Iterator[Question], on_progress: Callable[[float], None]) -> None:
+    def __init__(self, order: BenchmarkOrder, asked: Iterator[Question], on_progress: Callable[[float], None]) -> None:
         self._order, self._questions, self._on_progress = order, asked, on_progress
         self._records: list[RequestRecord] = []
         self._open: dict[asyncio.Task[None], Stream] = {}
@@ -153,7 +153,7 @@ class Generator:
 def main() -> None:
     # Not sys.stdin, whose lock a reading thread would hold against the interpreter's exit.
     orders = io.BufferedReader(io.FileIO(0))
-    order, progress = wire.decode(orders.readline(), Order), 0.0
+    order, progress = wire.decode(orders.readline(), BenchmarkOrder), 0.0
 
     def show(share: float) -> None:
         nonlocal progress

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
-from gpud.bench.messages import Order
+from gpud.bench.messages import BenchmarkOrder
 from gpud.bench.records import Benchmark
 from gpud.bench.sharegpt import read_openings
 from gpud.errors import Invalid
@@ -31,7 +31,7 @@ def schedule(benchmark: Benchmark) -> list[float]:
     return due
 
 
-def questions(order: Order, dataset: bytes) -> Iterator[Question]:
+def questions(order: BenchmarkOrder, dataset: bytes) -> Iterator[Question]:
     """Without end. All slow work is done before this returns."""
     benchmark, rng = order.benchmark, np.random.default_rng([order.benchmark.seed, 0])
     try:
@@ -57,7 +57,7 @@ def _random(benchmark: Benchmark, tokenizer: Tokenizer | None, rng: np.random.Ge
 
 
 def _conversations(
-    order: Order, dataset: bytes, tokenizer: Tokenizer | None, rng: np.random.Generator
+    order: BenchmarkOrder, dataset: bytes, tokenizer: Tokenizer | None, rng: np.random.Generator
 ) -> list[Question]:
     benchmark, openings, found = order.benchmark, read_openings(dataset), []
     if tokenizer:

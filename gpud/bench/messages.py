@@ -7,7 +7,7 @@ from msgspec import Meta, Raw, Struct
 from gpud.bench.records import Benchmark, Results
 
 
-class Order(Struct, kw_only=True):
+class BenchmarkOrder(Struct, kw_only=True):
     """All that a generator needs but the dataset's file."""
 
     benchmark: Benchmark

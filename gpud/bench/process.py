@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
-from gpud.bench.messages import Order, Outcome, Update
+from gpud.bench.messages import BenchmarkOrder, Outcome, Update
 from gpud.errors import describe
 from gpud.protocol import wire
 
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class GeneratorProcess:
-    def __init__(self, order: Order, dataset: Iterable[bytes], on_end: Callable[[], None]) -> None:
+    def __init__(self, order: BenchmarkOrder, dataset: Iterable[bytes], on_end: Callable[[], None]) -> None:
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
             [sys.executable, "-m", "gpud.bench.generator"],
@@ -40,7 +40,7 @@ class GeneratorProcess:
         self._process.kill()
         self._process.wait()
 
-    def _attend(self, order: Order, dataset: Iterable[bytes]) -> None:
+    def _attend(self, order: BenchmarkOrder, dataset: Iterable[bytes]) -> None:
         # A generator that dies breaks the pipe, and its exit status says more than that does.
         with self._errors, contextlib.suppress(BrokenPipeError), self._process:
             try:
@@ -53,7 +53,7 @@ class GeneratorProcess:
             self.update = last
             self._on_end()
 
-    def _feed(self, order: Order, dataset: Iterable[bytes]) -> None:
+    def _feed(self, order: BenchmarkOrder, dataset: Iterable[bytes]) -> None:
         """Through the pipe, since the order holds a token."""
         pipe = self._process.stdin
         assert pipe

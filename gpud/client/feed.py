@@ -13,7 +13,7 @@ from gpud.experts.channel.client import Channel
 from gpud.experts.inputs import checked_forward
 from gpud.experts.lease import Lease, Outline, Renewal
 from gpud.experts.router import Router
-from gpud.experts.store import Store
+from gpud.experts.store import ExpertStore
 from gpud.http import Client, path_of
 from gpud.loop import Loop
 from gpud.protocol import wire
@@ -135,7 +135,7 @@ class Feed:
                 # A call that waits for healing on the old router would wait for ever, so it is ended.
                 self._halt()
                 heal = outline.heal_seconds if self._heal_seconds is None else self._heal_seconds
-                store = Store(outline.spec, outline.dtype)
+                store = ExpertStore(outline.spec, outline.dtype)
                 self._router = Router(lease.model, outline.fingerprint, store, self._channel, heal)
             self._model, self._interval, self._failure = lease.model, lease.interval, None
             self._routes = {peer: lease.routes[peer.id] for peer in lease.peers}

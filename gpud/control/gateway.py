@@ -13,11 +13,11 @@ from gpud.control.models.catalog import Catalog
 from gpud.control.state import State
 from gpud.errors import Conflict, Unavailable
 from gpud.experts.channel.client import Channel
-from gpud.experts.channel.messages import CONTROLLER, Call, client_id
+from gpud.experts.channel.messages import CONTROLLER, ExpertCall, client_id
 from gpud.experts.inputs import checked_forward, row_of
 from gpud.experts.lease import Lease, Origin, Outline, Renewal, sample_experts
 from gpud.experts.router import Router
-from gpud.experts.store import Store
+from gpud.experts.store import ExpertStore
 from gpud.protocol.records import Verdict
 from gpud.protocol.wire import PROTOCOL, Peer
 from gpud.tokens import ADMIN, token_hash
@@ -101,7 +101,7 @@ class Gateway:
         with self._state.lock:
             peers = {self._peer(slot.worker) for slot in self._state.world().loaded(model.id)}
         which = {"model": model.id, "fingerprint": model.pinned.fingerprint, "row": row}
-        call = Call(protocol=PROTOCOL, kind="digests", patience=30 + experts * size / 50e6, **which)  # type: ignore[arg-type]
+        call = ExpertCall(protocol=PROTOCOL, kind="digests", patience=30 + experts * size / 50e6, **which)  # type: ignore[arg-type]
         checked, faults = 0, []
         for peer, answer in self._channel.ask(peers, call).items():
             if answer.error:
@@ -135,7 +135,9 @@ class Gateway:
     def _router(self, model: ModelRow) -> Router:
         if (router := self._routers.get(model.id)) is None:
             manifest, heal = self._catalog.as_deployed(model), self._state.settings.heal_seconds
-            router = Router(model.id, manifest.fingerprint, Store(manifest.spec, manifest.dtype), self._channel, heal)
+            router = Router(
+                model.id, manifest.fingerprint, ExpertStore(manifest.spec, manifest.dtype), self._channel, heal
+            )
             with self._state.lock:
                 router = self._routers.setdefault(model.id, router)
                 self.refresh()

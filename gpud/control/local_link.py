@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from gpud.bench.messages import Order, Update
+from gpud.bench.messages import BenchmarkOrder, Update
 from gpud.checkpoint.layout import copy_checked
 from gpud.checkpoint.manifest import Manifest
 from gpud.control.benchmarks.datasets import read_pieces
@@ -36,7 +36,7 @@ class LocalLink:
     def take_benchmarks(self, benchmarks: list[int]) -> None:
         self._benchmarks.take(self._fleet.worker_of(self.credential), benchmarks)
 
-    def start_benchmark(self, benchmark: int) -> Order | None:
+    def start_benchmark(self, benchmark: int) -> BenchmarkOrder | None:
         return self._benchmarks.start(self._fleet.worker_of(self.credential), benchmark)
 
     def benchmark_dataset(self, benchmark: int) -> Iterator[bytes]:

@@ -14,7 +14,7 @@ from gpud.control.decide.rows import ClusterRow, ModelRow, WorkerRow
 from gpud.control.decide.world import World
 from gpud.control.state import State
 from gpud.loop import Loop
-from gpud.metrics import Family, render
+from gpud.metrics import MetricFamily, render
 from gpud.protocol.wire import ProxyMode
 
 REFRESH_SECONDS = 3.0
@@ -39,7 +39,7 @@ class FleetMetrics:
     def text(self) -> bytes:
         """Takes no lock, so a scrape is answered whatever the controller is doing."""
         text, made_at = self._cache
-        age = Family("gpud_metrics_cache_age_seconds", "Time since the fleet's metrics were worked out")
+        age = MetricFamily("gpud_metrics_cache_age_seconds", "Time since the fleet's metrics were worked out")
         return text + render([age.add(self._state.clock() - made_at)])
 
     def refresh(self) -> None:
@@ -51,7 +51,7 @@ class FleetMetrics:
             silent = state.liveness.mass_silence
         places = {row.name: _cluster_labels(row) for row in clusters}
         families = [
-            Family("gpud_mass_silence", "1 while most workers are lost, so nothing is deleted").add(silent),
+            MetricFamily("gpud_mass_silence", "1 while most workers are lost, so nothing is deleted").add(silent),
             *_clusters(world, clusters),
             *_workers(world, places),
             *_models(world, notes, places),
@@ -116,8 +116,8 @@ def _model_labels(row: ModelRow) -> Labels:
 
 
 def _clusters(world: World, rows: Iterable[ClusterRow]) -> Iterator[Metric]:
-    info = Family("gpud_cluster_info", "1 for each cluster")
-    status = Family("gpud_cluster_status", "1 for the state that a cluster is in")
+    info = MetricFamily("gpud_cluster_info", "1 for each cluster")
+    status = MetricFamily("gpud_cluster_status", "1 for the state that a cluster is in")
     for row in rows:
         info.add(1, _cluster_labels(row), provider=row.provider)
         status.add(1, _cluster_labels(row), state=views.cluster(world, row).state)
@@ -125,9 +125,9 @@ def _clusters(world: World, rows: Iterable[ClusterRow]) -> Iterator[Metric]:
 
 
 def _workers(world: World, places: dict[str, Labels]) -> Iterator[Metric]:
-    info = Family("gpud_worker_info", "1 for each worker, with its labels")
-    status = Family("gpud_worker_status", "1 for the state that a worker is in")
-    experts = Family("gpud_worker_experts", "Copies of experts on a worker, as it last reported them")
+    info = MetricFamily("gpud_worker_info", "1 for each worker, with its labels")
+    status = MetricFamily("gpud_worker_status", "1 for the state that a worker is in")
+    experts = MetricFamily("gpud_worker_experts", "Copies of experts on a worker, as it last reported them")
     # Over the whole fleet, so that a name never stands for two keys.
     names = label_names({key for row in world.workers.values() for key in row.labels})
     for row in world.workers.values():
@@ -141,11 +141,13 @@ def _workers(world: World, places: dict[str, Labels]) -> Iterator[Metric]:
 
 
 def _models(world: World, notes: views.Notes, places: dict[str, Labels]) -> Iterator[Metric]:
-    info = Family("gpud_model_info", "1 for each model")
-    status = Family("gpud_model_status", "1 for the state that a model is in")
-    desired = Family("gpud_model_desired_instances", "Instances that a model should have")
-    running = Family("gpud_model_running_instances", "Instances of a model that serve")
-    uncovered = Family("gpud_model_experts_without_live_copy", "Experts of a model that no living worker has loaded")
+    info = MetricFamily("gpud_model_info", "1 for each model")
+    status = MetricFamily("gpud_model_status", "1 for the state that a model is in")
+    desired = MetricFamily("gpud_model_desired_instances", "Instances that a model should have")
+    running = MetricFamily("gpud_model_running_instances", "Instances of a model that serve")
+    uncovered = MetricFamily(
+        "gpud_model_experts_without_live_copy", "Experts of a model that no living worker has loaded"
+    )
     for row in world.models.values():
         record, labels = views.model(world, notes, row), places[row.cluster] | _model_labels(row)
         runtime = {"runtime": row.backend, "runtime_version": _runtime_version(world, row)}
@@ -168,9 +170,11 @@ def _runtime_version(world: World, row: ModelRow) -> str:
 
 
 def _instances(world: World, notes: views.Notes, places: dict[str, Labels]) -> Iterator[Metric]:
-    status = Family("gpud_model_instance_status", "1 for the state that an instance is in")
-    restarts = Family("gpud_model_instance_restarts_total", "Restarts of an instance", "counter")
-    restarted = Family("gpud_model_instance_last_restart_timestamp_seconds", "When it last restarted, or 0 if never")
+    status = MetricFamily("gpud_model_instance_status", "1 for the state that an instance is in")
+    restarts = MetricFamily("gpud_model_instance_restarts_total", "Restarts of an instance", "counter")
+    restarted = MetricFamily(
+        "gpud_model_instance_last_restart_timestamp_seconds", "When it last restarted, or 0 if never"
+    )
     for model in world.models.values():
         for row in world.instances[model.id]:
             labels = places[model.cluster] | _model_labels(model) | {"model_instance_name": row.name}

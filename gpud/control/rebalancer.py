@@ -8,7 +8,7 @@ from gpud.control.decide.rows import ModelRow
 from gpud.control.decide.world import World
 from gpud.control.fleet.maintenance import moves_between
 from gpud.control.placement import balance, traffic
-from gpud.control.placement.allocation import Board, Demand, Shares
+from gpud.control.placement.allocation import Allocation, Demand, ExpertAssignment
 from gpud.control.state import State
 from gpud.errors import Conflict
 from gpud.loop import Loop
@@ -75,12 +75,12 @@ class Rebalancer:
         self._promising = promising
         return min(max(state.settings.settle_seconds, 1.0), 60.0)
 
-    def _facts(self, world: World, model: ModelRow) -> tuple[Board, Demand, np.ndarray | None]:
+    def _facts(self, world: World, model: ModelRow) -> tuple[Allocation, Demand, np.ndarray | None]:
         tokens = self._state.traffic.get(model.id)
-        board = Board(world.hosts.values(), world.demands())
+        board = Allocation(world.hosts.values(), world.demands())
         return board, board.demands[model.id], None if tokens is None or tokens.mean() < LEAST_TOKENS else tokens.copy()
 
-    def _adopt(self, board: Board, demand: Demand, shares: Shares, hot: list[ExpertSet] | None) -> bool:
+    def _adopt(self, board: Allocation, demand: Demand, shares: ExpertAssignment, hot: list[ExpertSet] | None) -> bool:
         """Unless the plan is out of date."""
         state = self._state
         with state.store.transaction():
@@ -103,6 +103,6 @@ class Rebalancer:
         return True
 
 
-def _is_quick(board: Board, demand: Demand) -> bool:
+def _is_quick(board: Allocation, demand: Demand) -> bool:
     """Its experts take less time than a message, so spreading each layer would slow a single stream down."""
     return demand.expert_bytes < MESSAGE_SECONDS * min(map(board.speed, demand.shares))

@@ -11,7 +11,7 @@ from gpud.control.decide.rows import InstanceRow, wall_time
 from gpud.control.decide.world import World
 from gpud.control.fleet.timers import Stopwatches
 from gpud.control.placement import balance
-from gpud.control.placement.allocation import Board, Demand
+from gpud.control.placement.allocation import Allocation, Demand
 from gpud.control.placement.placement import place
 from gpud.control.state import State
 from gpud.control.store.events import Sighting
@@ -204,13 +204,13 @@ class Scheduler:
             else host
             for host in world.hosts.values()
         ]
-        board = Board(hosts, world.demands())
+        board = Allocation(hosts, world.demands())
         while self._to_improve:
             if (demand := board.demands.get(self._to_improve.pop(0))) and world.is_settled(board, demand):
                 return self._move_for_the_better(world, board, demand)  # one in a pass, which holds the lock
         return False
 
-    def _move_for_the_better(self, world: World, board: Board, demand: Demand) -> bool:
+    def _move_for_the_better(self, world: World, board: Allocation, demand: Demand) -> bool:
         if (n := balance.better_seat(board, demand)) is not None:
             instance = world.instances[demand.id][n]
             return self._apply([Action("replace", (instance.id,), f"{instance.name} moves to a better device")])

@@ -8,12 +8,12 @@ import numpy as np
 
 from gpud.config import Settings
 from gpud.control.decide.liveness import Liveness
-from gpud.control.decide.rows import DismissalRow, ModelRow, ShareRow, WorkerRow
+from gpud.control.decide.rows import AssignmentRow, DismissalRow, ModelRow, WorkerRow
 from gpud.control.decide.views import Download, Notes
 from gpud.control.decide.world import World
 from gpud.control.fleet.targets import Targets
 from gpud.control.fleet.timers import FailingDevices
-from gpud.control.placement.allocation import Shares
+from gpud.control.placement.allocation import ExpertAssignment
 from gpud.control.store.store import Store
 from gpud.errors import Invalid
 from gpud.protocol.wire import Credentials
@@ -66,14 +66,14 @@ class State:
                 self.tokens.setdefault(number, Counter()).update(counts)
                 self.traffic.setdefault(number, np.zeros(experts))[list(counts)] += list(counts.values())
 
-    def assign(self, model: ModelRow, before: Shares, after: Shares) -> None:
+    def assign(self, model: ModelRow, before: ExpertAssignment, after: ExpertAssignment) -> None:
         table = self.store.shares
         for slot in sorted(before.keys() | after.keys()):
             name = f"{model.id}/{slot.worker}/{slot.device}"
             if slot not in after:
                 table.remove(table.named(name))
             elif slot not in before:
-                table.add(ShareRow(name=name, model=model.id, slot=slot, experts=after[slot]))
+                table.add(AssignmentRow(name=name, model=model.id, slot=slot, experts=after[slot]))
             else:
                 table.change(table.named(name), experts=after[slot])
 

@@ -23,7 +23,7 @@ class CpuOptions(NamedTuple):
     """Round a prompt's activations to bf16 where the processor multiplies those twice as fast."""
 
 
-class Bank(NamedTuple):
+class ExpertTable(NamedTuple):
     """Feed-forward blocks of one shape. Kernels reach them through a table, so that they can lie anywhere."""
 
     table: Array
@@ -152,7 +152,7 @@ class Device(Protocol):
         float32 preference [E] is added to sigmoid scores for choosing experts, but not for weighing them.
         """
 
-    def experts(self, x: Array, ids: Array, weights: Array, bank: Bank, plus: Array | None = None) -> Array:
+    def experts(self, x: Array, ids: Array, weights: Array, bank: ExpertTable, plus: Array | None = None) -> Array:
         """float32 [T,H]: `plus` and the weighted sum over those of ids[:T] that the bank holds. An id may be -1."""
 
 

@@ -13,8 +13,8 @@ import numpy as np
 from gpud.device.batch import Run
 from gpud.engine.meter import Meter, Stopwatch
 from gpud.engine.model.decoder import Limits
-from gpud.engine.pages import Lease, Pages
-from gpud.engine.sampling.sampler import Logits, Pick, Sampler
+from gpud.engine.pages import PageLease, Pages
+from gpud.engine.sampling.sampler import Logits, SampledToken, Sampler
 from gpud.errors import GpudError, Unavailable, describe
 from gpud.loop import Loop
 
@@ -25,13 +25,13 @@ Decode = Callable[[Sequence[Run], Callable[[], None]], Sequence[Logits]]
 Finish = Literal["stop", "length"]
 
 
-class Step(NamedTuple):
+class TokenEvent(NamedTuple):
     choice: int
-    pick: Pick
+    pick: SampledToken
     finish: Finish | None
 
 
-Steps = queue.SimpleQueue[Step | GpudError]
+Steps = queue.SimpleQueue[TokenEvent | GpudError]
 
 
 @dataclass(eq=False)
@@ -51,7 +51,7 @@ class Job:
     """How many of `tokens` are in the KV cache."""
     reused: int | None = None
     """How many tokens of the prompt were found there."""
-    lease: Lease = field(default_factory=Lease)
+    lease: PageLease = field(default_factory=PageLease)
     stopwatch: Stopwatch = field(init=False)
 
 
@@ -69,7 +69,7 @@ class Batcher:
         self._closed: GpudError | None = None
         self._waiting: deque[Job] = deque()
         self._running: list[Job] = []
-        self._unsent: list[tuple[Steps, Step]] = []
+        self._unsent: list[tuple[Steps, TokenEvent]] = []
 
     def load(self) -> tuple[int, int]:
         """How many sequences run, and how many wait."""
@@ -190,9 +190,9 @@ class Batcher:
         self.meter.output_tokens.inc()
         if pick.token in job.stop_tokens or len(job.tokens) >= job.max_length:
             job.ended = True
-            job.steps.put(Step(job.choice, pick, "stop" if pick.token in job.stop_tokens else "length"))
+            job.steps.put(TokenEvent(job.choice, pick, "stop" if pick.token in job.stop_tokens else "length"))
         else:
-            self._unsent.append((job.steps, Step(job.choice, pick, None)))
+            self._unsent.append((job.steps, TokenEvent(job.choice, pick, None)))
 
     def _fail(self, jobs: Sequence[Job], error: GpudError) -> None:
         going = [job for job in jobs if not job.ended]

@@ -8,11 +8,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gpud.engine.batcher import Batcher, Finish, Job, Step, Steps
-from gpud.engine.pages import Lease
-from gpud.engine.sampling.sampler import Pick, Sampler, Sampling
-from gpud.engine.text.detokenizer import Transcript
-from gpud.engine.text.output_parser import Answer, Expectation, Parts
+from gpud.engine.batcher import Batcher, Finish, Job, Steps, TokenEvent
+from gpud.engine.pages import PageLease
+from gpud.engine.sampling.sampler import SampledToken, Sampler, Sampling
+from gpud.engine.text.detokenizer import Detokenizer
+from gpud.engine.text.output_parser import OutputParser, OutputSpec, Parts
 from gpud.engine.text.tokenizer import Text
 from gpud.errors import GpudError, Invalid
 
@@ -26,7 +26,7 @@ class Engine:
 
 
 @dataclass(frozen=True)
-class Order:
+class GenerationRequest:
     prompts: Sequence[str | list[int]]
     sampling: Sampling
     choices: int = 1
@@ -43,21 +43,21 @@ class Order:
     """To a prompt that is text. A chat template writes its own."""
     cache_salt: str = ""
     """Only orders with the same one share KV pages."""
-    expectation: Expectation | None = None
+    expectation: OutputSpec | None = None
     """Of a chat's answer. Without it, all text is content."""
 
 
-class Piece(NamedTuple):
+class Delta(NamedTuple):
     choice: int
     parts: Parts
-    pick: Pick
+    pick: SampledToken
     offset: int
     """Of the token, in the choice's text."""
     finish: Finish | Literal["tool_calls"] | None
 
 
 class Generation:
-    def __init__(self, engine: Engine, order: Order) -> None:
+    def __init__(self, engine: Engine, order: GenerationRequest) -> None:
         _check_range(engine, "logit_bias", order.sampling.logit_bias)
         _check_range(engine, "stop_token_ids", order.stop_tokens)
         self.prompts = [_tokens(engine, order, prompt) for prompt in order.prompts]
@@ -66,8 +66,8 @@ class Generation:
         self._order = order
         self._steps = Steps()
         self._jobs: list[Job] = []
-        self._transcripts: list[Transcript] = []
-        self._answers: list[Answer] = []
+        self._transcripts: list[Detokenizer] = []
+        self._answers: list[OutputParser] = []
         ends, markers = set(engine.text.eos_tokens), ""
         if expectation := order.expectation:
             markers = expectation.format.spelling(expectation.schemas is not None)
@@ -82,17 +82,17 @@ class Generation:
             for n in range(order.choices):
                 rng = np.random.default_rng(None if order.seed is None else [order.seed % 2**64, n])
                 sampler, length = Sampler(order.sampling, prompt, rng), min(len(prompt) + most, engine.context)
-                choice, lease = len(self._jobs), Lease(salt=salt)
+                choice, lease = len(self._jobs), PageLease(salt=salt)
                 self._jobs.append(Job(choice, list(prompt), length, stop_tokens, sampler, self._steps, lease=lease))
-                self._transcripts.append(Transcript(decode, prompt, order.stops))
-                self._answers += [Answer(expectation)] if expectation else []
+                self._transcripts.append(Detokenizer(decode, prompt, order.stops))
+                self._answers += [OutputParser(expectation)] if expectation else []
         engine.batcher.submit(self._jobs)
 
     @property
     def cached_tokens(self) -> int:
         return sum(job.reused or 0 for job in self._jobs[:: self._order.choices])
 
-    def pieces(self, abandoned: Callable[[], bool]) -> Iterator[Piece]:
+    def pieces(self, abandoned: Callable[[], bool]) -> Iterator[Delta]:
         """A piece for each token, until every choice is finished or the caller has left."""
         unfinished = set(range(len(self._jobs)))
         while unfinished and not abandoned():
@@ -110,17 +110,17 @@ class Generation:
             self.completion_tokens += 1
             yield piece
 
-    def _piece(self, step: Step) -> Piece:
+    def _piece(self, step: TokenEvent) -> Delta:
         transcript = self._transcripts[step.choice]
         offset = transcript.length
         text = transcript.add(None if step.finish == "stop" else step.pick.token, last=step.finish is not None)
         finish: Finish | None = "stop" if transcript.stopped else step.finish
         if not self._answers:
-            return Piece(step.choice, Parts(content=text), step.pick, offset, finish)
+            return Delta(step.choice, Parts(content=text), step.pick, offset, finish)
         answer = self._answers[step.choice]
         parts = answer.add(text, last=finish is not None)
         called = answer.over or (finish == "stop" and answer.calls)
-        return Piece(step.choice, parts, step.pick, offset, "tool_calls" if called else finish)
+        return Delta(step.choice, parts, step.pick, offset, "tool_calls" if called else finish)
 
     def close(self) -> None:
         """Free the slots of the choices that are still going."""
@@ -128,7 +128,7 @@ class Generation:
             job.ended = True
 
 
-def _tokens(engine: Engine, order: Order, prompt: str | list[int]) -> list[int]:
+def _tokens(engine: Engine, order: GenerationRequest, prompt: str | list[int]) -> list[int]:
     limit = f"this model's context is {engine.context} tokens"
     if isinstance(prompt, str):
         # Tokenising takes a hundred times a text's size in memory, so a huge one is judged by its start.

@@ -10,7 +10,7 @@ from gpud.device.interface import PAGE_TOKENS
 
 
 @dataclass
-class Lease:
+class PageLease:
     """One sequence's pages."""
 
     pages: list[int] = field(default_factory=list)
@@ -36,7 +36,7 @@ class Pages:
     def free(self) -> int:
         return self.count - len(self._users)
 
-    def reuse(self, lease: Lease, tokens: list[int]) -> int:
+    def reuse(self, lease: PageLease, tokens: list[int]) -> int:
         """Start an empty lease on pages that already hold the start of `tokens`. Returns how many tokens that is.
 
         The last token is always left to compute, since its logits are needed.
@@ -51,7 +51,7 @@ class Pages:
             lease.keys.append(key)
         return len(lease.keys) * PAGE_TOKENS
 
-    def grow(self, lease: Lease, length: int) -> bool:
+    def grow(self, lease: PageLease, length: int) -> bool:
         """Make room for `length` tokens, or return False and change nothing."""
         needed = -(-length // PAGE_TOKENS) - len(lease.pages)
         if needed > self.free:
@@ -61,7 +61,7 @@ class Pages:
             self._users[page] = 1
         return True
 
-    def publish(self, lease: Lease, tokens: list[int], computed: int) -> None:
+    def publish(self, lease: PageLease, tokens: list[int], computed: int) -> None:
         """Offer the pages that are now full."""
         while (len(lease.keys) + 1) * PAGE_TOKENS <= computed:
             page, key = lease.pages[len(lease.keys)], _next_key(lease, tokens)
@@ -69,7 +69,7 @@ class Pages:
             if self._page_of.setdefault(key, page) == page:
                 self._key_of[page] = key
 
-    def release(self, lease: Lease) -> None:
+    def release(self, lease: PageLease) -> None:
         for page in reversed(lease.pages):  # so that a prefix is forgotten from its end
             self._users[page] -= 1
             if not self._users[page]:
@@ -91,7 +91,7 @@ class Pages:
         return page
 
 
-def _next_key(lease: Lease, tokens: list[int]) -> bytes:
+def _next_key(lease: PageLease, tokens: list[int]) -> bytes:
     start = len(lease.keys) * PAGE_TOKENS
     before = lease.keys[-1] if lease.keys else lease.salt
     return hashlib.sha256(before + array("i", tokens[start : start + PAGE_TOKENS]).tobytes()).digest()

@@ -14,7 +14,7 @@ from prometheus_client import Counter
 from gpud.device.interface import Array, Device
 from gpud.errors import describe
 from gpud.experts.budget import Budget, Claim
-from gpud.experts.store import Resident, Store
+from gpud.experts.store import ExpertStore, Resident
 from gpud.loop import Loop, backoff
 from gpud.protocol.expert_set import NONE, ExpertSet
 from gpud.sizes import format_size
@@ -39,11 +39,11 @@ class Counts(NamedTuple):
 
 
 @dataclass
-class Job:
+class ExpertLoad:
     """One model's experts on one device."""
 
     title: str
-    store: Store
+    store: ExpertStore
     device: str
     open: Callable[[], Device]
     """Returns the device, with its kernels compiled."""
@@ -66,7 +66,7 @@ class Job:
 
 
 class _Load(NamedTuple):
-    job: Job
+    job: ExpertLoad
     numbers: list[int]
     claims: list[Claim]
     """Emptied by the load, so that the pool's record of the call does not keep them alive."""
@@ -85,12 +85,12 @@ class Loader:
         self._threads, self._slots = in_flight, threading.BoundedSemaphore(in_flight)
         self._pool = ThreadPoolExecutor(in_flight, "load")
         self._lock = threading.RLock()
-        self._jobs: dict[tuple[Store, str], Job] = {}
+        self._jobs: dict[tuple[ExpertStore, str], ExpertLoad] = {}
         for device in budgets:  # a rate misses the first rise of a series that does not start at 0
             for counter in (LOAD_BYTES, LOAD_SECONDS, LOAD_FAILURES):
                 counter.labels(device)
 
-    def want(self, store: Store, wanted: Mapping[str, ExpertSet], new_job: Callable[[str], Job]) -> None:
+    def want(self, store: ExpertStore, wanted: Mapping[str, ExpertSet], new_job: Callable[[str], ExpertLoad]) -> None:
         """Evict what `wanted` lacks, by device, and load what it adds."""
         with self._lock:
             for device in wanted:
@@ -106,7 +106,7 @@ class Loader:
         store.keep_only(wanted)
         self.loop.wake()
 
-    def counts(self, store: Store) -> dict[str, Counts]:
+    def counts(self, store: ExpertStore) -> dict[str, Counts]:
         with self._lock:
             return {job.device: self._counts(job) for job in self._jobs.values() if job.store is store}
 
@@ -116,11 +116,11 @@ class Loader:
             self._jobs.clear()
         self._pool.shutdown(wait=False, cancel_futures=True)
 
-    def _counts(self, job: Job) -> Counts:
+    def _counts(self, job: ExpertLoad) -> Counts:
         loaded, failed = job.store.loaded().get(job.device, NONE), ExpertSet.of(job.failed)
         return Counts(loaded, len(job.wanted - loaded - failed), failed, job.failure if failed else "")
 
-    def _missing(self, job: Job) -> list[int]:
+    def _missing(self, job: ExpertLoad) -> list[int]:
         """Highest first, so that popping reads the files forwards."""
         missing = job.wanted - job.store.loaded().get(job.device, NONE)
         return [number for number in missing if number not in job.running and number not in job.failed][::-1]
@@ -161,7 +161,7 @@ class Loader:
         self._slots.release()
         self.loop.wake()
 
-    def _load(self, job: Job, numbers: list[int], claims: list[Claim]) -> _Load | None:
+    def _load(self, job: ExpertLoad, numbers: list[int], claims: list[Claim]) -> _Load | None:
         residents, failure = [], ""
         try:
             device, began = job.opened or job.open(), self._clock()
@@ -196,7 +196,7 @@ class Loader:
             self._on_change()
         return following
 
-    def _fail(self, job: Job, number: int, failure: str) -> None:
+    def _fail(self, job: ExpertLoad, number: int, failure: str) -> None:
         if failure != job.failure:
             log.warning(
                 "%s: layer %d, expert %d failed to load: %s", job.title, *job.store.spec.locate(number), failure
@@ -205,7 +205,7 @@ class Loader:
         job.failure = failure
         job.retry_at = self._clock() + backoff(job.rounds + 1, FIRST_RETRY, LONGEST_RETRY)
 
-    def _log_progress(self, job: Job) -> None:
+    def _log_progress(self, job: ExpertLoad) -> None:
         if job.began is None:
             return
         now = self._clock()

@@ -11,9 +11,9 @@ from prometheus_client import Counter, Histogram
 
 from gpud.device.interface import Array, Device
 from gpud.errors import NoLiveCopy
-from gpud.experts.channel.client import Channel, Outcome
-from gpud.experts.channel.messages import MAX_TOKENS, Call
-from gpud.experts.store import Store
+from gpud.experts.channel.client import CallOutcome, Channel
+from gpud.experts.channel.messages import MAX_TOKENS, ExpertCall
+from gpud.experts.store import ExpertStore
 from gpud.loop import show_life
 from gpud.protocol.expert_set import ExpertSet
 from gpud.protocol.wire import PROTOCOL, Peer
@@ -39,7 +39,7 @@ class _Route(NamedTuple):
 
 
 class Router:
-    def __init__(self, model: int, fingerprint: str, store: Store, channel: Channel, heal_seconds: float) -> None:
+    def __init__(self, model: int, fingerprint: str, store: ExpertStore, channel: Channel, heal_seconds: float) -> None:
         self.store = store
         self._model, self._fingerprint = model, fingerprint
         self._channel, self._heal_seconds = channel, heal_seconds
@@ -163,7 +163,7 @@ class Router:
                 rest = wanted.copy() if rest is None else np.maximum(rest, wanted)
         return rest
 
-    def _accept(self, peer: Peer, outcome: Outcome, size: int, refused: dict[Peer, np.ndarray]) -> bool:
+    def _accept(self, peer: Peer, outcome: CallOutcome, size: int, refused: dict[Peer, np.ndarray]) -> bool:
         answer, experts = outcome.answer, self.store.spec.experts
         if not answer.error and not answer.missing and len(outcome.payload) == size:
             return True
@@ -174,11 +174,11 @@ class Router:
             self._turn_from(peer)
         return False
 
-    def _call(self, row: int, tokens: int, top_k: int) -> Call:
+    def _call(self, row: int, tokens: int, top_k: int) -> ExpertCall:
         spec, size = self.store.spec, self.store.expert_bytes
         pairs = tokens * top_k
         seconds = min(pairs, spec.experts) * size / _SLOW_READS + pairs * size / _SLOW_FLOPS
-        return Call(
+        return ExpertCall(
             protocol=PROTOCOL,
             model=self._model,
             fingerprint=self._fingerprint,

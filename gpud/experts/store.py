@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from gpud.checkpoint.spec import ModelSpec
-from gpud.device.interface import Array, Bank, Device
+from gpud.device.interface import Array, Device, ExpertTable
 from gpud.experts.budget import Claim
 from gpud.protocol.expert_set import ExpertSet
 
@@ -21,12 +21,12 @@ class Resident(NamedTuple):
     array: Array  # last, because a tuple lets go of its items from the end
 
 
-class Shelf(NamedTuple):
+class ResidentExperts(NamedTuple):
     """One device's experts at one moment. Whoever has it keeps them in memory, so eviction never races a kernel."""
 
     device: Device
     version: int
-    banks: list[Bank]
+    banks: list[ExpertTable]
     """One for each MoE layer."""
     held: np.ndarray
     """bool [MoE layers, E]"""
@@ -35,7 +35,7 @@ class Shelf(NamedTuple):
     residents: Mapping[int, Resident]
 
 
-class Store:
+class ExpertStore:
     def __init__(self, spec: ModelSpec, dtype: str) -> None:
         self.spec = spec
         self.block = replace(spec.expert, dtype=dtype)
@@ -45,7 +45,7 @@ class Store:
         self._devices: dict[str, Device] = {}
         self._residents: dict[str, dict[int, Resident]] = {}
         self._loaded: dict[str, int] = {}
-        self._shelves: dict[str, Shelf] | None = None
+        self._shelves: dict[str, ResidentExperts] | None = None
 
     def add(self, device: Device, number: int, resident: Resident) -> None:
         with self._lock:
@@ -66,7 +66,7 @@ class Store:
     def loaded(self) -> dict[str, ExpertSet]:
         return {name: ExpertSet(bits) for name, bits in self._loaded.copy().items() if bits}
 
-    def shelves(self) -> Mapping[str, Shelf]:
+    def shelves(self) -> Mapping[str, ResidentExperts]:
         """By device, GPUs first."""
         if (shelves := self._shelves) is not None:
             return shelves
@@ -76,18 +76,18 @@ class Store:
                 self._shelves = {name: self._shelf(name) for name in sorted(self.loaded(), key=lambda n: n == "cpu")}
             return self._shelves
 
-    def compute(self, row: int, x: np.ndarray, ids: np.ndarray, weights: np.ndarray) -> "Share":
+    def compute(self, row: int, x: np.ndarray, ids: np.ndarray, weights: np.ndarray) -> "LocalWork":
         """Take on those of ids [T,K] in the `row`-th MoE layer that are held here."""
-        tasks: list[tuple[Shelf, np.ndarray]] = []
+        tasks: list[tuple[ResidentExperts, np.ndarray]] = []
         rest = ids
         for shelf in self.shelves().values():
             if shelf.whole[row]:
-                return Share(row, x, weights, [*tasks, (shelf, rest)], None)
+                return LocalWork(row, x, weights, [*tasks, (shelf, rest)], None)
             mine = (rest >= 0) & shelf.held[row][rest]
             if mine.any():
                 tasks.append((shelf, np.where(mine, rest, -1)))
                 rest = np.where(mine, -1, rest)
-        return Share(row, x, weights, tasks, rest if not tasks or rest.max() >= 0 else None)
+        return LocalWork(row, x, weights, tasks, rest if not tasks or rest.max() >= 0 else None)
 
     def digests(self, row: int) -> dict[str, dict[int, str]]:
         """SHA-256 of each resident expert of an MoE layer, by device and index."""
@@ -102,30 +102,30 @@ class Store:
     def warm_up(self, device: Device) -> None:
         """Compile every kernel that a call of any size will need."""
         spec = self.spec
-        bank = Bank(device.upload(np.zeros(spec.experts, np.int64)), self.block)
+        bank = ExpertTable(device.upload(np.zeros(spec.experts, np.int64)), self.block)
         for tokens in {1, 2, 32 * spec.experts // spec.top_k, 64 * spec.experts // spec.top_k}:
             ids = np.full((tokens, spec.top_k), -1, np.int32)
             inputs = (np.zeros((tokens, spec.hidden), np.float32), ids, np.zeros(ids.shape, np.float32))
             x, ids, weights = map(device.upload, inputs)
             device.download(device.experts(x, ids, weights, bank))
 
-    def _shelf(self, name: str) -> Shelf:
+    def _shelf(self, name: str) -> ResidentExperts:
         device, residents, spec = self._devices[name], dict(self._residents[name]), self.spec
         addresses = np.zeros(spec.expert_count, np.int64)
         addresses[list(residents)] = [device.address(resident.array) for resident in residents.values()]
         tables = device.split(device.upload(addresses), [((spec.experts,), _I64)] * len(spec.moe_layers))
         held = addresses.reshape(-1, spec.experts) != 0
-        banks = [Bank(table, self.block) for table in tables]
-        return Shelf(device, self._version, banks, held, held.all(1).tolist(), residents)
+        banks = [ExpertTable(table, self.block) for table in tables]
+        return ResidentExperts(device, self._version, banks, held, held.all(1).tolist(), residents)
 
 
-class Share(NamedTuple):
+class LocalWork(NamedTuple):
     """The part of a call that this process will compute."""
 
     row: int
     x: np.ndarray
     weights: np.ndarray
-    tasks: list[tuple[Shelf, np.ndarray]]
+    tasks: list[tuple[ResidentExperts, np.ndarray]]
     rest: np.ndarray | None
     """The ids that are not held, with -1 in place of the others; or None if all are."""
 
@@ -139,5 +139,5 @@ class Share(NamedTuple):
             total += device.download(result)
 
 
-def _bytes(shelf: Shelf, number: int) -> memoryview:
+def _bytes(shelf: ResidentExperts, number: int) -> memoryview:
     return shelf.device.download(shelf.residents[number].array).view(np.uint8).data

@@ -29,7 +29,7 @@ OWN_BACKENDS = ("builtin", "experts")
 T = TypeVar("T")
 
 
-class DeviceOffer(Struct, frozen=True, kw_only=True):
+class DeviceInfo(Struct, frozen=True, kw_only=True):
     name: Annotated[str, Meta(pattern=r"^(cpu|cuda:[0-9]{1,3})$")]
     uuid: str = ""
     product: str = ""
@@ -52,7 +52,7 @@ class Endpoint(Struct, frozen=True, kw_only=True):
     curve_key: Annotated[str, Meta(min_length=40, max_length=40)] | None = None
 
 
-class BackendOffer(Struct, frozen=True, kw_only=True):
+class BackendSpec(Struct, frozen=True, kw_only=True):
     """What the controller knows of an entry in a worker's config. The command line stays with the worker."""
 
     formats: tuple[Format, ...] = ("safetensors", "gguf")
@@ -93,7 +93,7 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(names) or "none"
 
 
-class Introduction(Struct, frozen=True, kw_only=True):
+class WorkerInfo(Struct, frozen=True, kw_only=True):
     """What stays the same while a worker's process lives."""
 
     name: Name
@@ -107,15 +107,15 @@ class Introduction(Struct, frozen=True, kw_only=True):
     endpoint: Endpoint
     guarded: bool = False
     """Whether the worker wants tokens, whatever the controller does."""
-    devices: list[DeviceOffer]
+    devices: list[DeviceInfo]
     chosen_devices: bool = False
     """The devices were named in the settings, so one that is left out is not missing."""
-    machine: DeviceOffer | None = None
+    machine: DeviceInfo | None = None
     """Its CPU, memory and system, also when `cpu` is not offered."""
-    backends: dict[Name, BackendOffer] = {}
+    backends: dict[Name, BackendSpec] = {}
 
 
-class Holding(Struct, frozen=True, kw_only=True):
+class ExpertStatus(Struct, frozen=True, kw_only=True):
     """One model's experts on one device."""
 
     model: int
@@ -140,7 +140,7 @@ class InstanceReport(Struct, frozen=True, kw_only=True):
 
 
 class Status(Struct, frozen=True, kw_only=True):
-    holdings: list[Holding] = []
+    holdings: list[ExpertStatus] = []
     instances: list[InstanceReport] = []
     used_bytes: dict[str, int] = {}
 
@@ -152,7 +152,7 @@ class Report(Struct, frozen=True, kw_only=True):
     serial: int = 0
     """Counts this process's reports from 1, so that one that was overtaken is known."""
     target_version: str = ""
-    introduction: Introduction | None = None
+    introduction: WorkerInfo | None = None
     status: Status | None = None
     """Both are left out once the controller has them."""
     suspects: list[int] = []
@@ -255,7 +255,7 @@ class Enrolment(Struct, frozen=True, kw_only=True):
     identity: Annotated[str, Meta(min_length=16, max_length=128)]
     """Random, and kept in the worker's data folder."""
     boot: str
-    introduction: Introduction
+    introduction: WorkerInfo
 
 
 class Admission(Struct, frozen=True, kw_only=True):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import psutil
 from msgspec.structs import replace
 
-from gpud.bench.messages import Order, Outcome, Update
+from gpud.bench.messages import BenchmarkOrder, Outcome, Update
 from gpud.bench.process import GeneratorProcess
 from gpud.config import Settings, join_host
 from gpud.errors import Conflict, Forbidden, GpudError, NotFound, Unauthorized, Unavailable
@@ -105,7 +105,7 @@ class BenchmarkRunner:
             return update
         return replace(update, outcome=Outcome(message=f"the load generator stood still for {FROZEN_SECONDS} s"))
 
-    def _start(self, number: int, order: Order) -> None:
+    def _start(self, number: int, order: BenchmarkOrder) -> None:
         self._pulse = Pulse()
         dataset = self._pulse.feed(self._link.benchmark_dataset(number) if order.benchmark.dataset_path else ())
         try:

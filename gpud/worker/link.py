@@ -8,7 +8,7 @@ from typing import BinaryIO, Protocol
 
 import requests
 
-from gpud.bench.messages import Order, Update
+from gpud.bench.messages import BenchmarkOrder, Update
 from gpud.checkpoint.layout import copy_checked
 from gpud.checkpoint.manifest import Manifest
 from gpud.errors import Busy
@@ -40,7 +40,7 @@ class Link(Protocol):
 
     def take_benchmarks(self, benchmarks: list[int]) -> None: ...
 
-    def start_benchmark(self, benchmark: int) -> Order | None:
+    def start_benchmark(self, benchmark: int) -> BenchmarkOrder | None:
         """None while its instance does not run."""
 
     def benchmark_dataset(self, benchmark: int) -> Iterator[bytes]:
@@ -84,8 +84,8 @@ class HttpLink:
     def take_benchmarks(self, benchmarks: list[int]) -> None:
         self._post("runs", benchmarks)
 
-    def start_benchmark(self, benchmark: int) -> Order | None:
-        return wire.decode(order, Order) if (order := self._post(f"runs/{benchmark}/start", None)) else None
+    def start_benchmark(self, benchmark: int) -> BenchmarkOrder | None:
+        return wire.decode(order, BenchmarkOrder) if (order := self._post(f"runs/{benchmark}/start", None)) else None
 
     def benchmark_dataset(self, benchmark: int) -> Iterator[bytes]:
         with self._transfer(f"runs/{benchmark}/dataset", "the dataset") as response:

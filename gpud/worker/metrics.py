@@ -7,7 +7,7 @@ from prometheus_client.core import Metric
 
 from gpud.device.interface import PAGE_TOKENS
 from gpud.engine.meter import Meter
-from gpud.metrics import Family
+from gpud.metrics import MetricFamily
 from gpud.protocol.wire import ModelTarget
 from gpud.worker.hardware.gpu_watch import GpuWatch
 from gpud.worker.worker import Worker
@@ -36,9 +36,9 @@ class WorkerMetrics:
             yield from group(own)
 
     def _devices(self, own: dict[str, str]) -> Iterator[Metric]:
-        budget = Family("gpud_device_budget_bytes", "Memory of a device that gpud may use")
-        used = Family("gpud_device_used_bytes", "What experts and instances take of that budget")
-        failed = Family("gpud_device_failed", "1 for a device that was unusable when the worker started")
+        budget = MetricFamily("gpud_device_budget_bytes", "Memory of a device that gpud may use")
+        used = MetricFamily("gpud_device_used_bytes", "What experts and instances take of that budget")
+        failed = MetricFamily("gpud_device_failed", "1 for a device that was unusable when the worker started")
         taken = self._worker.status().used_bytes
         for device in self._worker.introduction.devices:
             budget.add(device.budget_bytes, own, device=device.name)
@@ -47,8 +47,8 @@ class WorkerMetrics:
         yield from (budget, used, failed)
 
     def _gpu_readings(self, own: dict[str, str]) -> Iterator[Metric]:
-        up = Family("gpud_gpu_up", "1 while the driver answers for a GPU")
-        figures = {name: Family(f"gpud_gpu_{name}", meaning) for name, meaning in _GPU_FIGURES.items()}
+        up = MetricFamily("gpud_gpu_up", "1 while the driver answers for a GPU")
+        figures = {name: MetricFamily(f"gpud_gpu_{name}", meaning) for name, meaning in _GPU_FIGURES.items()}
         for gpu in self._gpus:
             labels = own | {"device": gpu.name, "uuid": gpu.uuid, "product": gpu.product}
             reading = self._watch.reading(gpu.uuid)
@@ -58,10 +58,10 @@ class WorkerMetrics:
         yield from (up, *figures.values())
 
     def _queues(self, own: dict[str, str]) -> Iterator[Metric]:
-        running = Family("gpud_running_sequences", "Sequences in an instance's batch")
-        waiting = Family("gpud_queue_length", "Sequences that wait for a place in it")
-        size = Family("gpud_kv_cache_tokens", "Tokens that an instance's KV cache has room for")
-        used = Family("gpud_kv_cache_usage_ratio", "Share of that cache which running sequences hold")
+        running = MetricFamily("gpud_running_sequences", "Sequences in an instance's batch")
+        waiting = MetricFamily("gpud_queue_length", "Sequences that wait for a place in it")
+        size = MetricFamily("gpud_kv_cache_tokens", "Tokens that an instance's KV cache has room for")
+        used = MetricFamily("gpud_kv_cache_usage_ratio", "Share of that cache which running sequences hold")
         for model, instance in self._worker.decoders():
             if engine := instance.engine:
                 labels, pages = own | _instance_labels(model, instance.target.name), engine.batcher.pages
@@ -90,10 +90,12 @@ def _instance_labels(model: ModelTarget, name: str) -> dict[str, str]:
 
 
 def _host(own: dict[str, str]) -> Iterator[Metric]:
-    cpu = Family("gpud_node_cpu_seconds_total", "Time that the machine's cores have spent, together", "counter")
+    cpu = MetricFamily("gpud_node_cpu_seconds_total", "Time that the machine's cores have spent, together", "counter")
     times, memory = psutil.cpu_times(), psutil.virtual_memory()
     for mode in _CPU_MODES:
         cpu.add(getattr(times, mode), own, mode=mode)
     yield cpu
-    yield Family("gpud_node_memory_total_bytes", "Memory of the machine").add(memory.total, own)
-    yield Family("gpud_node_memory_available_bytes", "Memory that is free or can be freed").add(memory.available, own)
+    yield MetricFamily("gpud_node_memory_total_bytes", "Memory of the machine").add(memory.total, own)
+    yield MetricFamily("gpud_node_memory_available_bytes", "Memory that is free or can be freed").add(
+        memory.available, own
+    )

@@ -17,12 +17,12 @@ from gpud.device.interface import Array, CpuOptions, Device
 from gpud.errors import GpudError, Unavailable, describe
 from gpud.experts.budget import Budget
 from gpud.experts.channel.client import Channel
-from gpud.experts.loader import FIRST_RETRY, LONGEST_RETRY, Job, Loader
+from gpud.experts.loader import FIRST_RETRY, LONGEST_RETRY, ExpertLoad, Loader
 from gpud.experts.router import Router
-from gpud.experts.store import Store
+from gpud.experts.store import ExpertStore
 from gpud.loop import backoff
 from gpud.protocol.expert_set import NONE
-from gpud.protocol.wire import Holding, InstanceReport, ModelTarget, Peer
+from gpud.protocol.wire import ExpertStatus, InstanceReport, ModelTarget, Peer
 from gpud.worker.instance import Instance
 from gpud.worker.link import Link
 from gpud.worker.weights.cache import WeightCache
@@ -35,7 +35,7 @@ _HANG = f"a read of weights has stood still for {HANG_SECONDS:g} s; check the wo
 
 
 @dataclass(frozen=True)
-class Workshop:
+class WorkerContext:
     """What all models on a worker share."""
 
     settings: Settings
@@ -50,7 +50,7 @@ class Workshop:
 
 
 class HeldModel:
-    def __init__(self, target: ModelTarget, shop: Workshop, saved_manifest: Path | None) -> None:
+    def __init__(self, target: ModelTarget, shop: WorkerContext, saved_manifest: Path | None) -> None:
         self.target = target
         self.router: Router | None = None
         self.instances: dict[int, Instance] = {}
@@ -71,7 +71,7 @@ class HeldModel:
         shop, manifest = self._shop, self._checkpoint.manifest
         first = self.router is None
         if self.router is None:
-            store = Store(manifest.spec, manifest.dtype)
+            store = ExpertStore(manifest.spec, manifest.dtype)
             self.router = Router(target.id, target.fingerprint, store, shop.channel, shop.settings.heal_seconds)
         self.router.set_routes({peers[worker]: experts for worker, experts in target.routes.items()}, lost)
         self._follow_instances(self._checkpoint, self.router)
@@ -87,18 +87,20 @@ class HeldModel:
             self.router.close()
             self._shop.loader.want(self.router.store, {}, partial(self._job, self._checkpoint, self.router.store))
 
-    def holdings(self) -> list[Holding]:
+    def holdings(self) -> list[ExpertStatus]:
         model = self.target.id
         if self.router:
             counts = self._shop.loader.counts(self.router.store)
-            found = [Holding(model=model, device=device, **count._asdict()) for device, count in counts.items()]
+            found = [ExpertStatus(model=model, device=device, **count._asdict()) for device, count in counts.items()]
             return [self._with_hang(holding, self.router.store.expert_bytes) for holding in found]
         if self._failure:
             return [
-                Holding(model=model, device=d, failed=e, failure=self._failure) for d, e in self.target.experts.items()
+                ExpertStatus(model=model, device=d, failed=e, failure=self._failure)
+                for d, e in self.target.experts.items()
             ]
         return [
-            Holding(model=model, device=device, loading=len(experts)) for device, experts in self.target.experts.items()
+            ExpertStatus(model=model, device=device, loading=len(experts))
+            for device, experts in self.target.experts.items()
         ]
 
     def instance_reports(self) -> list[InstanceReport]:
@@ -113,7 +115,7 @@ class HeldModel:
             replace(r, state="error", message=_HANG) if hangs and r.state == "starting" else r for r, hangs in reports
         ]
 
-    def _with_hang(self, holding: Holding, expert_bytes: int) -> Holding:
+    def _with_hang(self, holding: ExpertStatus, expert_bytes: int) -> ExpertStatus:
         """A read cannot be called off. It keeps its thread and its memory, for which other loads may be waiting."""
         shop, device = self._shop, holding.device
         no_thread = shop.reads.hung_loads >= shop.settings.max_loads
@@ -142,9 +144,11 @@ class HeldModel:
             instance.start(checkpoint.manifest, locate, router, shop.budgets[target.device], opener)
         self.instances = kept
 
-    def _job(self, checkpoint: Checkpoint, store: Store, device: str) -> Job:
+    def _job(self, checkpoint: Checkpoint, store: ExpertStore, device: str) -> ExpertLoad:
         title = f"{self.target.name} on {device}"
-        return Job(title, store, device, partial(self._device, store, device), partial(self._load_experts, checkpoint))
+        return ExpertLoad(
+            title, store, device, partial(self._device, store, device), partial(self._load_experts, checkpoint)
+        )
 
     def _load_experts(self, checkpoint: Checkpoint, device: Device, numbers: list[int]) -> list[Array]:
         with self._reading(device.name, in_loader=True):
@@ -160,7 +164,7 @@ class HeldModel:
             raise Unavailable(_HANG)
         return self._shop.reads.reading(self.target.id, device, in_loader)
 
-    def _device(self, store: Store, name: str) -> Device:
+    def _device(self, store: ExpertStore, name: str) -> Device:
         """With its kernels compiled, so that no call on a loaded expert waits for a compiler."""
         device = open_device(name, self._shop.cpu)
         with self._warming[name]:

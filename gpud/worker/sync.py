@@ -14,7 +14,7 @@ from gpud.config import Settings
 from gpud.errors import Conflict, Forbidden, Gone, GpudError, Invalid, NotFound, Unauthorized
 from gpud.loop import Loop, backoff
 from gpud.protocol import wire
-from gpud.protocol.wire import Enrolment, Introduction, Reply, Report, Status, Target
+from gpud.protocol.wire import Enrolment, Reply, Report, Status, Target, WorkerInfo
 from gpud.tokens import read_token, write_private
 from gpud.worker.link import Link
 
@@ -24,7 +24,7 @@ _REFUSALS = (Conflict, Forbidden, Invalid, NotFound, Unauthorized)
 
 
 class Follower(Protocol):
-    introduction: Introduction
+    introduction: WorkerInfo
     target: Target
 
     def aim(self, target: Target) -> None: ...

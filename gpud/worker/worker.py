@@ -20,7 +20,7 @@ from gpud.experts.channel.client import Channel
 from gpud.experts.channel.server import ChannelServer
 from gpud.experts.loader import Loader
 from gpud.loop import Loop
-from gpud.protocol.wire import DeviceOffer, Endpoint, Introduction, ModelTarget, Status, Target
+from gpud.protocol.wire import DeviceInfo, Endpoint, ModelTarget, Status, Target, WorkerInfo
 from gpud.sizes import parse_size
 from gpud.tokens import ensure_token
 from gpud.worker.benchmarks import BenchmarkRunner
@@ -30,7 +30,7 @@ from gpud.worker.external.log import EngineLog
 from gpud.worker.hardware.hardware import describe_machine, usable_cores
 from gpud.worker.instance import Instance
 from gpud.worker.link import Link
-from gpud.worker.model import HeldModel, Workshop
+from gpud.worker.model import HeldModel, WorkerContext
 from gpud.worker.sync import Sync
 from gpud.worker.weights.cache import WeightCache
 from gpud.worker.weights.read_watch import ReadWatch
@@ -41,7 +41,7 @@ class Worker:
         self,
         settings: Settings,
         link: Link,
-        devices: Sequence[DeviceOffer],
+        devices: Sequence[DeviceInfo],
         host: str,
         port: int,
         metrics_port: int | None,
@@ -54,7 +54,7 @@ class Worker:
         self._server = ChannelServer(
             settings.address[0], settings.channel_port, curve_secret, boot, self.sync.loop.wake
         )
-        self.introduction = Introduction(
+        self.introduction = WorkerInfo(
             name=settings.worker_name,
             cluster=settings.cluster,
             labels=settings.labels,
@@ -85,7 +85,7 @@ class Worker:
         channel = Channel(self.sync.loop.wake)
         cpu = CpuOptions(settings.cpu_threads or usable_cores(), settings.cpu_bf16_prefill)
         cache = WeightCache(settings.folder / "weights", parse_size(settings.weight_cache))
-        self._shop = Workshop(settings, cpu, link, cache, budgets, loader, ReadWatch(), channel, self._on_change)
+        self._shop = WorkerContext(settings, cpu, link, cache, budgets, loader, ReadWatch(), channel, self._on_change)
         self._engines = Engines(self._shop, devices)
         self._benchmarks = BenchmarkRunner(settings, link, port)
         self.loops = [self._server.loop, self._follower, loader.loop, channel.loop, self.sync.loop]

@@ -43,12 +43,12 @@ class Simulated:
     def __init__(self, controller: Daemon, number: int, channel_port: int) -> None:
         self._connection = http.client.HTTPConnection(controller.url.removeprefix("http://"), timeout=30)
         self._credential = self._version = ""
-        introduction = wire.Introduction(
+        introduction = wire.WorkerInfo(
             name=f"worker-{number}",
             version=__version__,
             address="127.0.0.1:1",
             endpoint=wire.Endpoint(address=f"tcp://127.0.0.1:{channel_port}"),
-            devices=[wire.DeviceOffer(name=f"cuda:{n}", budget_bytes=80 * 10**9) for n in range(8)],
+            devices=[wire.DeviceInfo(name=f"cuda:{n}", budget_bytes=80 * 10**9) for n in range(8)],
         )
         enrolment = wire.Enrolment(identity=f"simulated-worker-{number}", boot=BOOT, introduction=introduction)
         self._credential = self._post("enrol", enrolment, wire.Admission).credential

@@ -14,7 +14,7 @@ from gpud.checkpoint.block import FP8, MXFP4, SCALE_BLOCK, Block, Scales
 from gpud.checkpoint.layout import Weight
 from gpud.checkpoint.shards import DTYPES, STORED, Span
 from gpud.device import open_device
-from gpud.device.interface import Array, Bank, CpuOptions, Device
+from gpud.device.interface import Array, CpuOptions, Device, ExpertTable
 
 SHAPES = {
     "qwen3-30b": (2048, 768, 128, 8),
@@ -37,11 +37,11 @@ def random_bytes(block: Block) -> bytes:
     return (0.02 * values).astype(DTYPES[block.dtype]).tobytes()
 
 
-def load(device: Device, block: Block, count: int) -> tuple[Bank, list[Array]]:
+def load(device: Device, block: Block, count: int) -> tuple[ExpertTable, list[Array]]:
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder) / "expert").write_bytes(random_bytes(block))
         held = [device.load(Weight((Span(str(path), 0, block.size),), "U8", (block.size,))) for _ in range(count)]
-    return Bank(device.upload(np.array([device.address(array) for array in held])), block), held
+    return ExpertTable(device.upload(np.array([device.address(array) for array in held])), block), held
 
 
 def random_picks(device: Device, tokens: int, experts: int, top_k: int) -> np.ndarray:
@@ -69,7 +69,7 @@ def replay_watch(device: Device, call: Callable[[int], Array], calls: int) -> Wa
     return measure
 
 
-def stopwatch(device: Device, bank: Bank, picks: np.ndarray) -> Watch:
+def stopwatch(device: Device, bank: ExpertTable, picks: np.ndarray) -> Watch:
     (calls, tokens, top_k), dtype = picks.shape, DTYPES["BF16" if device.replays else "F32"]
     x = device.upload(np.random.default_rng(0).standard_normal((tokens, bank.block.hidden), np.float32).astype(dtype))
     weights, ids = device.upload(np.full((tokens, top_k), 1 / top_k, np.float32)), list(map(device.upload, picks))

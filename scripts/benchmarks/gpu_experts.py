@@ -22,7 +22,7 @@ from gpud.checkpoint.shards import DTYPES
 from gpud.device.cuda.device import CudaDevice
 from gpud.device.cuda.driver import CupyDriver
 from gpud.device.cuda.launch import Buffer
-from gpud.device.interface import Bank
+from gpud.device.interface import ExpertTable
 from scripts.benchmarks import gpu_limits
 from scripts.benchmarks.formats import Watch, random_picks, replay_watch
 from scripts.benchmarks.gpu_model import EXPERT_BYTES, EXPERTS, HIDDEN, TOP_K, WIDTH
@@ -120,7 +120,7 @@ def graph_watch(layer: Callable[[list[Any]], Any], sortings: list[list[Any]], ex
 def compare(device: CudaDevice, kernel: Any, blocks: Any, picks: np.ndarray) -> np.ndarray:
     """Seconds of gpud without sorting and with it, and of vLLM's best tile without it."""
     calls, tokens, _ = picks.shape
-    bank = Bank(device.upload(blocks.data_ptr() + EXPERT_BYTES * np.arange(EXPERTS)), Block(HIDDEN, WIDTH))
+    bank = ExpertTable(device.upload(blocks.data_ptr() + EXPERT_BYTES * np.arange(EXPERTS)), Block(HIDDEN, WIDTH))
     x, weights = torch.randn(tokens, HIDDEN).to(blocks), torch.rand(tokens, TOP_K).cuda()
     torch.cuda.synchronize()
     our_x, our_weights = (

@@ -12,9 +12,9 @@ import numpy as np
 
 from gpud.api.inference.openai.replies import Writer
 from gpud.api.inference.openai.requests import ChatRequest, parse_request
-from gpud.engine.batcher import Step
+from gpud.engine.batcher import TokenEvent
 from gpud.engine.generation import Engine, Generation
-from gpud.engine.sampling.sampler import Pick, Sampler, Sampling
+from gpud.engine.sampling.sampler import SampledToken, Sampler, Sampling
 from gpud.engine.text.tokenizer import Text
 from tests.support.daemons import CHECKPOINTS
 
@@ -72,7 +72,7 @@ class Recital:
     """Stands in for the batcher, with every token ready at once."""
 
     def __init__(self, tokens: list[int]) -> None:
-        self._steps = [Step(0, Pick(token, -1.0, [(token, -1.0)] * 5), None) for token in tokens]
+        self._steps = [TokenEvent(0, SampledToken(token, -1.0, [(token, -1.0)] * 5), None) for token in tokens]
         self._steps[-1] = self._steps[-1]._replace(finish="length")
 
     def submit(self, jobs) -> None:

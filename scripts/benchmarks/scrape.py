@@ -33,7 +33,9 @@ class Obedient(Simulated):
         if isinstance(reply, wire.Reply) and reply.target:
             models = reply.target.models
             self._status = wire.Status(
-                holdings=[wire.Holding(model=m.id, device=d, loaded=e) for m in models for d, e in m.experts.items()],
+                holdings=[
+                    wire.ExpertStatus(model=m.id, device=d, loaded=e) for m in models for d, e in m.experts.items()
+                ],
                 instances=[
                     wire.InstanceReport(id=i.id, attempt=i.attempt, state="running", idle=i.retiring)
                     for m in models

@@ -10,7 +10,7 @@ import openai
 import pytest
 from tokenizers import Tokenizer
 
-from gpud.api.inference.openai.messages import Message
+from gpud.api.inference.openai.messages import ChatMessage
 from gpud.api.inference.openai.requests import ChatRequest
 from tests.support.checkpoints import altered
 from tests.support.daemons import CHECKPOINTS, LOGPROB_TOLERANCE, expected, wait_for
@@ -90,7 +90,7 @@ def test_parts_and_nulls_mean_what_plain_messages_do(served):
         return served.call("POST", "/v1/chat/completions", body)["choices"][0]["prompt_token_ids"]
 
     parts = [{"type": "text", "text": text, "cache_control": None} for text in "ab"]
-    message = dict.fromkeys(Message.__struct_fields__) | {"role": "user", "content": parts}
+    message = dict.fromkeys(ChatMessage.__struct_fields__) | {"role": "user", "content": parts}
     nulls = dict.fromkeys({*ChatRequest.__struct_fields__, "response_format"} - {"max_tokens", "return_token_ids"})
     plain = prompt(messages=[{"role": "user", "content": "a\nb"}])
     assert prompt(**nulls | {"messages": [message]}) == plain

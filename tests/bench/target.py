@@ -14,7 +14,7 @@ from datetime import UTC, datetime
 
 from aiohttp import web
 
-from gpud.bench.messages import Order
+from gpud.bench.messages import BenchmarkOrder
 from gpud.bench.process import GeneratorProcess
 from gpud.bench.profiles import fill_load
 from gpud.bench.records import Benchmark, NewBenchmark
@@ -99,7 +99,7 @@ def make_order(model="works", url="", tokenizer=None, context=None, **fields):
     now, load = datetime.now(UTC), fill_load(NewBenchmark(name="b", model=model, **fields), context)
     places = {"cluster": "default", "model": model, "instance": "i-0", "worker": "w"}
     record = Benchmark(id=1, name="b", created_at=now, updated_at=now, state="running", description="", **places | load)
-    return Order(benchmark=record, context=context, tokenizer=tokenizer, token=TOKEN, url=url)
+    return BenchmarkOrder(benchmark=record, context=context, tokenizer=tokenizer, token=TOKEN, url=url)
 
 
 def generate(order, dataset=b""):

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from gpud.checkpoint.external import checkpoint
-from gpud.checkpoint.external.checkpoint import Bundle, choose_gguf, read_bundle
+from gpud.checkpoint.external.checkpoint import ExternalCheckpoint, choose_gguf, read_bundle
 from gpud.checkpoint.external.source import parse_bundle_source
 from gpud.errors import BadCheckpoint
 from tests.support.daemons import CHECKPOINTS
@@ -60,7 +60,10 @@ def test_sources_as_people_write_them(text, stored, name):
 def test_a_gguf_gives_its_sizes_or_its_fault(tmp_path):
     data = (path := write_gguf(tmp_path / "a: model.gguf")).read_bytes()
     found, stamps = read_bundle(*parse_bundle_source(str(path)), BOTH)
-    assert (found, list(stamps)) == (Bundle("gguf", path.name, len(data), 2, 2 * 2 * 2 * 16 * 2, 512), [path.name])
+    assert (found, list(stamps)) == (
+        ExternalCheckpoint("gguf", path.name, len(data), 2, 2 * 2 * 2 * 16 * 2, 512),
+        [path.name],
+    )
     for broken, cause in ((data[:500], "truncated"), (b"version https://git-lfs", "Git LFS"), (b"", "not a GGUF")):
         path.write_bytes(broken)
         with pytest.raises(BadCheckpoint, match=cause):

@@ -177,10 +177,10 @@ def test_a_damaged_gguf_header(tmp_path):
 def test_a_channel_message_arrives_whole_or_not_at_all(data, tokens, hidden, top_k, fingerprint):
     shapes = [("f4", (tokens, hidden)), ("i4", (tokens, top_k)), ("f4", (tokens, top_k))]
     sent = [data.draw(arrays.arrays(*shape)) for shape in shapes]
-    call = messages.Call(protocol=1, fingerprint=fingerprint, tokens=tokens, top_k=top_k)
+    call = messages.ExpertCall(protocol=1, fingerprint=fingerprint, tokens=tokens, top_k=top_k)
     frame = messages.pack(call, sent, b"key")
     messages.check_signature(frame, b"key")
-    header, payload = messages.unpack(frame, messages.Call)
+    header, payload = messages.unpack(frame, messages.ExpertCall)
     assert header == call
     assert [array.tobytes() for array in messages.call_arrays(header, payload, hidden)] == [a.tobytes() for a in sent]
 
@@ -188,9 +188,9 @@ def test_a_channel_message_arrives_whole_or_not_at_all(data, tokens, hidden, top
         with pytest.raises(Unauthorized):
             messages.check_signature(changed, b"key")
     with contextlib.suppress(Invalid):
-        messages.unpack(changed, messages.Answer)
+        messages.unpack(changed, messages.ExpertReply)
     with contextlib.suppress(Invalid):
-        header, payload = messages.unpack(changed, messages.Call)
+        header, payload = messages.unpack(changed, messages.ExpertCall)
         x, ids, weights = messages.call_arrays(header, payload, hidden)
         assert x.nbytes + ids.nbytes + weights.nbytes == len(payload)
 

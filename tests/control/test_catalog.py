@@ -4,14 +4,14 @@ from msgspec.structs import replace
 from gpud.control.models.catalog import Catalog
 from gpud.errors import Invalid
 from gpud.protocol.records import HIDDEN, ModelChange, NewModel
-from gpud.protocol.wire import BackendOffer
+from gpud.protocol.wire import BackendSpec
 from tests.support.simulation import Pool
 
 
 def test_the_mark_for_a_hidden_value_keeps_one_and_never_becomes_one():
     pool = Pool(require_token=True)
     worker, catalog = pool.store.workers.named(pool.join(3).name), Catalog(pool.state)
-    offers = {"fake": BackendOffer(allow_env=("A", "B"))}
+    offers = {"fake": BackendSpec(allow_env=("A", "B"))}
     with pool.store.transaction():
         pool.store.workers.change(worker, introduction=replace(worker.introduction, backends=offers))
     with pytest.raises(Invalid, match="has none for A"):

@@ -5,19 +5,19 @@ from collections import Counter
 
 import pytest
 
-from gpud.control.placement.allocation import Demand, Engine
+from gpud.control.placement.allocation import Demand, ExternalNeeds
 from gpud.control.placement.footprint import Footprint, Sizing
 from gpud.control.placement.placement import place
 from gpud.protocol.expert_set import ExpertSet
-from gpud.protocol.wire import BackendOffer
+from gpud.protocol.wire import BackendSpec
 from tests.control.test_placement import MB, carry_out, demand, generate, host
 
 
 def engine(weights, workers=(1,), gpus=(0, 1, 2, 4), replicas=1, kv_heads=8, context=4096, max_context=None):
     sizing = Sizing(Footprint((), 0, 0, weights * MB, 0, 1000, context), max_context)
-    offers = dict.fromkeys(workers, BackendOffer(gpus=gpus, overhead_bytes=MB))
+    offers = dict.fromkeys(workers, BackendSpec(gpus=gpus, overhead_bytes=MB))
     unseated = list(range(9000, 9000 + replicas))
-    return Demand(90, "e", "default", {}, sizing, 1, unseated=unseated, engine=Engine("vllm", offers, kv_heads))
+    return Demand(90, "e", "default", {}, sizing, 1, unseated=unseated, engine=ExternalNeeds("vllm", offers, kv_heads))
 
 
 def devices(plan):

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from gpud.control.placement import balance
-from gpud.control.placement.allocation import Board, Demand, Host, Slot
+from gpud.control.placement.allocation import Allocation, Demand, DeviceRef, Host
 from gpud.control.placement.footprint import Footprint, Sizing
 from gpud.control.placement.placement import place
 from gpud.protocol.expert_set import NONE, ExpertSet
@@ -74,7 +74,7 @@ def generate(rng, varied=True):
 
 def check(hosts, demands):
     """No budget is exceeded, and no worker has an expert twice."""
-    used, budgets = Counter(), {Slot(h.id, name): size for h in hosts for name, size in h.budgets.items()}
+    used, budgets = Counter(), {DeviceRef(h.id, name): size for h in hosts for name, size in h.budgets.items()}
     for d in demands:
         for seat in d.seats:
             used[seat.slot] += seat.room.claim_bytes
@@ -163,7 +163,7 @@ def test_a_join_moves_nothing_and_a_loss_moves_only_what_was_lost():
 
 
 def test_a_worker_that_has_not_reported_does_not_make_loaded_copies_surplus():
-    shares = {Slot(n, "cpu"): ExpertSet.below(8) for n in (1, 2, 3)}
+    shares = {DeviceRef(n, "cpu"): ExpertSet.below(8) for n in (1, 2, 3)}
     model = demand(1, 8, copies=2)._replace(shares=shares, loaded={s: shares[s] for s in list(shares)[:2]})
     assert place([host(1, 10), host(2, 10), host(3, 10, standing="held")], [model]).shares == {1: shares}
 
@@ -227,7 +227,7 @@ def test_a_context_that_was_asked_for_does_not_shrink():
 def improve(hosts, demands):
     """Apply the automatic moves until there is none. Returns the demands, and the number of moves."""
     for moves in range(20):
-        board = Board(hosts, demands)
+        board = Allocation(hosts, demands)
         for n, d in enumerate(demands):
             if d.unseated or not d.shares:
                 continue
@@ -254,11 +254,13 @@ def test_rebalancing_keeps_full_budgets_and_copies_is_idempotent_and_is_not_move
         _, demands = carry_out(hosts[::2], demands)
         demands, moves = improve(hosts, carry_out(hosts, demands)[1])
         before = demands[0]
-        demands[0] = before._replace(shares=(shares := balance.spread(Board(hosts, demands), before)), loaded=shares)
+        demands[0] = before._replace(
+            shares=(shares := balance.spread(Allocation(hosts, demands), before)), loaded=shares
+        )
         check(hosts, demands)
         assert copies(demands[0]) == copies(before), seed
         assert sum(n for *_, n in balance.transfers(before.shares, shares)) == loads(before, demands[0]), seed
-        board = Board(hosts, demands)
+        board = Allocation(hosts, demands)
         assert balance.spread(board, demands[0]) == shares, seed
         if shares != before.shares and not before.unseated:
             assert balance.better_shares(board, demands[0]) is None, seed
@@ -270,20 +272,20 @@ def test_rebalancing_shares_out_by_room():
     hosts = [host(1, 61), host(2, 41), host(3, 21)]
     _, (model,) = carry_out(hosts, [demand(1, 60)])
     assert counts(model.shares) == {"w1/cpu": 60}
-    assert counts(balance.spread(Board(hosts, [model]), model)) == {"w1/cpu": 30, "w2/cpu": 20, "w3/cpu": 10}
+    assert counts(balance.spread(Allocation(hosts, [model]), model)) == {"w1/cpu": 30, "w2/cpu": 20, "w3/cpu": 10}
 
 
 def test_an_instance_moves_to_a_gpu_that_its_own_experts_have_filled():
     _, (model,) = carry_out([host(1, 30, [0.5]), host(2, 40)], [demand(1, 50, replicas=1)])
-    full = {Slot(1, "cuda:0"): ExpertSet.below(20), Slot(2, "cpu"): model.everything - ExpertSet.below(20)}
+    full = {DeviceRef(1, "cuda:0"): ExpertSet.below(20), DeviceRef(2, "cpu"): model.everything - ExpertSet.below(20)}
     (model,), _ = improve([host(1, 30, [20]), host(2, 40)], [model._replace(shares=full, loaded=full)])
     assert [seat.slot for seat in model.seats] == [(1, "cuda:0")]
     assert counts(model.shares)["w1/cuda:0"] == 17
 
 
 def test_many_replicas_are_seated_apart_with_a_few_rankings(monkeypatch):
-    rankings, rank = [], Board.open_slots
-    monkeypatch.setattr(Board, "open_slots", lambda *facts: rankings.append(1) or rank(*facts))
+    rankings, rank = [], Allocation.open_slots
+    monkeypatch.setattr(Allocation, "open_slots", lambda *facts: rankings.append(1) or rank(*facts))
     hosts = [host(number, 50, [80] * 8) for number in range(1, 101)]
     plan, placed = carry_out(hosts, [demand(1, 1500, copies=2, replicas=250)])
     check(hosts, placed)
@@ -294,7 +296,7 @@ def test_many_replicas_are_seated_apart_with_a_few_rankings(monkeypatch):
 @pytest.mark.parametrize("room", [0, 1])
 @pytest.mark.parametrize("ring", [2, 3])
 def test_a_trade_among_full_devices_is_called_off_unless_one_has_room_to_begin(ring, room):
-    hosts, slots = [host(n, 2 + room * (n == 0)) for n in range(ring)], [Slot(n, "cpu") for n in range(ring)]
+    hosts, slots = [host(n, 2 + room * (n == 0)) for n in range(ring)], [DeviceRef(n, "cpu") for n in range(ring)]
     loaded = {slot: ExpertSet.of([n, ring + n]) for n, slot in enumerate(slots)}
     traded = {slot: ExpertSet.of([(n + 1) % ring, ring + n]) for n, slot in enumerate(slots)}
     plan = place(hosts, [demand(1, 2 * ring)._replace(shares=traded, loaded=loaded)])
@@ -302,13 +304,13 @@ def test_a_trade_among_full_devices_is_called_off_unless_one_has_room_to_begin(r
 
 
 def test_a_trade_between_two_models_on_full_devices_is_called_off():
-    a, b, one = Slot(0, "cpu"), Slot(1, "cpu"), ExpertSet.of([0])
+    a, b, one = DeviceRef(0, "cpu"), DeviceRef(1, "cpu"), ExpertSet.of([0])
     demands = [demand(n, 1)._replace(shares={to: one}, loaded={at: one}) for n, (at, to) in enumerate(((a, b), (b, a)))]
     assert place([host(0, 1), host(1, 1)], demands).shares == {0: {a: one}, 1: {b: one}}
 
 
 def test_a_new_model_does_not_push_out_last_copies_that_have_nowhere_to_go():
-    held = {Slot(0, "cpu"): ExpertSet.below(4)}
+    held = {DeviceRef(0, "cpu"): ExpertSet.below(4)}
     unwelcome = demand(1, 4, selector={"rack": "b"})._replace(shares=held, loaded=held)
     plan = place(
         [host(0, 6, rack="a"), host(1, 2, rack="b", standing="held"), host(2, 2)], [unwelcome, demand(2, 1, replicas=1)]

@@ -9,7 +9,7 @@ import pytest
 
 from gpud.control.coordinators import announced
 from gpud.control.fleet import targets
-from gpud.control.placement.allocation import Board
+from gpud.control.placement.allocation import Allocation
 from gpud.control.scheduler import Scheduler
 from gpud.control.store.events import Events
 from gpud.protocol.expert_set import NONE
@@ -48,11 +48,11 @@ def break_before_make(patch):
 
 
 def instances_take_no_memory(patch):
-    patch.setattr(Board, "_claim", lambda *_: None)
+    patch.setattr(Allocation, "_claim", lambda *_: None)
 
 
 def copies_may_share_a_worker(patch):
-    patch.setattr(Board, "on_worker", lambda *_: NONE)
+    patch.setattr(Allocation, "on_worker", lambda *_: NONE)
 
 
 def the_newest_id_is_forgotten(patch):
@@ -73,7 +73,7 @@ def a_retired_instance_stays(patch):
 
 
 def the_coordinator_is_never_repaired(patch):
-    patch.setattr(announced, "repair", lambda *_: [announced.Message("add", [])])
+    patch.setattr(announced, "repair", lambda *_: [announced.Announcement("add", [])])
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from gpud.checkpoint.block import FP8, MXFP4, Block, Clamp, Scales
 from gpud.checkpoint.shards import DTYPES, STORED
 from gpud.device.cuda.device import CudaDevice
 from gpud.device.cuda.launch import Buffer, Chip
-from gpud.device.interface import Attention, Bank, Batch, LatentAttention
+from gpud.device.interface import Attention, Batch, ExpertTable, LatentAttention
 from tests.support.interpreter import Compiler
 
 SHARED_BYTES = {80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
@@ -44,7 +44,7 @@ def attend_latent(device, dtype, tokens):
 
 
 def feed_forward(device, block, tokens):
-    bank = Bank(fake(np.dtype(np.int64), 128), block)
+    bank = ExpertTable(fake(np.dtype(np.int64), 128), block)
     device.experts(fake(F32, tokens, block.hidden), fake(I32, tokens, 8), fake(F32, tokens, 8), bank)
 
 
@@ -63,7 +63,7 @@ def plain(device):
     device.add_norm(x, x, 1.0, fake(F32, 2048), 1e-6, BF16)
     for tokens in (1, 2, 100, 300, 1000):
         multiply(device, "BF16", tokens)
-    one = Bank(fake(np.dtype(np.int64), 1), Block(77, 80))  # an MLP, with sizes that no tile divides
+    one = ExpertTable(fake(np.dtype(np.int64), 1), Block(77, 80))  # an MLP, with sizes that no tile divides
     for tokens in (1, 3):
         device.experts(fake(BF16, tokens, 77), fake(I32, tokens, 1), fake(F32, tokens, 1), one, fake(F32, tokens, 77))
     device.linear(fake(BF16, 1, 77), fake(BF16, 1, 77), fake(F32, 1))

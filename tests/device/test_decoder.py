@@ -14,7 +14,7 @@ from gpud.engine.model.decoder import Decoder, Limits
 from gpud.engine.model.weights import load_dense
 from gpud.experts.channel.client import Channel
 from gpud.experts.router import Router
-from gpud.experts.store import Resident, Store
+from gpud.experts.store import ExpertStore, Resident
 from tests.models.test_reference import LARGE, SUPPORTED
 from tests.support.daemons import CHECKPOINTS, DEVICE, expected
 from tests.support.interpreter import Recorder
@@ -26,7 +26,7 @@ def build(checkpoint, device, spilled=()):
     """The experts in `spilled` go to host memory."""
     folder = CHECKPOINTS / checkpoint
     manifest = read_manifest(folder)
-    store = Store(manifest.spec, manifest.dtype)
+    store = ExpertStore(manifest.spec, manifest.dtype)
     for number, weight in enumerate(manifest.layout.experts):
         home = open_device("cpu", CpuOptions(2)) if number in spilled else device
         store.add(home, number, Resident(None, home.load(weight.under(folder))))

@@ -12,7 +12,7 @@ import pytest
 from gpud.checkpoint.block import Block, Clamp
 from gpud.checkpoint.shards import DTYPES, SINGLE, STORED, read_tensors
 from gpud.checkpoint.tensors import Tensors
-from gpud.device.interface import Bank
+from gpud.device.interface import ExpertTable
 from tests.device.test_kernels import BF16, check
 from tests.support.quantised import E2M1, E4M3, to_fp8, to_mxfp4, write_tensors
 
@@ -30,7 +30,7 @@ def run(device, folder, weights, block, x, ids):
     held = [device.load(weight) for weight in weights]
     for weight, array in zip(weights, held, strict=True):
         assert array.nbytes == block.size and hashlib.sha256(device.download(array)).hexdigest() == weight.sha256()
-    bank = Bank(device.upload(np.array([device.address(array) for array in held])), block)
+    bank = ExpertTable(device.upload(np.array([device.address(array) for array in held])), block)
     inputs = (x.astype(np.float32), ids.astype(np.int32), np.ones(ids.shape, np.float32))
     return device.upload(device.download(device.experts(*map(device.upload, inputs), bank)))
 

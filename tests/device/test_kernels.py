@@ -13,7 +13,7 @@ from gpud.checkpoint.rope import Rope
 from gpud.checkpoint.shards import DTYPES, Span
 from gpud.device import open_device
 from gpud.device.batch import Packer, Run
-from gpud.device.interface import PAGE_TOKENS, Attention, Bank, CpuOptions, LatentAttention
+from gpud.device.interface import PAGE_TOKENS, Attention, CpuOptions, ExpertTable, LatentAttention
 from gpud.errors import BadCheckpoint
 
 BF16, F32 = DTYPES["BF16"], DTYPES["F32"]
@@ -139,7 +139,9 @@ def expert_case(device, normal, dtype, tokens, hidden, width):
         expected += (weights * (ids == expert)).sum(1, dtype=float)[:, None] * (inner @ down.reshape(hidden, width).T)
     held = [device.upload(block) for block in blocks]
     table = np.array([0 if n == 2 else device.address(block) for n, block in enumerate(held)])
-    bank = Bank(device.upload(table), Block(hidden, width, next(name for name in DTYPES if DTYPES[name] == dtype)))
+    bank = ExpertTable(
+        device.upload(table), Block(hidden, width, next(name for name in DTYPES if DTYPES[name] == dtype))
+    )
     inputs = (*map(device.upload, (x, ids, weights)), bank, device.upload(plus))
     return inputs, expected, held
 

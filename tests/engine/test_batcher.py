@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from gpud.device.interface import PAGE_TOKENS
 from gpud.engine.batcher import Batcher, Job, Steps
 from gpud.engine.model.decoder import Limits
-from gpud.engine.pages import Lease, Pages
+from gpud.engine.pages import PageLease, Pages
 from gpud.engine.sampling.sampler import BLOCK, Logits, Sampler, Sampling
 from gpud.errors import GpudError, Unavailable
 from tests.support.properties import STEADY
@@ -185,26 +185,26 @@ def test_the_meter_counts_each_token_once_and_each_failed_request_once():
 def test_pages_forget_the_oldest_prefix_from_its_end():
     pages, length = Pages(4), 2 * PAGE_TOKENS
     for token in (1, 2):
-        lease = Lease()
+        lease = PageLease()
         assert pages.grow(lease, length)
         pages.publish(lease, [token] * length, length)
         pages.release(lease)
-    assert not pages.grow(Lease(), 2 * length + 1) and pages.free == 4
-    assert pages.grow(Lease(), 1)
-    assert [pages.reuse(Lease(), [token] * (length + 1)) for token in (1, 2)] == [PAGE_TOKENS, length]
+    assert not pages.grow(PageLease(), 2 * length + 1) and pages.free == 4
+    assert pages.grow(PageLease(), 1)
+    assert [pages.reuse(PageLease(), [token] * (length + 1)) for token in (1, 2)] == [PAGE_TOKENS, length]
     assert pages.free == 0
 
 
 def test_finished_prompts_keep_only_so_many_pages():
     pages, touched = Pages(100, idle=4), set()
     for n in range(20):
-        lease, tokens = Lease(), [n] * (2 * PAGE_TOKENS + 1)
+        lease, tokens = PageLease(), [n] * (2 * PAGE_TOKENS + 1)
         assert pages.grow(lease, len(tokens))
         pages.publish(lease, tokens, len(tokens))
         touched.update(lease.pages)
         pages.release(lease)
     assert len(touched) == 4 + 3
-    assert pages.reuse(Lease(), tokens) == 2 * PAGE_TOKENS
+    assert pages.reuse(PageLease(), tokens) == 2 * PAGE_TOKENS
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpud.engine.text.chat_formats import CALLS, THINKING, Format
-from gpud.engine.text.output_parser import Answer, Expectation
+from gpud.engine.text.output_parser import OutputParser, OutputSpec
 from tests.support.properties import STEADY
 
 SCHEMAS = {"get": {"properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}}
@@ -70,7 +70,7 @@ SAMPLES = {
 
 
 def parse(name, *chunks, schemas=SCHEMAS, **options):
-    answer = Answer(Expectation(Format.of(SAMPLES[name][0] if name in SAMPLES else name), schemas, **options))
+    answer = OutputParser(OutputSpec(Format.of(SAMPLES[name][0] if name in SAMPLES else name), schemas, **options))
     parts = [answer.add(chunk, last=n == len(chunks)) for n, chunk in enumerate(chunks, 1)]
     calls = [(call.name, json.loads(call.arguments)) for part in parts for call in part.calls]
     return "".join(part.reasoning for part in parts), "".join(part.content for part in parts), calls
@@ -182,7 +182,7 @@ def test_the_schema_says_what_a_bare_value_is(schema, written, value):
 
 @pytest.mark.parametrize("row", THINKING, ids=lambda row: row.sign)
 def test_reasoning_streams_and_may_begin_in_the_prompt(row):
-    answer = Answer(Expectation(Format.of(row.sign), begun=row.opener))
+    answer = OutputParser(OutputSpec(Format.of(row.sign), begun=row.opener))
     assert [answer.add(text, last=False).reasoning for text in ("\n", "a", " ", "b")] == ["", "a", "", " b"]
     assert answer.add(f"\n{row.closer}\nc", last=False).content == "c"
 

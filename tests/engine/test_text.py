@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from gpud.engine.text.detokenizer import Transcript
+from gpud.engine.text.detokenizer import Detokenizer
 from gpud.engine.text.tokenizer import Text
 from gpud.errors import BadCheckpoint, Invalid
 from tests.support.daemons import CHECKPOINTS
@@ -24,7 +24,7 @@ def test_the_text_does_not_depend_on_how_tokens_cut_it(text, stops, data):
     raw = text.encode()
     cuts = sorted({0, len(raw)} | data.draw(st.sets(st.integers(0, len(raw)))))
     pieces = [raw[start:end] for start, end in itertools.pairwise(cuts)]
-    transcript = Transcript(lambda tokens: b"".join(pieces[n] for n in tokens).decode(errors="replace"), [], stops)
+    transcript = Detokenizer(lambda tokens: b"".join(pieces[n] for n in tokens).decode(errors="replace"), [], stops)
     written = ""
     for n in range(len(pieces)):
         written += transcript.add(n, last=n == len(pieces) - 1)
@@ -41,7 +41,7 @@ def test_sentencepiece_keeps_the_space_after_the_prompt(prompt):
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
     text = Text({"tokenizer.json": tokenizer.to_str()}, ())
-    transcript = Transcript(text.decode, [vocabulary[piece] for piece in prompt.split()], ())
+    transcript = Detokenizer(text.decode, [vocabulary[piece] for piece in prompt.split()], ())
     assert [transcript.add(token, last=False) for token in (0, 1, 2, 3, 0)] == [" a", "", "", "€", " a"]
     assert b"".join(map(text.token_bytes, range(4))) == " a€".encode()
 

@@ -18,9 +18,9 @@ from gpud.experts import router
 from gpud.experts.channel import client as calling
 from gpud.experts.channel import messages, server
 from gpud.experts.channel.client import Channel, context
-from gpud.experts.channel.messages import Answer, Call
+from gpud.experts.channel.messages import ExpertCall, ExpertReply
 from gpud.experts.router import Router
-from gpud.experts.store import Resident, Share, Store
+from gpud.experts.store import ExpertStore, LocalWork, Resident
 from gpud.protocol.expert_set import ExpertSet
 from gpud.protocol.wire import PROTOCOL, Credentials, Endpoint, Peer, Target
 from gpud.tokens import ADMIN, INFER, SCRAPE, token_hash
@@ -34,7 +34,7 @@ ALL = ExpertSet.below(16)
 
 
 def store_of(numbers, device=None, store=None):
-    store, device = store or Store(MANIFEST.spec, MANIFEST.dtype), device or open_device("cpu", CpuOptions(2))
+    store, device = store or ExpertStore(MANIFEST.spec, MANIFEST.dtype), device or open_device("cpu", CpuOptions(2))
     for number in numbers:
         store.add(device, number, Resident(None, device.load(MANIFEST.layout.experts[number].under(FOLDER))))
     store.warm_up(device)
@@ -112,14 +112,14 @@ def test_another_checkpoint_under_the_same_id_is_not_used(net):
 
 def test_a_hung_call_is_made_elsewhere_and_its_late_reply_counts_for_nothing(net, monkeypatch):
     slow, spare = net.serve(ALL), net.serve(ALL)
-    release, first, plain = threading.Event(), threading.Lock(), Share.add_to
+    release, first, plain = threading.Event(), threading.Lock(), LocalWork.add_to
 
     def hang_once(share, total):
         if share.tasks and first.acquire(blocking=False):
             release.wait()
         plain(share, total)
 
-    monkeypatch.setattr(Share, "add_to", hang_once)
+    monkeypatch.setattr(LocalWork, "add_to", hang_once)
     monkeypatch.setattr(server, "INLINE_BYTES", 0)  # so that pings are answered meanwhile
     monkeypatch.setattr(router, "_PATIENCE_SECONDS", 1.5 * calling.PING_PATIENCE)
     routed = net.route({slow: ALL, spare: ALL})
@@ -167,7 +167,7 @@ def test_an_idle_link_to_a_dead_peer_does_not_keep_dialling():
 
 def frame(*arrays, key=b"", **fields):
     fields = {"protocol": PROTOCOL, "model": 1, "fingerprint": "print", "row": 1, "tokens": 5, "top_k": 2} | fields
-    return messages.pack(Call(**fields), arrays or (X, IDS, WEIGHTS), key)
+    return messages.pack(ExpertCall(**fields), arrays or (X, IDS, WEIGHTS), key)
 
 
 def raw_call(peer, data):
@@ -175,7 +175,7 @@ def raw_call(peer, data):
         dealer.connect(peer.endpoint.address)
         dealer.send(data)
         assert dealer.poll(30_000)
-        return messages.unpack(dealer.recv(), Answer)[0]
+        return messages.unpack(dealer.recv(), ExpertReply)[0]
 
 
 def test_malformed_messages_are_refused_and_disturb_nothing(net):

@@ -11,8 +11,8 @@ from gpud.checkpoint.spec import parse_spec
 from gpud.device import open_device
 from gpud.device.interface import CpuOptions
 from gpud.experts.budget import Budget
-from gpud.experts.loader import Job, Loader
-from gpud.experts.store import Store
+from gpud.experts.loader import ExpertLoad, Loader
+from gpud.experts.store import ExpertStore
 from gpud.protocol.expert_set import NONE, ExpertSet
 
 SPEC = parse_spec((Path(__file__).parents[1] / "data/checkpoints/qwen3_moe/config.json").read_bytes())
@@ -29,7 +29,7 @@ class Rig:
     """A running loader, with reads that can fail or wait, and a virtual clock for its retries."""
 
     def __init__(self, room, in_flight):
-        self.store, self.now, self.reads, self.broken, self.arrays = Store(SPEC, "F32"), 0.0, [], set(), {}
+        self.store, self.now, self.reads, self.broken, self.arrays = ExpertStore(SPEC, "F32"), 0.0, [], set(), {}
         self.gate, self.reported, self.device = threading.Event(), threading.Event(), open_device("cpu", CpuOptions(2))
         self.loads, self.pace = [], 0.0
         self.gate.set()
@@ -52,7 +52,7 @@ class Rig:
         return array
 
     def want(self, *numbers):
-        job = Job("m on cpu", self.store, "cpu", lambda: self.device, self.read_all)
+        job = ExpertLoad("m on cpu", self.store, "cpu", lambda: self.device, self.read_all)
         self.loader.want(self.store, {"cpu": ExpertSet.of(numbers)} if numbers else {}, lambda _: job)
 
     def dispatch(self):

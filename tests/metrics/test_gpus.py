@@ -7,7 +7,7 @@ import pynvml
 import pytest
 
 from gpud.metrics import render
-from gpud.protocol.wire import DeviceOffer, Status, Target
+from gpud.protocol.wire import DeviceInfo, Status, Target
 from gpud.worker.hardware.gpu_watch import STALE_SECONDS, GpuWatch
 from gpud.worker.metrics import WorkerMetrics
 from tests.support.cluster import samples
@@ -42,7 +42,7 @@ def hung(monkeypatch):
 
 def test_a_hung_gpu_holds_up_neither_the_scrape_nor_the_loop_nor_the_other_gpus(hung, caplog):
     uuids = ["GPU-hung", "GPU-lost", "GPU-fine"]
-    devices = [DeviceOffer(name=f"cuda:{n}", uuid=uuid, budget_bytes=1) for n, uuid in enumerate(uuids)]
+    devices = [DeviceInfo(name=f"cuda:{n}", uuid=uuid, budget_bytes=1) for n, uuid in enumerate(uuids)]
     introduction = SimpleNamespace(name="w", devices=devices)
     worker = SimpleNamespace(introduction=introduction, target=Target(), status=Status, decoders=list, meters=list)
     metrics = WorkerMetrics(worker)

@@ -13,7 +13,7 @@ from pathlib import Path
 from gpud.cli import main
 from gpud.control.decide import rows
 from gpud.engine.model.decoder import Decoder
-from gpud.experts.store import Share, Store
+from gpud.experts.store import ExpertStore, LocalWork
 from gpud.loop import Loop
 from gpud.worker.weights import read_watch
 from gpud.worker.weights.checkpoint import Checkpoint
@@ -84,8 +84,8 @@ if __name__ == "__main__":
     Loop.start = start_loop
     signal.signal(signal.SIGUSR2, lambda *_: [trip(loop) for loop in list(LOOPS)])
     Checkpoint.load_experts, Checkpoint.locate = load_experts, locate
-    inject(Share, "add_to", hangs="compute-hangs")
-    inject(Store, "warm_up", hangs="compiler-hangs")
+    inject(LocalWork, "add_to", hangs="compute-hangs")
+    inject(ExpertStore, "warm_up", hangs="compiler-hangs")
     inject(Checkpoint, "load_experts", hangs="loads-hang", fails="loads-fail")
     inject(Decoder, "step", hangs="steps-hang", fails="steps-fail")
     rows.datetime, time.time = ShiftedDatetime, lambda now=time.time: now() + shift()

@@ -5,16 +5,16 @@ import itertools
 from gpud.errors import Gone, GpudError, Unauthorized
 from gpud.protocol.expert_set import NONE, ExpertSet
 from gpud.protocol.wire import (
-    BackendOffer,
-    DeviceOffer,
+    BackendSpec,
+    DeviceInfo,
     Endpoint,
     Enrolment,
-    Holding,
+    ExpertStatus,
     InstanceReport,
-    Introduction,
     Report,
     Status,
     Target,
+    WorkerInfo,
 )
 
 MB = 10**6
@@ -22,17 +22,17 @@ MB = 10**6
 
 def introduction(name, budgets, speed=10**9, broken=(), **labels):
     devices = [
-        DeviceOffer(name=d, budget_bytes=size, speed=speed * (1 if d == "cpu" else 40), failure="ECC" * (d in broken))
+        DeviceInfo(name=d, budget_bytes=size, speed=speed * (1 if d == "cpu" else 40), failure="ECC" * (d in broken))
         for d, size in budgets.items()
     ]
-    return Introduction(
+    return WorkerInfo(
         name=name,
         version="0",
         labels=labels,
         address=f"{name}.invalid:1",
         endpoint=Endpoint(address=f"tcp://{name}.invalid:2"),
         devices=devices,
-        backends={"vllm": BackendOffer(gpus=(0, 1, 2))},
+        backends={"vllm": BackendSpec(gpus=(0, 1, 2))},
     )
 
 
@@ -96,7 +96,9 @@ class Machine:
 
     def status(self):
         holdings = [
-            Holding(model=key[0], device=key[1], loaded=held, failed=self.failed.get(key, NONE), failure="disk full")
+            ExpertStatus(
+                model=key[0], device=key[1], loaded=held, failed=self.failed.get(key, NONE), failure="disk full"
+            )
             for key, held in self.held.items()
         ]
         reports = [

@@ -7,7 +7,7 @@ from collections import Counter
 
 from sqlite_utils import Database
 
-from gpud.checkpoint.external.checkpoint import Bundle
+from gpud.checkpoint.external.checkpoint import ExternalCheckpoint
 from gpud.config import Settings
 from gpud.control.decide import views
 from gpud.control.decide.rows import ModelRow, Pinned, WorkerRow
@@ -17,7 +17,7 @@ from gpud.control.scheduler import Scheduler
 from gpud.control.state import State
 from gpud.control.store.migrations import migrations
 from gpud.control.store.store import Store
-from gpud.experts.channel.messages import Answer
+from gpud.experts.channel.messages import ExpertReply
 from gpud.protocol.wire import Report
 from tests.support.machine import MB, Machine, introduction
 
@@ -35,7 +35,7 @@ def model_row(name, experts, layers=1, **fields):
     defaults |= {"restart_on_error": True, "max_context": None, "kv_cache_bytes": None, "cluster": "default"}
     pinned = Pinned("f", {"shard": (1, 2)}, Footprint(tuple(range(layers)), experts // layers, MB, 0, 0, 10_000, 256))
     if fields.get("backend") == "vllm":
-        bundle = Bundle("safetensors", "", experts * MB, 2, 10_000, 256)
+        bundle = ExternalCheckpoint("safetensors", "", experts * MB, 2, 10_000, 256)
         pinned = Pinned("f", pinned.stamps, Footprint((), 0, 0, experts * MB, 0, 10_000, 256), bundle)
     return ModelRow(name=name, source=name, **defaults | {"folder": name, "pinned": pinned} | fields)
 
@@ -72,7 +72,8 @@ class Pool:
 
     def ask(self, peers, _call):
         return {
-            peer: Answer(error="" if self.machines[peer.name].answers(peer.boot) else "timed out") for peer in peers
+            peer: ExpertReply(error="" if self.machines[peer.name].answers(peer.boot) else "timed out")
+            for peer in peers
         }
 
     def submit(self, job, *arguments):

@@ -12,7 +12,7 @@ import pytest
 
 from gpud.config import Backend
 from gpud.errors import Invalid
-from gpud.protocol.wire import DeviceOffer, EngineTarget
+from gpud.protocol.wire import DeviceInfo, EngineTarget
 from gpud.worker.external.log import LONGEST_LINE, MOST_CHARACTERS, EngineLog, Secrets
 from gpud.worker.external.process import EngineProcess, plan_launch
 from tests.support.daemons import wait_for
@@ -32,7 +32,7 @@ def plan(parameters=(), env=None, command=("engine", "{path}"), gpus=(), port=1,
         entry="",
         restart_on_error=True,
     )
-    offers = [DeviceOffer(name=f"cuda:{n}", budget_bytes=0) for n in gpus]
+    offers = [DeviceInfo(name=f"cuda:{n}", budget_bytes=0) for n in gpus]
     return plan_launch(entry, wish, {"path": "/my models/{port}", "port": port}, offers)
 
 

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from gpud.protocol.wire import DeviceOffer
+from gpud.protocol.wire import DeviceInfo
 from gpud.worker.hardware.hardware import GIB, describe_machine, find_gpus, free_host_memory, offer_devices, visible
 
-GPUS = [DeviceOffer(name=f"cuda:{n}", uuid=f"GPU-{end}", budget_bytes=100) for n, end in enumerate(["aa", "ab", "c"])]
+GPUS = [DeviceInfo(name=f"cuda:{n}", uuid=f"GPU-{end}", budget_bytes=100) for n, end in enumerate(["aa", "ab", "c"])]
 
 
 def summary(offers):

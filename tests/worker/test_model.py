@@ -15,7 +15,7 @@ from gpud.experts.channel.client import Channel
 from gpud.experts.loader import Loader
 from gpud.protocol.expert_set import ExpertSet
 from gpud.protocol.wire import ModelTarget
-from gpud.worker.model import HeldModel, Workshop
+from gpud.worker.model import HeldModel, WorkerContext
 from gpud.worker.weights.read_watch import ReadWatch
 from tests.support.daemons import CHECKPOINTS, wait_for
 
@@ -25,7 +25,7 @@ def test_its_loads_fail_only_if_the_hung_reads_hold_all_of_the_loaders_threads(i
     manifest, budgets = read_manifest(CHECKPOINTS / "mixtral"), {"cpu": Budget(10**9, lambda: None)}
     link, reads = SimpleNamespace(manifest=lambda _: manifest), ReadWatch(itertools.count().__next__)
     idle_loader = Loader(budgets, 1, lambda: None)
-    shop = Workshop(Settings(max_loads=1), None, link, None, budgets, idle_loader, reads, Channel(), lambda: None)
+    shop = WorkerContext(Settings(max_loads=1), None, link, None, budgets, idle_loader, reads, Channel(), lambda: None)
     experts = {"cpu": ExpertSet.of([0, 1])}
     target = ModelTarget(id=1, name="m", fingerprint=manifest.fingerprint, folder="", experts=experts)
     sound, stuck = HeldModel(target, shop, None), HeldModel(replace(target, id=2), shop, None)

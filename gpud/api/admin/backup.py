@@ -3,7 +3,7 @@
 import flask
 
 from gpud.api.http.access import bearer_token
-from gpud.api.http.request_limit import Gate
+from gpud.api.http.request_limit import RequestLimit
 from gpud.api.http.routing import Routes
 from gpud.control.controller import Controller
 from gpud.control.store.backup import archive
@@ -14,7 +14,7 @@ _PIECE = 2**20
 
 
 def add_backup(route: Routes, controller: Controller) -> None:
-    gate = Gate(2, "backups")
+    gate = RequestLimit(2, "backups")
 
     def send() -> flask.Response:
         data = archive(controller.state.settings.folder, controller.role_of(bearer_token()) == ADMIN)

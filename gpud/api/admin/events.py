@@ -6,7 +6,7 @@ from typing import Annotated
 import flask
 from msgspec import Meta, Struct
 
-from gpud.api.http.request_limit import Gate
+from gpud.api.http.request_limit import RequestLimit
 from gpud.api.http.routing import Routes, read_query, respond
 from gpud.control.store.events import Event, Events
 from gpud.errors import Invalid
@@ -28,7 +28,7 @@ class EventPage(Struct):
 
 
 def add_events(route: Routes, events: Events) -> None:
-    gate = Gate(WATCHERS, "waits for events")
+    gate = RequestLimit(WATCHERS, "waits for events")
 
     @route("GET /api/v1/events", EventPage, query=EventQuery)
     def index() -> flask.Response:

@@ -7,7 +7,7 @@ import flask
 from msgspec import Struct
 from prometheus_client import REGISTRY, Counter
 
-from gpud.api.http.request_limit import Gate
+from gpud.api.http.request_limit import RequestLimit
 from gpud.api.http.routing import Routes, read_query
 from gpud.control.controller import Controller
 from gpud.control.metrics import FleetMetrics, TargetGroup
@@ -80,7 +80,7 @@ class Tunnel:
     def __init__(self, state: State) -> None:
         self._state = state
         self._token = read_token(state.settings.folder / f"{SCRAPE}.token")
-        self._gate = Gate(TUNNELS, "tunnelled scrapes")
+        self._gate = RequestLimit(TUNNELS, "tunnelled scrapes")
 
     def fetch(self, name: str) -> flask.Response:
         worker = self._state.store.workers.named(name)

@@ -8,7 +8,7 @@ import flask
 from gpud.errors import Busy
 
 
-class Gate:
+class RequestLimit:
     def __init__(self, limit: int, what: str) -> None:
         self._places = threading.BoundedSemaphore(limit)
         self._refusal = f"the queue is full: {limit} {what} are open; try again shortly"

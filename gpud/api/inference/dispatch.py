@@ -12,7 +12,7 @@ import flask
 from msgspec import Struct
 
 from gpud.api.http.openapi import EVENTS
-from gpud.api.http.request_limit import Gate
+from gpud.api.http.request_limit import RequestLimit
 from gpud.api.http.routing import Routes, read_json, respond
 from gpud.api.inference.openai.replies import Completion, Writer
 from gpud.api.inference.openai.requests import ChatRequest, CompletionRequest, parse_request
@@ -143,7 +143,7 @@ def _encoded(fields: dict[str, Any]) -> bytes:
         raise Invalid("the body is nested too deeply") from None
 
 
-def add_openai(route: Routes, inference: Inference, gate: Gate) -> None:
+def add_openai(route: Routes, inference: Inference, gate: RequestLimit) -> None:
     @route("GET /v1/models", ServedModels, roles=[INFER])
     def models() -> ServedModels:
         """List the models that can be asked"""

@@ -9,7 +9,7 @@ import safetensors.numpy
 from msgspec import Meta, Struct, structs
 
 from gpud.api.http.access import bearer_token
-from gpud.api.http.request_limit import Gate
+from gpud.api.http.request_limit import RequestLimit
 from gpud.api.http.routing import Routes, read_body, read_json, respond
 from gpud.checkpoint.shards import DTYPES
 from gpud.control.gateway import Gateway
@@ -37,7 +37,7 @@ class ForwardReply(Struct):
     output: list[list[float]]
 
 
-def add_forward(route: Routes, gateway: Gateway, gate: Gate) -> None:
+def add_forward(route: Routes, gateway: Gateway, gate: RequestLimit) -> None:
     path = "POST /api/v1/models/<name>/layers/<int:layer>/forward"
 
     @route(path, (ForwardReply, BINARY), body=(ForwardRequest, BINARY), roles=[INFER])

@@ -13,7 +13,7 @@ from msgspec import Struct
 from gpud.api.inference.relay import Relay, Upstream
 from gpud.engine.meter import Meter, Stopwatch
 from gpud.errors import Busy, GpudError, Invalid, Unavailable, message_in
-from gpud.worker.external.instance import Doorway, EngineInstance
+from gpud.worker.external.instance import EngineEndpoint, EngineInstance
 
 
 class _Details(Struct):
@@ -90,7 +90,7 @@ def pass_through(
         return response
 
 
-def _refusal(door: Doorway, status: int, body: bytes) -> GpudError:
+def _refusal(door: EngineEndpoint, status: int, body: bytes) -> GpudError:
     """In gpud's own shape."""
     message = door.secrets.hide(message_in(body))[:4096] or f"the engine answered with status {status}"
     if status in (401, 403):  # which is not the caller's fault

@@ -91,7 +91,7 @@ def _expert_map(state: State, name: str) -> ExpertMap:
     return ExpertMap(list(footprint.expert_layers), tokens, copies)
 
 
-class Reply(NamedTuple):
+class CachedReply(NamedTuple):
     body: bytes
     tag: str
     expires: float
@@ -112,14 +112,14 @@ class SharedReplies:
     def __init__(self, clock: Callable[[], float], cpu_clock: Callable[[], float]) -> None:
         self._clock, self._cpu_clock = clock, cpu_clock
         self._lock = threading.Lock()
-        self._kept: dict[str, Reply] = {}
+        self._kept: dict[str, CachedReply] = {}
 
-    def get(self, key: str, build: Callable[[], object]) -> Reply:
+    def get(self, key: str, build: Callable[[], object]) -> CachedReply:
         with self._lock:
             now, began = self._clock(), self._cpu_clock()
             self._kept = {name: reply for name, reply in self._kept.items() if reply.expires > now}
             if key not in self._kept:
                 body = wire.encode(build()) + b"\n"
                 tag = hashlib.sha256(body).hexdigest()[:32]
-                self._kept[key] = Reply(body, tag, now + (self._cpu_clock() - began) / CORE_SHARE)
+                self._kept[key] = CachedReply(body, tag, now + (self._cpu_clock() - began) / CORE_SHARE)
             return self._kept[key]

@@ -26,7 +26,7 @@ _BESIDE_WEIGHTS = (".json", ".jinja", ".model", ".tiktoken", ".py", "merges.txt"
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
 
 
-class Bundle(Struct, frozen=True):
+class ExternalCheckpoint(Struct, frozen=True):
     format: Format
     entry: str
     """What the engine is pointed at, inside the folder: a GGUF file or its first part, or else nothing."""
@@ -37,7 +37,7 @@ class Bundle(Struct, frozen=True):
     max_context: int
 
 
-def read_bundle(folder: Path, choice: str, formats: Collection[Format]) -> tuple[Bundle, Stamps]:
+def read_bundle(folder: Path, choice: str, formats: Collection[Format]) -> tuple[ExternalCheckpoint, Stamps]:
     """`choice` picks among several GGUF files, and `formats` are those that the engine takes."""
     try:
         if not folder.is_dir():
@@ -53,7 +53,11 @@ def read_bundle(folder: Path, choice: str, formats: Collection[Format]) -> tuple
     except (BadCheckpoint, OSError) as error:
         raise BadCheckpoint(f"{folder}: {error}") from None
     size = sum(stamps[name][0] for name in weights)
-    bundle = Bundle("gguf", weights[0], size, *shape) if files is weights else Bundle("safetensors", "", size, *shape)
+    bundle = (
+        ExternalCheckpoint("gguf", weights[0], size, *shape)
+        if files is weights
+        else ExternalCheckpoint("safetensors", "", size, *shape)
+    )
     return bundle, stamps
 
 

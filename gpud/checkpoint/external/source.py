@@ -29,7 +29,7 @@ _HUB_FILE = re.compile(
 )
 
 
-class BundleSource(NamedTuple):
+class ExternalSource(NamedTuple):
     origin: Path | Repository
     choice: str
 
@@ -44,12 +44,12 @@ class BundleSource(NamedTuple):
         return default_name(self.origin if stem == self.choice else Path(stem))
 
 
-def parse_bundle_source(text: str) -> BundleSource:
+def parse_bundle_source(text: str) -> ExternalSource:
     origin = parse_source(text)
     if isinstance(origin, Path) and os.path.isfile(origin):
-        return BundleSource(origin.parent, origin.name)
+        return ExternalSource(origin.parent, origin.name)
     if isinstance(origin, Path) and not os.path.exists(origin.parent) and (match := _HUB_FILE.fullmatch(text.strip())):
-        return BundleSource(Repository(match["id"], match["revision"]), unquote(match["file"]))
+        return ExternalSource(Repository(match["id"], match["revision"]), unquote(match["file"]))
     head, colon, choice = text.rpartition(":")
     missing = isinstance(origin, Path) and not os.path.exists(origin)
     if missing and "://" in text and not parse_repository(head):
@@ -58,8 +58,8 @@ def parse_bundle_source(text: str) -> BundleSource:
             "or download the model and name its folder"
         )
     if missing and colon and head:
-        return BundleSource(parse_source(head), choice)
-    return BundleSource(origin, "")
+        return ExternalSource(parse_source(head), choice)
+    return ExternalSource(origin, "")
 
 
 def parse_stored(text: str) -> tuple[Repository, str]:

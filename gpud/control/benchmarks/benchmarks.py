@@ -6,12 +6,12 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from gpud.bench.messages import Order, Update
+from gpud.bench.messages import BenchmarkOrder, Update
 from gpud.bench.profiles import fill_load
 from gpud.bench.records import ACTIVE, RESULTS, Benchmark, BenchmarkChange, BenchmarkState, NewBenchmark
 from gpud.control.benchmarks.datasets import find_dataset
 from gpud.control.benchmarks.snapshot import resolved_path, take_snapshot
-from gpud.control.benchmarks.table import BenchmarkTable, Claim
+from gpud.control.benchmarks.table import BenchmarkClaim, BenchmarkTable
 from gpud.control.decide import views
 from gpud.control.decide.rows import InstanceRow, WorkerRow, wall_time
 from gpud.control.decide.world import World
@@ -98,7 +98,7 @@ class Benchmarks:
                 if worker and worker.id == worker_id and benchmark.id in numbers and benchmark.state == "pending":
                     self._move(benchmark, "queued")
 
-    def start(self, worker: WorkerRow | None, number: int) -> Order | None:
+    def start(self, worker: WorkerRow | None, number: int) -> BenchmarkOrder | None:
         """None means not yet. A worker that missed the reply may ask again."""
         with self._store.transaction():
             claim, world, notes = self._claim(worker, number), self._state.world(), self._state.notes()
@@ -115,7 +115,7 @@ class Benchmarks:
             elif claim.boot != home.boot:
                 return None
         model = world.models[instance.model]
-        return Order(
+        return BenchmarkOrder(
             benchmark=benchmark,
             context=instance.seat.room.context,
             tokenizer=_tokenizer(resolved_path(model)),
@@ -165,7 +165,9 @@ class Benchmarks:
         self._assign()
         return 0.2
 
-    def _judge(self, world: World, claim: Claim, given_up: Collection[int]) -> tuple[BenchmarkState, str] | None:
+    def _judge(
+        self, world: World, claim: BenchmarkClaim, given_up: Collection[int]
+    ) -> tuple[BenchmarkState, str] | None:
         benchmark, worker = claim.benchmark, world.workers.get(claim.worker_id)
         instance = self._store.instances.by_id.get(claim.instance_id)
         if worker is None:
@@ -210,7 +212,7 @@ class Benchmarks:
         cause = record.state_message and f": {record.state_message}"
         raise Conflict(f"a benchmark needs a running instance, and {record.name} is {record.state}{cause}")
 
-    def _claim(self, worker: WorkerRow | None, number: int) -> Claim:
+    def _claim(self, worker: WorkerRow | None, number: int) -> BenchmarkClaim:
         claims = self.table.claims(number) if 0 < number < 2**63 else []
         if not (worker and claims and claims[0].worker_id == worker.id):
             raise Forbidden(f"the benchmark with id {number} is not assigned to this worker")

@@ -8,7 +8,7 @@ from gpud.bench.records import GpuSnapshot, InstanceSnapshot, Snapshot, WorkerSn
 from gpud.control.decide import views
 from gpud.control.decide.rows import InstanceRow, ModelRow, WorkerRow
 from gpud.control.decide.world import World
-from gpud.protocol.wire import DeviceOffer
+from gpud.protocol.wire import DeviceInfo
 
 
 def take_snapshot(world: World, notes: views.Notes, row: InstanceRow) -> dict[str, Any]:
@@ -76,6 +76,6 @@ def _gpu(row: WorkerRow, name: str) -> GpuSnapshot:
     )
 
 
-def _device(row: WorkerRow, name: str) -> DeviceOffer:
-    unknown = DeviceOffer(name=name, budget_bytes=0)
+def _device(row: WorkerRow, name: str) -> DeviceInfo:
+    unknown = DeviceInfo(name=name, budget_bytes=0)
     return next((device for device in row.introduction.devices if device.name == name), unknown)

@@ -13,7 +13,7 @@ from gpud.errors import Conflict, NotFound
 _JOINED = "SELECT benchmarks.*, snapshot FROM benchmarks LEFT JOIN benchmark_details USING (id)"
 
 
-class Claim(NamedTuple):
+class BenchmarkClaim(NamedTuple):
     """What an unfinished benchmark is bound to. Names will not do, since they are used again."""
 
     benchmark: Benchmark
@@ -63,11 +63,11 @@ class BenchmarkTable:
         raw: Any = msgspec.Raw(self._details.get(benchmark.id)["raw_metrics"] or "null")
         return WholeBenchmark(**msgspec.structs.asdict(benchmark), raw_metrics=raw)
 
-    def claims(self, number: int | None = None) -> list[Claim]:
+    def claims(self, number: int | None = None) -> list[BenchmarkClaim]:
         """Oldest first: all, or that of one benchmark."""
         where, parameters = f"state IN {ACTIVE}" + (" AND id = ?" if number else ""), [number] if number else []
         rows = self._db.query(f"{_JOINED} WHERE {where} ORDER BY id", parameters)
-        return [Claim(_record(row), *(row[key] for key in Claim._fields[1:])) for row in rows]
+        return [BenchmarkClaim(_record(row), *(row[key] for key in BenchmarkClaim._fields[1:])) for row in rows]
 
     def page(
         self, filters: Mapping[str, str], search: str, order: Sequence[tuple[str, bool]], start: int, size: int

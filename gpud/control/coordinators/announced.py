@@ -22,7 +22,7 @@ class Entry(Struct, frozen=True, array_like=True):
     address: str
 
 
-class Message(Struct, frozen=True, array_like=True):
+class Announcement(Struct, frozen=True, array_like=True):
     event: Literal["add", "del", "pause", "resume", "set"]
     entries: list[Entry]
 
@@ -44,7 +44,7 @@ class Ledger(Struct, frozen=True):
     model: str = ""
     told: dict[int, Told] = {}
     """As it will be once the outbox is sent."""
-    outbox: list[Message] = []
+    outbox: list[Announcement] = []
     """Sending it again from its start does no harm."""
     graves: list[Entry] = []
     """The latest instances that were deleted after a pause."""
@@ -78,23 +78,23 @@ def advance(ledger: Ledger, sights: Mapping[int, Sight]) -> Ledger:
             added.append(sight.entry)
             told[number] = Told(sight.entry, ever_paused=any(entry.id == number for entry in graves))
     outbox = _messages(
-        Message("del", [old.entry for old in gone]),
-        Message("del", buried),  # an `add` that came late may have left a second copy
-        Message("pause", paused),
-        Message("resume", resumed),
-        Message("add", resumed + added),  # a coordinator that has restarted has nothing to resume
+        Announcement("del", [old.entry for old in gone]),
+        Announcement("del", buried),  # an `add` that came late may have left a second copy
+        Announcement("pause", paused),
+        Announcement("resume", resumed),
+        Announcement("add", resumed + added),  # a coordinator that has restarted has nothing to resume
     )
     return replace(ledger, told=told, outbox=outbox, graves=[e for e in graves if e.id not in told][-GRAVES:])
 
 
-def repair(ledger: Ledger, doubtful: bool) -> list[Message]:
+def repair(ledger: Ledger, doubtful: bool) -> list[Announcement]:
     """The whole set. `doubtful`: a message was lost or may yet arrive late, and that could be a pause."""
     active = [told for told in ledger.told.values() if not told.paused]
     unpausing = _messages(
-        Message("del", ledger.graves), Message("resume", [told.entry for told in active if told.ever_paused])
+        Announcement("del", ledger.graves), Announcement("resume", [told.entry for told in active if told.ever_paused])
     )
-    return [*(unpausing if doubtful else ()), Message("set", [told.entry for told in active])]
+    return [*(unpausing if doubtful else ()), Announcement("set", [told.entry for told in active])]
 
 
-def _messages(*candidates: Message) -> list[Message]:
+def _messages(*candidates: Announcement) -> list[Announcement]:
     return [message for message in candidates if message.entries]

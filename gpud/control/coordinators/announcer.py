@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from prometheus_client import Counter, Gauge
 
 from gpud.control.coordinators import announced
-from gpud.control.coordinators.announced import CoordinatorRow, Entry, Ledger, Message, Sight
+from gpud.control.coordinators.announced import Announcement, CoordinatorRow, Entry, Ledger, Sight
 from gpud.control.coordinators.motor import TIMEOUT, Motor
 from gpud.control.decide import views
 from gpud.control.decide.rows import ModelRow
@@ -39,7 +39,7 @@ class Announcer:
         self.model = self._ledger.model
         """The one that is followed, or empty."""
         self._sights: Mapping[int, Sight] | None = None
-        self._set_wanted, self._set_at, self._last_set = False, clock(), Message("add", [])
+        self._set_wanted, self._set_at, self._last_set = False, clock(), Announcement("add", [])
         self._ready: bool | None = None
         self._missed = self._failures = 0
         self._queued_at, self._logged_at = clock(), -math.inf
@@ -144,7 +144,7 @@ class Announcer:
             self._last_set = whole
         self._set_at = self._clock()
 
-    def _post(self, message: Message) -> bool:
+    def _post(self, message: Announcement) -> bool:
         """False if it was refused for good, and so must not hold up the others."""
         try:
             self.line.send(message)
@@ -198,5 +198,5 @@ def sights_of(world: World, notes: views.Notes, model: ModelRow) -> dict[int, Si
     return sights
 
 
-def _names(message: Message) -> str:
+def _names(message: Announcement) -> str:
     return ", ".join(entry.name for entry in message.entries) or "nothing"

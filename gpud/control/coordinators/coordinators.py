@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from gpud.config import Coordinator
 from gpud.control.coordinators.announcer import Announcer, sights_of
 from gpud.control.coordinators.motor import TIMEOUT, Motor
-from gpud.control.decide.liveness import Presence
+from gpud.control.decide.liveness import WorkerHealth
 from gpud.control.decide.world import World
 from gpud.control.state import State
 from gpud.loop import Loop
@@ -41,7 +41,7 @@ class Coordinators:
         state = self._state
         with state.lock:
             world, notes, now = state.world(), state.notes(), state.clock()
-            world.presences = {**world.presences, worker: Presence(now, now, "not_ready")}
+            world.presences = {**world.presences, worker: WorkerHealth(now, now, "not_ready")}
             models = [(a, state.store.models.by_name.get(a.model)) for a in self._announcers]
             last = {announcer: sights_of(world, notes, model) for announcer, model in models if model}
         with ThreadPoolExecutor() as pool:

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import requests
 
 from gpud.config import Coordinator, base_url
-from gpud.control.coordinators.announced import Entry, Message
+from gpud.control.coordinators.announced import Announcement, Entry
 from gpud.errors import Invalid, Unavailable
 from gpud.http import direct_session
 from gpud.tokens import given_token
@@ -33,7 +33,7 @@ class Motor:
             return bool(self._request("GET", "/readiness?status=normal").json()["ready"])
         raise Unavailable("its /readiness does not answer like a coordinator's")
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Announcement) -> None:
         """Raises Invalid where sending the same again is of no use."""
         event = message.event
         if self.settings.generation == 1 and event == "resume":  # an `add` follows each

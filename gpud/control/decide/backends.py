@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 from gpud.control.decide.rows import ModelRow, WorkerRow
 from gpud.errors import Invalid
-from gpud.protocol.wire import OWN_BACKENDS, BackendOffer, Format
+from gpud.protocol.wire import OWN_BACKENDS, BackendSpec, Format
 
 
-def offers_for(workers: Iterable[WorkerRow], model: ModelRow) -> dict[int, BackendOffer]:
+def offers_for(workers: Iterable[WorkerRow], model: ModelRow) -> dict[int, BackendSpec]:
     """By worker."""
     bundle, found = model.pinned and model.pinned.bundle, {}
     for worker in workers:

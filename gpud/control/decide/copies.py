@@ -7,7 +7,7 @@ from gpud.control.decide.rows import ModelRow
 from gpud.control.decide.world import World
 from gpud.protocol.expert_set import NONE, ExpertSet
 from gpud.protocol.records import Copy
-from gpud.protocol.wire import Holding
+from gpud.protocol.wire import ExpertStatus
 
 
 def copy_sets(world: World, model: ModelRow) -> Iterator[tuple[Copy, ExpertSet]]:
@@ -15,7 +15,7 @@ def copy_sets(world: World, model: ModelRow) -> Iterator[tuple[Copy, ExpertSet]]
     shares, holdings = world.shares[model.id], world.holdings[model.id]
     everything = ExpertSet.below(model.sizing.footprint.experts)
     for slot in sorted(shares.keys() | holdings.keys()):
-        holding = holdings.get(slot) or Holding(model=model.id, device=slot.device)
+        holding = holdings.get(slot) or ExpertStatus(model=model.id, device=slot.device)
         assigned = shares.get(slot, NONE)
         groups: dict[Literal["loaded", "loading", "failed", "lost"], ExpertSet] = {"lost": assigned}
         if world.alive(slot.worker):

@@ -13,7 +13,7 @@ BEATS_PER_SECOND = 200
 
 
 @dataclass
-class Presence:
+class WorkerHealth:
     beat_at: float
     since: float
     """When `health` last changed, or the controller last came back."""
@@ -37,7 +37,7 @@ class Presence:
 
 class Liveness:
     def __init__(self, settings: Settings, workers: Iterable[int], now: float) -> None:
-        self.presences = {worker: Presence(now, now) for worker in workers}
+        self.presences = {worker: WorkerHealth(now, now) for worker in workers}
         self.settings = settings
         self._checked_at = self._awake_since = now
 
@@ -47,7 +47,7 @@ class Liveness:
 
     def beat(self, worker: int, now: float) -> bool:
         """Returns whether the worker was given up for silent."""
-        presence = self.presences.setdefault(worker, Presence(now, now))
+        presence = self.presences.setdefault(worker, WorkerHealth(now, now))
         presence.beat_at, presence.interval = now, self.interval
         if returned := presence.health == "not_ready":
             self._welcome(presence, now)
@@ -120,7 +120,7 @@ class Liveness:
         lost = sum(presence.health != "ready" for presence in staying)
         return lost >= 3 and 2 * lost > len(staying)
 
-    def _welcome(self, presence: Presence, now: float) -> None:
+    def _welcome(self, presence: WorkerHealth, now: float) -> None:
         """After a mass silence the workers come back one by one, so the grace of the others starts again."""
         if self.mass_silence:
             for other in self.presences.values():

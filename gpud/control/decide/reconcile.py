@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from gpud.config import Settings
 from gpud.control.decide.rows import InstanceRow, ModelRow
 from gpud.control.decide.world import World
-from gpud.control.placement.allocation import Board, Slot
+from gpud.control.placement.allocation import Allocation, DeviceRef
 from gpud.control.placement.placement import seat_one
 from gpud.loop import backoff
 from gpud.protocol.expert_set import ExpertSet
@@ -25,7 +25,7 @@ class Action(NamedTuple):
     ids: tuple[int, ...]
     """Of instances; but of a model for `create`, and of a worker for `hold`, `dismiss` and `abandon`."""
     reason: str
-    avoid: tuple[Slot, ...] = ()
+    avoid: tuple[DeviceRef, ...] = ()
     """For `move`, which restarts an instance elsewhere: the devices that it is to keep away from."""
 
 
@@ -183,7 +183,7 @@ def _wish_to_move(world: World, instance: InstanceRow, history: History, setting
     elif (cause := world.cut_off(instance)) and history.ages[instance.id] >= max(
         settings.grace_seconds, _wait(instance, history)
     ):
-        reason, avoid = f"tries another worker, as {cause}", [Slot(host.id, device) for device in host.budgets]
+        reason, avoid = f"tries another worker, as {cause}", [DeviceRef(host.id, device) for device in host.budgets]
     else:
         return None
     free_to_go = host.standing == "up" and not world.outgoing(instance)
@@ -194,11 +194,11 @@ def _has_other_seat(world: World, model: ModelRow, move: Action) -> bool:
     demand = world.demand(model)
     seats = [i.seat for i in world.instances[model.id] if i.seat and i.id not in move.ids and not world.outgoing(i)]
     demand = demand._replace(seats=seats, failing=[*demand.failing, *move.avoid])
-    board = Board(world.hosts.values(), [demand if other.id == model.id else other for other in world.demands()])
+    board = Allocation(world.hosts.values(), [demand if other.id == model.id else other for other in world.demands()])
     return seat_one(board, demand, 1) is not None
 
 
-def _stranded_on(world: World, slots: list[Slot], short: Collection[int]) -> str:
+def _stranded_on(world: World, slots: list[DeviceRef], short: Collection[int]) -> str:
     """A model with experts there that have no place to go, so that the room they were to leave never comes free."""
     for model in (world.models[number] for number in short if number in world.models and world.shares[number]):
         placed = ExpertSet.union(held for slot, held in world.shares[model.id].items() if world.alive(slot.worker))
@@ -207,7 +207,7 @@ def _stranded_on(world: World, slots: list[Slot], short: Collection[int]) -> str
     return ""
 
 
-def _claimed_through(world: World, last: int, slot: Slot) -> int:
+def _claimed_through(world: World, last: int, slot: DeviceRef) -> int:
     """The bytes that one instance and the older ones take on a device."""
     seats = (i.seat for i in world.seated_on(slot.worker) if i.id <= last)
     return sum(seat.room.claim_bytes for seat in seats if seat and slot in seat.slots)

@@ -4,12 +4,12 @@ from datetime import UTC, datetime
 
 from msgspec import Struct, field
 
-from gpud.checkpoint.external.checkpoint import Bundle
+from gpud.checkpoint.external.checkpoint import ExternalCheckpoint
 from gpud.checkpoint.manifest import Stamps
-from gpud.control.placement.allocation import Seat, Slot
+from gpud.control.placement.allocation import DeviceRef, InstancePlacement
 from gpud.control.placement.footprint import Footprint, Sizing
 from gpud.protocol.expert_set import ExpertSet
-from gpud.protocol.wire import OWN_BACKENDS, Introduction, ProxyMode
+from gpud.protocol.wire import OWN_BACKENDS, ProxyMode, WorkerInfo
 
 
 def wall_time() -> datetime:
@@ -34,7 +34,7 @@ class WorkerRow(Row, frozen=True, kw_only=True):
     secret: bytes
     """Its channel keys and forwarding token derive from this."""
     boot: str
-    introduction: Introduction
+    introduction: WorkerInfo
     cluster: str
     labels: dict[str, str]
     proxy_mode: ProxyMode = "direct"
@@ -52,7 +52,7 @@ class Pinned(Struct, frozen=True):
     fingerprint: str
     stamps: Stamps
     footprint: Footprint
-    bundle: Bundle | None = None
+    bundle: ExternalCheckpoint | None = None
     """For an outside engine."""
 
 
@@ -94,7 +94,7 @@ class ModelRow(Row, frozen=True, kw_only=True):
 
 class InstanceRow(Row, frozen=True, kw_only=True):
     model: int
-    seat: Seat | None = None
+    seat: InstancePlacement | None = None
     moving: bool = False
     """A better seat is to be had. It serves until its replacement does."""
     retiring: bool = False
@@ -103,11 +103,11 @@ class InstanceRow(Row, frozen=True, kw_only=True):
     last_restart_at: datetime | None = None
 
 
-class ShareRow(Row, frozen=True, kw_only=True):
+class AssignmentRow(Row, frozen=True, kw_only=True):
     """The experts of one model that are assigned to one device."""
 
     model: int
-    slot: Slot
+    slot: DeviceRef
     experts: ExpertSet
 
 

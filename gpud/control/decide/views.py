@@ -10,7 +10,7 @@ from gpud.control.decide.world import World
 from gpud.control.placement.allocation import coverage
 from gpud.protocol import records
 from gpud.protocol.expert_set import NONE, ExpertSet
-from gpud.protocol.wire import Holding, Status
+from gpud.protocol.wire import ExpertStatus, Status
 from gpud.sizes import format_size
 
 
@@ -213,6 +213,6 @@ def experts(world: World, row: ModelRow, tokens: Mapping[int, int]) -> records.E
     return records.Experts(found)
 
 
-def _counts(holdings: Iterable[Holding]) -> records.ExpertCounts:
+def _counts(holdings: Iterable[ExpertStatus]) -> records.ExpertCounts:
     counts = [(len(holding.loaded), holding.loading, len(holding.failed)) for holding in holdings]
     return records.ExpertCounts(*(sum(count[n] for count in counts) for n in range(3)))

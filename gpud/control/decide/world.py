@@ -5,36 +5,44 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 from gpud.control.decide.backends import offers_for
-from gpud.control.decide.liveness import Presence
-from gpud.control.decide.rows import InstanceRow, ModelRow, ShareRow, WorkerRow
-from gpud.control.placement.allocation import Board, Demand, Engine, Host, Shares, Slot, Standing
+from gpud.control.decide.liveness import WorkerHealth
+from gpud.control.decide.rows import AssignmentRow, InstanceRow, ModelRow, WorkerRow
+from gpud.control.placement.allocation import (
+    Allocation,
+    Availability,
+    Demand,
+    DeviceRef,
+    ExpertAssignment,
+    ExternalNeeds,
+    Host,
+)
 from gpud.protocol.expert_set import ExpertSet
-from gpud.protocol.wire import Holding, InstanceReport
+from gpud.protocol.wire import ExpertStatus, InstanceReport
 
 
 class World:
     def __init__(
         self,
         workers: Iterable[WorkerRow],
-        presences: Mapping[int, Presence],
+        presences: Mapping[int, WorkerHealth],
         models: Iterable[ModelRow],
         instances: Iterable[InstanceRow],
-        shares: Iterable[ShareRow],
-        failing: Iterable[tuple[int, Slot]] = (),
+        shares: Iterable[AssignmentRow],
+        failing: Iterable[tuple[int, DeviceRef]] = (),
     ) -> None:
         self.workers = {worker.id: worker for worker in workers}
         self.presences = presences
         self.models = {model.id: model for model in models}
         self.instances: dict[int, list[InstanceRow]] = defaultdict(list)
         """By model, as are `shares`, `holdings` and `failing`."""
-        self.shares: dict[int, Shares] = defaultdict(dict)
-        self.holdings: dict[int, dict[Slot, Holding]] = defaultdict(dict)
-        self.failing: dict[int, list[Slot]] = defaultdict(list)
+        self.shares: dict[int, ExpertAssignment] = defaultdict(dict)
+        self.holdings: dict[int, dict[DeviceRef, ExpertStatus]] = defaultdict(dict)
+        self.failing: dict[int, list[DeviceRef]] = defaultdict(list)
         self._reports: dict[tuple[int, int], InstanceReport] = {}
         self._seated: dict[int, list[InstanceRow]] = {}
-        self._loaded: dict[int, Shares] = {}
+        self._loaded: dict[int, ExpertAssignment] = {}
         self._uncovered: dict[int, ExpertSet] = {}
-        self._engines: dict[int, Engine] = {}
+        self._engines: dict[int, ExternalNeeds] = {}
         for instance in instances:
             self.instances[instance.model].append(instance)
             if instance.seat:
@@ -47,7 +55,7 @@ class World:
             if status := presences[worker].status:
                 self._reports |= {(worker, report.id): report for report in status.instances}
                 for holding in status.holdings:
-                    self.holdings[holding.model][Slot(worker, holding.device)] = holding
+                    self.holdings[holding.model][DeviceRef(worker, holding.device)] = holding
 
     @cached_property
     def hosts(self) -> dict[int, Host]:
@@ -76,7 +84,7 @@ class World:
         report = self.report(instance)
         return bool(instance.seat and report and report.state == "running" and self.alive(instance.seat.slot.worker))
 
-    def loaded(self, model: int) -> Shares:
+    def loaded(self, model: int) -> ExpertAssignment:
         """As living workers have reported it."""
         if model not in self._loaded:
             holdings = self.holdings[model].items()
@@ -134,9 +142,11 @@ class World:
             welcome &= host.id in engine.offers
         return instance.moving or instance.retiring or worker.draining or not (welcome or worker.maintenance)
 
-    def engine(self, model: ModelRow) -> Engine | None:
+    def engine(self, model: ModelRow) -> ExternalNeeds | None:
         if model.id not in self._engines and model.pinned and (bundle := model.pinned.bundle):
-            self._engines[model.id] = Engine(model.backend, offers_for(self.workers.values(), model), bundle.kv_heads)
+            self._engines[model.id] = ExternalNeeds(
+                model.backend, offers_for(self.workers.values(), model), bundle.kv_heads
+            )
         return self._engines.get(model.id)
 
     def demand(self, model: ModelRow) -> Demand:
@@ -161,7 +171,7 @@ class World:
     def demands(self) -> list[Demand]:
         return [self.demand(model) for model in self.models.values() if model.pinned]
 
-    def is_settled(self, board: Board, demand: Demand) -> bool:
+    def is_settled(self, board: Allocation, demand: Demand) -> bool:
         """Whether the model has what it was given and nothing of it fails, so that it may be moved for the better."""
         if demand.unseated or demand.outgoing or demand.failing or not demand.copies:
             return False
@@ -169,7 +179,7 @@ class World:
             return all(map(self.runs, self.instances[demand.id]))
         return bool(demand.shares) and board.counted(demand) == demand.loaded
 
-    def _standing(self, worker: WorkerRow) -> Standing:
+    def _standing(self, worker: WorkerRow) -> Availability:
         if not self.alive(worker.id):
             return "lost"
         if worker.draining:

@@ -7,7 +7,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 
 import msgspec
 
-from gpud.control.decide.liveness import Presence
+from gpud.control.decide.liveness import WorkerHealth
 from gpud.control.decide.rows import WorkerRow, wall_time
 from gpud.control.fleet.targets import peer_of
 from gpud.control.state import State
@@ -15,7 +15,7 @@ from gpud.errors import Conflict, Forbidden, Gone, Invalid, Unauthorized
 from gpud.experts.channel import messages
 from gpud.experts.channel.client import Channel
 from gpud.loop import Loop
-from gpud.protocol.wire import Admission, Enrolment, Introduction, Peer, Reply, Report
+from gpud.protocol.wire import Admission, Enrolment, Peer, Reply, Report, WorkerInfo
 from gpud.tokens import new_token, token_hash
 
 log = logging.getLogger(__name__)
@@ -203,7 +203,7 @@ class Fleet:
                     "is a clone of its own; give each worker its own, empty data folder"
                 )
 
-    def _check(self, introduction: Introduction, known: WorkerRow | None) -> None:
+    def _check(self, introduction: WorkerInfo, known: WorkerRow | None) -> None:
         store = self._state.store
         if (other := store.workers.by_name.get(introduction.name)) and not (known and known.id == other.id):
             raise Conflict(
@@ -214,7 +214,7 @@ class Fleet:
         if moves and introduction.cluster not in store.clusters.by_name:
             raise Invalid(f"there is no cluster named {introduction.cluster!r}; create it first")
 
-    def _introduce(self, worker: WorkerRow, boot: str, introduction: Introduction) -> WorkerRow:
+    def _introduce(self, worker: WorkerRow, boot: str, introduction: WorkerInfo) -> WorkerRow:
         state, before = self._state, worker.introduction
         self._check(introduction, worker)
         # Devices are remembered by UUID, so that a GPU that has fallen off the bus shows as failed.
@@ -238,13 +238,13 @@ class Fleet:
             )
         if boot != worker.boot:
             now = state.clock()
-            state.liveness.presences[worker.id] = Presence(now, now)
+            state.liveness.presences[worker.id] = WorkerHealth(now, now)
             state.targets.current.pop(worker.id, None)
             log.info("worker %s has started", changed.name)
         return changed
 
 
-def _is_next(report: Report, presence: Presence) -> bool:
+def _is_next(report: Report, presence: WorkerHealth) -> bool:
     """One that timed out may still arrive, after later ones. One without a status needs the very report before it."""
     if report.status is None:
         return presence.status is not None and 0 <= report.serial - presence.serial <= 1

@@ -7,7 +7,7 @@ from msgspec import UNSET
 from gpud.control.decide.rows import WorkerRow
 from gpud.control.decide.world import World
 from gpud.control.placement import balance
-from gpud.control.placement.allocation import Demand, Seat, Shares, Slot
+from gpud.control.placement.allocation import Demand, DeviceRef, ExpertAssignment, InstancePlacement
 from gpud.control.placement.placement import place
 from gpud.control.state import State
 from gpud.errors import Conflict
@@ -54,7 +54,7 @@ def delete_worker(state: State, name: str) -> bool:
     return not busy
 
 
-def moves_between(world: World, demand: Demand, after: Shares) -> list[Move]:
+def moves_between(world: World, demand: Demand, after: ExpertAssignment) -> list[Move]:
     return [
         Move(demand.name, _label(world, source), _label(world, target), count, count * demand.expert_bytes)
         for source, target, count in balance.transfers(demand.shares, after)
@@ -65,7 +65,7 @@ def _drain_moves(world: World, worker: WorkerRow) -> list[Move]:
     """Raises Conflict unless the others can take all that the worker has."""
     hosts = [host._replace(standing="leaving") if host.id == worker.id else host for host in world.hosts.values()]
     demands: list[Demand] = []
-    replaced: dict[int, tuple[str, Seat]] = {}
+    replaced: dict[int, tuple[str, InstancePlacement]] = {}
     for demand in world.demands():
         leaving = [seat for seat in demand.seats if seat.slot.worker == worker.id]
         stand_ins = {-1 - len(replaced) - n: (demand.name, seat) for n, seat in enumerate(leaving)}
@@ -87,5 +87,5 @@ def _drain_moves(world: World, worker: WorkerRow) -> list[Move]:
     return moves
 
 
-def _label(world: World, slot: Slot | None) -> str | None:
+def _label(world: World, slot: DeviceRef | None) -> str | None:
     return f"{world.workers[slot.worker].name}/{slot.device}" if slot else None

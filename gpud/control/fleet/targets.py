@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from gpud.control.decide.rows import InstanceRow, ModelRow, WorkerRow
 from gpud.control.decide.world import World
-from gpud.control.placement.allocation import Board, Shares, Slot
+from gpud.control.placement.allocation import Allocation, DeviceRef, ExpertAssignment
 from gpud.experts.channel.messages import pair_key
 from gpud.protocol.expert_set import NONE, ExpertSet
 from gpud.protocol.wire import Credentials, EngineTarget, InstanceTarget, ModelTarget, Peer, Target
@@ -23,17 +23,17 @@ LOGS = "logs"
 """The role in which the controller reads a worker's engine logs, which no API key may do."""
 
 
-class Routing(NamedTuple):
+class ModelRoutes(NamedTuple):
     routes: dict[int, ExpertSet]
     """By worker."""
-    needed: Shares
+    needed: ExpertAssignment
     """Copies that are no longer assigned, but whose replacements are not loaded yet."""
 
 
-def route(world: World, loaded: Mapping[int, Shares]) -> dict[int, Routing]:
+def route(world: World, loaded: Mapping[int, ExpertAssignment]) -> dict[int, ModelRoutes]:
     """By model, as is `loaded`: the copies that can be relied on."""
-    needed: dict[int, Shares] = {model: {} for model in loaded}
-    spare: list[tuple[int, Slot, ExpertSet]] = []
+    needed: dict[int, ExpertAssignment] = {model: {} for model in loaded}
+    spare: list[tuple[int, DeviceRef, ExpertSet]] = []
     for model, held in loaded.items():
         living = {slot: experts for slot, experts in world.shares[model].items() if world.alive(slot.worker)}
         arriving = ExpertSet.union(experts - held.get(slot, NONE) for slot, experts in living.items())
@@ -46,16 +46,16 @@ def route(world: World, loaded: Mapping[int, Shares]) -> dict[int, Routing]:
                 spare.append((model, slot, awaited))
     if spare:
         # A spare copy waits for its replacement too, but only in room that nothing else has been given.
-        free = Board(world.hosts.values(), world.demands()).free
+        free = Allocation(world.hosts.values(), world.demands()).free
         sizes = {model: world.models[model].sizing.footprint.expert_bytes for model in loaded}
         for model, slot, experts in spare:
             taken = sum(len(needed[other].get(slot, NONE)) * size for other, size in sizes.items())
             if staying := experts.first(max(free.get(slot, 0) - taken, 0) // sizes[model]):
                 needed[model][slot] = needed[model].get(slot, NONE) | staying
-    return {model: Routing(_routes(world, model, loaded[model], needed[model]), needed[model]) for model in loaded}
+    return {model: ModelRoutes(_routes(world, model, loaded[model], needed[model]), needed[model]) for model in loaded}
 
 
-def _routes(world: World, model: int, loaded: Shares, needed: Shares) -> dict[int, ExpertSet]:
+def _routes(world: World, model: int, loaded: ExpertAssignment, needed: ExpertAssignment) -> dict[int, ExpertSet]:
     shares = world.shares[model]
     living = {slot: experts for slot, experts in shares.items() if world.alive(slot.worker)}
     routes: dict[int, ExpertSet] = defaultdict(ExpertSet)
@@ -89,7 +89,7 @@ class Targets:
         """By model and worker."""
         self._epoch, self._serial = epoch, 0
         self._rerouted_at: dict[int, float] = {}
-        self._evicting: dict[tuple[int, Slot], ExpertSet] = {}
+        self._evicting: dict[tuple[int, DeviceRef], ExpertSet] = {}
         """By model and device: told to go by a target that is not acknowledged, so reports of these may be stale."""
 
     def update(
@@ -143,7 +143,7 @@ class Targets:
             self.current[worker.id] = target
         return changed
 
-    def reliable(self, world: World, model: int) -> Shares:
+    def reliable(self, world: World, model: int) -> ExpertAssignment:
         """The loaded copies, less those that their workers have been told to drop."""
         reliable = {}
         for slot, held in world.loaded(model).items():
@@ -157,7 +157,7 @@ class Targets:
         for model in old.models:
             for device, experts in model.experts.items():
                 if gone := experts - _experts_in(new, model.id, device):
-                    key = model.id, Slot(new.worker_id, device)
+                    key = model.id, DeviceRef(new.worker_id, device)
                     self._evicting[key] = self._evicting.get(key, NONE) | gone
 
     def _behind(self, world: World, worker: int) -> bool:
@@ -172,7 +172,9 @@ class Targets:
         return age > 0 and not any(self._behind(world, w) for w in _routers(world, model) if world.alive(w))
 
 
-def _model_targets(world: World, model: ModelRow, routing: Routing, kept: Shares) -> Mapping[int, ModelTarget]:
+def _model_targets(
+    world: World, model: ModelRow, routing: ModelRoutes, kept: ExpertAssignment
+) -> Mapping[int, ModelTarget]:
     assert model.pinned and model.folder
     experts: dict[int, dict[str, ExpertSet]] = defaultdict(dict)
     # What a lost worker has may be a last copy by the time it returns.

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Generic, TypeVar
 
 from gpud.control.decide.world import World
-from gpud.control.placement.allocation import Slot
+from gpud.control.placement.allocation import DeviceRef
 
 K = TypeVar("K")
 FORGIVE_SECONDS = 300.0
@@ -24,8 +24,8 @@ class FailingDevices:
     """Those on which a model's loads or instances keep failing. Remembered for a while, or it would go back."""
 
     def __init__(self) -> None:
-        self._stalls = Stopwatches[tuple[int, Slot, str]]()
-        self._seen_at: dict[tuple[int, Slot, str], float] = {}
+        self._stalls = Stopwatches[tuple[int, DeviceRef, str]]()
+        self._seen_at: dict[tuple[int, DeviceRef, str], float] = {}
         """By model, device and the worker's boot: a restart may be the cure."""
 
     def watch(self, world: World, now: float, earliest: float, patience: float) -> bool:
@@ -44,10 +44,10 @@ class FailingDevices:
         } | {key: now for key, stall in stalls.items() if stall >= patience}
         return self._seen_at.keys() != before.keys()
 
-    def add(self, model: int, slots: Iterable[Slot], boot: str, now: float) -> None:
+    def add(self, model: int, slots: Iterable[DeviceRef], boot: str, now: float) -> None:
         """The model's others are remembered afresh, so that every device has its turn before any has a second."""
         known = [key for key in self._seen_at if key[0] == model]
         self._seen_at |= dict.fromkeys([*known, *((model, slot, boot) for slot in slots)], now)
 
-    def __iter__(self) -> Iterator[tuple[int, Slot]]:
+    def __iter__(self) -> Iterator[tuple[int, DeviceRef]]:
         return ((model, slot) for model, slot, _ in self._seen_at)

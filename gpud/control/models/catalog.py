@@ -274,7 +274,7 @@ def _pin(row: ModelRow, folder: Path) -> tuple[ModelRow, Manifest]:
 
 
 def _draft_bundle(
-    row: ModelRow, named: external_source.BundleSource, formats: Collection[Format], dry_run: bool
+    row: ModelRow, named: external_source.ExternalSource, formats: Collection[Format], dry_run: bool
 ) -> ModelRow:
     if isinstance(named.origin, Path):
         return _pin_bundle(row, named.origin, named.choice, formats)

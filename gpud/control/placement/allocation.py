@@ -4,15 +4,15 @@ import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from gpud.control.placement.footprint import Room, Sizing
+from gpud.control.placement.footprint import InstanceMemory, Sizing
 from gpud.protocol.expert_set import NONE, ExpertSet
-from gpud.protocol.wire import BackendOffer
+from gpud.protocol.wire import BackendSpec
 
-Standing = Literal["up", "held", "leaving", "lost"]
+Availability = Literal["up", "held", "leaving", "lost"]
 """Only `up` takes new work. `held` keeps what it has. What `leaving` and `lost` have does not count as a copy."""
 
 
-class Slot(NamedTuple):
+class DeviceRef(NamedTuple):
     worker: int
     device: str
 
@@ -26,36 +26,36 @@ class Host(NamedTuple):
     name: str
     cluster: str
     labels: Mapping[str, str]
-    standing: Standing
+    standing: Availability
     budgets: Mapping[str, int]
     """Of the devices that work."""
     speeds: Mapping[str, float] = {}
     """At which they read weights, in bytes a second."""
 
 
-class Seat(NamedTuple):
+class InstancePlacement(NamedTuple):
     """Where an instance runs."""
 
-    slot: Slot
-    room: Room
+    slot: DeviceRef
+    room: InstanceMemory
     others: tuple[str, ...] = ()
     """An outside engine's further GPUs on that worker. It takes the same room on each."""
 
     @property
-    def slots(self) -> list[Slot]:
-        return [self.slot, *(Slot(self.slot.worker, device) for device in self.others)]
+    def slots(self) -> list[DeviceRef]:
+        return [self.slot, *(DeviceRef(self.slot.worker, device) for device in self.others)]
 
 
-class Engine(NamedTuple):
+class ExternalNeeds(NamedTuple):
     """The outside engine that a model needs."""
 
     backend: str
-    offers: Mapping[int, BackendOffer]
+    offers: Mapping[int, BackendSpec]
     """By worker: the entries that take the model's format, parameters and variables."""
     kv_heads: int
 
 
-Shares = dict[Slot, ExpertSet]
+ExpertAssignment = dict[DeviceRef, ExpertSet]
 
 
 class Demand(NamedTuple):
@@ -67,18 +67,18 @@ class Demand(NamedTuple):
     selector: Mapping[str, str]
     sizing: Sizing
     copies: int
-    shares: Mapping[Slot, ExpertSet] = {}
-    loaded: Mapping[Slot, ExpertSet] = {}
-    seats: Sequence[Seat] = ()
-    outgoing: Sequence[Seat] = ()
+    shares: Mapping[DeviceRef, ExpertSet] = {}
+    loaded: Mapping[DeviceRef, ExpertSet] = {}
+    seats: Sequence[InstancePlacement] = ()
+    outgoing: Sequence[InstancePlacement] = ()
     """Of instances that are being replaced. They only take memory."""
     unseated: Sequence[int] = ()
     """Ids of the instances that need a seat."""
-    engine: Engine | None = None
+    engine: ExternalNeeds | None = None
     """With one, the model has no experts."""
     hot: Sequence[ExpertSet] | None = None
     """Once it is placed by traffic: item n has the experts that may have n + 1 copies beyond `copies`."""
-    failing: Sequence[Slot] = ()
+    failing: Sequence[DeviceRef] = ()
     """The devices on which its loads or instances keep failing. They are a last resort."""
 
     @property
@@ -93,7 +93,7 @@ class Demand(NamedTuple):
         offered = self.engine is None or host.id in self.engine.offers
         return offered and host.cluster == self.cluster and self.selector.items() <= host.labels.items()
 
-    def standing(self, host: Host, device: str | None = None) -> Standing:
+    def standing(self, host: Host, device: str | None = None) -> Availability:
         if host.standing == "lost" or (device and device not in host.budgets):
             return "lost"
         return host.standing if self.allows(host) or host.standing == "held" else "leaving"
@@ -108,13 +108,15 @@ def coverage(sets: Iterable[ExpertSet], depth: int) -> list[ExpertSet]:
     return levels
 
 
-class Board:
+class Allocation:
     def __init__(self, hosts: Iterable[Host], demands: Iterable[Demand]) -> None:
         self.hosts = {host.id: host for host in hosts}
         self.demands = {demand.id: demand for demand in demands}
-        self.free = {Slot(host.id, name): size for host in self.hosts.values() for name, size in host.budgets.items()}
-        self.shares: dict[int, Shares] = {model: {} for model in self.demands}
-        self.seats: dict[int, tuple[Seat, ...]] = dict.fromkeys(self.demands, ())
+        self.free = {
+            DeviceRef(host.id, name): size for host in self.hosts.values() for name, size in host.budgets.items()
+        }
+        self.shares: dict[int, ExpertAssignment] = {model: {} for model in self.demands}
+        self.seats: dict[int, tuple[InstancePlacement, ...]] = dict.fromkeys(self.demands, ())
         for demand in self.demands.values():
             for seat in demand.seats:
                 self.sit(demand, seat)
@@ -124,36 +126,36 @@ class Board:
                 if slot in self.free:
                     self.assign(demand, slot, experts)
 
-    def fork(self) -> "Board":
+    def fork(self) -> "Allocation":
         other = copy.copy(self)
         other.free, other.seats = dict(self.free), dict(self.seats)
         other.shares = {model: dict(shares) for model, shares in self.shares.items()}
         return other
 
-    def sit(self, demand: Demand, seat: Seat) -> None:
+    def sit(self, demand: Demand, seat: InstancePlacement) -> None:
         self.seats[demand.id] += (seat,)
         self._claim(seat)
 
-    def assign(self, demand: Demand, slot: Slot, experts: ExpertSet) -> None:
+    def assign(self, demand: Demand, slot: DeviceRef, experts: ExpertSet) -> None:
         shares = self.shares[demand.id]
         self._spend(slot, (len(experts) - len(shares.get(slot, NONE))) * demand.expert_bytes)
         shares[slot] = experts
         if not experts:
             del shares[slot]
 
-    def held(self, demand: Demand, slot: Slot) -> ExpertSet:
+    def held(self, demand: Demand, slot: DeviceRef) -> ExpertSet:
         return self.shares[demand.id].get(slot, NONE)
 
-    def speed(self, slot: Slot) -> float:
+    def speed(self, slot: DeviceRef) -> float:
         return self.hosts[slot.worker].speeds.get(slot.device) or 1
 
     def on_worker(self, demand: Demand, worker: int) -> ExpertSet:
-        return ExpertSet.union(self.held(demand, Slot(worker, name)) for name in self.hosts[worker].budgets)
+        return ExpertSet.union(self.held(demand, DeviceRef(worker, name)) for name in self.hosts[worker].budgets)
 
-    def standing(self, demand: Demand, slot: Slot) -> Standing:
+    def standing(self, demand: Demand, slot: DeviceRef) -> Availability:
         return demand.standing(self.hosts[slot.worker], slot.device)
 
-    def counted(self, demand: Demand) -> Shares:
+    def counted(self, demand: Demand) -> ExpertAssignment:
         return {
             s: experts for s, experts in self.shares[demand.id].items() if self.standing(demand, s) in ("up", "held")
         }
@@ -166,14 +168,14 @@ class Board:
         """The experts with a copy, if only on a worker that is leaving."""
         return ExpertSet.union(e for s, e in self.shares[demand.id].items() if self.standing(demand, s) != "lost")
 
-    def open_slots(self, demand: Demand) -> list[Slot]:
+    def open_slots(self, demand: Demand) -> list[DeviceRef]:
         """Where the model may get more, best first: its instances' boxes, then as few other workers as can be."""
         homes = [seat.slot for seat in self.seats[demand.id]]
         boxes = {slot.worker: n for n, slot in reversed(list(enumerate(homes)))}
-        ranks: dict[Slot, tuple[int | str, ...]] = {}
+        ranks: dict[DeviceRef, tuple[int | str, ...]] = {}
         for host in self.hosts.values():
             if demand.standing(host) == "up":
-                slots = [Slot(host.id, name) for name in host.budgets]
+                slots = [DeviceRef(host.id, name) for name in host.budgets]
                 room = {s: self.free[s] + len(self.held(demand, s)) * demand.expert_bytes for s in slots}
                 used = any(self.held(demand, slot) for slot in slots)
                 box = (
@@ -185,7 +187,7 @@ class Board:
                 ranks |= {s: (*box, host.id, not s.gpu, s not in homes, -room[s], s.device) for s in slots}
         return sorted(ranks, key=ranks.__getitem__)
 
-    def spare_bytes(self) -> dict[Slot, int]:
+    def spare_bytes(self) -> dict[DeviceRef, int]:
         """For each device, about how much dropping its spare copies would free."""
         spare = dict.fromkeys(self.free, 0)
         for demand in self.demands.values():
@@ -194,7 +196,7 @@ class Board:
                 spare[slot] += len(experts & twice) * demand.expert_bytes
         return spare
 
-    def obtainable(self, slots: Collection[Slot]) -> int:
+    def obtainable(self, slots: Collection[DeviceRef]) -> int:
         """The bytes that these devices have together, once all their spare copies are dropped."""
         total = sum(self.free[slot] for slot in slots)
         for demand in self.demands.values():
@@ -204,7 +206,9 @@ class Board:
             total += (sum(map(len, inside)) - len(firsts)) * demand.expert_bytes
         return total
 
-    def clear(self, slot: Slot, size: int, demands: Iterable[Demand], which: Literal["hot", "spare", "all"]) -> None:
+    def clear(
+        self, slot: DeviceRef, size: int, demands: Iterable[Demand], which: Literal["hot", "spare", "all"]
+    ) -> None:
         """Drop copies of those models from a device until `size` bytes are free there, if that can be.
 
         `spare` copies are those beyond the first, and `hot` ones those beyond what the model asks for.
@@ -218,10 +222,10 @@ class Board:
                 keep = len(candidates) + (self.free[slot] - size) // demand.expert_bytes
                 self.assign(demand, slot, held - candidates | candidates.first(max(keep, 0)))
 
-    def _claim(self, seat: Seat) -> None:
+    def _claim(self, seat: InstancePlacement) -> None:
         for slot in seat.slots:
             self._spend(slot, seat.room.claim_bytes)
 
-    def _spend(self, slot: Slot, size: int) -> None:
+    def _spend(self, slot: DeviceRef, size: int) -> None:
         if slot in self.free:
             self.free[slot] -= size

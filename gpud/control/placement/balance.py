@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 
-from gpud.control.placement.allocation import Board, Demand, Shares, Slot
+from gpud.control.placement.allocation import Allocation, Demand, DeviceRef, ExpertAssignment
 from gpud.control.placement.footprint import USEFUL_CONTEXT
 from gpud.control.placement.placement import fill, seat_one
 from gpud.protocol.expert_set import NONE, ExpertSet
 
 
-def better_seat(board: Board, demand: Demand) -> int | None:
+def better_seat(board: Allocation, demand: Demand) -> int | None:
     """Which of the model's seats to give up, if there is one apart from the other replicas, or on a GPU."""
     seats = board.seats[demand.id]
     workers = [seat.slot.worker for seat in seats]
@@ -27,10 +27,10 @@ def better_seat(board: Board, demand: Demand) -> int | None:
     return None
 
 
-def better_shares(board: Board, demand: Demand) -> Shares | None:
+def better_shares(board: Allocation, demand: Demand) -> ExpertAssignment | None:
     """A fresh placement of the experts, if that gathers them beside an instance, or puts clearly more on GPUs."""
 
-    def merit(placed: Board) -> tuple[int, int]:
+    def merit(placed: Allocation) -> tuple[int, int]:
         return len(whole_boxes(placed, demand)), _on_gpus(placed, demand)
 
     boxes, on_gpus = merit(board)
@@ -46,7 +46,7 @@ def better_shares(board: Board, demand: Demand) -> Shares | None:
     return (cheap if cheap and merit(cheap) >= merit(fresh) else fresh).shares[demand.id]
 
 
-def _afresh(board: Board, demand: Demand) -> Board | None:
+def _afresh(board: Allocation, demand: Demand) -> Allocation | None:
     """The model's experts placed from nothing, unless that loses a copy or cannot be carried out."""
     trial = board.fork()
     for slot in board.open_slots(demand):
@@ -62,7 +62,7 @@ def _afresh(board: Board, demand: Demand) -> Board | None:
     return trial
 
 
-def spread(board: Board, demand: Demand) -> Shares:
+def spread(board: Allocation, demand: Demand) -> ExpertAssignment:
     """Even out the experts over the GPUs, and over the hosts' memory, in proportion to the room on each.
 
     A box that has an instance and every expert keeps them: nothing is faster than that.
@@ -74,7 +74,7 @@ def spread(board: Board, demand: Demand) -> Shares:
     return board.shares[demand.id]
 
 
-def _even_out(board: Board, demand: Demand) -> None:
+def _even_out(board: Allocation, demand: Demand) -> None:
     size, whole = demand.expert_bytes, whole_boxes(board, demand)
     for gpu in (True, False):
         slots = [slot for slot in board.open_slots(demand) if slot.gpu == gpu and slot.worker not in whole]
@@ -93,8 +93,8 @@ def _even_out(board: Board, demand: Demand) -> None:
 
 
 def transfers(
-    before: Mapping[Slot, ExpertSet], after: Mapping[Slot, ExpertSet]
-) -> Iterator[tuple[Slot | None, Slot | None, int]]:
+    before: Mapping[DeviceRef, ExpertSet], after: Mapping[DeviceRef, ExpertSet]
+) -> Iterator[tuple[DeviceRef | None, DeviceRef | None, int]]:
     """(from, to, how many experts). None stands for a copy that is new, or gone."""
     dropped = {slot: experts - after.get(slot, NONE) for slot, experts in before.items()}
     for target, experts in after.items():
@@ -108,10 +108,10 @@ def transfers(
     yield from ((source, None, len(experts)) for source, experts in dropped.items() if experts)
 
 
-def whole_boxes(board: Board, demand: Demand) -> set[int]:
+def whole_boxes(board: Allocation, demand: Demand) -> set[int]:
     boxes = {seat.slot.worker for seat in board.seats[demand.id]}
     return {worker for worker in boxes if board.on_worker(demand, worker) == demand.everything}
 
 
-def _on_gpus(board: Board, demand: Demand) -> int:
+def _on_gpus(board: Allocation, demand: Demand) -> int:
     return len(ExpertSet.union(experts for slot, experts in board.counted(demand).items() if slot.gpu))

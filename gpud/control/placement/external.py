@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from gpud.control.placement.allocation import Board, Demand, Seat, Slot
+from gpud.control.placement.allocation import Allocation, Demand, DeviceRef, InstancePlacement
 from gpud.control.placement.footprint import SMALLEST_CONTEXT, USEFUL_CONTEXT, Sizing
 from gpud.sizes import format_size
 
 
-def seat_options(board: Board, demand: Demand, waiting: int, pushing: bool) -> Iterator[Seat]:
+def seat_options(board: Allocation, demand: Demand, waiting: int, pushing: bool) -> Iterator[InstancePlacement]:
     """Best first: apart from the other replicas, on GPUs, with a useful context, and on as few devices as will do."""
     usable, taken = _usable(board, pushing), Counter(seat.slot.worker for seat in board.seats[demand.id])
     slots, ranked = [slot for slot in board.open_slots(demand) if slot not in demand.failing], []
@@ -26,12 +26,12 @@ def seat_options(board: Board, demand: Demand, waiting: int, pushing: bool) -> I
         share = room / -(-waiting // places)
         # Half of what is to spare, so that a long context does not keep the next model out.
         size = max((least + share) / 2, min(useful, share))
-        seat = Seat(first, part.largest(first.device, size), tuple(slot.device for slot in group[1:]))
+        seat = InstancePlacement(first, part.largest(first.device, size), tuple(slot.device for slot in group[1:]))
         ranked.append(((taken[first.worker], not first.gpu, room < useful, len(group), -room), seat))
     return (seat for _, seat in sorted(ranked))
 
 
-def shortfall(board: Board, demand: Demand, cluster: str) -> str:
+def shortfall(board: Allocation, demand: Demand, cluster: str) -> str:
     assert demand.engine
     usable, misses = _usable(board, pushing=False), []
     for group, part in _groups(demand, board.open_slots(demand), usable):
@@ -51,7 +51,7 @@ def shortfall(board: Board, demand: Demand, cluster: str) -> str:
     )
 
 
-def _usable(board: Board, pushing: bool) -> dict[Slot, int]:
+def _usable(board: Allocation, pushing: bool) -> dict[DeviceRef, int]:
     """Once the spare copies of experts have gone, or all of them if `pushing`."""
     if not pushing:
         return {slot: board.free[slot] + spare for slot, spare in board.spare_bytes().items()}
@@ -59,11 +59,13 @@ def _usable(board: Board, pushing: bool) -> dict[Slot, int]:
     return {s: free + sum(len(board.held(m, s)) * m.expert_bytes for m in models) for s, free in board.free.items()}
 
 
-def _groups(demand: Demand, slots: list[Slot], usable: dict[Slot, int]) -> Iterator[tuple[list[Slot], Sizing]]:
+def _groups(
+    demand: Demand, slots: list[DeviceRef], usable: dict[DeviceRef, int]
+) -> Iterator[tuple[list[DeviceRef], Sizing]]:
     """For each worker and each count of GPUs that its entry takes: the roomiest devices, and the part on each."""
     assert demand.engine
     footprint, max_context, kv_cache_bytes = demand.sizing
-    boxes: dict[tuple[int, bool], list[Slot]] = {}
+    boxes: dict[tuple[int, bool], list[DeviceRef]] = {}
     for slot in sorted(slots, key=lambda slot: -usable[slot]):
         boxes.setdefault((slot.worker, slot.gpu), []).append(slot)
     for (worker, gpu), box in boxes.items():

@@ -33,7 +33,7 @@ class Footprint(Struct, frozen=True):
         return len(self.expert_layers) * self.layer_experts
 
 
-class Room(NamedTuple):
+class InstanceMemory(NamedTuple):
     """An instance's memory."""
 
     context: int
@@ -58,7 +58,7 @@ class Sizing(NamedTuple):
             purpose = "max_context" if self.max_context else "one page"
             raise Invalid(f"kv_cache_bytes is too small: {purpose} needs {needed} bytes ({format_size(needed)})")
 
-    def room(self, device: str, context: int) -> Room:
+    def room(self, device: str, context: int) -> InstanceMemory:
         """`context` counts only where the user set neither limit."""
         sizes = self.footprint
         pages = (self.kv_cache_bytes or 0) // (PAGE_TOKENS * sizes.kv_token_bytes)
@@ -66,9 +66,9 @@ class Sizing(NamedTuple):
         pages = pages or -(-context // PAGE_TOKENS)
         step = min(512 if device == "cpu" else 2048, pages * PAGE_TOKENS)
         claim = sizes.fixed_bytes + step * sizes.step_token_bytes + pages * PAGE_TOKENS * sizes.kv_token_bytes
-        return Room(context, pages, step, claim)
+        return InstanceMemory(context, pages, step, claim)
 
-    def largest(self, device: str, size: float) -> Room:
+    def largest(self, device: str, size: float) -> InstanceMemory:
         """Within `size` bytes if that can be, and else the smallest."""
         contexts = range(SMALLEST_CONTEXT, self.footprint.max_context + PAGE_TOKENS, PAGE_TOKENS)
         fitting = bisect_right(contexts, size, key=lambda context: self.room(device, context).claim_bytes)

@@ -6,7 +6,15 @@ from itertools import islice
 from typing import NamedTuple
 
 from gpud.control.placement import external, swap_deadlock
-from gpud.control.placement.allocation import Board, Demand, Host, Seat, Shares, Slot, coverage
+from gpud.control.placement.allocation import (
+    Allocation,
+    Demand,
+    DeviceRef,
+    ExpertAssignment,
+    Host,
+    InstancePlacement,
+    coverage,
+)
 from gpud.control.placement.footprint import SMALLEST_CONTEXT, USEFUL_CONTEXT
 from gpud.protocol.expert_set import NONE, ExpertSet
 from gpud.sizes import format_size
@@ -15,16 +23,16 @@ _SEATS_TO_TRY = 8
 
 
 class Plan(NamedTuple):
-    shares: dict[int, Shares]
+    shares: dict[int, ExpertAssignment]
     """By model."""
-    seats: dict[int, Seat]
+    seats: dict[int, InstancePlacement]
     """For the instances that had none."""
     shortfalls: dict[int, str]
     """Why a model lacks an instance, or a first copy of some expert."""
 
 
 def place(hosts: Sequence[Host], demands: Sequence[Demand]) -> Plan:
-    board = Board(hosts, demands)
+    board = Allocation(hosts, demands)
     for demand in demands:
         _trim(board, demand)
     for slot in [slot for slot, free in board.free.items() if free < 0]:  # a worker came back with a smaller budget
@@ -34,7 +42,7 @@ def place(hosts: Sequence[Host], demands: Sequence[Demand]) -> Plan:
         _keep_stranded(board, demand)
     board = swap_deadlock.called_off(board)
 
-    seats: dict[int, Seat] = {}
+    seats: dict[int, InstancePlacement] = {}
     shortfalls = {}
     # Healing goes before new models, and every model's first copies before any spare ones.
     for demand in sorted((demand for demand in demands if demand.copies), key=lambda demand: not demand.shares):
@@ -64,7 +72,7 @@ def place(hosts: Sequence[Host], demands: Sequence[Demand]) -> Plan:
     return Plan(board.shares, seats, shortfalls)
 
 
-def fill(board: Board, demand: Demand, copies: int) -> bool:
+def fill(board: Allocation, demand: Demand, copies: int) -> bool:
     """Add a copy of each expert that has fewer than `copies`. Returns whether all got one."""
     needy = demand.everything - board.covered(demand, copies)
     if not needy:
@@ -99,7 +107,7 @@ def fill(board: Board, demand: Demand, copies: int) -> bool:
     return not needy
 
 
-def _trim(board: Board, demand: Demand) -> None:
+def _trim(board: Allocation, demand: Demand) -> None:
     """Drop the copies beyond those wanted: first the ones not yet loaded, then those on the worst devices."""
     if not demand.copies:
         for slot in list(board.shares[demand.id]):
@@ -123,7 +131,7 @@ def _trim(board: Board, demand: Demand) -> None:
                     extra = surplus()
 
 
-def _keep_stranded(board: Board, demand: Demand) -> None:
+def _keep_stranded(board: Allocation, demand: Demand) -> None:
     """Last copies whose destination is gone take their room back from what has yet to load there."""
     size = demand.expert_bytes
     stranded = demand.everything - board.living(demand)
@@ -139,14 +147,14 @@ def _keep_stranded(board: Board, demand: Demand) -> None:
         stranded -= kept
 
 
-def _release_leavers(board: Board, demand: Demand) -> None:
+def _release_leavers(board: Allocation, demand: Demand) -> None:
     """A worker that is leaving stays assigned only the experts that have no other place."""
     for slot, experts in list(board.shares[demand.id].items()):
         if board.standing(demand, slot) == "leaving":
             board.assign(demand, slot, experts - board.covered(demand, 1))
 
 
-def _avoid_failing(board: Board, demand: Demand) -> None:
+def _avoid_failing(board: Allocation, demand: Demand) -> None:
     """What a device keeps failing to load goes to free room elsewhere. Without any, it stays and is tried again."""
     for slot in demand.failing:
         stuck = board.held(demand, slot) - demand.loaded.get(slot, NONE)
@@ -161,9 +169,9 @@ def _avoid_failing(board: Board, demand: Demand) -> None:
                 stuck -= moved
 
 
-def _seat_all(board: Board, demand: Demand) -> tuple[Board, list[Seat]]:
+def _seat_all(board: Allocation, demand: Demand) -> tuple[Allocation, list[InstancePlacement]]:
     """Seats for as many of the model's waiting instances as have a place."""
-    seats: list[Seat] = []
+    seats: list[InstancePlacement] = []
     for asking in (demand, demand._replace(failing=()))[: 1 + bool(demand.failing)]:
         while (waiting := len(demand.unseated) - len(seats)) and (seated := seat_one(board, asking, waiting)):
             board, seat = seated
@@ -171,9 +179,9 @@ def _seat_all(board: Board, demand: Demand) -> tuple[Board, list[Seat]]:
     return board, seats
 
 
-def _seat_round(board: Board, demand: Demand, waiting: int) -> list[Seat]:
+def _seat_round(board: Allocation, demand: Demand, waiting: int) -> list[InstancePlacement]:
     """A seat in free room changes no other worker's rank, so one ranking serves until a worker's second turn."""
-    seats: dict[int, Seat] = {}
+    seats: dict[int, InstancePlacement] = {}
     taken, fewest = Counter(seat.slot.worker for seat in board.seats[demand.id]), None
     for seat in _options(board, demand, waiting, pushing=False) if waiting else ():
         if (worker := seat.slot.worker) in seats:
@@ -188,11 +196,11 @@ def _seat_round(board: Board, demand: Demand, waiting: int) -> list[Seat]:
     return list(seats.values())
 
 
-def _options(board: Board, demand: Demand, waiting: int, pushing: bool) -> Iterator[Seat]:
+def _options(board: Allocation, demand: Demand, waiting: int, pushing: bool) -> Iterator[InstancePlacement]:
     return (external.seat_options if demand.engine else _seat_options)(board, demand, waiting, pushing)
 
 
-def seat_one(board: Board, demand: Demand, waiting: int) -> tuple[Board, Seat] | None:
+def seat_one(board: Allocation, demand: Demand, waiting: int) -> tuple[Allocation, InstancePlacement] | None:
     """Seat one of `waiting` instances so that every expert still has a place. Failing devices are left out."""
     if _hopeless(board, demand):
         return None
@@ -209,7 +217,7 @@ def seat_one(board: Board, demand: Demand, waiting: int) -> tuple[Board, Seat] |
     return None
 
 
-def _hopeless(board: Board, demand: Demand) -> bool:
+def _hopeless(board: Allocation, demand: Demand) -> bool:
     """Its first copies exceed the whole cluster's room. Asked first, as a search that fails is long and recurs."""
     if not (needy := demand.everything - board.covered(demand, 1)):
         return False
@@ -218,11 +226,11 @@ def _hopeless(board: Board, demand: Demand) -> bool:
     return len(needy) * demand.expert_bytes > room
 
 
-def _may_push(board: Board, demand: Demand) -> bool:
+def _may_push(board: Allocation, demand: Demand) -> bool:
     return any(shares for model, shares in board.shares.items() if model != demand.id) and not _hopeless(board, demand)
 
 
-def _push_in(board: Board, demand: Demand, before: Board) -> bool:
+def _push_in(board: Allocation, demand: Demand, before: Allocation) -> bool:
     """The last resort: take room from other models' first copies. Returns whether those all found another place."""
     others = [other for other in board.demands.values() if other.id != demand.id]
     for slot in () if fill(board, demand, 1) else board.open_slots(demand):
@@ -237,7 +245,7 @@ def _push_in(board: Board, demand: Demand, before: Board) -> bool:
     return board.covered(demand, 1) == demand.everything and all(fill(board, other, 1) for other in pushed)
 
 
-def _seat_options(board: Board, demand: Demand, waiting: int, pushing: bool) -> Iterator[Seat]:
+def _seat_options(board: Allocation, demand: Demand, waiting: int, pushing: bool) -> Iterator[InstancePlacement]:
     """Best first: apart from the other replicas, on a GPU, and where the whole model fits."""
     slots, spare, size = board.open_slots(demand), board.spare_bytes(), demand.expert_bytes
     own = {slot: len(board.held(demand, slot)) * size for slot in slots}
@@ -255,10 +263,10 @@ def _seat_options(board: Board, demand: Demand, waiting: int, pushing: bool) -> 
 
     claims = {name: demand.sizing.room(name, SMALLEST_CONTEXT).claim_bytes for name in {s.device for s in slots}}
 
-    def least(slot: Slot) -> int:
+    def least(slot: DeviceRef) -> int:
         return claims[slot.device]
 
-    def rank(slot: Slot) -> tuple[object, ...]:
+    def rank(slot: DeviceRef) -> tuple[object, ...]:
         whole = weights + least(slot)
         fits = (usable[slot] < whole, boxes[slot.worker] < whole)
         return taken[slot.worker], not slot.gpu, *fits, -own[slot], -usable[slot], slot
@@ -274,10 +282,10 @@ def _seat_options(board: Board, demand: Demand, waiting: int, pushing: bool) -> 
         useful = demand.sizing.room(slot.device, USEFUL_CONTEXT).claim_bytes
         # Half of what is to spare, so that a long context does not keep the next model out.
         generous = (least(slot) + min(local, ample)) / 2
-        yield Seat(slot, demand.sizing.largest(slot.device, max(generous, min(useful, local, tight))))
+        yield InstancePlacement(slot, demand.sizing.largest(slot.device, max(generous, min(useful, local, tight))))
 
 
-def _shortfall(board: Board, demand: Demand, instance: bool) -> str:
+def _shortfall(board: Allocation, demand: Demand, instance: bool) -> str:
     cluster, slots = f"cluster {demand.cluster}", board.open_slots(demand)
     if demand.selector:
         selector = ",".join(f"{key}={value}" for key, value in demand.selector.items())

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from gpud.control.placement.allocation import Board, Demand, Slot
+from gpud.control.placement.allocation import Allocation, Demand, DeviceRef
 from gpud.protocol.expert_set import NONE, ExpertSet
 
 
@@ -16,7 +16,7 @@ class _Trade(NamedTuple):
     """Last copies, which stay until their replacements are loaded."""
 
 
-def called_off(board: Board) -> Board:
+def called_off(board: Allocation) -> Allocation:
     """With the trades undone that could never begin."""
     trades = _trades(board)
     stuck = {slot for slot, own in trades.items() if _is_jammed(board.free[slot], own)}
@@ -33,7 +33,7 @@ def called_off(board: Board) -> Board:
     return trial if all(trial.free[slot] >= 0 for slot in stuck) else board
 
 
-def _trades(board: Board) -> dict[Slot, list[_Trade]]:
+def _trades(board: Allocation) -> dict[DeviceRef, list[_Trade]]:
     trades = defaultdict(list)
     for demand in (demand for demand in board.demands.values() if demand.copies and demand.shares):
         shares, loaded = board.shares[demand.id], demand.loaded
@@ -52,7 +52,7 @@ def _is_jammed(free: int, trades: list[_Trade]) -> bool:
     return bool(sizes) and room < min(sizes)
 
 
-def _relieved(trades: dict[Slot, list[_Trade]], stuck: set[Slot]) -> set[Slot]:
+def _relieved(trades: dict[DeviceRef, list[_Trade]], stuck: set[DeviceRef]) -> set[DeviceRef]:
     """Those with a last copy that some other device can load."""
     loadable: dict[int, ExpertSet] = defaultdict(ExpertSet)
     for slot in trades.keys() - stuck:

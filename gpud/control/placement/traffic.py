@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpud.control.placement.allocation import Board, Demand, Shares, Slot, coverage
+from gpud.control.placement.allocation import Allocation, Demand, DeviceRef, ExpertAssignment, coverage
 from gpud.control.placement.balance import whole_boxes
 from gpud.protocol.expert_set import NONE, ExpertSet
 
@@ -20,7 +20,7 @@ _PARTNERS = 8
 
 
 class Outlook(NamedTuple):
-    shares: Shares
+    shares: ExpertAssignment
     hot: list[ExpertSet]
     """Item n has the experts with more than n copies beyond those that were asked for."""
     gain: float
@@ -43,7 +43,7 @@ class _Devices(NamedTuple):
         return times
 
 
-def plan(board: Board, demand: Demand, tokens: np.ndarray) -> Outlook | None:
+def plan(board: Allocation, demand: Demand, tokens: np.ndarray) -> Outlook | None:
     """`tokens` is [experts]. None if the devices are too full to give each layer its share."""
     slots, whole = board.open_slots(demand), whole_boxes(board, demand)
     # A box with an instance and every expert keeps them, and chooses only which go on its GPUs.
@@ -72,7 +72,7 @@ def plan(board: Board, demand: Demand, tokens: np.ndarray) -> Outlook | None:
     return Outlook({slot: held for slot, held in shares.items() if held != NONE}, hot, before / after if after else 1.0)
 
 
-def _devices(board: Board, demand: Demand, slots: Sequence[Slot]) -> _Devices:
+def _devices(board: Allocation, demand: Demand, slots: Sequence[DeviceRef]) -> _Devices:
     workers = np.array([slot.worker for slot in slots])
     homes = [seat.slot.worker for seat in board.seats[demand.id]]
     speeds = np.array([board.speed(slot) for slot in slots])

@@ -120,7 +120,7 @@ class Store:
         self.workers = Table(db, "worker", rows.WorkerRow, events)
         self.models = Table(db, "model", rows.ModelRow, events)
         self.instances = Table(db, "instance", rows.InstanceRow, events)
-        self.shares = Table(db, "share", rows.ShareRow)
+        self.shares = Table(db, "share", rows.AssignmentRow)
         self.keys = Table(db, "key", rows.KeyRow, events)
         self.dismissals = Table(db, "dismissal", rows.DismissalRow)
         self.coordinators = Table(db, "coordinator", CoordinatorRow)

@@ -13,8 +13,8 @@ from gpud.checkpoint.block import scale_tile
 from gpud.checkpoint.layout import Weight
 from gpud.checkpoint.shards import DTYPES, STORED
 from gpud.device.cpu import attention, blocks, matmul, rowwise, simd
-from gpud.device.cpu.thread_pool import Team
-from gpud.device.interface import PAGE_TOKENS, Attention, Bank, Batch, CpuOptions, LatentAttention, padded_head
+from gpud.device.cpu.thread_pool import ThreadPool
+from gpud.device.interface import PAGE_TOKENS, Attention, Batch, CpuOptions, ExpertTable, LatentAttention, padded_head
 
 _KINDS = {dtype: simd.KINDS[name] for name, dtype in DTYPES.items()} | {STORED["F8_E4M3"]: simd.FP8}
 _ABSENT, _NO_TALLY = np.empty(0, np.float32), np.empty(0, np.int64)
@@ -27,7 +27,7 @@ class CpuDevice:
     replays = False
 
     def __init__(self, options: CpuOptions) -> None:
-        self._team = Team(options.threads)
+        self._team = ThreadPool(options.threads)
         self._pairs = options.bf16_prefill and simd.PAIRED
         if self._pairs:  # no warm-up is sure to be long enough to need it
             matmul.multiplier(simd.BF16_PAIRS)
@@ -135,7 +135,7 @@ class CpuDevice:
         return ids, weights
 
     def experts(
-        self, x: np.ndarray, ids: np.ndarray, weights: np.ndarray, bank: Bank, plus: np.ndarray | None = None
+        self, x: np.ndarray, ids: np.ndarray, weights: np.ndarray, bank: ExpertTable, plus: np.ndarray | None = None
     ) -> np.ndarray:
         out = np.zeros_like(x) if plus is None else plus.copy()
         coding, form = self._coding(simd.KINDS[bank.block.dtype], len(x)), blocks.describe(bank.block)

@@ -22,7 +22,7 @@ _sleep = types.ExternalFunction("sem_wait", types.int32(types.int64))
 _wake = types.ExternalFunction("sem_post", types.int32(types.int64))
 
 
-class Team:
+class ThreadPool:
     def __init__(self, threads: int) -> None:
         self._words = np.zeros(64, np.int64)
         self.board = self._words.ctypes.data + -self._words.ctypes.data % 64

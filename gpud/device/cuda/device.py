@@ -15,7 +15,7 @@ from gpud.checkpoint.layout import Weight
 from gpud.checkpoint.shards import DTYPES, STORED
 from gpud.device.cuda import attention, latent, matmul, rowwise, tiles, vector
 from gpud.device.cuda.launch import TYPE_NAMES, Buffer, Driver, Variant
-from gpud.device.interface import PAGE_TOKENS, Attention, Bank, Batch, LatentAttention, padded_head
+from gpud.device.interface import PAGE_TOKENS, Attention, Batch, ExpertTable, LatentAttention, padded_head
 
 _F16, _F32, _I32, _I64 = map(np.dtype, (np.float16, np.float32, np.int32, np.int64))
 _F16_MAX = 65504
@@ -181,10 +181,10 @@ class CudaDevice:
         self._driver.launch(Variant(rowwise.block_maxima, (width, size, 8)), (rows, _blocks(width, 8 * size)), x, out)
         return out
 
-    def experts(self, x: Buffer, ids: Buffer, weights: Buffer, bank: Bank, plus: Buffer | None = None) -> Buffer:
+    def experts(self, x: Buffer, ids: Buffer, weights: Buffer, bank: ExpertTable, plus: Buffer | None = None) -> Buffer:
         return self.sorted_experts(x, ids, self.sort_pairs(x.shape[0], ids, bank), weights, bank, plus)
 
-    def sort_pairs(self, tokens: int, ids: Buffer, bank: Bank) -> Sorted:
+    def sort_pairs(self, tokens: int, ids: Buffer, bank: ExpertTable) -> Sorted:
         pairs, experts = tokens * ids.shape[1], bank.table.shape[0]
         if tokens == 1:
             return Sorted(pairs)
@@ -198,7 +198,7 @@ class CudaDevice:
         return found
 
     def sorted_experts(
-        self, x: Buffer, ids: Buffer, pairs: Sorted, weights: Buffer, bank: Bank, plus: Buffer | None = None
+        self, x: Buffer, ids: Buffer, pairs: Sorted, weights: Buffer, bank: ExpertTable, plus: Buffer | None = None
     ) -> Buffer:
         (tokens, hidden), top_k, block = x.shape, ids.shape[1], bank.block
         width, dtype, table = block.width, activation_dtype(block.dtype), bank.table

@@ -9,7 +9,7 @@ import numpy as np
 from gpud.checkpoint.architecture import LATENT_EPS, Routing
 from gpud.checkpoint.block import activation_dtype
 from gpud.device.batch import Packer, Run
-from gpud.device.interface import PAGE_TOKENS, Array, Attention, Bank, Batch, Device, Gpu, LatentAttention
+from gpud.device.interface import PAGE_TOKENS, Array, Attention, Batch, Device, ExpertTable, Gpu, LatentAttention
 from gpud.engine.sampling.sampler import BLOCK, Logits
 from gpud.experts.router import Router
 
@@ -78,7 +78,7 @@ class Decoder:
     def warm_up(self) -> None:
         """Compile every kernel, with no experts. Only the cache's first page is touched."""
         spec, limits = self._spec, self.limits
-        banks = [Bank(self._device.upload(np.zeros(spec.experts, np.int64)), spec.expert)]
+        banks = [ExpertTable(self._device.upload(np.zeros(spec.experts, np.int64)), spec.expert)]
         page = np.zeros(1, np.int32)
         shapes = [(1, 1), (2, 1), (1, 2)]
         if gpu := self._gpu:
@@ -118,7 +118,7 @@ class Decoder:
         rest = self._router.forward(row, host_x.astype(np.float32), np.where(here, -1, host_ids), host_weights)
         return gpu.upload(rest) if total is None else gpu.add(total, gpu.upload(rest))
 
-    def _replay(self, runs: Sequence[Run], version: int, banks: list[Bank]) -> Array:
+    def _replay(self, runs: Sequence[Run], version: int, banks: list[ExpertTable]) -> Array:
         """Decode from a recording. There is one for each batch size, good while the experts stay where they are."""
         if version != self._recorded_version:
             self._recordings, self._recorded_version = {}, version
@@ -197,5 +197,5 @@ def _linear(weights: Mapping[str, Array], name: str) -> Linear:
     return weights[name], weights.get(f"{name}_bias"), weights.get(f"{name}_scales")
 
 
-def _from_banks(banks: list[Bank]) -> Experts:
+def _from_banks(banks: list[ExpertTable]) -> Experts:
     return lambda device, row, x, ids, weights, plus: device.experts(x, ids, weights, banks[row], plus)

@@ -11,13 +11,13 @@ from gpud.checkpoint.block import Block, activation_dtype, scale_tile
 from gpud.checkpoint.layout import Weight
 from gpud.checkpoint.manifest import Manifest, is_float32
 from gpud.checkpoint.shards import STORED
-from gpud.device.interface import Array, Bank, Device
+from gpud.device.interface import Array, Device, ExpertTable
 
 Locate = Callable[[str], AbstractContextManager[Weight]]
 """A weight's name -> the weight, in files on this machine that stay there while the context is open."""
 
 
-def load_dense(manifest: Manifest, device: Device, locate: Locate) -> dict[str, Array | Bank]:
+def load_dense(manifest: Manifest, device: Device, locate: Locate) -> dict[str, Array | ExpertTable]:
     """Matrices keep their dtype. Vectors become float32, and the last norm's takes in the scale of the logits."""
     model, layout = manifest.check_decoder(), manifest.layout
 
@@ -25,7 +25,7 @@ def load_dense(manifest: Manifest, device: Device, locate: Locate) -> dict[str, 
         with locate(name) as weight:
             return weight.read().view(STORED[weight.dtype]).reshape(weight.shape)
 
-    def load(name: str) -> dict[str, Array | Bank]:
+    def load(name: str) -> dict[str, Array | ExpertTable]:
         if model.latent and name.endswith("kv_up"):
             matrix = _decoded(read(name), read(f"{name}_scales")) if f"{name}_scales" in layout.dense else read(name)
             keys, values = map(device.upload, _split_heads(matrix, model.latent))
@@ -42,8 +42,8 @@ def load_dense(manifest: Manifest, device: Device, locate: Locate) -> dict[str, 
         return {name: array for loaded in pool.map(load, layout.dense) for name, array in loaded.items()}
 
 
-def _bank_of_one(device: Device, array: Array, block: Block) -> Bank:
-    return Bank(device.upload(np.array([device.address(array)])), block)
+def _bank_of_one(device: Device, array: Array, block: Block) -> ExpertTable:
+    return ExpertTable(device.upload(np.array([device.address(array)])), block)
 
 
 def _decoded(values: np.ndarray, scales: np.ndarray) -> np.ndarray:

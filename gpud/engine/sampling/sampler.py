@@ -40,7 +40,7 @@ class Logits(NamedTuple):
     """Of each block, if they are known already. NaN for a block that has one."""
 
 
-class Pick(NamedTuple):
+class SampledToken(NamedTuple):
     token: int
     logprob: float = 0.0
     """The model's own, before penalties and temperature."""
@@ -51,6 +51,7 @@ class Sampler:
     """For one sequence."""
 
     def __init__(self, sampling: Sampling, prompt: Sequence[int], rng: np.random.Generator) -> None:
+        from gpud.engine.sampling import kernels  # which imports Numba
 
         self._kernels, self._sampling, self._rng = kernels, sampling, rng
         self._penalties = tuple(
@@ -64,7 +65,7 @@ class Sampler:
             self._places = {token: place for place, token in enumerate(set(prompt))}
             self._history = np.array([list(self._places), [0] * len(self._places)], np.int64)
 
-    def pick(self, logits: np.ndarray, known: np.ndarray | None = None) -> Pick:
+    def pick(self, logits: np.ndarray, known: np.ndarray | None = None) -> SampledToken:
         """From the two parts of `Logits`."""
         kernels, sampling = self._kernels, self._sampling
         scores = logits = np.ascontiguousarray(logits, np.float32)
@@ -78,7 +79,7 @@ class Sampler:
         if self._penalised:
             self._count(token)
         if sampling.logprobs is None:
-            return Pick(token)
+            return SampledToken(token)
         if scores is not logits:
             maxima, best = self._survey(logits, known)
         highest = float(logits[best])
@@ -87,7 +88,7 @@ class Sampler:
         if count := min(sampling.logprobs, len(logits)):
             tokens, values = (column.tolist() for column in kernels.largest(logits, maxima, count))
             likeliest = [(n, value - log_total) for n, value in zip(tokens, values, strict=True)]
-        return Pick(token, float(logits[token]) - log_total, likeliest)
+        return SampledToken(token, float(logits[token]) - log_total, likeliest)
 
     def _survey(self, scores: np.ndarray, maxima: np.ndarray | None) -> tuple[np.ndarray, int]:
         if maxima is None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from gpud.engine.text.chat_formats import Format
-from gpud.engine.text.output_parser import Expectation
+from gpud.engine.text.output_parser import OutputSpec
 from gpud.engine.text.template import Template
 from gpud.errors import Invalid
 
@@ -47,7 +47,7 @@ class Chat:
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         return self._template.render({**self._defaults, **variables, "messages": messages})
 
-    def prompt(self, conversation: Conversation) -> tuple[str, Expectation]:
+    def prompt(self, conversation: Conversation) -> tuple[str, OutputSpec]:
         messages, functions = self._history(conversation.messages), conversation.functions
         row, variables = self._format.calls, self._effort(conversation.effort)
         tools = [{"type": "function", "function": _with_defaults(f, row.function_defaults)} for f in functions]
@@ -68,7 +68,7 @@ class Chat:
             forced = (thinking.closer if begun else "") + self._format.call_start(None if name is True else name)
         schemas = {function["name"]: function.get("parameters") for function in functions} or None
         one_call = isinstance(conversation.must_call, str) or not conversation.parallel_calls
-        return prompt + forced, Expectation(self._format, schemas, begun + forced, one_call)
+        return prompt + forced, OutputSpec(self._format, schemas, begun + forced, one_call)
 
     def _effort(self, effort: str | None) -> dict[str, Any]:
         if effort is None:

@@ -7,7 +7,7 @@ from gpud.engine.text.tokenizer import REPLACEMENT
 _CONTEXT_TOKENS = 4
 
 
-class Transcript:
+class Detokenizer:
     def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int], stops: Sequence[str]) -> None:
         self.stopped = False
         self.length = 0

@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gpud.engine.text.chat_formats import Format, State
-from gpud.engine.text.tool_calls import Call, read_calls
+from gpud.engine.text.tool_calls import ToolCall, read_calls
 
 MOST_MISSES = 64
 """Attempts to read a call that may fail in one answer. Each costs a pass over the text; after them, all is content."""
 
 
 @dataclass(frozen=True)
-class Expectation:
+class OutputSpec:
     """What the prompt says of the answer."""
 
     format: Format
@@ -33,7 +33,7 @@ class Expectation:
 class Parts:
     reasoning: str = ""
     content: str = ""
-    calls: list[Call] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
 
 
 class _Markers(NamedTuple):
@@ -55,8 +55,8 @@ def _markers(format: Format, with_calls: bool) -> dict[State, _Markers]:
     }
 
 
-class Answer:
-    def __init__(self, expectation: Expectation) -> None:
+class OutputParser:
+    def __init__(self, expectation: OutputSpec) -> None:
         self.calls = 0
         self._expectation = expectation
         self._markers = _markers(expectation.format, expectation.schemas is not None)

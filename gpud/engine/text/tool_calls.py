@@ -20,13 +20,13 @@ _TYPES = {
 }
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     name: str
     arguments: str
     """A JSON object."""
 
 
-def read_calls(row: Calls, text: str, schemas: Mapping[str, Any]) -> tuple[list[Call], int] | None:
+def read_calls(row: Calls, text: str, schemas: Mapping[str, Any]) -> tuple[list[ToolCall], int] | None:
     """The calls that `text` starts with, and where they end. `schemas` has each function's parameters."""
     if not (match := re.match(row.pattern, text, re.DOTALL)):
         return None
@@ -49,13 +49,13 @@ def _decode(text: str) -> Any:
     return json.loads(text, strict=False)  # models leave line breaks in strings
 
 
-def _call(name: str, arguments: object) -> Call:
+def _call(name: str, arguments: object) -> ToolCall:
     if isinstance(arguments, str):
         arguments = _decode(arguments.strip() or "null")
     if not re.fullmatch(NAME, name) or not isinstance(arguments, dict | None):
         raise ValueError("not a call")
     # Half of a surrogate pair fails to encode, as it would later in the reply.
-    return Call(name, json.dumps(arguments or {}, ensure_ascii=False, allow_nan=False).encode().decode())
+    return ToolCall(name, json.dumps(arguments or {}, ensure_ascii=False, allow_nan=False).encode().decode())
 
 
 def _pairs(pattern: str, text: str, schema: object) -> dict[str, Any]:

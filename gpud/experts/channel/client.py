@@ -20,7 +20,7 @@ import zmq
 
 from gpud.errors import GpudError
 from gpud.experts.channel import messages
-from gpud.experts.channel.messages import Answer, Call
+from gpud.experts.channel.messages import ExpertCall, ExpertReply
 from gpud.loop import Loop
 from gpud.protocol.wire import Peer
 
@@ -59,8 +59,8 @@ def readable(sources: Sequence[Any], seconds: float, eager: bool) -> list[Any]:
     return [source for source, _ in ready or zmq.zmq_poll(items, int(1000 * seconds))]
 
 
-class Outcome(NamedTuple):
-    answer: Answer
+class CallOutcome(NamedTuple):
+    answer: ExpertReply
     """Its `error` also tells of a peer that did not answer."""
     payload: memoryview = memoryview(b"")
 
@@ -83,21 +83,21 @@ class _Link:
             self.close()
             raise
 
-    def send(self, call: Call, arrays: Sequence[np.ndarray] = ()) -> None:
+    def send(self, call: ExpertCall, arrays: Sequence[np.ndarray] = ()) -> None:
         self.nonce = call.nonce = self.nonce + 1
         self._by_controller = call.caller == messages.CONTROLLER
         self.socket.send(messages.pack(call, arrays, self.peer.key), zmq.DONTWAIT, copy=False)
 
-    def receive(self) -> Outcome:
+    def receive(self) -> CallOutcome:
         frame = self.socket.recv()
-        answer, payload = messages.unpack(frame, Answer)
+        answer, payload = messages.unpack(frame, ExpertReply)
         if answer.error:  # a refusal may be unsigned, and forging one gains no more than cutting the line
-            return Outcome(answer)
+            return CallOutcome(answer)
         messages.check_signature(frame, self.peer.key)
         # The controller must notice a restart. A router may go on, since each of its calls names the checkpoint.
         if answer.nonce != self.nonce or (self._by_controller and answer.boot != self.peer.boot):
             raise GpudError("another process answers at its address")
-        return Outcome(answer, payload)
+        return CallOutcome(answer, payload)
 
     def close(self) -> None:
         self.socket.disable_monitor()
@@ -134,10 +134,10 @@ class Channel:
             for link in before[peer]:
                 link.close()
 
-    def send(self, calls: Mapping[Peer, tuple[Call, Sequence[np.ndarray]]]) -> "Flight":
+    def send(self, calls: Mapping[Peer, tuple[ExpertCall, Sequence[np.ndarray]]]) -> "Flight":
         return Flight(self, calls)
 
-    def ask(self, peers: Collection[Peer], call: Call) -> dict[Peer, Answer]:
+    def ask(self, peers: Collection[Peer], call: ExpertCall) -> dict[Peer, ExpertReply]:
         """Send each peer the same short call, and wait for them all."""
         outcomes = self.send(dict.fromkeys(peers, (call, ()))).wait()
         return {peer: outcome.answer for peer, outcome in outcomes.items()}
@@ -164,7 +164,7 @@ class Channel:
                     self.lost = {other: cause for other, cause in self.lost.items() if other != peer}
         return 0.2
 
-    def _borrow(self, peer: Peer, call: Call, arrays: Sequence[np.ndarray] = ()) -> _Link:
+    def _borrow(self, peer: Peer, call: ExpertCall, arrays: Sequence[np.ndarray] = ()) -> _Link:
         with self._lock:
             idle = self._idle.get(peer)
             link = idle.pop() if idle else None
@@ -189,23 +189,25 @@ class Channel:
 class Flight:
     """Calls to several peers, all under way. `wait` must follow."""
 
-    def __init__(self, channel: Channel, calls: Mapping[Peer, tuple[Call, Sequence[np.ndarray]]]) -> None:
+    def __init__(self, channel: Channel, calls: Mapping[Peer, tuple[ExpertCall, Sequence[np.ndarray]]]) -> None:
         self._channel = channel
         self._eager = any(call.kind == "experts" for call, _ in calls.values())
         self._pending: list[_Pending] = []
-        self._outcomes: dict[Peer, Outcome] = {}
+        self._outcomes: dict[Peer, CallOutcome] = {}
         for peer, (call, arrays) in calls.items():
             try:
                 self._pending.append(_Pending(channel._borrow(peer, call, arrays), call.patience))
             except zmq.ZMQError as error:
-                self._outcomes[peer] = Outcome(Answer(error=f"cannot send to {peer.endpoint.address}: {error}"))
+                self._outcomes[peer] = CallOutcome(
+                    ExpertReply(error=f"cannot send to {peer.endpoint.address}: {error}")
+                )
 
-    def wait(self) -> dict[Peer, Outcome]:
+    def wait(self) -> dict[Peer, CallOutcome]:
         try:
             self._collect()
         finally:
             for pending in self._pending[:]:  # after Ctrl-C in a client
-                self._finish(pending, Outcome(Answer(error="the call was interrupted")))
+                self._finish(pending, CallOutcome(ExpertReply(error="the call was interrupted")))
         return self._outcomes
 
     def _collect(self) -> None:
@@ -224,7 +226,7 @@ class Flight:
                     else:
                         self._watch(pending, ready, waited)
                 except (GpudError, zmq.ZMQError) as error:
-                    self._finish(pending, Outcome(Answer(error=str(error))))
+                    self._finish(pending, CallOutcome(ExpertReply(error=str(error))))
 
     def _watch(self, pending: _Pending, ready: Collection[object], waited: float) -> None:
         if pending.link.monitor in ready:
@@ -241,7 +243,7 @@ class Flight:
         elif not pending.ping and pending.patience > PING_PATIENCE and waited - pending.heard_at > PING_AFTER:
             pending.ping, pending.heard_at = self._channel._borrow(pending.link.peer, messages.call("ping")), waited
 
-    def _finish(self, pending: _Pending, outcome: Outcome) -> None:
+    def _finish(self, pending: _Pending, outcome: CallOutcome) -> None:
         self._pending.remove(pending)
         self._outcomes[pending.link.peer] = outcome
         if pending.ping:

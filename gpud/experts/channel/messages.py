@@ -19,7 +19,7 @@ CONTROLLER = 0
 _SIGNATURE, _START = 32, 36
 
 
-class Call(Struct, kw_only=True, omit_defaults=True):
+class ExpertCall(Struct, kw_only=True, omit_defaults=True):
     """An `experts` call is followed by float32 x [tokens, H], int32 ids [tokens, top_k] and their float32 weights."""
 
     protocol: int
@@ -35,7 +35,7 @@ class Call(Struct, kw_only=True, omit_defaults=True):
     """Seconds after which the caller gives up."""
 
 
-class Answer(Struct, kw_only=True, omit_defaults=True):
+class ExpertReply(Struct, kw_only=True, omit_defaults=True):
     """Followed by the float32 sum [tokens, H], unless something is `missing` or there is an `error`."""
 
     nonce: int = 0
@@ -45,12 +45,12 @@ class Answer(Struct, kw_only=True, omit_defaults=True):
     digests: dict[str, dict[int, str]] = {}
 
 
-Header = TypeVar("Header", Call, Answer)
-_DECODERS = {kind: msgspec.msgpack.Decoder(kind) for kind in (Call, Answer)}
+Header = TypeVar("Header", ExpertCall, ExpertReply)
+_DECODERS = {kind: msgspec.msgpack.Decoder(kind) for kind in (ExpertCall, ExpertReply)}
 
 
-def call(kind: Literal["digests", "ping", "nudge"]) -> Call:
-    return Call(protocol=PROTOCOL, kind=kind)
+def call(kind: Literal["digests", "ping", "nudge"]) -> ExpertCall:
+    return ExpertCall(protocol=PROTOCOL, kind=kind)
 
 
 def client_id(token_hash: str) -> int:
@@ -63,7 +63,7 @@ def pair_key(secret: bytes, caller: int) -> bytes:
     return hmac.digest(secret, b"caller %d" % caller, "sha256") if secret else b""
 
 
-def pack(header: Call | Answer, arrays: Sequence[np.ndarray], key: bytes) -> bytes:
+def pack(header: ExpertCall | ExpertReply, arrays: Sequence[np.ndarray], key: bytes) -> bytes:
     text = msgspec.msgpack.encode(header)
     padding = -(_START + len(text)) % 4
     parts: list[bytes | memoryview] = [len(text).to_bytes(4, "little"), text, bytes(padding)]
@@ -90,7 +90,7 @@ def check_signature(frame: bytes, key: bytes) -> None:
         raise Unauthorized("the channel message is not signed with the right key")
 
 
-def call_arrays(header: Call, payload: memoryview, hidden: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def call_arrays(header: ExpertCall, payload: memoryview, hidden: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     tokens, top_k = header.tokens, header.top_k
     if not tokens or not top_k or len(payload) != 4 * tokens * (hidden + 2 * top_k):
         raise Invalid(

@@ -14,8 +14,8 @@ import zmq
 from gpud.errors import Forbidden, GpudError, Invalid, Unauthorized, describe
 from gpud.experts.channel import messages
 from gpud.experts.channel.client import context, readable
-from gpud.experts.channel.messages import Answer, Call
-from gpud.experts.store import Share, Store
+from gpud.experts.channel.messages import ExpertCall, ExpertReply
+from gpud.experts.store import ExpertStore, LocalWork
 from gpud.loop import Loop
 from gpud.protocol.wire import Target, check_protocol
 from gpud.tokens import ADMIN, INFER
@@ -25,14 +25,14 @@ log = logging.getLogger(__name__)
 INLINE_BYTES = 128 * 2**20
 """A call that reads fewer weights is done on the socket's thread, as a hand-over would cost a tenth of its time."""
 
-Result = tuple[Answer, list[np.ndarray]]
+Result = tuple[ExpertReply, list[np.ndarray]]
 
 
 class ChannelServer:
     def __init__(
         self, host: str, port: int, curve_secret: bytes | None, boot: str, on_nudge: Callable[[], None]
     ) -> None:
-        self.stores: Mapping[tuple[int, str], Store] = {}
+        self.stores: Mapping[tuple[int, str], ExpertStore] = {}
         """By model id and fingerprint."""
         self.loop = Loop("channel", self._serve, 1.0)
         self._boot, self._on_nudge = boot, on_nudge
@@ -85,7 +85,7 @@ class ChannelServer:
 
     def _receive(self, sender: bytes, frame: bytes) -> None:
         try:
-            call, payload = messages.unpack(frame, Call)
+            call, payload = messages.unpack(frame, ExpertCall)
             check_protocol(call.protocol)
             key = b"" if self._keys is None else self._keys.get(call.caller)
             if key is None:
@@ -96,7 +96,7 @@ class ChannelServer:
                 raise Forbidden(f"a client may only call experts and ping, not send `{call.kind}`")
             work, quick = self._plan(call, payload)
         except GpudError as error:
-            self._send(sender, messages.pack(Answer(error=str(error)), (), b""))
+            self._send(sender, messages.pack(ExpertReply(error=str(error)), (), b""))
             return
         if quick:
             self._decoding = call.kind == "experts"
@@ -105,21 +105,21 @@ class ChannelServer:
             self._deadlines[work] = time.monotonic() + call.patience
             self._pool.submit(self._perform_aside, sender, work, call, key)
 
-    def _plan(self, call: Call, payload: memoryview) -> tuple[Callable[[], Result], bool]:
+    def _plan(self, call: ExpertCall, payload: memoryview) -> tuple[Callable[[], Result], bool]:
         """Check a call. Returns its work, and whether that is quick."""
         if call.kind == "nudge":
             self._on_nudge()
         if call.kind in ("nudge", "ping"):
             if min(self._deadlines.copy().values(), default=np.inf) < time.monotonic():
                 raise GpudError("a computation on it is past its deadline")
-            return lambda: (Answer(), []), True
+            return lambda: (ExpertReply(), []), True
         store = self.stores.get((call.model, call.fingerprint))
         if store and call.row >= len(store.spec.moe_layers):
             raise Invalid(f"malformed channel message: there is no MoE layer number {call.row}")
         if call.kind == "digests":
-            return lambda: (Answer(digests=store.digests(call.row) if store else {}), []), False
+            return lambda: (ExpertReply(digests=store.digests(call.row) if store else {}), []), False
         if store is None:
-            return lambda: (Answer(missing=[-1]), []), True
+            return lambda: (ExpertReply(missing=[-1]), []), True
         x, ids, weights = messages.call_arrays(call, payload, store.spec.hidden)
         if call.top_k > store.spec.top_k:
             raise Invalid(f"malformed channel message: a token may name at most {store.spec.top_k} experts")
@@ -127,19 +127,19 @@ class ChannelServer:
             raise Invalid("malformed channel message: an expert id is out of range")
         share = store.compute(call.row, x, ids, weights)
         if share.rest is not None and (missing := np.unique(share.rest[share.rest >= 0]).tolist()):
-            return lambda: (Answer(missing=missing), []), True
+            return lambda: (ExpertReply(missing=missing), []), True
         return partial(_sum, share), ids.size * store.expert_bytes <= INLINE_BYTES
 
-    def _perform(self, work: Callable[[], Result], call: Call, key: bytes) -> bytes:
+    def _perform(self, work: Callable[[], Result], call: ExpertCall, key: bytes) -> bytes:
         try:
             answer, arrays = work()
         except Exception as error:
             log.exception("a channel call failed")
-            answer, arrays = Answer(error=describe(error)), []
+            answer, arrays = ExpertReply(error=describe(error)), []
         answer.nonce, answer.boot = call.nonce, self._boot
         return messages.pack(answer, arrays, key)
 
-    def _perform_aside(self, sender: bytes, work: Callable[[], Result], call: Call, key: bytes) -> None:
+    def _perform_aside(self, sender: bytes, work: Callable[[], Result], call: ExpertCall, key: bytes) -> None:
         try:
             if time.monotonic() < self._deadlines[work]:
                 self._finished.append([sender, self._perform(work, call, key)])
@@ -148,7 +148,7 @@ class ChannelServer:
             del self._deadlines[work]
 
 
-def _sum(share: Share) -> Result:
+def _sum(share: LocalWork) -> Result:
     total = np.zeros(share.x.shape, np.float32)
     share.add_to(total)
-    return Answer(), [total]
+    return ExpertReply(), [total]

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpud.loop import backoff
-from gpud.protocol.wire import FIRST_RESTART, LONGEST_RESTART, DeviceOffer, ModelTarget
+from gpud.protocol.wire import FIRST_RESTART, LONGEST_RESTART, DeviceInfo, ModelTarget
 from gpud.worker.external.files import EngineFiles
 from gpud.worker.external.instance import EngineInstance
 from gpud.worker.external.reaper import GRACE_SECONDS
-from gpud.worker.model import Workshop
+from gpud.worker.model import WorkerContext
 
 
 class Supervised(NamedTuple):
@@ -19,7 +19,7 @@ class Supervised(NamedTuple):
 
 
 class Engines:
-    def __init__(self, shop: Workshop, devices: Sequence[DeviceOffer]) -> None:
+    def __init__(self, shop: WorkerContext, devices: Sequence[DeviceInfo]) -> None:
         self.all: list[Supervised] = []
         """Replaced, never changed."""
         self._shop, self._copies = shop, shop.settings.folder / "engine-files"

@@ -16,11 +16,11 @@ from gpud.engine.meter import Meter
 from gpud.errors import Gone, GpudError, Unavailable, describe
 from gpud.experts.budget import Claim
 from gpud.http import Client
-from gpud.protocol.wire import DeviceOffer, InstanceReport, InstanceTarget, ModelTarget
+from gpud.protocol.wire import DeviceInfo, InstanceReport, InstanceTarget, ModelTarget
 from gpud.worker.external.files import EngineFiles
 from gpud.worker.external.log import EngineLog, Secrets
 from gpud.worker.external.process import EngineProcess, Launch, plan_launch
-from gpud.worker.model import Workshop
+from gpud.worker.model import WorkerContext
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ LAST_LINES = 3
 """Of an engine that fails to start, in its state message."""
 
 
-class Doorway(NamedTuple):
+class EngineEndpoint(NamedTuple):
     """How requests reach a running engine."""
 
     name: str
@@ -40,7 +40,9 @@ class Doorway(NamedTuple):
 
 
 class EngineInstance:
-    def __init__(self, model: ModelTarget, target: InstanceTarget, shop: Workshop, before: "EngineInstance | None"):
+    def __init__(
+        self, model: ModelTarget, target: InstanceTarget, shop: WorkerContext, before: "EngineInstance | None"
+    ):
         """It carries on the log and the counts of the try `before` it."""
         self.target = target
         self.log: EngineLog = before.log if before else EngineLog()
@@ -53,12 +55,12 @@ class EngineInstance:
         self._model, self._shop = model, shop
         self._lock = threading.Lock()
         self._stopped, self._woken = threading.Event(), threading.Event()
-        self._doorway: Doorway | None = None
+        self._doorway: EngineEndpoint | None = None
         self._doing, self._failure, self._version = "starting", "", ""
         self._command: list[str] = []
         self._port: int | None = None
 
-    def start(self, files: EngineFiles, devices: Mapping[str, DeviceOffer]) -> None:
+    def start(self, files: EngineFiles, devices: Mapping[str, DeviceInfo]) -> None:
         threading.Thread(
             target=self._run, args=(files, devices), name=f"engine-{self.target.name}", daemon=True
         ).start()
@@ -87,7 +89,7 @@ class EngineInstance:
         return self._doorway is not None and not self.target.retiring
 
     @contextlib.contextmanager
-    def serve(self) -> Iterator[Doorway]:
+    def serve(self) -> Iterator[EngineEndpoint]:
         """For the length of one request, which a retiring instance waits for."""
         with self._lock:
             if (doorway := self._doorway) is None or self.target.retiring or self._stopped.is_set():
@@ -101,7 +103,7 @@ class EngineInstance:
             if self.target.retiring:
                 self._shop.on_change()
 
-    def _run(self, files: EngineFiles, devices: Mapping[str, DeviceOffer]) -> None:
+    def _run(self, files: EngineFiles, devices: Mapping[str, DeviceInfo]) -> None:
         claims: list[Claim] = []
         with contextlib.ExitStack() as stack:
             stack.callback(self.ended.set)
@@ -140,7 +142,7 @@ class EngineInstance:
             self._doing = doing
             self._shop.on_change()
 
-    def _plan(self, entry: Backend, path: str, devices: Mapping[str, DeviceOffer]) -> Launch:
+    def _plan(self, entry: Backend, path: str, devices: Mapping[str, DeviceInfo]) -> Launch:
         assert self._model.engine
         target = self.target
         own = [devices[name] for name in (target.device, *target.others)]
@@ -187,7 +189,7 @@ class EngineInstance:
                     if host := process.exposed_at(self._port):
                         raise Unavailable(f"the engine listens on {host}; make its entry's command use 127.0.0.1")
                     self._version = _version(client, entry)
-                    self._doorway = Doorway(self.target.name, address, launch.key, launch.secrets, self.meter)
+                    self._doorway = EngineEndpoint(self.target.name, address, launch.key, launch.secrets, self.meter)
                     log.info("%s runs on %s after %.2f s", self.target.name, address, time.monotonic() - began)
                     self._shop.on_change()
             starting = min(0.05 + (time.monotonic() - began) / 20, 1.0)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import psutil
 
 from gpud.config import PLACEHOLDER, Backend, is_loopback
-from gpud.protocol.wire import DeviceOffer, EngineTarget
+from gpud.protocol.wire import DeviceInfo, EngineTarget
 from gpud.tokens import new_token
 from gpud.worker.external import reaper
 from gpud.worker.external.log import EngineLog, Secrets
@@ -31,9 +31,7 @@ class Launch(NamedTuple):
     secrets: Secrets
 
 
-def plan_launch(
-    entry: Backend, wish: EngineTarget, values: Mapping[str, object], gpus: Sequence[DeviceOffer]
-) -> Launch:
+def plan_launch(entry: Backend, wish: EngineTarget, values: Mapping[str, object], gpus: Sequence[DeviceInfo]) -> Launch:
     """`values` fill the entry's placeholders. What came through the API is checked again, and never filled."""
 
     def fill(text: str) -> str:
@@ -50,7 +48,7 @@ def plan_launch(
     return Launch(command, environment, key, Secrets([key, *fixed, *wish.env.values()]))
 
 
-def _visible(gpus: Sequence[DeviceOffer]) -> str:
+def _visible(gpus: Sequence[DeviceInfo]) -> str:
     """gpud's own numbers count within the GPUs that it was shown."""
     shown = os.environ.get("CUDA_VISIBLE_DEVICES")
     numbers = [int(gpu.name.removeprefix("cuda:")) for gpu in gpus]

@@ -15,7 +15,7 @@ import pynvml
 from msgspec.structs import replace
 
 from gpud.errors import describe
-from gpud.protocol.wire import DeviceOffer
+from gpud.protocol.wire import DeviceInfo
 from gpud.sizes import format_size
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ CORE_SPEED, HOST_SPEED = 12 * 10**9, 200 * 10**9
 CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
-def find_gpus() -> list[DeviceOffer]:
+def find_gpus() -> list[DeviceInfo]:
     """Under the names that CUDA will give them."""
     os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # which is NVML's order
     try:
@@ -44,7 +44,7 @@ def find_gpus() -> list[DeviceOffer]:
     ]
 
 
-def visible(gpus: list[DeviceOffer], setting: str | None) -> Iterator[DeviceOffer]:
+def visible(gpus: list[DeviceInfo], setting: str | None) -> Iterator[DeviceInfo]:
     """CUDA_VISIBLE_DEVICES lists indices or the starts of UUIDs, and ends at the first entry that matches nothing."""
     for entry in map(str.strip, map(str, range(len(gpus)) if setting is None else setting.split(","))):
         found = [gpu for n, gpu in enumerate(gpus) if entry == str(n) or (entry and gpu.uuid.startswith(entry))]
@@ -57,10 +57,10 @@ def visible(gpus: list[DeviceOffer], setting: str | None) -> Iterator[DeviceOffe
 
 def offer_devices(
     budgets: Mapping[str, int | None],
-    probe: Callable[[], list[DeviceOffer]] = find_gpus,
+    probe: Callable[[], list[DeviceInfo]] = find_gpus,
     patience: float = PROBE_SECONDS,
     cpu_threads: int = 0,
-) -> list[DeviceOffer]:
+) -> list[DeviceInfo]:
     """The devices named in `budgets`, or all if it is empty."""
     gpus, failure = ([], "") if set(budgets) == {"cpu"} else _probe_aside(probe, patience)
     free = free_host_memory()
@@ -71,7 +71,7 @@ def offer_devices(
         log.warning("serving without GPUs: %s", failure)
     offers = []
     for name, budget in (budgets or dict.fromkeys(found)).items():
-        device = found.get(name) or DeviceOffer(name=name, budget_bytes=0, failure=failure or "there is no such GPU")
+        device = found.get(name) or DeviceInfo(name=name, budget_bytes=0, failure=failure or "there is no such GPU")
         if device.failure:
             log.warning("%s is unusable: %s", name, device.failure)
         elif budget is not None:
@@ -82,14 +82,14 @@ def offer_devices(
     return offers
 
 
-def describe_machine(cpuinfo: Path = Path("/proc/cpuinfo")) -> DeviceOffer:
+def describe_machine(cpuinfo: Path = Path("/proc/cpuinfo")) -> DeviceInfo:
     """The host as a device with no budget. An Arm kernel names neither the model nor its vendor."""
     lines = (line.partition(":") for line in cpuinfo.read_text().splitlines())
     facts = {key.strip(): value.strip() for key, _, value in lines}
     system = f"{platform.system()} {platform.release()}"
     with contextlib.suppress(OSError):
         system = f"{platform.freedesktop_os_release()['PRETTY_NAME']}, {system}"
-    return DeviceOffer(
+    return DeviceInfo(
         name="cpu",
         product=facts.get("model name") or platform.machine(),
         budget_bytes=0,
@@ -122,8 +122,8 @@ def usable_cores() -> int:
     return cores
 
 
-def _gpu(index: int) -> DeviceOffer:
-    gpu = DeviceOffer(name="cuda:0", budget_bytes=0)
+def _gpu(index: int) -> DeviceInfo:
+    gpu = DeviceInfo(name="cuda:0", budget_bytes=0)
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         uuid, product = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
@@ -153,9 +153,9 @@ def _gpu(index: int) -> DeviceOffer:
     return replace(gpu, budget_bytes=budget, failure=failure, memory_bytes=memory.total, cores=cores, speed=speed)
 
 
-def _probe_aside(probe: Callable[[], list[DeviceOffer]], patience: float) -> tuple[list[DeviceOffer], str]:
+def _probe_aside(probe: Callable[[], list[DeviceInfo]], patience: float) -> tuple[list[DeviceInfo], str]:
     """A sick driver can hang in a call that nothing interrupts."""
-    results: queue.SimpleQueue[tuple[list[DeviceOffer], str]] = queue.SimpleQueue()
+    results: queue.SimpleQueue[tuple[list[DeviceInfo], str]] = queue.SimpleQueue()
 
     def run() -> None:
         try:

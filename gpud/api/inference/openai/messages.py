@@ -74,7 +74,7 @@ class Part(Struct):
     text: str | None = None
 
 
-class Message(Struct, omit_defaults=True):
+class ChatMessage(Struct, omit_defaults=True):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Annotated[list[Part], Meta(max_length=MAX_TOOLS)] | None = None
     name: Label | None = None

@@ -10,7 +10,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from gpud.api.http.routing import error_body
 from gpud.api.inference.openai.requests import ChatRequest, CompletionRequest, StreamOptions
-from gpud.engine.generation import Generation, Order, Piece
+from gpud.engine.generation import Delta, Generation, GenerationRequest
 from gpud.engine.text.output_parser import Parts
 from gpud.engine.text.tokenizer import Text
 from gpud.errors import GpudError
@@ -75,7 +75,12 @@ class Completion(Struct, kw_only=True):
 
 class Writer:
     def __init__(
-        self, model: str, request: CompletionRequest | ChatRequest, order: Order, text: Text, generation: Generation
+        self,
+        model: str,
+        request: CompletionRequest | ChatRequest,
+        order: GenerationRequest,
+        text: Text,
+        generation: Generation,
     ) -> None:
         self._request, self._order, self._text, self._generation = request, order, text, generation
         self._chat = isinstance(request, ChatRequest)
@@ -89,13 +94,13 @@ class Writer:
         }
         self._calls: Counter[int] = Counter()
 
-    def whole(self, pieces: Iterable[Piece]) -> Completion:
-        groups: dict[int, list[Piece]] = {}
+    def whole(self, pieces: Iterable[Delta]) -> Completion:
+        groups: dict[int, list[Delta]] = {}
         for piece in pieces:
             groups.setdefault(piece.choice, []).append(piece)
         return self._reply([self._choice(groups[n], first=True) for n in sorted(groups)], usage=True)
 
-    def events(self, pieces: Iterable[Piece]) -> Iterator[bytes]:
+    def events(self, pieces: Iterable[Delta]) -> Iterator[bytes]:
         options, begun = self._request.stream_options or StreamOptions(), set()
         silent = self._order.sampling.logprobs is None and not self._request.return_token_ids
         try:
@@ -117,7 +122,7 @@ class Writer:
             reply.usage = Usage(read, written, read + written, {"cached_tokens": self._generation.cached_tokens})
         return reply
 
-    def _choice(self, pieces: Sequence[Piece], first: bool) -> Choice:
+    def _choice(self, pieces: Sequence[Delta], first: bool) -> Choice:
         request, parts = self._request, pieces[0].parts if len(pieces) == 1 else _joined([p.parts for p in pieces])
         choice = Choice(index=pieces[0].choice, finish_reason=pieces[-1].finish)
         prompt = self._generation.prompts[choice.index // self._order.choices]
@@ -152,7 +157,7 @@ class Writer:
             self._calls[choice] += len(parts.calls)
         return message
 
-    def _chat_logprobs(self, pieces: Sequence[Piece]) -> dict[str, Any]:
+    def _chat_logprobs(self, pieces: Sequence[Delta]) -> dict[str, Any]:
         def entry(token: int, logprob: float) -> dict[str, Any]:
             return {"token": self._label(token), "logprob": logprob, "bytes": list(self._text.token_bytes(token))}
 
@@ -160,7 +165,7 @@ class Writer:
         content = [entry(p.token, p.logprob) | {"top_logprobs": [entry(*pair) for pair in p.likeliest]} for p in picks]
         return {"content": content, "token_logprobs": [pick.logprob for pick in picks]}
 
-    def _completion_logprobs(self, pieces: Sequence[Piece]) -> dict[str, Any]:
+    def _completion_logprobs(self, pieces: Sequence[Delta]) -> dict[str, Any]:
         picks = [piece.pick for piece in pieces]
         return {
             "tokens": [self._label(pick.token) for pick in picks],

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, TypeVar
 from msgspec import Meta, Struct
 
 from gpud.api.http.routing import validate
-from gpud.api.inference.openai.messages import MAX_MESSAGES, MAX_TOOLS, Message, NamedTool, Tool, check_nesting
-from gpud.engine.generation import Order
+from gpud.api.inference.openai.messages import MAX_MESSAGES, MAX_TOOLS, ChatMessage, NamedTool, Tool, check_nesting
+from gpud.engine.generation import GenerationRequest
 from gpud.engine.sampling.sampler import Sampling
 from gpud.engine.text.chat import Conversation
 from gpud.engine.text.tokenizer import Text
@@ -84,7 +84,9 @@ class Request(Body, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions | None = None
 
-    def _order(self, text: Text, prompts: list[str | list[int]], max_tokens: int | None, logprobs: int | None) -> Order:
+    def _order(
+        self, text: Text, prompts: list[str | list[int]], max_tokens: int | None, logprobs: int | None
+    ) -> GenerationRequest:
         defaults = text.defaults
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         if len(prompts) * self.n > MAX_CHOICES:
@@ -102,7 +104,7 @@ class Request(Body, kw_only=True):
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
             logprobs=logprobs,
         )
-        return Order(
+        return GenerationRequest(
             prompts,
             sampling,
             choices=self.n,
@@ -121,7 +123,7 @@ class CompletionRequest(Request, kw_only=True):
     logprobs: TopCount | bool | None = None
     echo: bool = False
 
-    def order(self, text: Text) -> Order:
+    def order(self, text: Text) -> GenerationRequest:
         if self.echo and self.logprobs is not None and self.logprobs is not False:
             raise Invalid("echo is not supported together with logprobs")
         single = isinstance(self.prompt, str) or all(isinstance(item, int) for item in self.prompt)
@@ -134,7 +136,7 @@ class CompletionRequest(Request, kw_only=True):
 
 
 class ChatRequest(Request, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: Length | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
@@ -145,7 +147,7 @@ class ChatRequest(Request, kw_only=True):
     add_generation_prompt: bool = True
     chat_template_kwargs: dict[str, Any] = {}
 
-    def order(self, text: Text) -> Order:
+    def order(self, text: Text) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise Invalid("top_logprobs needs logprobs to be true")
         check_nesting("chat_template_kwargs", self.chat_template_kwargs)
