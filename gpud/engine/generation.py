@@ -41,8 +41,10 @@ class GenerationRequest:
     skip_special_tokens: bool = True
     add_special_tokens: bool = True
     """To a prompt that is text. A chat template writes its own."""
+    caller: str = ""
+    """An opaque id of the key that asks. Callers share no KV pages."""
     cache_salt: str = ""
-    """Only orders with the same one share KV pages."""
+    """Of one caller's requests, only those with the same salt share KV pages."""
     expectation: OutputSpec | None = None
     """Of a chat's answer. Without it, all text is content."""
 
@@ -77,7 +79,7 @@ class Generation:
         }
         most = order.max_tokens or engine.text.defaults.max_new_tokens or order.default_max_tokens or engine.context
         decode = engine.text.decoder(order.skip_special_tokens, markers)
-        salt = hashlib.sha256(b"salt " + order.cache_salt.encode()).digest()
+        salt = hashlib.sha256(repr((order.caller, order.cache_salt)).encode()).digest()
         for prompt in self.prompts:
             for n in range(order.choices):
                 rng = np.random.default_rng(None if order.seed is None else [order.seed % 2**64, n])
