@@ -50,17 +50,17 @@ class WorkerContext:
 
 
 class HeldModel:
-    def __init__(self, target: ModelTarget, shop: WorkerContext, saved_manifest: Path | None) -> None:
+    def __init__(self, target: ModelTarget, context: WorkerContext, saved_manifest: Path | None) -> None:
         self.target = target
         self.router: Router | None = None
         self.instances: dict[int, Instance] = {}
         """Replaced, never changed."""
-        self._shop, self._saved_manifest = shop, saved_manifest
+        self._context, self._saved_manifest = context, saved_manifest
         self._checkpoint: Checkpoint | None = None
         self._failure = ""
         self._closed = threading.Event()
         self._warm: set[str] = set()
-        self._warming = {name: threading.Lock() for name in shop.budgets}
+        self._warming = {name: threading.Lock() for name in context.budgets}
         threading.Thread(target=self._open, name=f"open-{target.name}", daemon=True).start()
 
     def follow(self, target: ModelTarget, peers: Mapping[int, Peer], lost: Collection[int]) -> None:
@@ -68,16 +68,16 @@ class HeldModel:
         before, self.target = self.target, target
         if self._checkpoint is None:
             return
-        shop, manifest = self._shop, self._checkpoint.manifest
+        context, manifest = self._context, self._checkpoint.manifest
         first = self.router is None
         if self.router is None:
             store = ExpertStore(manifest.spec, manifest.dtype)
-            self.router = Router(target.id, target.fingerprint, store, shop.channel, shop.settings.heal_seconds)
+            self.router = Router(target.id, target.fingerprint, store, context.channel, context.settings.heal_seconds)
         self.router.set_routes({peers[worker]: experts for worker, experts in target.routes.items()}, lost)
         self._follow_instances(self._checkpoint, self.router)
         if first or target.experts != before.experts:
-            wanted = {device: experts for device, experts in target.experts.items() if device in shop.budgets}
-            shop.loader.want(self.router.store, wanted, partial(self._job, self._checkpoint, self.router.store))
+            wanted = {device: experts for device, experts in target.experts.items() if device in context.budgets}
+            context.loader.want(self.router.store, wanted, partial(self._job, self._checkpoint, self.router.store))
 
     def close(self, reason: str) -> None:
         self._closed.set()
@@ -85,12 +85,12 @@ class HeldModel:
             instance.stop(reason)
         if self.router and self._checkpoint:
             self.router.close()
-            self._shop.loader.want(self.router.store, {}, partial(self._job, self._checkpoint, self.router.store))
+            self._context.loader.want(self.router.store, {}, partial(self._job, self._checkpoint, self.router.store))
 
     def holdings(self) -> list[ExpertStatus]:
         model = self.target.id
         if self.router:
-            counts = self._shop.loader.counts(self.router.store)
+            counts = self._context.loader.counts(self.router.store)
             found = [ExpertStatus(model=model, device=device, **count._asdict()) for device, count in counts.items()]
             return [self._with_hang(holding, self.router.store.expert_bytes) for holding in found]
         if self._failure:
@@ -117,31 +117,31 @@ class HeldModel:
 
     def _with_hang(self, holding: ExpertStatus, expert_bytes: int) -> ExpertStatus:
         """A read cannot be called off. It keeps its thread and its memory, for which other loads may be waiting."""
-        shop, device = self._shop, holding.device
-        no_thread = shop.reads.hung_loads >= shop.settings.max_loads
-        no_room = shop.budgets[device].free < expert_bytes and any(name == device for _, name in shop.reads.hung)
+        context, device = self._context, holding.device
+        no_thread = context.reads.hung_loads >= context.settings.max_loads
+        no_room = context.budgets[device].free < expert_bytes and any(name == device for _, name in context.reads.hung)
         if not (holding.loading and (self._hangs(device) or no_thread or no_room)):
             return holding
         return replace(holding, loading=0, failed=self.target.experts.get(device, NONE) - holding.loaded, failure=_HANG)
 
     def _hangs(self, device: str) -> bool:
-        return (self.target.id, device) in self._shop.reads.hung
+        return (self.target.id, device) in self._context.reads.hung
 
     def _follow_instances(self, checkpoint: Checkpoint, router: Router) -> None:
-        shop, kept = self._shop, {}
-        wanted = {target.id: target for target in self.target.instances if target.device in shop.budgets}
+        context, kept = self._context, {}
+        wanted = {target.id: target for target in self.target.instances if target.device in context.budgets}
         for number, instance in self.instances.items():
             if (target := wanted.get(number)) and replace(instance.target, retiring=target.retiring) == target:
                 instance.target, kept[number] = target, instance
             else:
                 instance.stop(f"instance {instance.target.name} was stopped")
         for target in (target for number, target in wanted.items() if number not in kept):
-            kept[target.id] = instance = Instance(target, shop.settings.max_batch, shop.on_change)
+            kept[target.id] = instance = Instance(target, context.settings.max_batch, context.on_change)
             locate, opener = (
                 partial(self._locate, checkpoint, target.device),
                 partial(self._device, router.store, target.device),
             )
-            instance.start(checkpoint.manifest, locate, router, shop.budgets[target.device], opener)
+            instance.start(checkpoint.manifest, locate, router, context.budgets[target.device], opener)
         self.instances = kept
 
     def _job(self, checkpoint: Checkpoint, store: ExpertStore, device: str) -> ExpertLoad:
@@ -162,11 +162,11 @@ class HeldModel:
     def _reading(self, device: str, in_loader: bool) -> contextlib.AbstractContextManager[None]:
         if self._hangs(device):  # each try would lose more threads and memory
             raise Unavailable(_HANG)
-        return self._shop.reads.reading(self.target.id, device, in_loader)
+        return self._context.reads.reading(self.target.id, device, in_loader)
 
     def _device(self, store: ExpertStore, name: str) -> Device:
         """With its kernels compiled, so that no call on a loaded expert waits for a compiler."""
-        device = open_device(name, self._shop.cpu)
+        device = open_device(name, self._context.cpu)
         with self._warming[name]:
             if name not in self._warm:
                 store.warm_up(device)
@@ -174,11 +174,11 @@ class HeldModel:
         return device
 
     def _open(self) -> None:
-        shop, failures = self._shop, 0
+        context, failures = self._context, 0
         while not self._closed.is_set():
             try:
-                local = shop.settings.local_weights
-                self._checkpoint = Checkpoint(self.target, shop.link, shop.cache, self._saved_manifest, local)
+                local = context.settings.local_weights
+                self._checkpoint = Checkpoint(self.target, context.link, context.cache, self._saved_manifest, local)
                 self._failure = ""
                 return
             except Exception as error:
@@ -186,5 +186,5 @@ class HeldModel:
                     log.error("%s: %s", self.target.name, describe(error), exc_info=not isinstance(error, GpudError))
                 self._failure, failures = describe(error), failures + 1
             finally:
-                shop.on_change()
+                context.on_change()
             self._closed.wait(backoff(failures, FIRST_RETRY, LONGEST_RETRY))

@@ -27,7 +27,7 @@ class Follower(Protocol):
     introduction: WorkerInfo
     target: Target
 
-    def aim(self, target: Target) -> None: ...
+    def set_target(self, target: Target) -> None: ...
 
     def status(self) -> Status: ...
 
@@ -65,7 +65,7 @@ class Sync:
             reply = self._exchange()
         except Gone as error:
             self._target_path.unlink(missing_ok=True)
-            self._follower.aim(replace(self._follower.target, models=[], peers=[], callers=[]))
+            self._follower.set_target(replace(self._follower.target, models=[], peers=[], callers=[]))
             return self._fail(error)
         except GpudError as error:
             if not self.admitted.is_set() and isinstance(error, _REFUSALS):
@@ -82,7 +82,7 @@ class Sync:
             return 0.01
         if reply.target and reply.target.version != self._received:
             self._received = reply.target.version
-            self._follower.aim(reply.target)
+            self._follower.set_target(reply.target)
             self.admitted.set()
             if self._remote:
                 write_private(self._target_path, wire.encode(reply.target))
@@ -115,7 +115,7 @@ class Sync:
     def _resume(self) -> None:
         """Serve on the stored target while the controller is away."""
         with contextlib.suppress(OSError, Invalid):
-            self._follower.aim(wire.decode(self._target_path.read_bytes(), Target))
+            self._follower.set_target(wire.decode(self._target_path.read_bytes(), Target))
             self.admitted.set()
 
     def _fail(self, error: GpudError) -> float:

@@ -85,13 +85,15 @@ class Worker:
         channel = Channel(self.sync.loop.wake)
         cpu = CpuOptions(settings.cpu_threads or usable_cores(), settings.cpu_bf16_prefill)
         cache = WeightCache(settings.folder / "weights", parse_size(settings.weight_cache))
-        self._shop = WorkerContext(settings, cpu, link, cache, budgets, loader, ReadWatch(), channel, self._on_change)
-        self._engines = Engines(self._shop, devices)
+        self._context = WorkerContext(
+            settings, cpu, link, cache, budgets, loader, ReadWatch(), channel, self._on_change
+        )
+        self._engines = Engines(self._context, devices)
         self._benchmarks = BenchmarkRunner(settings, link, port)
         self.loops = [self._server.loop, self._follower, loader.loop, channel.loop, self.sync.loop]
         self.loops += self._benchmarks.loops
 
-    def aim(self, target: Target) -> None:
+    def set_target(self, target: Target) -> None:
         self._next = target
         self._follower.wake()
 
@@ -101,11 +103,11 @@ class Worker:
             holdings=[holding for model in models for holding in model.holdings()],
             instances=[report for model in models for report in model.instance_reports()]
             + [instance.report() for _, instance in self._engines.all],
-            used_bytes={name: budget.used for name, budget in self._shop.budgets.items()},
+            used_bytes={name: budget.used for name, budget in self._context.budgets.items()},
         )
 
     def suspects(self) -> list[int]:
-        return [peer.id for peer in self._shop.channel.lost]
+        return [peer.id for peer in self._context.channel.lost]
 
     def take_tokens(self) -> dict[int, dict[int, int]]:
         with self._tokens_lock:
@@ -159,32 +161,32 @@ class Worker:
             for instance in model.instances.values():
                 instance.stop(f"worker {self.introduction.name} is stopping")
         self._engines.stop()
-        self._shop.loader.stop()
-        self._shop.channel.loop.stop()
+        self._context.loader.stop()
+        self._context.channel.loop.stop()
         self._server.stop()
 
     def _manifest_path(self, model: int, fingerprint: str) -> Path:
-        return self._shop.settings.folder / f"manifest-{model}-{fingerprint}.json"
+        return self._context.settings.folder / f"manifest-{model}-{fingerprint}.json"
 
     def _on_change(self) -> None:
         self._follower.wake()
         self.sync.loop.wake()
 
     def _follow(self) -> None:
-        target, shop = self._next, self._shop
-        shop.reads.look()
+        target, context = self._next, self._context
+        context.reads.look()
         if target.version:
             self._server.admit(target)
             self._engines.follow([model for model in target.models if model.engine])
-        shop.channel.caller = target.worker_id
-        shop.channel.set_peers(target.peers)
+        context.channel.caller = target.worker_id
+        context.channel.set_peers(target.peers)
         wanted = {(model.id, model.fingerprint): model for model in target.models if not model.engine}
         for key in self._models.keys() - wanted.keys():
             self._models[key].close(f"{self._models[key].target.name} was removed from worker {self.introduction.name}")
             self._manifest_path(*key).unlink(missing_ok=True)
         self._models = {
             key: self._models.get(key)
-            or HeldModel(model, shop, self._manifest_path(*key) if shop.settings.join else None)
+            or HeldModel(model, context, self._manifest_path(*key) if context.settings.join else None)
             for key, model in wanted.items()
         }
         peers = {peer.id: peer for peer in target.peers}

@@ -233,7 +233,7 @@ def test_no_process_outlives_a_killed_worker_and_its_instance_goes_elsewhere(poo
     wait_for(lambda: pool.far.post("/v1/completions", {}).ok)
     assert Path(ask(pool.far)["argv"][0]).stat().st_mtime_ns == copy.st_mtime_ns
 
-    # Its keeper is killed as well, as by a pattern that matches both.
+    # Its reaper is killed as well, as by a pattern that matches both.
     pool.near.call("PATCH", "/api/v1/models/m", {"backend_parameters": []})
     wait_for(lambda: (reply := pool.near.post("/v1/completions", {})).ok and len(reply.json()["pids"]) == 2)
     pids, doomed = ask(pool.near)["pids"], instance(pool, state="running")["name"]

@@ -151,7 +151,7 @@ def test_an_outside_engine_gets_none_of_the_bundled_libraries(box, daemons, own)
     assert found == own.get("LD_LIBRARY_PATH", "unset")
 
     family = psutil.Process(daemon.process.pid).children(recursive=True)
-    assert len(family) == 3  # Python, the keeper and the engine: no second bootloader
+    assert len(family) == 3  # Python, the reaper and the engine: no second bootloader
     daemon.kill()
     wait_for(lambda: all(map(has_ended, family)))
 

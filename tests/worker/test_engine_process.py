@@ -123,8 +123,8 @@ def run(*arguments):
             return not client.connect_ex(("127.0.0.1", port))
 
     wait_for(listening)
-    (keeper,) = [child for child in psutil.Process().children() if "gpud.worker.external.reaper" in child.cmdline()]
-    return process, port, keeper, [child.pid for child in keeper.children(recursive=True)]
+    (reaper,) = [child for child in psutil.Process().children() if "gpud.worker.external.reaper" in child.cmdline()]
+    return process, port, reaper, [child.pid for child in reaper.children(recursive=True)]
 
 
 def test_closing_ends_every_descendant_even_outside_the_group():
@@ -134,10 +134,10 @@ def test_closing_ends_every_descendant_even_outside_the_group():
     assert not any(map(alive, pids))
 
 
-def test_the_group_dies_with_a_killed_keeper():
-    process, port, keeper, pids = run("--host", "0.0.0.0", "--stubborn")
+def test_the_group_dies_with_a_killed_reaper():
+    process, port, reaper, pids = run("--host", "0.0.0.0", "--stubborn")
     exposed = process.exposed_at(port)
-    os.kill(keeper.pid, signal.SIGKILL)
+    os.kill(reaper.pid, signal.SIGKILL)
     wait_for(lambda: not any(map(alive, pids)))
     process.close()
     assert (exposed, process.outcome) == ("0.0.0.0", "was killed by SIGKILL")

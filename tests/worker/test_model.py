@@ -25,10 +25,12 @@ def test_its_loads_fail_only_if_the_hung_reads_hold_all_of_the_loaders_threads(i
     manifest, budgets = read_manifest(CHECKPOINTS / "mixtral"), {"cpu": Budget(10**9, lambda: None)}
     link, reads = SimpleNamespace(manifest=lambda _: manifest), ReadWatch(itertools.count().__next__)
     idle_loader = Loader(budgets, 1, lambda: None)
-    shop = WorkerContext(Settings(max_loads=1), None, link, None, budgets, idle_loader, reads, Channel(), lambda: None)
+    context = WorkerContext(
+        Settings(max_loads=1), None, link, None, budgets, idle_loader, reads, Channel(), lambda: None
+    )
     experts = {"cpu": ExpertSet.of([0, 1])}
     target = ModelTarget(id=1, name="m", fingerprint=manifest.fingerprint, folder="", experts=experts)
-    sound, stuck = HeldModel(target, shop, None), HeldModel(replace(target, id=2), shop, None)
+    sound, stuck = HeldModel(target, context, None), HeldModel(replace(target, id=2), context, None)
     wait_for(lambda: sound.follow(target, {}, ()) or sound.router)
 
     def read():

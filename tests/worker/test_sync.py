@@ -10,7 +10,12 @@ from gpud.worker.sync import Sync
 
 def follower_with(status):
     return SimpleNamespace(
-        target=Target(version="held"), introduction=None, status=status, suspects=list, take_tokens=dict, aim=None
+        target=Target(version="held"),
+        introduction=None,
+        status=status,
+        suspects=list,
+        take_tokens=dict,
+        set_target=None,
     )
 
 

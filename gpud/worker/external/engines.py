@@ -19,20 +19,20 @@ class Supervised(NamedTuple):
 
 
 class Engines:
-    def __init__(self, shop: WorkerContext, devices: Sequence[DeviceInfo]) -> None:
+    def __init__(self, context: WorkerContext, devices: Sequence[DeviceInfo]) -> None:
         self.all: list[Supervised] = []
         """Replaced, never changed."""
-        self._shop, self._copies = shop, shop.settings.folder / "engine-files"
+        self._context, self._copies = context, context.settings.folder / "engine-files"
         self._devices = {device.name: device for device in devices if not device.failure}
         self._files: dict[str, EngineFiles] = {}
         self._ending: list[Supervised] = []
 
     def follow(self, models: Sequence[ModelTarget]) -> None:
         """Start what is new, stop what is stale, and delete the copies of files that nothing needs any more."""
-        shop, before, kept = self._shop, {each.instance.target.id: each for each in self.all}, []
+        context, before, kept = self._context, {each.instance.target.id: each for each in self.all}, []
         self._files = {
             _key(model): self._files.get(_key(model))
-            or EngineFiles(model, shop.link, self._copies / _key(model), shop.settings.local_weights)
+            or EngineFiles(model, context.link, self._copies / _key(model), context.settings.local_weights)
             for model in models
         }
         for model in models:
@@ -42,7 +42,7 @@ class Engines:
                     instance.target = target
                     del before[target.id]
                 else:
-                    instance = EngineInstance(model, target, shop, instance)
+                    instance = EngineInstance(model, target, context, instance)
                     instance.start(self._files[_key(model)], self._devices)
                 kept.append(Supervised(model, instance))
         self.all = kept
@@ -63,7 +63,7 @@ class Engines:
 
     def _overdue(self, model: ModelTarget, instance: EngineInstance) -> bool:
         """The controller orders restarts, and counts them. Well past its backoff, it must be away."""
-        settings = self._shop.settings
+        settings = self._context.settings
         wait = backoff(instance.failures + 1, FIRST_RESTART, LONGEST_RESTART) + settings.grace_seconds
         wanted = settings.join and model.engine and model.engine.restart_on_error and not instance.target.retiring
         return bool(wanted) and time.monotonic() - instance.failed_at > wait

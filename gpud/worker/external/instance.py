@@ -41,7 +41,7 @@ class EngineEndpoint(NamedTuple):
 
 class EngineInstance:
     def __init__(
-        self, model: ModelTarget, target: InstanceTarget, shop: WorkerContext, before: "EngineInstance | None"
+        self, model: ModelTarget, target: InstanceTarget, context: WorkerContext, before: "EngineInstance | None"
     ):
         """It carries on the log and the counts of the try `before` it."""
         self.target = target
@@ -52,10 +52,10 @@ class EngineInstance:
         self.failed_at = math.inf
         self.requests = 0
         self.ended = threading.Event()
-        self._model, self._shop = model, shop
+        self._model, self._context = model, context
         self._lock = threading.Lock()
         self._stopped, self._woken = threading.Event(), threading.Event()
-        self._doorway: EngineEndpoint | None = None
+        self._endpoint: EngineEndpoint | None = None
         self._doing, self._failure, self._version = "starting", "", ""
         self._command: list[str] = []
         self._port: int | None = None
@@ -71,13 +71,13 @@ class EngineInstance:
 
     def report(self) -> InstanceReport:
         with self._lock:
-            doorway, failure, idle = self._doorway, self._failure, self.target.retiring and not self.requests
-        state: Literal["starting", "running", "error"] = "error" if failure else "running" if doorway else "starting"
+            endpoint, failure, idle = self._endpoint, self._failure, self.target.retiring and not self.requests
+        state: Literal["starting", "running", "error"] = "error" if failure else "running" if endpoint else "starting"
         return InstanceReport(
             id=self.target.id,
             attempt=self.target.attempt,
             state=state,
-            message=failure or ("" if doorway else self._doing),
+            message=failure or ("" if endpoint else self._doing),
             idle=idle,
             version=self._version,
             command=self._command,
@@ -86,36 +86,36 @@ class EngineInstance:
 
     @property
     def serving(self) -> bool:
-        return self._doorway is not None and not self.target.retiring
+        return self._endpoint is not None and not self.target.retiring
 
     @contextlib.contextmanager
     def serve(self) -> Iterator[EngineEndpoint]:
         """For the length of one request, which a retiring instance waits for."""
         with self._lock:
-            if (doorway := self._doorway) is None or self.target.retiring or self._stopped.is_set():
+            if (endpoint := self._endpoint) is None or self.target.retiring or self._stopped.is_set():
                 raise Unavailable(f"instance {self.target.name} is stopping")
             self.requests += 1
         try:
-            yield doorway
+            yield endpoint
         finally:
             with self._lock:
                 self.requests -= 1
             if self.target.retiring:
-                self._shop.on_change()
+                self._context.on_change()
 
     def _run(self, files: EngineFiles, devices: Mapping[str, DeviceInfo]) -> None:
         claims: list[Claim] = []
         with contextlib.ExitStack() as stack:
             stack.callback(self.ended.set)
-            stack.callback(self._shop.on_change)
+            stack.callback(self._context.on_change)
             stack.callback(claims.clear)  # after the processes, whose memory it stands for
             try:
                 assert self._model.engine
-                if (entry := self._shop.settings.backends.get(self._model.engine.backend)) is None:
+                if (entry := self._context.settings.backends.get(self._model.engine.backend)) is None:
                     raise Unavailable(f"this worker's config has no backend named {self._model.engine.backend}")
                 path = files.path(self._tell)
                 for name in (self.target.device, *self.target.others):
-                    budget = self._shop.budgets[name]
+                    budget = self._context.budgets[name]
                     claims.append(budget.await_claim(self.target.claim_bytes, name, self._stopped, self._tell))
                 launch = self._plan(entry, str(path), devices)
                 self._command = launch.command
@@ -127,12 +127,12 @@ class EngineInstance:
             except Exception as error:
                 failure = "" if self._stopped.is_set() else describe(error)
                 with self._lock:
-                    self._doorway, self._failure, self._doing = None, failure, "stopping"
+                    self._endpoint, self._failure, self._doing = None, failure, "stopping"
                 if failure:
                     self.failed_at = time.monotonic()
                     log.error("%s: %s", self.target.name, failure, exc_info=not isinstance(error, GpudError))
                     self.log.add(f"[gpud] {failure}")
-                    self._shop.on_change()
+                    self._context.on_change()
 
     def _tell(self, doing: str) -> None:
         """Also the point at which a stopped instance gives up."""
@@ -140,7 +140,7 @@ class EngineInstance:
             raise Gone(f"{self.target.name} was stopped")
         if doing != self._doing:
             self._doing = doing
-            self._shop.on_change()
+            self._context.on_change()
 
     def _plan(self, entry: Backend, path: str, devices: Mapping[str, DeviceInfo]) -> Launch:
         assert self._model.engine
@@ -159,7 +159,7 @@ class EngineInstance:
             "context": target.context,
             "kv_tokens": target.kv_pages * PAGE_TOKENS,
             "memory_fraction": f"{min(math.floor(1e4 * target.claim_bytes / memory) / 1e4, 1):.4f}",
-            "threads": self._shop.cpu.threads,
+            "threads": self._context.cpu.threads,
         }
         return plan_launch(entry, self._model.engine, values, gpus)
 
@@ -171,7 +171,7 @@ class EngineInstance:
         while not self._stopped.is_set():
             if process.ended.is_set():
                 # Once it has served, its output may hold prompts, which must stay out of logs and events.
-                last = [] if self._doorway else [line for line in self.log.read(first_line).lines if line.strip()]
+                last = [] if self._endpoint else [line for line in self.log.read(first_line).lines if line.strip()]
                 words = " | ".join(line.strip()[:300] for line in last[-LAST_LINES:])
                 raise Unavailable(
                     f"the engine {process.outcome}{words and ': '}{words}; see `gpud logs {self.target.name}`"
@@ -180,20 +180,20 @@ class EngineInstance:
                 client.send("GET", entry.health)
             except GpudError as error:
                 if time.monotonic() > deadline:
-                    limit = f"for {entry.hang_seconds:g} s" if self._doorway else f"in {entry.start_seconds:g} s"
+                    limit = f"for {entry.hang_seconds:g} s" if self._endpoint else f"in {entry.start_seconds:g} s"
                     cause = launch.secrets.hide(str(error))
                     raise Unavailable(f"the engine has not passed its health check {limit}: {cause}") from None
             else:
                 deadline = time.monotonic() + entry.hang_seconds
-                if self._doorway is None:
+                if self._endpoint is None:
                     if host := process.exposed_at(self._port):
                         raise Unavailable(f"the engine listens on {host}; make its entry's command use 127.0.0.1")
                     self._version = _version(client, entry)
-                    self._doorway = EngineEndpoint(self.target.name, address, launch.key, launch.secrets, self.meter)
+                    self._endpoint = EngineEndpoint(self.target.name, address, launch.key, launch.secrets, self.meter)
                     log.info("%s runs on %s after %.2f s", self.target.name, address, time.monotonic() - began)
-                    self._shop.on_change()
+                    self._context.on_change()
             starting = min(0.05 + (time.monotonic() - began) / 20, 1.0)
-            self._woken.wait(min(HEALTH_SECONDS, entry.hang_seconds / 4) if self._doorway else starting)
+            self._woken.wait(min(HEALTH_SECONDS, entry.hang_seconds / 4) if self._endpoint else starting)
         raise Gone(f"{self.target.name} was stopped")
 
 

@@ -58,7 +58,7 @@ def _visible(gpus: Sequence[DeviceInfo]) -> str:
 class EngineProcess:
     def __init__(self, launch: Launch, log: EngineLog, on_end: Callable[[], None]) -> None:
         self.ended = threading.Event()
-        self._keeper = subprocess.Popen(
+        self._reaper = subprocess.Popen(
             [sys.executable, "-P", "-m", reaper.__name__],
             env={name: value for name, value in os.environ.items() if not name.startswith("GPUD_")},
             stdin=subprocess.PIPE,
@@ -66,16 +66,16 @@ class EngineProcess:
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
-        assert self._keeper.stdin and self._keeper.stdout
-        self._lifeline = self._keeper.stdin
-        output = io.TextIOWrapper(self._keeper.stdout, "utf-8", "replace")
+        assert self._reaper.stdin and self._reaper.stdout
+        self._lifeline = self._reaper.stdin
+        output = io.TextIOWrapper(self._reaper.stdout, "utf-8", "replace")
 
         def capture() -> None:
             with output:
                 log.capture(output, launch.secrets)
 
         def wait() -> None:
-            self._keeper.wait()
+            self._reaper.wait()
             reader.join(1.0)  # for the last words, unless a process that got away holds the pipe
             self.ended.set()
             on_end()
@@ -89,7 +89,7 @@ class EngineProcess:
     @property
     def outcome(self) -> str:
         """Once it has ended."""
-        status = self._keeper.returncode
+        status = self._reaper.returncode
         number = -status if status < 0 else status - 128
         if number in set(signal.Signals):
             return f"was killed by {signal.Signals(number).name}"
@@ -98,7 +98,7 @@ class EngineProcess:
     def exposed_at(self, port: int) -> str | None:
         """An address beyond loopback on which one of its processes serves that port."""
         with contextlib.suppress(psutil.Error):
-            for process in psutil.Process(self._keeper.pid).children(recursive=True):
+            for process in psutil.Process(self._reaper.pid).children(recursive=True):
                 with contextlib.suppress(psutil.Error):
                     for held in process.net_connections("tcp"):
                         host = held.laddr.ip.removeprefix("::ffff:") if held.status == psutil.CONN_LISTEN else ""
