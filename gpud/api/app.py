@@ -132,6 +132,7 @@ def _add_basics(route: Routes, worker: Worker | None, loops: Callable[[], Sequen
             raise Unavailable(f"these threads have stalled: {', '.join(stalled)}")
         return Health()
 
+    @route("GET /health", Health, roles=[PUBLIC])  # the name that coordinators probe
     @route("GET /readyz", Health, roles=[PUBLIC])
     def ready() -> Health:
         """Whether the daemon takes requests. A model has a state of its own"""

@@ -2,9 +2,11 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
+import gpud
 from tests.support.checkpoints import altered
 from tests.support.daemons import CHECKPOINTS, DEVICE, expected, wait_for
 from tests.support.routes import all_routes
@@ -151,6 +153,12 @@ def test_web_pages_and_proxies_are_refused_on_loopback(served, name, value):
 def test_local_callers_are_served(served):
     for headers in ({"Host": "localhost:80"}, {"Host": "[::1]:80"}, {"Origin": served.url}):
         assert served.get("/api/v1/models", headers=headers).ok
+
+
+def test_only_the_http_package_reads_the_servers_own_keys():
+    package = Path(gpud.__file__).parent
+    readers = {path.parent for path in package.rglob("*.py") if '"waitress.' in path.read_text()}
+    assert readers == {package / "api" / "http"}
 
 
 def test_openapi_describes_the_routes(served):

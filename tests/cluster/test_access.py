@@ -22,7 +22,7 @@ PROMPT, VALUE, OWN = "the-private-prompt", "the-models-private-value", "the-daem
 EVERYONE = "everyone"
 # Beside the admin, who alone may call a route that is not here.
 RULES = {
-    "GET /(healthz|readyz|static/.*|)": EVERYONE,
+    "GET /(healthz?|readyz|static/.*|)": EVERYONE,
     "GET /openapi.json": {"infer", "scrape"},
     "GET /metrics.*": {"scrape"},
     r"\w+ /v1/.*": {"infer"},
@@ -31,7 +31,7 @@ RULES = {
     "POST /api/v1/enrol": {"join"},
     r"\w+ /api/v1/(exchange|checkpoints/.*|runs.*)": {"worker"},
 }
-ON_WORKERS = r"GET /(healthz|readyz|openapi.json|metrics|api/v1/instances/<name>/logs)|\w+ /v1/.*"
+ON_WORKERS = r"GET /(healthz?|readyz|openapi.json|metrics|api/v1/instances/<name>/logs)|\w+ /v1/.*"
 
 
 def free_port():

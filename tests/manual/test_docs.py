@@ -83,7 +83,7 @@ def test_settings_and_fields_exist(page):
 def mentions(page):
     """Each is a method, which may be empty, and a path."""
     start = r"(?:^|(GET|POST|PATCH|DELETE) |:8620)"
-    path = r"(/(?:api/v1|v1|metrics|static|healthz|readyz|openapi\.json)[^\s?'\"]*|/$)"
+    path = r"(/(?:api/v1|v1|metrics|static|healthz?|readyz|openapi\.json)[^\s?'\"]*|/$)"
     return {found for text in code(page) for found in re.findall(start + path, text)}
 
 

@@ -7,7 +7,7 @@ import flask
 from msgspec import Meta, Struct
 
 from gpud.api.http.request_limit import RequestLimit
-from gpud.api.http.routing import Routes, read_query, respond
+from gpud.api.http.routing import Routes, client_left, read_query, respond
 from gpud.control.store.events import Event, Events
 from gpud.errors import Invalid
 
@@ -41,7 +41,7 @@ def add_events(route: Routes, events: Events) -> None:
 
 def _answer(events: Events, query: EventQuery) -> flask.Response:
     deadline = time.monotonic() + query.wait
-    abandoned = flask.request.environ.get("waitress.client_disconnected", bool)
+    abandoned = client_left()
     with events.arrived:
         while True:
             items = events.last(query.last) if query.last else events.after(query.after, query.limit)

@@ -91,6 +91,12 @@ def respond(record: object, status: int = 200) -> flask.Response:
     return flask.Response(wire.encode(record) + b"\n", status, content_type="application/json")
 
 
+def client_left() -> Callable[[], bool]:
+    """A question about this request's client, which any thread may ask at any time."""
+    question: Callable[[], bool] = flask.request.environ["waitress.client_disconnected"]
+    return question
+
+
 def error_body(message: str, kind: str) -> dict[str, dict[str, str]]:
     return {"error": {"message": message, "type": kind}}
 

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from gpud.api.http.openapi import EVENTS
 from gpud.api.http.request_limit import RequestLimit
-from gpud.api.http.routing import Routes, read_json, respond
+from gpud.api.http.routing import Routes, client_left, read_json, respond
 from gpud.api.inference.openai.replies import Completion, Writer
 from gpud.api.inference.openai.requests import ChatRequest, CompletionRequest, parse_request
 from gpud.api.inference.passthrough import pass_through
@@ -65,7 +65,7 @@ class Inference:
             raise Invalid("`model` must be a string")
         # Only the instance checks the rest, since an outside engine has rules of its own.
         fields["model"], only = name, flask.request.headers.get(INSTANCE_HEADER, "")
-        abandoned = flask.request.environ.get("waitress.client_disconnected", bool)
+        abandoned = client_left()
         if not self._controller or (only and self._worker):
             return self._answer_here(kind, fields, abandoned, only)
         tried: set[int] = set()
