@@ -17,7 +17,7 @@ TRANSFERS = 16
 
 
 def add_exchange(route: Routes, controller: Controller) -> None:
-    fleet, catalog, benchmarks = controller.fleet, controller.catalog, controller.benchmarks
+    fleet, checkpoints, benchmarks = controller.fleet, controller.checkpoints, controller.benchmarks
     gate = RequestLimit(TRANSFERS, "transfers of weights")
 
     def transfer(model: int, answer: Callable[[], flask.Response]) -> flask.Response:
@@ -34,17 +34,17 @@ def add_exchange(route: Routes, controller: Controller) -> None:
 
     @route("GET /api/v1/checkpoints/<int:model>/manifest", roles=[WORKER])
     def manifest(model: int) -> flask.Response:
-        return transfer(model, lambda: respond(catalog.manifest(model)))
+        return transfer(model, lambda: respond(checkpoints.manifest(model)))
 
     @route("GET /api/v1/checkpoints/<int:model>/digests/<name>", roles=[WORKER])
     def digest(model: int, name: str) -> flask.Response:
-        return transfer(model, lambda: respond(catalog.digest(model, name)))
+        return transfer(model, lambda: respond(checkpoints.digest(model, name)))
 
     @route("GET /api/v1/checkpoints/<int:model>/weights/<name>", roles=[WORKER])
     def weight(model: int, name: str) -> flask.Response:
         def send() -> flask.Response:
-            found = catalog.weight(model, name)
-            headers = {"Content-Length": str(found.size), wire.DIGEST_HEADER: catalog.digest(model, name)}
+            found = checkpoints.weight(model, name)
+            headers = {"Content-Length": str(found.size), wire.DIGEST_HEADER: checkpoints.digest(model, name)}
             return flask.Response(found.chunks(), headers=headers, content_type="application/octet-stream")
 
         return transfer(model, send)

@@ -9,6 +9,8 @@ from gpud.control.directory import Directory
 from gpud.control.fleet.fleet import Fleet
 from gpud.control.gateway import Gateway
 from gpud.control.models.catalog import Catalog
+from gpud.control.models.checkpoints import Checkpoints
+from gpud.control.models.downloads import Downloads
 from gpud.control.rebalancer import Rebalancer
 from gpud.control.scheduler import Scheduler
 from gpud.control.state import State
@@ -25,7 +27,9 @@ class Controller:
         channel = Channel(lambda: self.fleet.suspect(peer.id for peer in channel.lost))
         self.fleet: Fleet = Fleet(state, channel)
         self.catalog = Catalog(state)
-        self.gateway = Gateway(state, self.catalog, channel, self.fleet.suspect)
+        self.checkpoints = Checkpoints(state)
+        self._downloads = Downloads(state)
+        self.gateway = Gateway(state, self.checkpoints, channel, self.fleet.suspect)
         self.benchmarks = Benchmarks(state)
         self.directory = Directory(state)
         self.rebalancer = Rebalancer(state)
@@ -35,7 +39,7 @@ class Controller:
         self._cleaner = Loop("cleaner", self._clean, 0.5)
         state.on_change = self._on_change
         self.loops = [self._reconciler, self._cleaner, self.fleet.heartbeats, self.fleet.prober]
-        self.loops += [self.catalog.downloader, channel.loop, self.rebalancer.loop, *self.benchmarks.loops]
+        self.loops += [self._downloads.loop, channel.loop, self.rebalancer.loop, *self.benchmarks.loops]
 
     def stop(self) -> None:
         for loop in self.loops:
@@ -62,6 +66,7 @@ class Controller:
 
     def _on_change(self) -> None:
         self._cleaner.wake()
+        self._downloads.loop.wake()
         self._reconciler.wake()
 
     def _reconcile(self) -> float:
@@ -79,5 +84,6 @@ class Controller:
         return 0.05 if changed else max(self._reconciler.interval, 20 * spent)
 
     def _clean(self) -> None:
+        self.checkpoints.forget_removed()
         if self._scheduler.clean():
             self._reconciler.wake()

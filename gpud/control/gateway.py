@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from gpud.checkpoint.source import Repository
 from gpud.control.decide.rows import ModelRow
 from gpud.control.fleet.targets import peer_of
-from gpud.control.models.catalog import Catalog
+from gpud.control.models.checkpoints import Checkpoints
 from gpud.control.state import State
 from gpud.errors import Conflict, Unavailable
 from gpud.experts.channel.client import Channel
@@ -25,9 +25,9 @@ from gpud.tokens import ADMIN, token_hash
 
 class Gateway:
     def __init__(
-        self, state: State, catalog: Catalog, channel: Channel, suspect: Callable[[Iterable[int]], None]
+        self, state: State, checkpoints: Checkpoints, channel: Channel, suspect: Callable[[Iterable[int]], None]
     ) -> None:
-        self._state, self._catalog, self._channel, self._suspect = state, catalog, channel, suspect
+        self._state, self._checkpoints, self._channel, self._suspect = state, checkpoints, channel, suspect
         self._routers: dict[int, Router] = {}
         self._origins: dict[int, Origin] = {}
 
@@ -59,7 +59,7 @@ class Gateway:
         if renewal.model == model.id:
             state.count_tokens(model.id, renewal.tokens)
         else:
-            found, heal = self._catalog.as_deployed(model), state.settings.heal_seconds
+            found, heal = self._checkpoints.as_deployed(model), state.settings.heal_seconds
             outline = Outline(fingerprint=found.fingerprint, spec=found.spec, dtype=found.dtype, heal_seconds=heal)
         # With tokens off here a caller is as good as the admin, and a worker may want tokens all the same.
         admin = next(digest for digest, role in state.roles.items() if role == ADMIN)
@@ -84,7 +84,7 @@ class Gateway:
         model = self._serving(name)
         assert model.folder
         if (found := self._origins.get(model.id)) is None:
-            manifest, folder = self._catalog.manifest(model.id), Path(model.folder)
+            manifest, folder = self._checkpoints.manifest(model.id), Path(model.folder)
             found = Origin(
                 source=str(Repository(model.repository, folder.name)) if model.repository else model.folder,
                 fingerprint=manifest.fingerprint,
@@ -109,7 +109,7 @@ class Gateway:
             for device, digests in answer.digests.items():
                 for index, digest in digests.items():
                     checked += 1
-                    if digest != self._catalog.digest(model.id, f"expert.{row * experts + index}"):
+                    if digest != self._checkpoints.digest(model.id, f"expert.{row * experts + index}"):
                         faults.append(
                             f"layer {layer}, expert {index} on {peer.name}/{device} differs from the checkpoint"
                         )
@@ -134,7 +134,7 @@ class Gateway:
 
     def _router(self, model: ModelRow) -> Router:
         if (router := self._routers.get(model.id)) is None:
-            manifest, heal = self._catalog.as_deployed(model), self._state.settings.heal_seconds
+            manifest, heal = self._checkpoints.as_deployed(model), self._state.settings.heal_seconds
             router = Router(
                 model.id, manifest.fingerprint, ExpertStore(manifest.spec, manifest.dtype), self._channel, heal
             )

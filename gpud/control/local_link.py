@@ -16,7 +16,11 @@ class LocalLink:
 
     def __init__(self, controller: Controller) -> None:
         self.credential = ""
-        self._fleet, self._catalog, self._benchmarks = controller.fleet, controller.catalog, controller.benchmarks
+        self._fleet, self._checkpoints, self._benchmarks = (
+            controller.fleet,
+            controller.checkpoints,
+            controller.benchmarks,
+        )
 
     def enrol(self, enrolment: Enrolment) -> Admission:
         return self._fleet.enrol(enrolment)
@@ -25,13 +29,13 @@ class LocalLink:
         return self._fleet.exchange(self.credential, report)
 
     def manifest(self, model: int) -> Manifest:
-        return self._catalog.manifest(model)
+        return self._checkpoints.manifest(model)
 
     def digest(self, model: int, weight: str) -> str:
-        return self._catalog.digest(model, weight)
+        return self._checkpoints.digest(model, weight)
 
     def fetch(self, model: int, weight: str, into: BinaryIO) -> str:
-        return copy_checked(weight, self._catalog.weight(model, weight).chunks(), self.digest(model, weight), into)
+        return copy_checked(weight, self._checkpoints.weight(model, weight).chunks(), self.digest(model, weight), into)
 
     def take_benchmarks(self, benchmarks: list[int]) -> None:
         self._benchmarks.take(self._fleet.worker_of(self.credential), benchmarks)

@@ -204,8 +204,8 @@ def test_a_worker_counts_as_started_unless_it_is_refused(daemons, tmp_path):
 
 
 def test_the_watchdog_starves_while_a_thread_is_stuck(daemons, tmp_path):
-    hang = "import gpud.loop, gpud.control.models.catalog as c, gpud.cli, time; gpud.loop.STALL_SECONDS = 1; "
-    hang += "c.Catalog._start_downloads = lambda _: time.sleep(1e4); gpud.cli.main()"
+    hang = "import gpud.loop, gpud.control.models.downloads as c, gpud.cli, time; gpud.loop.STALL_SECONDS = 1; "
+    hang += "c.Downloads._start_downloads = lambda _: time.sleep(1e4); gpud.cli.main()"
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
         systemd.bind(str(tmp_path / "n"))
         variables = {"NOTIFY_SOCKET": str(tmp_path / "n"), "WATCHDOG_USEC": "2000000"}

@@ -1,0 +1,76 @@
+"""Reads a checkpoint when it is deployed, and notes in the model's row what it was."""
+
+import contextlib
+from collections.abc import Collection
+from pathlib import Path
+
+from msgspec import structs
+
+from gpud.checkpoint import source
+from gpud.checkpoint.external import source as external_source
+from gpud.checkpoint.external.checkpoint import fingerprint, read_bundle
+from gpud.checkpoint.manifest import read_manifest
+from gpud.control.decide.rows import ModelRow, Pinned
+from gpud.control.placement.footprint import Footprint, measure
+from gpud.engine.text.tokenizer import Text
+from gpud.errors import BadCheckpoint
+from gpud.protocol.wire import Format
+
+
+def pin_source(
+    row: ModelRow, named: external_source.ExternalSource, formats: Collection[Format], dry_run: bool
+) -> ModelRow:
+    """The row stays unpinned if its files have yet to be downloaded."""
+    origin, choice = named
+    if row.outside:
+        return _draft_external(row, named, formats, dry_run)
+    if choice:
+        raise BadCheckpoint(
+            f"{named}: this is not a folder. The {row.backend} backend reads a folder of safetensors; "
+            "a GGUF file needs an outside engine such as llama.cpp"
+        )
+    if isinstance(origin, Path):
+        return pin_own(row, origin)
+    if dry_run:
+        with contextlib.suppress(BadCheckpoint):
+            return pin_own(row, source.cached_folder(origin))
+    return row
+
+
+def pin_own(row: ModelRow, folder: Path) -> ModelRow:
+    manifest = read_manifest(folder)
+    if row.backend == "builtin":
+        manifest.check_decoder()
+        Text(manifest.texts, ())  # so that a broken tokenizer is refused now, and not on a worker later
+    row = structs.replace(
+        row, folder=str(folder), pinned=Pinned(manifest.fingerprint, manifest.stamps, measure(manifest))
+    )
+    row.sizing.check()
+    return row
+
+
+def _draft_external(
+    row: ModelRow, named: external_source.ExternalSource, formats: Collection[Format], dry_run: bool
+) -> ModelRow:
+    if isinstance(named.origin, Path):
+        return pin_external(row, named.origin, named.choice, formats)
+    if dry_run:
+        with contextlib.suppress(BadCheckpoint):
+            return pin_external(row, external_source.commit_folder(named.origin, offline=True), named.choice, formats)
+    return row
+
+
+def pin_external(row: ModelRow, folder: Path, choice: str, formats: Collection[Format]) -> ModelRow:
+    bundle, stamps = read_bundle(folder, choice, formats)
+    footprint = Footprint(
+        expert_layers=(),
+        layer_experts=0,
+        expert_bytes=0,
+        fixed_bytes=bundle.weight_bytes,
+        step_token_bytes=0,
+        kv_token_bytes=bundle.kv_token_bytes,
+        max_context=bundle.max_context,
+    )
+    row = structs.replace(row, folder=str(folder), pinned=Pinned(fingerprint(stamps), stamps, footprint, bundle))
+    row.sizing.check()
+    return row
