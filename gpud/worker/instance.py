@@ -17,7 +17,7 @@ from gpud.engine.generation import Engine
 from gpud.engine.model.decoder import Decoder, Limits
 from gpud.engine.model.weights import Locate, load_dense
 from gpud.engine.sampling.sampler import Logits, compile_kernels
-from gpud.engine.text.tokenizer import Text
+from gpud.engine.text.tokenizer import Tokenizer
 from gpud.errors import GpudError, Unavailable, describe
 from gpud.experts.budget import Budget, Claim
 from gpud.experts.router import Router
@@ -96,7 +96,7 @@ class Instance:
         try:
             limits = self._limits(manifest)
             claim = budget.await_claim(self.target.claim_bytes, self.target.device, self._stopped, self._tell)
-            text = Text(manifest.texts, manifest.spec.eos_tokens)
+            text = Tokenizer(manifest.texts, manifest.spec.eos_tokens)
             self._tell("compiling kernels")
             device = open_device()
             self._tell("loading dense weights")

@@ -15,7 +15,7 @@ from gpud.api.inference.openai.requests import ChatRequest, parse_request
 from gpud.engine.batcher import TokenEvent
 from gpud.engine.generation import Engine, Generation
 from gpud.engine.sampling.sampler import SampledToken, Sampler, Sampling
-from gpud.engine.text.tokenizer import Text
+from gpud.engine.text.tokenizer import Tokenizer
 from tests.support.daemons import CHECKPOINTS
 
 CASES = {
@@ -81,7 +81,7 @@ class Recital:
 
 
 def time_text(tokenizer: Path, repeats: int) -> None:
-    text = Text({"tokenizer.json": tokenizer.read_text(), "chat_template.jinja": TEMPLATE}, ())
+    text = Tokenizer({"tokenizer.json": tokenizer.read_text(), "chat_template.jinja": TEMPLATE}, ())
     tokens = text.encode(f"<think>{SENTENCE * 20}</think>{SENTENCE * 20}")
     engine = Engine(text, Recital(tokens), vocab=2**20, context=2**20)
     messages = [{"role": "user", "content": SENTENCE}] * 20

@@ -236,8 +236,6 @@ def test_a_full_queue_answers_429_and_clients_that_leave_free_their_places(serve
         ({"messages": HELLO, "tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}, "g, which is not among"),
         ({"messages": HELLO, "reasoning_effort": "high"}, "`reasoning_effort` is not supported"),
         ({"messages": called("{}")}, "`tool_calls` is not supported"),
-        ({"messages": called("{")}, "call to f are not a JSON object"),
-        ({"messages": called("[" * 100_000)}, "call to f are not a JSON object"),
         ({"messages": called(json.dumps(nested(65)))}, "nested at most 64 deep"),
         ({"messages": HELLO, "tools": [{"function": {"name": "f", "parameters": nested(65)}}]}, "at most 64 deep"),
         ({"messages": HELLO, "chat_template_kwargs": {"a": [0] * 2**18}}, "at most 262144 values"),

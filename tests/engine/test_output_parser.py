@@ -188,5 +188,5 @@ def test_reasoning_streams_and_may_begin_in_the_prompt(row):
 
 
 def test_the_manual_lists_each_format():
-    manual = (Path(__file__).parents[2] / "docs" / "openai.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "tool-calls.md").read_text()
     assert [row.name for row in CALLS if f"\n| {row.name} |" not in manual] == []

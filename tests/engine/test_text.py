@@ -4,12 +4,13 @@ import itertools
 import json
 
 import pytest
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import decoders, models
 
 from gpud.engine.text.detokenizer import Detokenizer
-from gpud.engine.text.tokenizer import Text
+from gpud.engine.text.tokenizer import Tokenizer
 from gpud.errors import BadCheckpoint, Invalid
 from tests.support.daemons import CHECKPOINTS
 from tests.support.properties import STEADY
@@ -37,10 +38,10 @@ def test_the_text_does_not_depend_on_how_tokens_cut_it(text, stops, data):
 @pytest.mark.parametrize("prompt", ["▁a", "<0xE2> <0x82> <0xAC> <0xE2> <0x82> <0xAC>"])
 def test_sentencepiece_keeps_the_space_after_the_prompt(prompt):
     vocabulary = {piece: n for n, piece in enumerate(["▁a", "<0xE2>", "<0x82>", "<0xAC>"])}
-    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
-    text = Text({"tokenizer.json": tokenizer.to_str()}, ())
+    text = Tokenizer({"tokenizer.json": tokenizer.to_str()}, ())
     transcript = Detokenizer(text.decode, [vocabulary[piece] for piece in prompt.split()], ())
     assert [transcript.add(token, last=False) for token in (0, 1, 2, 3, 0)] == [" a", "", "", "€", " a"]
     assert b"".join(map(text.token_bytes, range(4))) == " a€".encode()
@@ -49,25 +50,25 @@ def test_sentencepiece_keeps_the_space_after_the_prompt(prompt):
 @pytest.mark.parametrize(("kind", "how"), [("TikTokenTokenizer", "convert_tiktoken_to_fast"), ("", "save_pretrained")])
 def test_a_missing_tokenizer_is_explained(kind, how):
     with pytest.raises(BadCheckpoint, match=f"tokenizer.json is missing.*{how}"):
-        Text({"tokenizer_config.json": json.dumps({"tokenizer_class": kind})}, ())
+        Tokenizer({"tokenizer_config.json": json.dumps({"tokenizer_class": kind})}, ())
 
 
 def test_tools_choose_the_template_for_them():
     templates = [{"name": name, "template": name} for name in ("rag", "tool_use", "default")]
-    text = Text(TOKENIZER | {"tokenizer_config.json": json.dumps({"chat_template": templates})}, ())
+    text = Tokenizer(TOKENIZER | {"tokenizer_config.json": json.dumps({"chat_template": templates})}, ())
     assert [text.chat(with_tools).render([], {}) for with_tools in (False, True)] == ["default", "tool_use"]
 
 
 def test_every_file_may_name_an_end_token():
     files = {"generation_config.json": '{"eos_token_id": [1, 2]}'}
     files["tokenizer_config.json"] = '{"eos_token": {"content": "<|end|>"}, "model_max_length": Infinity}'
-    assert Text(TOKENIZER | files, [3]).eos_tokens == {1, 2, 3, 258}
+    assert Tokenizer(TOKENIZER | files, [3]).eos_tokens == {1, 2, 3, 258}
 
 
 @pytest.mark.parametrize("config", ["{}", '{"eos_token": null}', '{"eos_token": {}}'])
 def test_an_end_token_that_is_not_named_is_not_the_word_none(config):
-    tokenizer = Tokenizer(models.BPE({"a": 0, "None": 1, "</s>": 2}, []))
-    assert Text({"tokenizer.json": tokenizer.to_str(), "tokenizer_config.json": config}, [2]).eos_tokens == {2}
+    tokenizer = tokenizers.Tokenizer(models.BPE({"a": 0, "None": 1, "</s>": 2}, []))
+    assert Tokenizer({"tokenizer.json": tokenizer.to_str(), "tokenizer_config.json": config}, [2]).eos_tokens == {2}
 
 
 @pytest.mark.parametrize(
@@ -81,6 +82,6 @@ def test_an_end_token_that_is_not_named_is_not_the_word_none(config):
     ],
 )
 def test_a_template_runs_in_a_sandbox_and_its_failure_is_explained(template, cause):
-    text = Text(TOKENIZER | {"tokenizer_config.json": json.dumps({"chat_template": template})}, ())
+    text = Tokenizer(TOKENIZER | {"tokenizer_config.json": json.dumps({"chat_template": template})}, ())
     with pytest.raises(Invalid, match=cause):
         text.chat().render([], {})

@@ -10,7 +10,7 @@ import pytest
 from gpud.checkpoint.manifest import read_manifest
 from gpud.checkpoint.shards import SINGLE
 from gpud.checkpoint.source import Repository, download_config, download_rest
-from gpud.engine.text.tokenizer import Text
+from gpud.engine.text.tokenizer import Tokenizer
 from tests.support.daemons import CHECKPOINTS, GRANITE, LOGPROB_TOLERANCE
 from tests.support.quantised import to_fp8, to_mxfp4, write_tensors
 
@@ -342,7 +342,7 @@ def test_chat_template_and_tokens_agree_with_transformers(tmp_path, source):
         folder = shutil.copytree(CHECKPOINTS / "mixtral", tmp_path / source)
     if source == "intricate":
         (folder / "chat_template.jinja").write_text(TEMPLATE)
-    text, tokenizer = Text(read_manifest(folder).texts, ()), AutoTokenizer.from_pretrained(folder)
+    text, tokenizer = Tokenizer(read_manifest(folder).texts, ()), AutoTokenizer.from_pretrained(folder)
     turns = [
         ("system", "Be brief."),
         ("user", " naïve <b> 世界 🙂\n\n12345"),

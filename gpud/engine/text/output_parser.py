@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gpud.engine.text.chat_formats import Format, State
-from gpud.engine.text.tool_calls import ToolCall, read_calls
+from gpud.engine.text.events import Content, Event, Reasoning, ToolCall
+from gpud.engine.text.tool_calls import read_calls
 
 MOST_MISSES = 64
 """Attempts to read a call that may fail in one answer. Each costs a pass over the text; after them, all is content."""
@@ -75,6 +76,12 @@ class OutputParser:
     @property
     def over(self) -> bool:
         return self._expectation.one_call and self.calls > 0
+
+    def feed(self, text: str, last: bool = False, cut_short: bool = False) -> list[Event]:
+        """What is now certain. `cut_short` says of the last text that a limit or a stop string ended the answer."""
+        parts = self.add(text, last)
+        events: list[Event] = [Reasoning(parts.reasoning)] if parts.reasoning else []
+        return [*events, *([Content(parts.content)] if parts.content else []), *parts.calls]
 
     def add(self, text: str, last: bool) -> Parts:
         """What is now certain."""

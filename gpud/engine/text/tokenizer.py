@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, TypeVar
 
+import tokenizers
 from msgspec import Meta, Struct
-from tokenizers import Tokenizer
 
 from gpud.checkpoint.text_files import parse_object
 from gpud.engine.text.chat import Chat
@@ -29,12 +29,14 @@ class Defaults(Struct):
     max_new_tokens: Annotated[int, Meta(gt=0)] | None = None
 
 
-class Text:
+class Tokenizer:
+    """Turns text into one checkpoint's tokens and back, and holds what else its text files say."""
+
     def __init__(self, files: Mapping[str, str], eos_tokens: Sequence[int]) -> None:
         if "tokenizer.json" not in files:
             raise BadCheckpoint(_no_tokenizer(files))
         try:
-            self._tokenizer = Tokenizer.from_str(files["tokenizer.json"])
+            self._tokenizer = tokenizers.Tokenizer.from_str(files["tokenizer.json"])
         except Exception as error:  # the library raises no narrower class
             raise BadCheckpoint(f"tokenizer.json: {error}") from None
         self._tokenizer.no_truncation()
@@ -101,6 +103,9 @@ class Text:
         if not (chat := (self._chats.get("tool_use") if with_tools else None) or self._chats.get("default")):
             raise Invalid("this checkpoint has no chat template; use /v1/completions")
         return chat
+
+
+Text = Tokenizer
 
 
 def _no_tokenizer(files: Mapping[str, str]) -> str:

@@ -4,9 +4,10 @@ import functools
 import json
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from gpud.engine.text.chat_formats import NAME, Calls
+from gpud.engine.text.events import ToolCall
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 """Jinja writes these into Qwen3-Coder's prompts, and so the model writes them too."""
@@ -18,12 +19,6 @@ _TYPES = {
     list: {"array"},
     dict: {"object"},
 }
-
-
-class ToolCall(NamedTuple):
-    name: str
-    arguments: str
-    """A JSON object."""
 
 
 def read_calls(row: Calls, text: str, schemas: Mapping[str, Any]) -> tuple[list[ToolCall], int] | None:

@@ -63,8 +63,9 @@ class EarlierCall(Struct):
         if isinstance(arguments, str):
             try:
                 arguments = msgspec.json.decode(arguments.strip() or "{}", type=dict[str, Any] | None) or {}
-            except (msgspec.DecodeError, RecursionError) as error:
-                raise Invalid(f"{field} are not a JSON object: {error}") from None
+            except (msgspec.DecodeError, RecursionError):
+                # Clients send a malformed call back with the complaint about it. Templates take only an object.
+                arguments = {"malformed_arguments": arguments}
         check_nesting(field, arguments)
         return {"id": self.id or "", "type": "function", "function": {"name": name, "arguments": arguments}}
 

@@ -12,7 +12,7 @@ from gpud.api.http.routing import error_body
 from gpud.api.inference.openai.requests import ChatRequest, CompletionRequest, StreamOptions
 from gpud.engine.generation import Delta, Generation, GenerationRequest
 from gpud.engine.text.output_parser import Parts
-from gpud.engine.text.tokenizer import Text
+from gpud.engine.text.tokenizer import Tokenizer
 from gpud.errors import GpudError
 from gpud.protocol import wire
 
@@ -79,7 +79,7 @@ class Writer:
         model: str,
         request: CompletionRequest | ChatRequest,
         order: GenerationRequest,
-        text: Text,
+        text: Tokenizer,
         generation: Generation,
     ) -> None:
         self._request, self._order, self._text, self._generation = request, order, text, generation
@@ -150,7 +150,7 @@ class Writer:
                 ToolCall(
                     index=index if self._request.stream else UNSET,
                     id=f"call_{secrets.token_hex(12)}",
-                    function=CalledFunction(*call),
+                    function=CalledFunction(call.name, call.arguments),
                 )
                 for index, call in enumerate(parts.calls, self._calls[choice])
             ]

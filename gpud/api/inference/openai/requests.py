@@ -11,7 +11,7 @@ from gpud.api.inference.openai.messages import MAX_MESSAGES, MAX_TOOLS, ChatMess
 from gpud.engine.generation import GenerationRequest
 from gpud.engine.sampling.sampler import Sampling
 from gpud.engine.text.chat import Conversation
-from gpud.engine.text.tokenizer import Text
+from gpud.engine.text.tokenizer import Tokenizer
 from gpud.errors import Invalid
 from gpud.protocol.records import Body
 
@@ -85,7 +85,7 @@ class Request(Body, kw_only=True):
     stream_options: StreamOptions | None = None
 
     def _order(
-        self, text: Text, prompts: list[str | list[int]], max_tokens: int | None, logprobs: int | None
+        self, text: Tokenizer, prompts: list[str | list[int]], max_tokens: int | None, logprobs: int | None
     ) -> GenerationRequest:
         defaults = text.defaults
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
@@ -123,7 +123,7 @@ class CompletionRequest(Request, kw_only=True):
     logprobs: TopCount | bool | None = None
     echo: bool = False
 
-    def order(self, text: Text) -> GenerationRequest:
+    def order(self, text: Tokenizer) -> GenerationRequest:
         if self.echo and self.logprobs is not None and self.logprobs is not False:
             raise Invalid("echo is not supported together with logprobs")
         single = isinstance(self.prompt, str) or all(isinstance(item, int) for item in self.prompt)
@@ -147,7 +147,7 @@ class ChatRequest(Request, kw_only=True):
     add_generation_prompt: bool = True
     chat_template_kwargs: dict[str, Any] = {}
 
-    def order(self, text: Text) -> GenerationRequest:
+    def order(self, text: Tokenizer) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise Invalid("top_logprobs needs logprobs to be true")
         check_nesting("chat_template_kwargs", self.chat_template_kwargs)
