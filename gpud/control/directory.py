@@ -12,8 +12,8 @@ class Directory:
 
     def is_lost(self, worker: WorkerRow) -> bool:
         """One that said goodbye ends its own requests."""
-        presence = self._state.liveness.presences.get(worker.id)
-        return presence is None or (presence.health != "ready" and not presence.said_goodbye)
+        health = self._state.liveness.health.get(worker.id)
+        return health is None or (health.state != "ready" and not health.said_goodbye)
 
     def served_models(self) -> dict[str, int]:
         """The names that the OpenAI routes take, with their times of creation."""
@@ -28,9 +28,9 @@ class Directory:
             instance = store.instances.named(name)
             if not store.models.by_id[instance.model].outside:
                 raise Invalid(f"{name} is no outside engine; it writes to the log of its worker's daemon")
-            if instance.seat is None:
+            if instance.placement is None:
                 raise Unavailable(f"{name} has no worker yet, so it has written nothing")
-            return store.workers.by_id[instance.seat.slot.worker]
+            return store.workers.by_id[instance.placement.device.worker]
 
     def servers(self, name: str) -> list[list[WorkerRow]]:
         """The workers to try for a request, in tiers: those with a running instance, then those that may be healing."""
@@ -44,11 +44,11 @@ class Directory:
                 raise Invalid(f"{name} has the {model.backend} backend, which serves only the forward route")
             running, unheard = [], []
             for instance in world.instances[model.id]:
-                if instance.seat and not instance.retiring and not world.cut_off(instance):
-                    worker = world.workers[instance.seat.slot.worker]
+                if instance.placement and not instance.retiring and not world.cut_off(instance):
+                    worker = world.workers[instance.placement.device.worker]
                     if world.runs(instance):
                         running.append(worker)
-                    elif world.alive(worker.id) and world.presences[worker.id].status is None:
+                    elif world.alive(worker.id) and world.health[worker.id].status is None:
                         unheard.append(worker)
             if not running and not unheard:
                 record = views.model(world, notes, model)

@@ -99,19 +99,19 @@ class Gateway:
         assert model.pinned
         experts, size = model.pinned.footprint.layer_experts, model.pinned.footprint.expert_bytes
         with self._state.lock:
-            peers = {self._peer(slot.worker) for slot in self._state.world().loaded(model.id)}
+            peers = {self._peer(device.worker) for device in self._state.world().loaded(model.id)}
         which = {"model": model.id, "fingerprint": model.pinned.fingerprint, "row": row}
         call = ExpertCall(protocol=PROTOCOL, kind="digests", patience=30 + experts * size / 50e6, **which)  # type: ignore[arg-type]
         checked, faults = 0, []
         for peer, answer in self._channel.ask(peers, call).items():
             if answer.error:
                 faults.append(f"worker {peer.name} could not be asked about layer {layer}: {answer.error}")
-            for device, digests in answer.digests.items():
+            for name, digests in answer.digests.items():
                 for index, digest in digests.items():
                     checked += 1
                     if digest != self._checkpoints.digest(model.id, f"expert.{row * experts + index}"):
                         faults.append(
-                            f"layer {layer}, expert {index} on {peer.name}/{device} differs from the checkpoint"
+                            f"layer {layer}, expert {index} on {peer.name}/{name} differs from the checkpoint"
                         )
         return Verdict(checked, faults)
 
@@ -130,7 +130,7 @@ class Gateway:
         return model
 
     def _placed(self, model: ModelRow) -> bool:
-        return any(share.model == model.id for share in self._state.store.shares)
+        return any(row.model == model.id for row in self._state.store.assignments)
 
     def _router(self, model: ModelRow) -> Router:
         if (router := self._routers.get(model.id)) is None:
@@ -144,7 +144,7 @@ class Gateway:
         return router
 
     def _lost(self) -> list[int]:
-        return [worker for worker, presence in self._state.liveness.presences.items() if presence.health != "ready"]
+        return [worker for worker, health in self._state.liveness.health.items() if health.state != "ready"]
 
     def _peer(self, worker: int, caller: int = CONTROLLER) -> Peer:
         return peer_of(self._state.store.workers.by_id[worker], caller, self._state.settings.guarded)

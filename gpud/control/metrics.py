@@ -47,7 +47,7 @@ class FleetMetrics:
         with state.lock:
             now, world, notes, clusters = state.clock(), state.world(), state.notes(), list(state.store.clusters)
             # Rows never change, but presences do.
-            world.presences = {number: copy.copy(presence) for number, presence in world.presences.items()}
+            world.health = {number: copy.copy(health) for number, health in world.health.items()}
             silent = state.liveness.mass_silence
         places = {row.name: _cluster_labels(row) for row in clusters}
         families = [
@@ -69,7 +69,7 @@ class FleetMetrics:
             own = worker.id == own_worker
             # The controller's own worker shares its address, where the fleet's series would be scraped a second time.
             group = TargetGroup([], labels | {"__param_part": "worker"} if own else labels)
-            address, port = worker.introduction.address, worker.introduction.metrics_port
+            address, port = worker.info.address, worker.info.metrics_port
             address = f"{address.rpartition(':')[0]}:{port}" if port else address
             groups.setdefault((worker.cluster, own), group).targets.append(address)
         return list(groups.values())
@@ -178,8 +178,8 @@ def _instances(world: World, notes: views.Notes, places: dict[str, Labels]) -> I
     for model in world.models.values():
         for row in world.instances[model.id]:
             labels = places[model.cluster] | _model_labels(model) | {"model_instance_name": row.name}
-            seat = _worker_labels(world.workers[row.seat.slot.worker]) if row.seat else {}
-            status.add(1, labels | seat, state=views.instance_state(world, notes, row)[0])
+            placement = _worker_labels(world.workers[row.placement.device.worker]) if row.placement else {}
+            status.add(1, labels | placement, state=views.instance_state(world, notes, row)[0])
             restarts.add(row.restart_count, labels)
             restarted.add(row.last_restart_at.timestamp() if row.last_restart_at else 0, labels)
     yield from (status, restarts, restarted)

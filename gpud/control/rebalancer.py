@@ -39,17 +39,17 @@ class Rebalancer:
             if model.pinned is None or model.id in state.shortfalls:
                 cause = state.shortfalls.get(model.id, "it is still downloading")
                 raise Conflict(f"{name} cannot be rebalanced: {cause}")
-            board, demand, tokens = self._facts(world := state.world(), model)
+            allocation, demand, tokens = self._facts(world := state.world(), model)
         # Planning takes long enough to hold up heartbeats, so it is done outside the lock.
-        if outlook := traffic.plan(board, demand, tokens) if tokens is not None else None:
-            shares, hot = outlook.shares, outlook.hot
+        if outlook := traffic.plan(allocation, demand, tokens) if tokens is not None else None:
+            assignment, hot = outlook.assignment, outlook.hot
         elif model.hot is None and not demand.engine:
-            shares, hot = balance.spread(board, demand), None
+            assignment, hot = balance.spread(allocation, demand), None
         else:
             return Moves([], dry_run)
-        if not dry_run and not self._adopt(board, demand, shares, hot):
+        if not dry_run and not self._adopt(allocation, demand, assignment, hot):
             raise Conflict(f"the pool changed while {name}'s moves were being planned; try again")
-        return Moves(moves_between(world, demand, shares), dry_run)
+        return Moves(moves_between(world, demand, assignment), dry_run)
 
     def watch(self) -> float:
         """A gain counts when it is seen twice running, so that a burst moves nothing."""
@@ -63,13 +63,13 @@ class Rebalancer:
             with state.lock:
                 if (model := state.store.models.by_id.get(number)) is None or number in state.shortfalls:
                     continue
-                board, demand, tokens = self._facts(world := state.world(), model)
-                settled = world.is_settled(board, demand)
-            if tokens is None or not settled or (model.hot is None and _is_quick(board, demand)):
+                allocation, demand, tokens = self._facts(world := state.world(), model)
+                settled = world.is_settled(allocation, demand)
+            if tokens is None or not settled or (model.hot is None and _is_quick(allocation, demand)):
                 continue
-            if (outlook := traffic.plan(board, demand, tokens)) and outlook.gain >= CLEAR_GAIN:
+            if (outlook := traffic.plan(allocation, demand, tokens)) and outlook.gain >= CLEAR_GAIN:
                 if number in self._promising:
-                    self._adopt(board, demand, outlook.shares, outlook.hot)
+                    self._adopt(allocation, demand, outlook.assignment, outlook.hot)
                 else:
                     promising.add(number)
         self._promising = promising
@@ -77,22 +77,28 @@ class Rebalancer:
 
     def _facts(self, world: World, model: ModelRow) -> tuple[Allocation, Demand, np.ndarray | None]:
         tokens = self._state.traffic.get(model.id)
-        board = Allocation(world.hosts.values(), world.demands())
-        return board, board.demands[model.id], None if tokens is None or tokens.mean() < LEAST_TOKENS else tokens.copy()
+        allocation = Allocation(world.hosts.values(), world.demands())
+        return (
+            allocation,
+            allocation.demands[model.id],
+            None if tokens is None or tokens.mean() < LEAST_TOKENS else tokens.copy(),
+        )
 
-    def _adopt(self, board: Allocation, demand: Demand, shares: ExpertAssignment, hot: list[ExpertSet] | None) -> bool:
+    def _adopt(
+        self, allocation: Allocation, demand: Demand, assignment: ExpertAssignment, hot: list[ExpertSet] | None
+    ) -> bool:
         """Unless the plan is out of date."""
         state = self._state
         with state.store.transaction():
             if (model := state.store.models.by_id.get(demand.id)) is None:
                 return False
             now = self._facts(state.world(), model)[0]
-            if (now.hosts, now.free, now.shares) != (board.hosts, board.free, board.shares):
+            if (now.hosts, now.free, now.assignments) != (allocation.hosts, allocation.free, allocation.assignments):
                 return False
-            loads = sum(count for _, target, count in balance.transfers(demand.shares, shares) if target)
-            if shares != demand.shares:
+            loads = sum(count for _, target, count in balance.transfers(demand.assignment, assignment) if target)
+            if assignment != demand.assignment:
                 line = f"rebalancing by {'bytes' if hot is None else 'traffic'} loads {loads} experts"
-                state.assign(model, dict(demand.shares), shares)
+                state.assign(model, dict(demand.assignment), assignment)
                 state.store.models.change(model, hot=hot)
                 state.store.events.add("model.changed", model.id, model.name, None, line)
                 log.info("%s: %s", model.name, line)
@@ -103,6 +109,6 @@ class Rebalancer:
         return True
 
 
-def _is_quick(board: Allocation, demand: Demand) -> bool:
+def _is_quick(allocation: Allocation, demand: Demand) -> bool:
     """Its experts take less time than a message, so spreading each layer would slow a single stream down."""
-    return demand.expert_bytes < MESSAGE_SECONDS * min(map(board.speed, demand.shares))
+    return demand.expert_bytes < MESSAGE_SECONDS * min(map(allocation.speed, demand.assignment))

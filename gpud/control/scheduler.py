@@ -57,7 +57,7 @@ class Scheduler:
                     self._note_states(world)
             except Unavailable as error:
                 world, failure = state.world(), error
-            state.liveness.presences = {worker: world.presences[worker] for worker in world.workers}
+            state.liveness.health = {worker: world.health[worker] for worker in world.workers}
             return Pass(world, state.targets.update(world, state.credentials(), state.benchmarks, now), failure)
 
     @contextlib.contextmanager
@@ -138,7 +138,7 @@ class Scheduler:
             self._state.remove_worker(store.workers.by_id[number])
         elif (instance := store.instances.by_id.get(number)) is None:
             return
-        elif verb == "delete" or instance.seat is None:
+        elif verb == "delete" or instance.placement is None:
             store.instances.remove(instance)
         elif verb == "restart":
             store.instances.change(instance, restart_count=instance.restart_count + 1, last_restart_at=wall_time())
@@ -149,7 +149,7 @@ class Scheduler:
                 instance.model, restart_count=instance.restart_count + 1, last_restart_at=wall_time()
             )
             self._restarts[successor.id] = self._restarts.get(number, 0) + 1
-            boot = store.workers.by_id[instance.seat.slot.worker].boot
+            boot = store.workers.by_id[instance.placement.device.worker].boot
             self._state.failing.add(instance.model, action.avoid, boot, self._state.clock())
         elif verb == "retire":
             store.instances.change(instance, retiring=True)
@@ -169,27 +169,33 @@ class Scheduler:
         demands = [demand._replace(loaded=state.targets.reliable(world, demand.id)) for demand in world.demands()]
         plan = place(list(hosts.values()), demands)
         for model, shortfall in plan.shortfalls.items():
-            if model not in state.shortfalls and any(host.standing == "up" for host in hosts.values()):
+            if model not in state.shortfalls and any(host.availability == "up" for host in hosts.values()):
                 self._say(shortfall, logging.WARNING)
         state.shortfalls = plan.shortfalls
-        for number, seat in plan.seats.items():
+        for number, placement in plan.placements.items():
             instance = state.store.instances.by_id[number]
-            line = f"{instance.name} goes to {hosts[seat.slot.worker].name}/{seat.slot.device}"
-            self._say(line := line + f", with a context of {seat.room.context} tokens" * bool(seat.room.context))
+            line = f"{instance.name} goes to {hosts[placement.device.worker].name}/{placement.device.name}"
+            self._say(
+                line := line + f", with a context of {placement.memory.context} tokens" * bool(placement.memory.context)
+            )
             with state.store.events.because(line):
-                state.store.instances.change(instance, seat=seat)
-        moved = {model: shares for model, shares in plan.shares.items() if shares != world.shares[model]}
-        for model, shares in moved.items():
-            state.assign(world.models[model], world.shares[model], shares)
+                state.store.instances.change(instance, placement=placement)
+        moved = {
+            model: assignment
+            for model, assignment in plan.assignments.items()
+            if assignment != world.assignments[model]
+        }
+        for model, assignment in moved.items():
+            state.assign(world.models[model], world.assignments[model], assignment)
             split = ", ".join(
-                f"{len(experts)} on {hosts[slot.worker].name}/{slot.device}"
-                for slot, experts in shares.items()
-                if world.alive(slot.worker)
+                f"{len(experts)} on {hosts[device.worker].name}/{device.name}"
+                for device, experts in assignment.items()
+                if world.alive(device.worker)
             )
             name, line = world.models[model].name, f"experts: {split or 'none'}"
             self._say(f"{name}'s {line}")
             state.store.events.add("model.changed", model, name, None, line)
-        return bool(plan.seats or moved)
+        return bool(plan.placements or moved)
 
     def _improve(self, world: World, now: float) -> bool:
         """Now and then, move one settled model to a clearly better place among the workers that have stayed healthy."""
@@ -199,22 +205,22 @@ class Scheduler:
         if not self._to_improve:
             return False
         hosts = [
-            host._replace(standing="held")
-            if host.standing == "up" and now - world.presences[host.id].since < settle
+            host._replace(availability="cordoned")
+            if host.availability == "up" and now - world.health[host.id].since < settle
             else host
             for host in world.hosts.values()
         ]
-        board = Allocation(hosts, world.demands())
+        allocation = Allocation(hosts, world.demands())
         while self._to_improve:
-            if (demand := board.demands.get(self._to_improve.pop(0))) and world.is_settled(board, demand):
-                return self._move_for_the_better(world, board, demand)  # one in a pass, which holds the lock
+            if (demand := allocation.demands.get(self._to_improve.pop(0))) and world.is_settled(allocation, demand):
+                return self._move_for_the_better(world, allocation, demand)  # one in a pass, which holds the lock
         return False
 
-    def _move_for_the_better(self, world: World, board: Allocation, demand: Demand) -> bool:
-        if (n := balance.better_seat(board, demand)) is not None:
+    def _move_for_the_better(self, world: World, allocation: Allocation, demand: Demand) -> bool:
+        if (n := balance.instance_to_move(allocation, demand)) is not None:
             instance = world.instances[demand.id][n]
             return self._apply([Action("replace", (instance.id,), f"{instance.name} moves to a better device")])
-        if shares := balance.better_shares(board, demand):
+        if assignment := balance.better_assignment(allocation, demand):
             self._say(f"{demand.name}'s experts move to better devices")
-            self._state.assign(world.models[demand.id], world.shares[demand.id], shares)
-        return bool(shares)
+            self._state.assign(world.models[demand.id], world.assignments[demand.id], assignment)
+        return bool(assignment)

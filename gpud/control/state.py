@@ -43,7 +43,9 @@ class State:
 
     def world(self) -> World:
         store = self.store
-        return World(store.workers, self.liveness.presences, store.models, store.instances, store.shares, self.failing)
+        return World(
+            store.workers, self.liveness.health, store.models, store.instances, store.assignments, self.failing
+        )
 
     def notes(self) -> Notes:
         return Notes(self.shortfalls, self.downloads, self.settings.worker and len(self.store.workers.by_id) == 1)
@@ -67,24 +69,24 @@ class State:
                 self.traffic.setdefault(number, np.zeros(experts))[list(counts)] += list(counts.values())
 
     def assign(self, model: ModelRow, before: ExpertAssignment, after: ExpertAssignment) -> None:
-        table = self.store.shares
-        for slot in sorted(before.keys() | after.keys()):
-            name = f"{model.id}/{slot.worker}/{slot.device}"
-            if slot not in after:
+        table = self.store.assignments
+        for device in sorted(before.keys() | after.keys()):
+            name = f"{model.id}/{device.worker}/{device.name}"
+            if device not in after:
                 table.remove(table.named(name))
-            elif slot not in before:
-                table.add(AssignmentRow(name=name, model=model.id, slot=slot, experts=after[slot]))
+            elif device not in before:
+                table.add(AssignmentRow(name=name, model=model.id, device=device, experts=after[device]))
             else:
-                table.change(table.named(name), experts=after[slot])
+                table.change(table.named(name), experts=after[device])
 
     def remove_worker(self, worker: WorkerRow) -> None:
         store = self.store
         for instance in store.instances:
-            if instance.seat and instance.seat.slot.worker == worker.id:
+            if instance.placement and instance.placement.device.worker == worker.id:
                 store.instances.remove(instance)
-        for share in store.shares:
-            if share.slot.worker == worker.id:
-                store.shares.remove(share)
+        for row in store.assignments:
+            if row.device.worker == worker.id:
+                store.assignments.remove(row)
         store.workers.remove(worker)
         if worker.boot not in store.dismissals.by_name:
             store.dismissals.add(DismissalRow(name=worker.boot, credential_hash=worker.credential_hash))

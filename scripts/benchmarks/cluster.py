@@ -95,7 +95,7 @@ def small_remote_layer(rounds: int) -> list[float]:
         save_file(tensors | repeats, deep / "model.safetensors")
         config = json.loads((deep / "config.json").read_text()) | {"num_hidden_layers": LAYERS}
         (deep / "config.json").write_text(json.dumps(config))
-        claim = Sizing(measure(read_manifest(deep)), CONTEXT).room("cpu", CONTEXT).claim_bytes
+        claim = Sizing(measure(read_manifest(deep)), CONTEXT).instance_memory("cpu", CONTEXT).claim_bytes
         (whole,), (head,) = near.join(a={"devices": "cpu=1GB"}), far.join(head={"devices": f"cpu={claim}"})
         far.join(a={"experts": 4 * LAYERS}, b={"experts": 4 * LAYERS})
         for pool in (near, far):

@@ -31,9 +31,9 @@ def placement_seconds() -> float:
     budgets = [{"cuda:0": random.randrange(8, 24) * 10**9} for _ in range(98)] + [{"cuda:0": 80 * 10**9}] * 2
     hosts = [Host(n, f"w{n}", "default", {}, "up", budget) for n, budget in enumerate(budgets, 1)]
     began = time.perf_counter()
-    plan = place(hosts, [Demand(1, "deepseek-v3", "default", {}, Sizing(footprint), 2, unseated=[1, 2])])
+    plan = place(hosts, [Demand(1, "deepseek-v3", "default", {}, Sizing(footprint), 2, unplaced=[1, 2])])
     seconds = time.perf_counter() - began
-    assert sum(map(len, plan.shares[1].values())) == 2 * 14_848
+    assert sum(map(len, plan.assignments[1].values())) == 2 * 14_848
     return seconds
 
 
@@ -43,17 +43,17 @@ class Simulated:
     def __init__(self, controller: Daemon, number: int, channel_port: int) -> None:
         self._connection = http.client.HTTPConnection(controller.url.removeprefix("http://"), timeout=30)
         self._credential = self._version = ""
-        introduction = wire.WorkerInfo(
+        info = wire.WorkerInfo(
             name=f"worker-{number}",
             version=__version__,
             address="127.0.0.1:1",
             endpoint=wire.Endpoint(address=f"tcp://127.0.0.1:{channel_port}"),
             devices=[wire.DeviceInfo(name=f"cuda:{n}", budget_bytes=80 * 10**9) for n in range(8)],
         )
-        enrolment = wire.Enrolment(identity=f"simulated-worker-{number}", boot=BOOT, introduction=introduction)
+        enrolment = wire.Enrolment(identity=f"simulated-worker-{number}", boot=BOOT, introduction=info)
         self._credential = self._post("enrol", enrolment, wire.Admission).credential
         self.due = 0.0
-        self.beat(introduction=introduction, status=wire.Status())
+        self.beat(introduction=info, status=wire.Status())
 
     def beat(self, **news: object) -> float:
         """Returns the seconds that it took."""

@@ -21,9 +21,9 @@ class Scene:
             pool.join(0, gpu=12)
         with pool.store.transaction():
             for row in pool.store.workers:
-                cpu, gpu = row.introduction.devices
+                cpu, gpu = row.info.devices
                 gpu = replace(gpu, product="L4", vendor="NVIDIA", memory_bytes=24, cores=7424, driver="580.1")
-                pool.store.workers.change(row, introduction=replace(row.introduction, devices=[cpu, gpu]))
+                pool.store.workers.change(row, info=replace(row.info, devices=[cpu, gpu]))
         pool.deploy("m", 16)
         pool.run(10)
         self.benchmarks = Benchmarks(pool.state)

@@ -11,9 +11,9 @@ from tests.support.simulation import Pool
 def test_the_mark_for_a_hidden_value_keeps_one_and_never_becomes_one():
     pool = Pool(require_token=True)
     worker, catalog = pool.store.workers.named(pool.join(3).name), Catalog(pool.state)
-    offers = {"fake": BackendSpec(allow_env=("A", "B"))}
+    specs = {"fake": BackendSpec(allow_env=("A", "B"))}
     with pool.store.transaction():
-        pool.store.workers.change(worker, introduction=replace(worker.introduction, backends=offers))
+        pool.store.workers.change(worker, info=replace(worker.info, backends=specs))
     with pytest.raises(Invalid, match="has none for A"):
         catalog.create(NewModel(source="org/m", backend="fake", env={"A": HIDDEN}))
     catalog.create(NewModel(source="org/m", backend="fake", env={"A": "one"}))

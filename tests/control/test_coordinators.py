@@ -38,7 +38,7 @@ def test_what_stops_with_the_controllers_own_worker_is_withdrawn_and_comes_back(
     pool.join(3), pool.join(2.5)  # for the instance, and for its experts
     pool.deploy("m", 2)
     pool.run(5)
-    seats = pool.seats()
+    placements = pool.placements()
     with MotorServer() as motor:
         for _ in range(2):
             (coordinators := Coordinators(pool.state)).follow([Coordinator(url=motor.url)])
@@ -48,4 +48,4 @@ def test_what_stops_with_the_controllers_own_worker_is_withdrawn_and_comes_back(
             coordinators.stop()
             pool.restart()
             pool.run(2)
-    assert pool.seats() == seats
+    assert pool.placements() == placements

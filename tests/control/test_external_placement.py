@@ -15,13 +15,16 @@ from tests.control.test_placement import MB, carry_out, demand, generate, host
 
 def engine(weights, workers=(1,), gpus=(0, 1, 2, 4), replicas=1, kv_heads=8, context=4096, max_context=None):
     sizing = Sizing(Footprint((), 0, 0, weights * MB, 0, 1000, context), max_context)
-    offers = dict.fromkeys(workers, BackendSpec(gpus=gpus, overhead_bytes=MB))
-    unseated = list(range(9000, 9000 + replicas))
-    return Demand(90, "e", "default", {}, sizing, 1, unseated=unseated, engine=ExternalNeeds("vllm", offers, kv_heads))
+    specs = dict.fromkeys(workers, BackendSpec(gpus=gpus, overhead_bytes=MB))
+    unplaced = list(range(9000, 9000 + replicas))
+    return Demand(90, "e", "default", {}, sizing, 1, unplaced=unplaced, engine=ExternalNeeds("vllm", specs, kv_heads))
 
 
 def devices(plan):
-    return [(seat.slot.worker, *(slot.device for slot in seat.slots)) for seat in plan.seats.values()]
+    return [
+        (placement.device.worker, *(device.name for device in placement.devices))
+        for placement in plan.placements.values()
+    ]
 
 
 @pytest.mark.parametrize(
@@ -36,19 +39,19 @@ def devices(plan):
 def test_an_engine_takes_the_fewest_gpus_that_hold_it(weights, chosen):
     plan = place([host(1, 500, [20, 30, 20, 31]), host(2, 500, [900])], [engine(weights)])
     assert devices(plan) == [(1, *chosen)]
-    assert plan.seats[9000].room.claim_bytes == (weights * MB + 4096_000) // len(chosen) + MB
+    assert plan.placements[9000].memory.claim_bytes == (weights * MB + 4096_000) // len(chosen) + MB
 
 
 def test_a_cache_with_one_head_is_repeated_on_each_gpu():
     plan = place([host(1, 0, [40, 40])], [engine(50, kv_heads=1)])
-    assert plan.seats[9000].room.claim_bytes == 25 * MB + 4096_000 + MB
+    assert plan.placements[9000].memory.claim_bytes == 25 * MB + 4096_000 + MB
 
 
 def test_replicas_keep_apart_and_leave_room_for_each_other():
     wish = engine(40, (1, 2), (1,), replicas=4, context=10**6)
     plan = place([host(1, 0, [100]), host(2, 0, [100])], [wish])
     assert Counter(devices(plan)) == {(1, "cuda:0"): 2, (2, "cuda:0"): 2}
-    assert all(seat.room.context >= 4096 for seat in plan.seats.values())
+    assert all(placement.memory.context >= 4096 for placement in plan.placements.values())
 
 
 def test_a_shortfall_names_the_bytes_or_the_backend():
@@ -64,11 +67,11 @@ def test_experts_make_way_on_every_gpu_of_a_seat():
     _, (pool,) = carry_out(hosts, [demand(1, 40)])
     plan = place(hosts, [pool, engine(50)])
     assert devices(plan) == [(1, "cuda:0", "cuda:1")] and not plan.shortfalls
-    assert len(ExpertSet.union(plan.shares[1].values())) == 40
+    assert len(ExpertSet.union(plan.assignments[1].values())) == 40
 
 
 def test_engines_and_experts_never_exceed_a_budget():
-    seated = 0
+    placed = 0
     for seed in range(150):
         hosts, demands = generate(rng := random.Random(seed))
         offering = [h.id for h in hosts if rng.random() < 0.7]
@@ -77,13 +80,13 @@ def test_engines_and_experts_never_exceed_a_budget():
         plan, after = carry_out(hosts, [*demands, wish])
         used = Counter()
         for d in after:
-            used.update({slot: len(experts) * d.expert_bytes for slot, experts in d.shares.items()})
-            for seat in d.seats:
-                used.update(dict.fromkeys(seat.slots, seat.room.claim_bytes))
+            used.update({device: len(experts) * d.expert_bytes for device, experts in d.assignment.items()})
+            for placement in d.placements:
+                used.update(dict.fromkeys(placement.devices, placement.memory.claim_bytes))
         by_id = {h.id: h for h in hosts}
-        assert all(size <= by_id[slot.worker].budgets[slot.device] for slot, size in used.items()), seed
-        homes = [by_id[seat.slot.worker] for seat in after[-1].seats]
-        assert all(h.id in offering and h.standing == "up" and h.cluster == "default" for h in homes), seed
-        assert len(homes) == len(wish.unseated) or 90 in plan.shortfalls
-        seated += len(homes)
-    assert seated > 50
+        assert all(size <= by_id[device.worker].budgets[device.name] for device, size in used.items()), seed
+        homes = [by_id[placement.device.worker] for placement in after[-1].placements]
+        assert all(h.id in offering and h.availability == "up" and h.cluster == "default" for h in homes), seed
+        assert len(homes) == len(wish.unplaced) or 90 in plan.shortfalls
+        placed += len(homes)
+    assert placed > 50

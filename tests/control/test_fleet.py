@@ -32,7 +32,7 @@ def test_a_report_that_was_overtaken_does_not_leave_its_status_behind(pool, rest
         pool.restart()
     pool.call(*late[0])
     pool.run(1)
-    assert pool.state.liveness.presences[machine.id].status == machine.status()
+    assert pool.state.liveness.health[machine.id].status == machine.status()
 
 
 def test_a_goodbye_counts_when_it_is_the_first_word_to_a_restarted_controller(pool):

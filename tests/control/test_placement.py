@@ -20,14 +20,14 @@ def sizing(experts, expert_bytes=MB, context=256):
     return Sizing(Footprint((0,), experts, expert_bytes, 0, 0, 10_000, context))
 
 
-def host(number, cpu=0, gpus=(), standing="up", cluster="default", **labels):
+def host(number, cpu=0, gpus=(), availability="up", cluster="default", **labels):
     budgets = {f"cuda:{n}": int(size * MB) for n, size in enumerate(gpus)} | ({"cpu": int(cpu * MB)} if cpu else {})
-    return Host(number, f"w{number}", cluster, labels, standing, budgets)
+    return Host(number, f"w{number}", cluster, labels, availability, budgets)
 
 
 def demand(number, experts, copies=1, replicas=0, selector=None, cluster="default", **sizes):
-    unseated = [100 * number + n for n in range(replicas)]
-    return Demand(number, f"m{number}", cluster, selector or {}, sizing(experts, **sizes), copies, unseated=unseated)
+    unplaced = [100 * number + n for n in range(replicas)]
+    return Demand(number, f"m{number}", cluster, selector or {}, sizing(experts, **sizes), copies, unplaced=unplaced)
 
 
 def carry_out(hosts, demands):
@@ -35,10 +35,10 @@ def carry_out(hosts, demands):
     plan = place(hosts, demands)
     return plan, [
         d._replace(
-            shares=plan.shares[d.id],
-            loaded=plan.shares[d.id],
-            seats=[*d.seats, *(plan.seats[n] for n in d.unseated if n in plan.seats)],
-            unseated=[n for n in d.unseated if n not in plan.seats],
+            assignment=plan.assignments[d.id],
+            loaded=plan.assignments[d.id],
+            placements=[*d.placements, *(plan.placements[n] for n in d.unplaced if n in plan.placements)],
+            unplaced=[n for n in d.unplaced if n not in plan.placements],
         )
         for d in demands
     ]
@@ -50,7 +50,7 @@ def generate(rng, varied=True):
             number,
             rng.uniform(1, 60),
             [rng.uniform(1, 30) for _ in range(rng.choice([0, 0, 1, 2]))],
-            rng.choice(["up"] * 5 + ["held", "leaving", "lost"]) if varied else "up",
+            rng.choice(["up"] * 5 + ["cordoned", "draining", "lost"]) if varied else "up",
             rng.choice(["default"] * 4 + ["other"]) if varied else "default",
             rack=rng.choice("ab"),
         )
@@ -76,25 +76,27 @@ def check(hosts, demands):
     """No budget is exceeded, and no worker has an expert twice."""
     used, budgets = Counter(), {DeviceRef(h.id, name): size for h in hosts for name, size in h.budgets.items()}
     for d in demands:
-        for seat in d.seats:
-            used[seat.slot] += seat.room.claim_bytes
-        for slot, experts in d.shares.items():
-            used[slot] += len(experts) * d.expert_bytes
-        assert set(Counter((slot.worker, n) for slot, experts in d.shares.items() for n in experts).values()) <= {1}
-    assert {slot: size for slot, size in used.items() if size > budgets[slot]} == {}
+        for placement in d.placements:
+            used[placement.device] += placement.memory.claim_bytes
+        for device, experts in d.assignment.items():
+            used[device] += len(experts) * d.expert_bytes
+        assert set(
+            Counter((device.worker, n) for device, experts in d.assignment.items() for n in experts).values()
+        ) <= {1}
+    assert {device: size for device, size in used.items() if size > budgets[device]} == {}
 
 
 def copies(d, without=None):
-    counts = Counter(n for slot, experts in d.shares.items() if slot.worker != without for n in experts)
+    counts = Counter(n for device, experts in d.assignment.items() if device.worker != without for n in experts)
     return [counts[n] for n in d.everything]
 
 
-def counts(shares):
-    return {f"w{slot.worker}/{slot.device}": len(experts) for slot, experts in shares.items()}
+def counts(assignment):
+    return {f"w{device.worker}/{device.name}": len(experts) for device, experts in assignment.items()}
 
 
 def loads(before, after):
-    return sum(len(experts - before.shares.get(slot, NONE)) for slot, experts in after.shares.items())
+    return sum(len(experts - before.assignment.get(device, NONE)) for device, experts in after.assignment.items())
 
 
 def test_budgets_selectors_clusters_and_maintenance_hold_and_a_second_run_changes_nothing():
@@ -104,11 +106,13 @@ def test_budgets_selectors_clusters_and_maintenance_hold_and_a_second_run_change
         plan, placed = carry_out(hosts, demands)
         check(hosts, placed)
         for d in placed:
-            welcome = {h.id for h in hosts if h.standing == "up" and h.cluster == d.cluster}
+            welcome = {h.id for h in hosts if h.availability == "up" and h.cluster == d.cluster}
             welcome &= {h.id for h in hosts if not d.selector or h.labels["rack"] == "a"}
-            assert {slot.worker for slot in [*d.shares, *(seat.slot for seat in d.seats)]} <= welcome, seed
-            assert max(copies(d)) <= d.copies and (min(copies(d)) > 0 or not d.shares), seed
-            assert (d.id in plan.shortfalls) == bool(d.unseated or not d.shares), seed
+            assert {
+                device.worker for device in [*d.assignment, *(placement.device for placement in d.placements)]
+            } <= welcome, seed
+            assert max(copies(d)) <= d.copies and (min(copies(d)) > 0 or not d.assignment), seed
+            assert (d.id in plan.shortfalls) == bool(d.unplaced or not d.assignment), seed
             outcomes[d.id in plan.shortfalls] += 1
         assert carry_out(hosts, placed)[1] == placed, seed
     assert min(outcomes[True], outcomes[False]) > 100
@@ -127,7 +131,7 @@ def test_what_fits_in_total_is_placed_on_unequal_budgets_with_copies_on_distinct
         _, (placed,) = carry_out(hosts, [demand(1, most, wanted)])
         check(hosts, [placed])
         assert copies(placed) == [wanted] * most, seed
-        assert place(hosts, [demand(1, sum(rooms) + 1)]).shares == {1: {}}
+        assert place(hosts, [demand(1, sum(rooms) + 1)]).assignments == {1: {}}
 
 
 def test_an_instance_and_its_experts_are_placed_whenever_they_fit():
@@ -150,7 +154,7 @@ def test_a_join_moves_nothing_and_a_loss_moves_only_what_was_lost():
         hosts.append(host(51, 900))
         _, joined = carry_out(hosts, placed)
         victim = rng.choice(hosts[:-1]).id
-        after_loss = [h._replace(standing="lost") if h.id == victim else h for h in hosts] + [host(52, 900)]
+        after_loss = [h._replace(availability="lost") if h.id == victim else h for h in hosts] + [host(52, 900)]
         _, healed = carry_out([*after_loss, host(53, 900)], joined)
         for before, middle, after in zip(placed, joined, healed, strict=True):
             assert loads(before, middle) == sum(copies(middle)) - sum(copies(before)), seed
@@ -163,16 +167,20 @@ def test_a_join_moves_nothing_and_a_loss_moves_only_what_was_lost():
 
 
 def test_a_worker_that_has_not_reported_does_not_make_loaded_copies_surplus():
-    shares = {DeviceRef(n, "cpu"): ExpertSet.below(8) for n in (1, 2, 3)}
-    model = demand(1, 8, copies=2)._replace(shares=shares, loaded={s: shares[s] for s in list(shares)[:2]})
-    assert place([host(1, 10), host(2, 10), host(3, 10, standing="held")], [model]).shares == {1: shares}
+    assignment = {DeviceRef(n, "cpu"): ExpertSet.below(8) for n in (1, 2, 3)}
+    model = demand(1, 8, copies=2)._replace(
+        assignment=assignment, loaded={s: assignment[s] for s in list(assignment)[:2]}
+    )
+    assert place([host(1, 10), host(2, 10), host(3, 10, availability="cordoned")], [model]).assignments == {
+        1: assignment
+    }
 
 
 def test_instances_and_first_copies_displace_spare_copies_and_no_more_of_them_than_needed():
     hosts = [host(1, 20), host(2, 20)]
     _, (old,) = carry_out(hosts, [demand(1, 20, copies=2)])
     plan, (old, new) = carry_out(hosts, [old, demand(2, 10, replicas=1)])
-    assert (plan.shortfalls, len(new.seats), copies(new)) == ({}, 1, [1] * 10)
+    assert (plan.shortfalls, len(new.placements), copies(new)) == ({}, 1, [1] * 10)
     assert Counter(copies(old)) == {1: 13, 2: 7}
     plan, after = carry_out(hosts, [old, new, demand(3, 8)])
     assert after[:2] == [old, new]
@@ -187,12 +195,12 @@ def test_a_model_that_can_use_only_a_full_worker_pushes_first_copies_elsewhere(r
     new = demand(2, 10, replicas=replicas, selector={"rack": "a"})
     plan, placed = carry_out(hosts := [full, host(2, moved)], [old, new])
     check(hosts, placed)
-    assert (plan.shortfalls, counts(placed[0].shares)) == ({}, {"w1/cpu": 20 - moved, "w2/cpu": moved})
-    assert place([full, host(2, moved - 1)], [old, new])[:2] == ({1: old.shares, 2: {}}, {})
+    assert (plan.shortfalls, counts(placed[0].assignment)) == ({}, {"w1/cpu": 20 - moved, "w2/cpu": moved})
+    assert place([full, host(2, moved - 1)], [old, new])[:2] == ({1: old.assignment, 2: {}}, {})
 
 
 @pytest.mark.parametrize(
-    ("hosts", "seat", "split"),
+    ("hosts", "placement", "split"),
     [
         ([host(1, 500), host(2, 9, [30, 50])], "w2/cuda:1", {"w2/cuda:1": 40}),
         ([host(1, 500, [42.6])], "w1/cuda:0", {"w1/cuda:0": 40}),
@@ -201,42 +209,42 @@ def test_a_model_that_can_use_only_a_full_worker_pushes_first_copies_elsewhere(r
         ([host(n, size) for n, size in enumerate([9, 30, 9, 20, 9])], "w1/cpu", {"w1/cpu": 26, "w3/cpu": 14}),
     ],
 )
-def test_one_device_else_one_box_else_few_workers(hosts, seat, split):
+def test_one_device_else_one_box_else_few_workers(hosts, placement, split):
     _, (placed,) = carry_out(hosts, [demand(1, 40, replicas=1)])
-    assert (list(counts({placed.seats[0].slot: NONE})), counts(placed.shares)) == ([seat], split)
+    assert (list(counts({placed.placements[0].device: NONE})), counts(placed.assignment)) == ([placement], split)
 
 
 def test_replicas_sit_apart():
     _, (placed,) = carry_out([host(1, 99, [99]), host(2, 9), host(3, 9)], [demand(1, 4, replicas=3)])
-    assert [seat.slot for seat in placed.seats] == [(1, "cuda:0"), (2, "cpu"), (3, "cpu")]
+    assert [placement.device for placement in placed.placements] == [(1, "cuda:0"), (2, "cpu"), (3, "cpu")]
 
 
 @pytest.mark.parametrize(("budget", "context"), [(1000, 8192), (100, 4096), (61.5, 2048), (42.6, 256), (42.5, None)])
 def test_the_automatic_context_shrinks_to_what_fits(budget, context):
     plan = place([host(1, budget)], [demand(1, 40, replicas=1, context=8192)])
-    assert [seat.room.context for seat in plan.seats.values()] == [context] * bool(context)
-    assert counts(plan.shares[1]) == ({"w1/cpu": 40} if context else {})
+    assert [placement.memory.context for placement in plan.placements.values()] == [context] * bool(context)
+    assert counts(plan.assignments[1]) == ({"w1/cpu": 40} if context else {})
 
 
 def test_a_context_that_was_asked_for_does_not_shrink():
     model = demand(1, 40, replicas=1, context=8192)
     plan = place([host(1, 100)], [model._replace(sizing=model.sizing._replace(max_context=8192))])
-    assert plan.seats == {} and "lower max_context" in plan.shortfalls[1]
+    assert plan.placements == {} and "lower max_context" in plan.shortfalls[1]
 
 
 def improve(hosts, demands):
     """Apply the automatic moves until there is none. Returns the demands, and the number of moves."""
     for moves in range(20):
-        board = Allocation(hosts, demands)
+        allocation = Allocation(hosts, demands)
         for n, d in enumerate(demands):
-            if d.unseated or not d.shares:
+            if d.unplaced or not d.assignment:
                 continue
-            if (old := balance.better_seat(board, d)) is not None:
-                staying = [*d.seats[:old], *d.seats[old + 1 :]]
-                demands[n] = d._replace(seats=staying, outgoing=[d.seats[old]], unseated=[100 * d.id])
+            if (old := balance.instance_to_move(allocation, d)) is not None:
+                staying = [*d.placements[:old], *d.placements[old + 1 :]]
+                demands[n] = d._replace(placements=staying, outgoing=[d.placements[old]], unplaced=[100 * d.id])
                 break
-            if shares := balance.better_shares(board, d):
-                demands[n] = d._replace(shares=shares)
+            if assignment := balance.better_assignment(allocation, d):
+                demands[n] = d._replace(assignment=assignment)
                 break
         else:
             return demands, moves
@@ -255,64 +263,70 @@ def test_rebalancing_keeps_full_budgets_and_copies_is_idempotent_and_is_not_move
         demands, moves = improve(hosts, carry_out(hosts, demands)[1])
         before = demands[0]
         demands[0] = before._replace(
-            shares=(shares := balance.spread(Allocation(hosts, demands), before)), loaded=shares
+            assignment=(assignment := balance.spread(Allocation(hosts, demands), before)), loaded=assignment
         )
         check(hosts, demands)
         assert copies(demands[0]) == copies(before), seed
-        assert sum(n for *_, n in balance.transfers(before.shares, shares)) == loads(before, demands[0]), seed
-        board = Allocation(hosts, demands)
-        assert balance.spread(board, demands[0]) == shares, seed
-        if shares != before.shares and not before.unseated:
-            assert balance.better_shares(board, demands[0]) is None, seed
-        moved.update(automatic=bool(moves), rebalanced=shares != before.shares)
+        assert sum(n for *_, n in balance.transfers(before.assignment, assignment)) == loads(before, demands[0]), seed
+        allocation = Allocation(hosts, demands)
+        assert balance.spread(allocation, demands[0]) == assignment, seed
+        if assignment != before.assignment and not before.unplaced:
+            assert balance.better_assignment(allocation, demands[0]) is None, seed
+        moved.update(automatic=bool(moves), rebalanced=assignment != before.assignment)
     assert min(moved.values()) > 40
 
 
 def test_rebalancing_shares_out_by_room():
     hosts = [host(1, 61), host(2, 41), host(3, 21)]
     _, (model,) = carry_out(hosts, [demand(1, 60)])
-    assert counts(model.shares) == {"w1/cpu": 60}
+    assert counts(model.assignment) == {"w1/cpu": 60}
     assert counts(balance.spread(Allocation(hosts, [model]), model)) == {"w1/cpu": 30, "w2/cpu": 20, "w3/cpu": 10}
 
 
 def test_an_instance_moves_to_a_gpu_that_its_own_experts_have_filled():
     _, (model,) = carry_out([host(1, 30, [0.5]), host(2, 40)], [demand(1, 50, replicas=1)])
     full = {DeviceRef(1, "cuda:0"): ExpertSet.below(20), DeviceRef(2, "cpu"): model.everything - ExpertSet.below(20)}
-    (model,), _ = improve([host(1, 30, [20]), host(2, 40)], [model._replace(shares=full, loaded=full)])
-    assert [seat.slot for seat in model.seats] == [(1, "cuda:0")]
-    assert counts(model.shares)["w1/cuda:0"] == 17
+    (model,), _ = improve([host(1, 30, [20]), host(2, 40)], [model._replace(assignment=full, loaded=full)])
+    assert [placement.device for placement in model.placements] == [(1, "cuda:0")]
+    assert counts(model.assignment)["w1/cuda:0"] == 17
 
 
-def test_many_replicas_are_seated_apart_with_a_few_rankings(monkeypatch):
-    rankings, rank = [], Allocation.open_slots
-    monkeypatch.setattr(Allocation, "open_slots", lambda *facts: rankings.append(1) or rank(*facts))
+def test_many_replicas_are_placed_apart_with_a_few_rankings(monkeypatch):
+    rankings, rank = [], Allocation.open_devices
+    monkeypatch.setattr(Allocation, "open_devices", lambda *facts: rankings.append(1) or rank(*facts))
     hosts = [host(number, 50, [80] * 8) for number in range(1, 101)]
     plan, placed = carry_out(hosts, [demand(1, 1500, copies=2, replicas=250)])
     check(hosts, placed)
-    assert Counter(Counter(seat.slot.worker for seat in plan.seats.values()).values()) == {2: 50, 3: 50}
+    assert Counter(Counter(placement.device.worker for placement in plan.placements.values()).values()) == {
+        2: 50,
+        3: 50,
+    }
     assert len(rankings) < 50
 
 
 @pytest.mark.parametrize("room", [0, 1])
 @pytest.mark.parametrize("ring", [2, 3])
 def test_a_trade_among_full_devices_is_called_off_unless_one_has_room_to_begin(ring, room):
-    hosts, slots = [host(n, 2 + room * (n == 0)) for n in range(ring)], [DeviceRef(n, "cpu") for n in range(ring)]
-    loaded = {slot: ExpertSet.of([n, ring + n]) for n, slot in enumerate(slots)}
-    traded = {slot: ExpertSet.of([(n + 1) % ring, ring + n]) for n, slot in enumerate(slots)}
-    plan = place(hosts, [demand(1, 2 * ring)._replace(shares=traded, loaded=loaded)])
-    assert plan.shares[1] == (traded if room else loaded)
+    hosts, devices = [host(n, 2 + room * (n == 0)) for n in range(ring)], [DeviceRef(n, "cpu") for n in range(ring)]
+    loaded = {device: ExpertSet.of([n, ring + n]) for n, device in enumerate(devices)}
+    traded = {device: ExpertSet.of([(n + 1) % ring, ring + n]) for n, device in enumerate(devices)}
+    plan = place(hosts, [demand(1, 2 * ring)._replace(assignment=traded, loaded=loaded)])
+    assert plan.assignments[1] == (traded if room else loaded)
 
 
 def test_a_trade_between_two_models_on_full_devices_is_called_off():
     a, b, one = DeviceRef(0, "cpu"), DeviceRef(1, "cpu"), ExpertSet.of([0])
-    demands = [demand(n, 1)._replace(shares={to: one}, loaded={at: one}) for n, (at, to) in enumerate(((a, b), (b, a)))]
-    assert place([host(0, 1), host(1, 1)], demands).shares == {0: {a: one}, 1: {b: one}}
+    demands = [
+        demand(n, 1)._replace(assignment={to: one}, loaded={at: one}) for n, (at, to) in enumerate(((a, b), (b, a)))
+    ]
+    assert place([host(0, 1), host(1, 1)], demands).assignments == {0: {a: one}, 1: {b: one}}
 
 
 def test_a_new_model_does_not_push_out_last_copies_that_have_nowhere_to_go():
     held = {DeviceRef(0, "cpu"): ExpertSet.below(4)}
-    unwelcome = demand(1, 4, selector={"rack": "b"})._replace(shares=held, loaded=held)
+    unwelcome = demand(1, 4, selector={"rack": "b"})._replace(assignment=held, loaded=held)
     plan = place(
-        [host(0, 6, rack="a"), host(1, 2, rack="b", standing="held"), host(2, 2)], [unwelcome, demand(2, 1, replicas=1)]
+        [host(0, 6, rack="a"), host(1, 2, rack="b", availability="cordoned"), host(2, 2)],
+        [unwelcome, demand(2, 1, replicas=1)],
     )
-    assert (plan.shares[1], plan.seats) == (held, {})
+    assert (plan.assignments[1], plan.placements) == (held, {})

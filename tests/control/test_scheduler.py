@@ -59,20 +59,20 @@ def test_a_silent_worker_is_not_ready_after_five_beats_and_cleaned_ten_seconds_l
     pool.run(TICK)
     assert (pool.worker("w1").state, pool.worker("w1").state_message) == ("not_ready", "no heartbeat for 5 s")
     pool.run(10 - TICK)
-    assert pool.seats() == [("m-0", "w1", "unreachable")]
+    assert pool.placements() == [("m-0", "w1", "unreachable")]
     assert pool.copies("m") == [1] * 12  # experts wait for no grace
     with caplog.at_level(logging.INFO):
         pool.run(TICK)
     (sentence,) = [message for message in caplog.messages if "m-0" in message]
     assert re.fullmatch(r"worker w1 is not_ready \(last heartbeat \S+Z\), so its instances are deleted: m-0", sentence)
     pool.run(2)
-    assert pool.seats() == [("m-1", "w2", "running")]
+    assert pool.placements() == [("m-1", "w2", "running")]
 
 
 def test_a_goodbye_waits_for_no_timeout(pool):
     pool.goodbye(serving(pool, [30, 20])[0])
     pool.run(2.5)
-    assert pool.seats() == [("m-1", "w2", "running")]
+    assert pool.placements() == [("m-1", "w2", "running")]
 
 
 def test_an_unreachable_worker_loses_its_instance_after_the_grace(pool):
@@ -80,9 +80,9 @@ def test_an_unreachable_worker_loses_its_instance_after_the_grace(pool):
     first.reachable = False
     pool.fleet.probe()
     pool.run(10 - TICK)
-    assert (pool.worker("w1").state, pool.seats()) == ("unreachable", [("m-0", "w1", "unreachable")])
+    assert (pool.worker("w1").state, pool.placements()) == ("unreachable", [("m-0", "w1", "unreachable")])
     pool.run(3)
-    assert (pool.seats(), first.started) == ([("m-1", "w2", "running")], {})
+    assert (pool.placements(), first.started) == ([("m-1", "w2", "running")], {})
 
 
 @pytest.mark.parametrize("restart", [False, True])
@@ -90,7 +90,7 @@ def test_a_controller_that_was_away_deletes_and_reloads_nothing(pool, restart):
     machines = serving(pool, [30, 29, 28, 27], expert_copies=2, replicas=2)
     pool.goodbye(machines[0])  # its shares are remembered, and must not count after the restart
     pool.run(5)
-    before = pool.seats(), [machine.loads for machine in machines]
+    before = pool.placements(), [machine.loads for machine in machines]
     pool.now += 60
     if restart:
         pool.restart()
@@ -100,12 +100,12 @@ def test_a_controller_that_was_away_deletes_and_reloads_nothing(pool, restart):
         pool.run(1.5, keeps(pool, 2))
         machine.connected = True
     pool.run(20, keeps(pool, 2))
-    assert (pool.seats(), [machine.loads for machine in machines]) == before
+    assert (pool.placements(), [machine.loads for machine in machines]) == before
 
 
 def test_a_mass_silence_deletes_nothing_even_as_the_workers_return_one_by_one(pool):
     machines = serving(pool, [15, 3, 3, 3], replicas=4)
-    before = pool.seats()
+    before = pool.placements()
     for machine in machines:
         machine.connected = False
     pool.run(40)
@@ -113,14 +113,14 @@ def test_a_mass_silence_deletes_nothing_even_as_the_workers_return_one_by_one(po
     for machine in machines:
         machine.connected = True
         pool.run(2, keeps(pool))
-    assert (pool.seats(), pool.state.shortfalls) == (before, {})
+    assert (pool.placements(), pool.state.shortfalls) == (before, {})
 
 
 def test_replacements_start_during_a_mass_silence(pool):
     for machine in serving(pool, [30, 20, 20, 20])[:3]:
         machine.connected = False
     pool.run(20)
-    assert pool.seats() == [("m-0", "w1", "unreachable"), ("m-1", "w4", "running")]
+    assert pool.placements() == [("m-0", "w1", "unreachable"), ("m-1", "w4", "running")]
 
 
 def test_a_pending_model_names_its_selector_and_is_placed_as_soon_as_a_worker_joins(pool):
@@ -128,13 +128,13 @@ def test_a_pending_model_names_its_selector_and_is_placed_as_soon_as_a_worker_jo
     chosen = pool.join(20, rack="a")
     pool.deploy("m", 12, worker_selector={"rack": "a"})
     pool.run(5)
-    assert pool.seats() == [("m-0", "w2", "running")]
+    assert pool.placements() == [("m-0", "w2", "running")]
     chosen.power(False)
     pool.run(16)
     assert pool.model("m").state == "pending" and "worker_selector rack=a" in pool.model("m").state_message
     pool.join(20, rack="a")
     pool.run(TICK)
-    assert pool.seats() == [("m-1", "w3", "starting")]
+    assert pool.placements() == [("m-1", "w3", "starting")]
 
 
 def test_a_worker_in_maintenance_gets_no_work_and_is_not_cleaned_unless_drained(pool):
@@ -144,11 +144,11 @@ def test_a_worker_in_maintenance_gets_no_work_and_is_not_cleaned_unless_drained(
     pool.run(5)
     first.power(False)
     pool.run(30)
-    assert pool.seats() == [("m-0", "w1", "unreachable"), ("other-0", "w2", "running")]
+    assert pool.placements() == [("m-0", "w1", "unreachable"), ("other-0", "w2", "running")]
     assert pool.worker("w1").state == "maintenance"
     maintenance.drain(pool.state, "w1", False)
     pool.run(3)
-    assert (pool.seats()[1], pool.worker("w1").state) == (("m-1", "w2", "running"), "maintenance")
+    assert (pool.placements()[1], pool.worker("w1").state) == (("m-1", "w2", "running"), "maintenance")
 
 
 def test_a_drain_keeps_serving_and_lets_requests_finish_up_to_the_deadline(pool):
@@ -156,7 +156,7 @@ def test_a_drain_keeps_serving_and_lets_requests_finish_up_to_the_deadline(pool)
     first.busy = True
     maintenance.drain(pool.state, "w1", False)
     pool.run(119, keeps(pool, 2))
-    assert pool.seats() == [("m-0", "w1", "paused"), ("m-1", "w2", "running")]
+    assert pool.placements() == [("m-0", "w1", "paused"), ("m-1", "w2", "running")]
     assert pool.worker("w1").state_message == "0 experts and 1 instances left"
     pool.run(6, keeps(pool, 2))
     assert (pool.worker("w1").state, first.used("cpu")) == ("maintenance", 0)
@@ -165,11 +165,11 @@ def test_a_drain_keeps_serving_and_lets_requests_finish_up_to_the_deadline(pool)
 @pytest.mark.parametrize("remove", [maintenance.delete_worker, lambda *worker: maintenance.drain(*worker, False)])
 def test_a_drain_below_capacity_is_refused_with_no_change(pool, remove):
     serving(pool, [12, 10])
-    before = [list(table) for table in (pool.store.workers, pool.store.shares, pool.store.instances)]
+    before = [list(table) for table in (pool.store.workers, pool.store.assignments, pool.store.instances)]
     with pytest.raises(Conflict, match=r"w1 cannot be drained.* it needs .*MB.* has .*MB free"):
         remove(pool.state, "w1")
     pool.run(2)
-    assert [list(table) for table in (pool.store.workers, pool.store.shares, pool.store.instances)] == before
+    assert [list(table) for table in (pool.store.workers, pool.store.assignments, pool.store.instances)] == before
 
 
 @pytest.mark.parametrize(
@@ -289,7 +289,7 @@ def test_an_instance_that_keeps_failing_tries_each_other_device_and_stays_where_
     pool.run(90, lambda: tried.update({(i.worker, i.device): i.restart_count for i in pool.instances()}))
     assert tried == {("w1", "cuda:0"): 3, ("w1", "cpu"): 4, ("w2", "cpu"): 5}
     pool.run(200)
-    assert pool.seats() == [("m-2", "w2", "running")]
+    assert pool.placements() == [("m-2", "w2", "running")]
 
 
 def test_an_instance_that_fails_everywhere_backs_off_and_goes_nowhere_too_small(pool):
@@ -301,14 +301,14 @@ def test_an_instance_that_fails_everywhere_backs_off_and_goes_nowhere_too_small(
     assert [(i.name, i.worker, i.restart_count) for i in pool.instances()] == [("m-1", "w2", 8)]
     machines[0].starts_fail = False
     pool.run(200)
-    assert pool.seats() == [("m-2", "w1", "running")]
+    assert pool.placements() == [("m-2", "w1", "running")]
 
 
 def apart(pool, *budgets, **fields):
     """The instance on w1, which has no room for experts, and the experts on the workers after it."""
     head = pool.join(0, gpu=2.6)
     holder, *_ = serving(pool, budgets, **fields)
-    assert pool.seats() == [("m-0", "w1", "running")]
+    assert pool.placements() == [("m-0", "w1", "running")]
     head.severed = (holder.id,)
     return head
 
@@ -318,26 +318,26 @@ def test_an_instance_that_is_cut_off_from_its_experts_says_so_and_moves(pool):
     pool.run(5)
     assert pool.model("m").state == "ready"
     pool.run(9)
-    assert pool.seats() == [("m-0", "w1", "paused")]
+    assert pool.placements() == [("m-0", "w1", "paused")]
     with pytest.raises(Unavailable, match="m is error: worker w1 cannot reach its experts on w2, although the contr"):
         Directory(pool.state).servers("m")
     pool.run(6)
-    assert (pool.seats(), pool.model("m").state) == ([("m-1", "w2", "running")], "ready")
+    assert (pool.placements(), pool.model("m").state) == ([("m-1", "w2", "running")], "ready")
 
 
 def test_with_nowhere_to_go_a_cut_off_instance_serves_again_when_the_link_is_back(pool):
     head = apart(pool, 12.5)
     pool.run(60)
-    assert pool.seats() == [("m-0", "w1", "paused")]
+    assert pool.placements() == [("m-0", "w1", "paused")]
     head.severed = ()
     pool.run(TICK)
-    assert (pool.seats(), pool.model("m").state) == ([("m-0", "w1", "running")], "ready")
+    assert (pool.placements(), pool.model("m").state) == ([("m-0", "w1", "running")], "ready")
 
 
 def test_a_lost_link_changes_nothing_while_other_copies_are_in_reach(pool):
     apart(pool, 20, 20, expert_copies=2)
     pool.run(60)
-    assert (pool.seats(), pool.model("m").state) == ([("m-0", "w1", "running")], "ready")
+    assert (pool.placements(), pool.model("m").state) == ([("m-0", "w1", "running")], "ready")
 
 
 def test_without_restart_on_error_a_failed_instance_stays_failed(pool):
@@ -356,9 +356,9 @@ def test_everything_moves_back_once_a_better_worker_has_stayed_healthy(pool):
     pool.run(5)
     better.power(True)
     pool.run(29, keeps(pool))
-    assert (pool.seats(), better.used("cuda:0")) == ([("m-1", "w2", "running")], 0)
+    assert (pool.placements(), better.used("cuda:0")) == ([("m-1", "w2", "running")], 0)
     pool.run(120, keeps(pool))
-    assert pool.seats() == [("m-2", "w1", "running")]
+    assert pool.placements() == [("m-2", "w1", "running")]
     assert (better.used("cuda:0"), other.used("cpu")) == (14_560_000, 0)
 
 
@@ -375,7 +375,7 @@ def test_a_budget_that_has_shrunk_under_two_instances_keeps_the_older(pool):
     machine.budgets["cpu"] = 4 * MB
     machine.power(True)
     pool.run(4)
-    assert pool.seats() == [("m-0", "w1", "running"), ("m-2", None, "pending")]
+    assert pool.placements() == [("m-0", "w1", "running"), ("m-2", None, "pending")]
 
 
 def test_loads_that_keep_failing_go_elsewhere_and_stay_there(pool):
@@ -427,5 +427,5 @@ def test_experts_that_were_to_make_way_keep_their_room_when_their_destination_di
     second.power(False)
     pool.run(10)
     assert (pool.model("m").state, pool.copies("m")) == ("ready", [1] * 12)
-    assert pool.state.world().loaded(1).items() <= pool.state.world().shares[1].items()
+    assert pool.state.world().loaded(1).items() <= pool.state.world().assignments[1].items()
     assert pool.model("other").state == "pending" and "does not fit" in pool.model("other").state_message

@@ -4,7 +4,7 @@ import sqlite3
 import pytest
 from sqlite_utils import Database, Migrations
 
-from gpud.control.coordinators.announced import Announcement, CoordinatorRow, Entry, Ledger, Told
+from gpud.control.coordinators.announced import Announcement, AnnouncementRecord, CoordinatorRow, Entry, Told
 from gpud.control.decide import rows
 from gpud.control.placement.allocation import DeviceRef, InstancePlacement
 from gpud.control.placement.footprint import InstanceMemory
@@ -30,15 +30,21 @@ def store(path):
             made.workers.change(worker, cluster="007", maintenance=True, drain_failure='{"a": 1}')
             model = made.models.add(model_row("null", 14848, kv_cache_bytes=2**40, restart_on_error=False))
             made.models.add(model_row("downloading", 1, pinned=None, folder=None))
-            seat = InstancePlacement(DeviceRef(worker.id, "cuda:1"), InstanceMemory(1, 2, 3, 4))
-            made.instances.add(rows.InstanceRow(name="a", model=model.id, seat=seat, last_restart_at=rows.wall_time()))
+            placement = InstancePlacement(DeviceRef(worker.id, "cuda:1"), InstanceMemory(1, 2, 3, 4))
+            made.instances.add(
+                rows.InstanceRow(name="a", model=model.id, placement=placement, last_restart_at=rows.wall_time())
+            )
             made.instances.add(rows.InstanceRow(name="b", model=model.id))
             for name, experts in (("many", ExpertSet.below(14848)), ("digits", ExpertSet(0x1E10))):
-                made.shares.add(rows.AssignmentRow(name=name, model=model.id, slot=seat.slot, experts=experts))
+                made.assignments.add(
+                    rows.AssignmentRow(name=name, model=model.id, device=placement.device, experts=experts)
+                )
             made.keys.add(rows.KeyRow(name="key", key_hash="0012"))
             made.dismissals.add(rows.DismissalRow(name="boot"))
-            told = Ledger("null", {7: Told(entry := Entry(7, "a", "null", "[::1]:1"))}, [Announcement("add", [entry])])
-            made.coordinators.add(CoordinatorRow(name="http://router.invalid", ledger=told))
+            told = AnnouncementRecord(
+                "null", {7: Told(entry := Entry(7, "a", "null", "[::1]:1"))}, [Announcement("add", [entry])]
+            )
+            made.coordinators.add(CoordinatorRow(name="http://router.invalid", record=told))
         yield made
 
 

@@ -42,7 +42,7 @@ class Scene(Pool):
 
         for _ in range(400):
             self.run(1, covered)
-            if self.state.world().loaded(1) == self.state.world().shares[1]:
+            if self.state.world().loaded(1) == self.state.world().assignments[1]:
                 return
         pytest.fail("the moves do not end")
 
@@ -76,26 +76,26 @@ def test_eight_workers_are_evened_out_and_follow_a_change_of_text_with_few_moves
 def test_it_rebalances_by_itself_and_then_steady_noisy_load_moves_nothing(tmp_path):
     scene, chance = Scene(tmp_path, [{"cpu": 5 * LAYERS}] * 8), np.random.default_rng(0)
 
-    def shares_after(text, rounds):
+    def assignment_after(text, rounds):
         for _ in range(rounds):
             scene.send(chance.poisson(LOADS[text]))
             scene.rebalancer.watch()
-        return scene.state.world().shares[1]
+        return scene.state.world().assignments[1]
 
-    assert scene.state.world().shares[1] == shares_after("code", 1) != shares_after("code", 1)
+    assert scene.state.world().assignments[1] == assignment_after("code", 1) != assignment_after("code", 1)
     scene.settle()
-    assert scene.state.world().shares[1] == shares_after("code", 30)
+    assert scene.state.world().assignments[1] == assignment_after("code", 30)
     assert scene.rebalance(chance.poisson(LOADS["code"])) == 0
-    assert scene.state.world().shares[1] != shares_after("prose", 2)
+    assert scene.state.world().assignments[1] != assignment_after("prose", 2)
 
 
 def test_experts_quicker_than_a_message_are_spread_only_on_request(tmp_path):
     scene = Scene(tmp_path, [{"cpu": 500, "speed": 10**12}] * 2)
-    before = scene.state.world().shares[1]
+    before = scene.state.world().assignments[1]
     for _ in range(3):
         scene.send(LOADS["code"])
         scene.rebalancer.watch()
-    assert scene.state.world().shares[1] == before
+    assert scene.state.world().assignments[1] == before
     assert scene.rebalance(LOADS["code"])
 
 

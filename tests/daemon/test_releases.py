@@ -49,10 +49,10 @@ def test_what_the_api_does_not_show_is_there_too(records, tmp_path):
             assert db.execute(f"SELECT count(*) FROM {table}").fetchone()[0], f"{table} has no row to test"
     with closing(Store(path)) as store:
         (coordinator,), (instance,) = store.coordinators, store.instances
-        assert coordinator.ledger.told.keys() == {instance.id}
+        assert coordinator.record.told.keys() == {instance.id}
         assert store.models.named("outside").env == {"MODE": "quick"}
         assert store.models.named("pool").hot is not None
-        assert sum(len(share.experts) for share in store.shares if share.model == instance.model) == 32
+        assert sum(len(share.experts) for share in store.assignments if share.model == instance.model) == 32
 
     target = wire.decode((tmp_path / "a" / "target.json").read_bytes(), wire.Target)
     manifests = [wire.decode(file.read_bytes(), Manifest) for file in (tmp_path / "a").glob("manifest-*.json")]

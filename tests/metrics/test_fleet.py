@@ -114,8 +114,8 @@ def test_targets_are_grouped_by_cluster_with_their_metrics_ports(fleet):
     with fleet.store.transaction():
         fleet.store.clusters.add(ClusterRow(name="east", provider="rented"))
         row = fleet.store.workers.named("w2")
-        introduction = replace(row.introduction, address="[::1]:8620", metrics_port=9620)
-        fleet.store.workers.change(row, cluster="east", introduction=introduction)
+        introduction = replace(row.info, address="[::1]:8620", metrics_port=9620)
+        fleet.store.workers.change(row, cluster="east", info=introduction)
     assert {group.labels["cluster_name"]: group.targets for group in fleet.metrics.direct_targets(None)} == {
         "default": ["w1.invalid:1", "w3.invalid:1"],
         "east": ["[::1]:9620"],

@@ -16,7 +16,7 @@ CONTEXT = 128
 GREEDY, FORWARD = expected(MODEL)["greedy"], expected(MODEL)["forward"]
 _FOOTPRINT = measure(read_manifest(CHECKPOINTS / MODEL))
 EXPERTS, EXPERT_BYTES = _FOOTPRINT.experts, _FOOTPRINT.expert_bytes
-INSTANCE_BYTES = Sizing(_FOOTPRINT, CONTEXT).room("cpu", CONTEXT).claim_bytes
+INSTANCE_BYTES = Sizing(_FOOTPRINT, CONTEXT).instance_memory("cpu", CONTEXT).claim_bytes
 assert INSTANCE_BYTES > (EXPERTS + 1) * EXPERT_BYTES, "a worker with room for the experts must seat no instance"
 
 # Workers with room for an instance alone, for all experts, or for both.

@@ -31,12 +31,12 @@ class Referee:
         for row in storm.store.workers:
             if (state := storm.worker(row.name).state) not in ("ready", "maintenance"):
                 return f"worker {row.name} is {state}"
-            if world.presences[row.id].status != storm.machines[row.name].status():
+            if world.health[row.id].status != storm.machines[row.name].status():
                 return f"the controller is wrong about what worker {row.name} holds"
         instances = storm.instances()
         for row in storm.store.models:
-            if world.loaded(row.id) != world.shares[row.id]:
-                return f"{row.name} has {world.loaded(row.id)} loaded, and {world.shares[row.id]} assigned"
+            if world.loaded(row.id) != world.assignments[row.id]:
+                return f"{row.name} has {world.loaded(row.id)} loaded, and {world.assignments[row.id]} assigned"
             states = [instance.state for instance in instances if instance.model == row.name]
             if name := self._with_room(row, "pending" in states):
                 return f"worker {name} has room for what {row.name} lacks"
@@ -56,12 +56,12 @@ class Referee:
             return f"the coordinator has {[*storm.motor.active]} and {[*storm.motor.paused]} paused, not {told}"
         return None
 
-    def _with_room(self, row, seatless):
+    def _with_room(self, row, unplaced):
         """Judged from the machines alone, and only where it is plain: one device has the room, as things are."""
         storm, (footprint, *_) = self._storm, row.sizing
         copies = storm.copies(row.name)
         short = ExpertSet.of(n for n, count in enumerate(copies) if count < row.expert_copies)
-        need = copies.count(0) * MB + seatless * (footprint.fixed_bytes + 256 * footprint.kv_token_bytes)
+        need = copies.count(0) * MB + unplaced * (footprint.fixed_bytes + 256 * footprint.kv_token_bytes)
         for worker in storm.store.workers if row.replicas else ():
             machine = storm.machines[worker.name]
             room = max(machine.room(device) for device in machine.budgets if device not in machine.broken)
@@ -83,19 +83,19 @@ class Referee:
         """A live copy, one that is loaded and routed to, is told to go only while another stays."""
         storm, kept, live, dropped = self._storm, {}, {}, {}
         for row in world.workers.values():
-            machine, presence = storm.machines[row.name], world.presences[row.id]
+            machine, health = storm.machines[row.name], world.health[row.id]
             target = storm.state.targets.current.get(row.id, machine.target)
             wanted, received = _wanted(target), _wanted(machine.target)
             if machine.boot == row.boot:
                 held = {key: experts & received.get(key, NONE) for key, experts in machine.held.items()}
             else:  # a crash that the controller cannot know of yet
-                held = {(h.model, h.device): h.loaded for h in presence.status.holdings} if presence.status else {}
+                held = {(h.model, h.device): h.loaded for h in health.status.holdings} if health.status else {}
             for key, experts in held.items():
                 model, staying = key[0], experts & wanted.get(key, NONE)
                 kept[model] = kept.get(model, NONE) | staying
                 was_live = self._live.get((row.boot, key), NONE) & experts
                 dropped[model] = dropped.get(model, NONE) | was_live - staying
-                if world.alive(row.id) and presence.status:
+                if world.alive(row.id) and health.status:
                     routed = storm.state.targets.routes.get(model, {}).get(row.id, NONE)
                     live[row.boot, key] = staying & routed & world.loaded(model).get((row.id, key[1]), NONE)
                 else:

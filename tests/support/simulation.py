@@ -26,7 +26,7 @@ TICK = 0.5
 
 def worker_row(name, budgets, **labels):
     secrets = {"identity_hash": name, "credential_hash": name, "secret": bytes(range(32)), "boot": name}
-    return WorkerRow(name=name, introduction=introduction(name, budgets), cluster="default", labels=labels, **secrets)
+    return WorkerRow(name=name, info=introduction(name, budgets), cluster="default", labels=labels, **secrets)
 
 
 def model_row(name, experts, layers=1, **fields):
@@ -125,16 +125,16 @@ class Pool:
 
     def check_plan(self):
         planned, placed = Counter(), {}
-        for share in self.store.shares:
-            planned[share.slot] += len(share.experts) * MB
-            bits = placed.get(key := (share.model, share.slot.worker), 0)
-            assert not bits & share.experts.bits, "a worker has two copies of an expert"
-            placed[key] = bits | share.experts.bits
-        for seat in (instance.seat for instance in self.store.instances if instance.seat):
-            planned.update(dict.fromkeys(seat.slots, seat.room.claim_bytes))
+        for row in self.store.assignments:
+            planned[row.device] += len(row.experts) * MB
+            bits = placed.get(key := (row.model, row.device.worker), 0)
+            assert not bits & row.experts.bits, "a worker has two copies of an expert"
+            placed[key] = bits | row.experts.bits
+        for placement in (instance.placement for instance in self.store.instances if instance.placement):
+            planned.update(dict.fromkeys(placement.devices, placement.memory.claim_bytes))
         for (worker, name), size in planned.items():
-            (device,) = (d for d in self.store.workers.by_id[worker].introduction.devices if d.name == name)
-            lost = self.state.liveness.presences[worker].health != "ready"  # it may have shrunk just before
+            (device,) = (d for d in self.store.workers.by_id[worker].info.devices if d.name == name)
+            lost = self.state.liveness.health[worker].state != "ready"  # it may have shrunk just before
             assert lost or size <= device.budget_bytes, "a budget is exceeded"
 
     def copies(self, name):
@@ -153,5 +153,5 @@ class Pool:
         world, notes = self.state.world(), self.state.notes()
         return [views.instance(world, notes, row) for row in self.store.instances]
 
-    def seats(self):
+    def placements(self):
         return [(instance.name, instance.worker, instance.state) for instance in self.instances()]

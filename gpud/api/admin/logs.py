@@ -22,7 +22,7 @@ def add_logs(route: Routes, controller: Controller | None, worker: Worker | None
             if worker and (home is None or home.id == worker.target.worker_id):
                 return worker.engine_log(name).read(query.after, query.tail)
             assert home
-            client = Client(home.introduction.address, logs_token(home), timeout=10)
+            client = Client(home.info.address, logs_token(home), timeout=10)
             return wire.decode(client.send("GET", f"/api/v1/instances/{name}/logs", params=asdict(query)).content, Logs)
         except GpudError as error:
             if home is None:

@@ -86,9 +86,9 @@ class Tunnel:
         worker = self._state.store.workers.named(name)
         if worker.proxy_mode != "tunnel":
             raise NotFound(f"worker {name} has proxy_mode = {worker.proxy_mode!r}; /metrics/targets has its address")
-        if (presence := self._state.liveness.presences.get(worker.id)) and presence.health == "not_ready":
-            raise Unavailable(f"worker {name} is lost: {presence.cause}")
-        client = Client(worker.introduction.address, self._token, TUNNEL_SECONDS)
+        if (health := self._state.liveness.health.get(worker.id)) and health.state == "not_ready":
+            raise Unavailable(f"worker {name} is lost: {health.cause}")
+        client = Client(worker.info.address, self._token, TUNNEL_SECONDS)
 
         def answer() -> flask.Response:
             try:

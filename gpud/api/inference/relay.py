@@ -38,7 +38,7 @@ class Relay:
         self._calls: dict[socket.socket, Callable[[], bool]] = {}
 
     def to_worker(self, worker: WorkerRow, path: str, body: bytes, abandoned: Callable[[], bool]) -> flask.Response:
-        address, token = worker.introduction.address, forwarding_token(worker.secret)
+        address, token = worker.info.address, forwarding_token(worker.secret)
         upstream = Upstream(f"worker {worker.name}", address, token, _workers_refusal)
         return self.send(upstream, path, body, lambda: abandoned() or self._is_lost(worker))
 

@@ -53,8 +53,8 @@ class Benchmarks:
         with self._store.transaction():
             world, now = self._state.world(), wall_time()
             instance = self._choose(world, wish)
-            assert instance.seat
-            worker = world.workers[instance.seat.slot.worker]
+            assert instance.placement
+            worker = world.workers[instance.placement.device.worker]
             draft = Benchmark(
                 id=0,
                 name=wish.name,
@@ -66,7 +66,7 @@ class Benchmarks:
                 model=wish.model,
                 instance=instance.name,
                 worker=worker.name,
-                **fill_load(wish, instance.seat.room.context),
+                **fill_load(wish, instance.placement.memory.context),
             )
             benchmark = self._announce("created", self.table.add(draft, worker.id, instance.id))
         self._assign()
@@ -106,7 +106,7 @@ class Benchmarks:
             home = world.workers[claim.worker_id]
             if benchmark.state == "pending":
                 benchmark = self._move(benchmark, "queued")
-            if not (instance and instance.seat) or views.instance_state(world, notes, instance)[0] != "running":
+            if not (instance and instance.placement) or views.instance_state(world, notes, instance)[0] != "running":
                 return None
             if claim.boot is None:
                 facts = take_snapshot(world, notes, instance)
@@ -117,7 +117,7 @@ class Benchmarks:
         model = world.models[instance.model]
         return BenchmarkOrder(
             benchmark=benchmark,
-            context=instance.seat.room.context,
+            context=instance.placement.memory.context,
             tokenizer=_tokenizer(resolved_path(model)),
             extra_fields={"cache_prompt": False} if model.outside else {},  # llama.cpp has no salt
             token=forwarding_token(home.secret),
@@ -172,12 +172,12 @@ class Benchmarks:
         instance = self._store.instances.by_id.get(claim.instance_id)
         if worker is None:
             return "error", f"worker {benchmark.worker} was deleted"
-        lost = "" if world.alive(worker.id) else f"worker {worker.name} is lost: {world.presences[worker.id].cause}"
+        lost = "" if world.alive(worker.id) else f"worker {worker.name} is lost: {world.health[worker.id].cause}"
         if claim.boot not in (None, worker.boot):
             return "error", f"worker {worker.name} restarted during the run"
         if worker.id in given_up:
             return "error", lost
-        if not (instance and instance.seat and instance.seat.slot.worker == worker.id):
+        if not (instance and instance.placement and instance.placement.device.worker == worker.id):
             return "error", lost or f"instance {benchmark.instance} was removed"
         if claim.attempt not in (None, instance.restart_count):
             return "error", f"instance {instance.name} restarted during the run"
@@ -207,7 +207,7 @@ class Benchmarks:
             if wanted and not (matching := [pair for pair in matching if getattr(pair[1], field) == wanted]):
                 raise Invalid(f"{key}: {model.name} has no instance with the {field} {wanted!r}")
         if running := [row for row, record in matching if record.state == "running"]:
-            return min(running, key=lambda row: len(self._state.benchmarks.get(row.seat.slot.worker, ())))  # type: ignore[union-attr]
+            return min(running, key=lambda row: len(self._state.benchmarks.get(row.placement.device.worker, ())))  # type: ignore[union-attr]
         record = matching[0][1] if wish.instance or wish.worker else views.model(world, notes, model)
         cause = record.state_message and f": {record.state_message}"
         raise Conflict(f"a benchmark needs a running instance, and {record.name} is {record.state}{cause}")

@@ -14,10 +14,10 @@ from gpud.protocol.wire import DeviceInfo
 def take_snapshot(world: World, notes: views.Notes, row: InstanceRow) -> dict[str, Any]:
     """A benchmark's fields, for an instance that runs."""
     record, model, report = views.instance(world, notes, row), world.models[row.model], world.report(row)
-    assert row.seat and report
-    home = world.workers[row.seat.slot.worker]
-    slots = list(dict.fromkeys([*row.seat.slots, *sorted(world.loaded(row.model))]))
-    addresses = (home.introduction.address, home.introduction.endpoint.address)
+    assert row.placement and report
+    home = world.workers[row.placement.device.worker]
+    devices = list(dict.fromkeys([*row.placement.devices, *sorted(world.loaded(row.model))]))
+    addresses = (home.info.address, home.info.endpoint.address)
     instance = InstanceSnapshot(
         name=row.name,
         state=record.state,
@@ -26,18 +26,18 @@ def take_snapshot(world: World, notes: views.Notes, row: InstanceRow) -> dict[st
         source=model.source,
         resolved_path=str(resolved_path(model)),
         backend=model.backend,
-        backend_version=home.introduction.version if model.backend == "builtin" else report.version,
+        backend_version=home.info.version if model.backend == "builtin" else report.version,
         backend_parameters=model.backend_parameters,
         command=report.command,
         env=sorted(model.env),
         max_context=record.max_context,
-        claim_bytes=row.seat.room.claim_bytes * len(row.seat.slots),
+        claim_bytes=row.placement.memory.claim_bytes * len(row.placement.devices),
         ports=[report.port] if report.port else [int(address.rpartition(":")[2]) for address in addresses],
-        devices=[f"{world.workers[slot.worker].name}/{slot.device}" for slot in slots],
+        devices=[f"{world.workers[device.worker].name}/{device.name}" for device in devices],
         subordinate_workers=record.subordinate_workers,
     )
-    workers = [world.workers[number] for number in dict.fromkeys(slot.worker for slot in slots)]
-    gpus = [_gpu(world.workers[slot.worker], slot.device) for slot in slots if slot.gpu]
+    workers = [world.workers[number] for number in dict.fromkeys(device.worker for device in devices)]
+    gpus = [_gpu(world.workers[device.worker], device.name) for device in devices if device.gpu]
     return {
         "snapshot": Snapshot([instance], list(map(_worker, workers)), gpus),
         "gpu_summary": ", ".join(f"{n} x {name}" for name, n in sorted(Counter(g.name for g in gpus).items())) or None,
@@ -52,10 +52,10 @@ def resolved_path(model: ModelRow) -> Path:
 
 
 def _worker(row: WorkerRow) -> WorkerSnapshot:
-    cpu = row.introduction.machine or _device(row, "cpu")
+    cpu = row.info.machine or _device(row, "cpu")
     return WorkerSnapshot(
         name=row.name,
-        version=row.introduction.version,
+        version=row.info.version,
         cpu=cpu.product,
         cpu_cores=cpu.cores,
         memory_bytes=cpu.memory_bytes,
@@ -78,4 +78,4 @@ def _gpu(row: WorkerRow, name: str) -> GpuSnapshot:
 
 def _device(row: WorkerRow, name: str) -> DeviceInfo:
     unknown = DeviceInfo(name=name, budget_bytes=0)
-    return next((device for device in row.introduction.devices if device.name == name), unknown)
+    return next((device for device in row.info.devices if device.name == name), unknown)

@@ -7,7 +7,7 @@ ledger can get an id out of a pause, and no `add` or `set` here names an id that
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from gpud.control.decide.rows import Row
@@ -31,7 +31,7 @@ class Sight(NamedTuple):
     """An instance at present. One that neither serves nor is paused is left out."""
 
     entry: Entry
-    standing: Literal["active", "paused", "unknown"]
+    state: Literal["active", "paused", "unknown"]
 
 
 class Told(Struct, frozen=True, array_like=True):
@@ -40,7 +40,7 @@ class Told(Struct, frozen=True, array_like=True):
     ever_paused: bool = False
 
 
-class Ledger(Struct, frozen=True):
+class AnnouncementRecord(Struct, frozen=True):
     model: str = ""
     told: dict[int, Told] = {}
     """As it will be once the outbox is sent."""
@@ -53,28 +53,28 @@ class Ledger(Struct, frozen=True):
 class CoordinatorRow(Row, frozen=True, kw_only=True):
     """Named by its URL."""
 
-    ledger: Ledger
+    record: AnnouncementRecord = field(name="ledger")
 
 
-def advance(ledger: Ledger, sights: Mapping[int, Sight]) -> Ledger:
+def advance(record: AnnouncementRecord, sights: Mapping[int, Sight]) -> AnnouncementRecord:
     """Fill an empty outbox. However long the coordinator stays away, nothing grows beyond one such step."""
     told, gone, added, paused, resumed = {}, [], [], [], []
-    for number, old in ledger.told.items():
+    for number, old in record.told.items():
         sight = sights.get(number)
         if sight is None or sight.entry != old.entry:
             gone.append(old)
-        elif sight.standing == "paused" and not old.paused:
+        elif sight.state == "paused" and not old.paused:
             paused.append(old.entry)
             told[number] = Told(old.entry, paused=True, ever_paused=True)
-        elif sight.standing == "active" and old.paused:
+        elif sight.state == "active" and old.paused:
             resumed.append(old.entry)
             told[number] = replace(old, paused=False)
         else:
             told[number] = old
     buried = [old.entry for old in gone if old.ever_paused]
-    graves = [*(entry for entry in ledger.graves if entry not in buried), *buried]
+    graves = [*(entry for entry in record.graves if entry not in buried), *buried]
     for number, sight in sights.items():
-        if number not in told and sight.standing == "active":
+        if number not in told and sight.state == "active":
             added.append(sight.entry)
             told[number] = Told(sight.entry, ever_paused=any(entry.id == number for entry in graves))
     outbox = _messages(
@@ -84,14 +84,14 @@ def advance(ledger: Ledger, sights: Mapping[int, Sight]) -> Ledger:
         Announcement("resume", resumed),
         Announcement("add", resumed + added),  # a coordinator that has restarted has nothing to resume
     )
-    return replace(ledger, told=told, outbox=outbox, graves=[e for e in graves if e.id not in told][-GRAVES:])
+    return replace(record, told=told, outbox=outbox, graves=[e for e in graves if e.id not in told][-GRAVES:])
 
 
-def repair(ledger: Ledger, doubtful: bool) -> list[Announcement]:
+def repair(record: AnnouncementRecord, doubtful: bool) -> list[Announcement]:
     """The whole set. `doubtful`: a message was lost or may yet arrive late, and that could be a pause."""
-    active = [told for told in ledger.told.values() if not told.paused]
+    active = [told for told in record.told.values() if not told.paused]
     unpausing = _messages(
-        Announcement("del", ledger.graves), Announcement("resume", [told.entry for told in active if told.ever_paused])
+        Announcement("del", record.graves), Announcement("resume", [told.entry for told in active if told.ever_paused])
     )
     return [*(unpausing if doubtful else ()), Announcement("set", [told.entry for told in active])]
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from prometheus_client import Counter, Gauge
 
 from gpud.control.coordinators import announced
-from gpud.control.coordinators.announced import Announcement, CoordinatorRow, Entry, Ledger, Sight
+from gpud.control.coordinators.announced import Announcement, AnnouncementRecord, CoordinatorRow, Entry, Sight
 from gpud.control.coordinators.motor import TIMEOUT, Motor
 from gpud.control.decide import views
 from gpud.control.decide.rows import ModelRow
@@ -35,21 +35,21 @@ class Announcer:
         self.sender = Loop(f"coordinator {line.url}", self.send, 3.0)
         self.prober = Loop(f"coordinator-probe {line.url}", self.probe, line.settings.probe_seconds)
         row = store.coordinators.by_name.get(line.url)
-        self._ledger = row.ledger if row else Ledger()
-        self.model = self._ledger.model
+        self._record = row.record if row else AnnouncementRecord()
+        self.model = self._record.model
         """The one that is followed, or empty."""
         self._sights: Mapping[int, Sight] | None = None
         self._set_wanted, self._set_at, self._last_set = False, clock(), Announcement("add", [])
         self._ready: bool | None = None
         self._missed = self._failures = 0
         self._queued_at, self._logged_at = clock(), -math.inf
-        self._doubt_until = clock() + DOUBT_SECONDS * bool(self._ledger.outbox)
+        self._doubt_until = clock() + DOUBT_SECONDS * bool(self._record.outbox)
         self._undecided = False
 
     def start(self) -> None:
         _UP.labels(self.line.url)  # prometheus-client 0.21 cannot remove a series that does not exist
-        _DEPTH.labels(self.line.url).set_function(lambda: len(self._ledger.outbox))
-        _AGE.labels(self.line.url).set_function(lambda: (self._clock() - self._queued_at) * bool(self._ledger.outbox))
+        _DEPTH.labels(self.line.url).set_function(lambda: len(self._record.outbox))
+        _AGE.labels(self.line.url).set_function(lambda: (self._clock() - self._queued_at) * bool(self._record.outbox))
         self.sender.start()
         self.prober.start()
 
@@ -119,24 +119,24 @@ class Announcer:
 
     def _tell(self, sights: Mapping[int, Sight]) -> None:
         self._drain()
-        before = replace(self._ledger, model=self.model)
+        before = replace(self._record, model=self.model)
         if not self._keep(announced.advance(before, sights)):
             # A pause that a restart forgot could never be undone. A `del` needs no memory.
-            pausing = {entry.id for m in self._ledger.outbox if m.event == "pause" for entry in m.entries}
-            self._ledger = announced.advance(before, {n: sight for n, sight in sights.items() if n not in pausing})
+            pausing = {entry.id for m in self._record.outbox if m.event == "pause" for entry in m.entries}
+            self._record = announced.advance(before, {n: sight for n, sight in sights.items() if n not in pausing})
         self._drain()
 
     def _drain(self) -> None:
-        while outbox := self._ledger.outbox:
+        while outbox := self._record.outbox:
             if self._post(outbox[0]):
                 log.info("coordinator %s: %s %s", self.line.url, outbox[0].event, _names(outbox[0]))
             else:
                 self._set_wanted = True
-            self._keep(replace(self._ledger, outbox=outbox[1:]))
+            self._keep(replace(self._record, outbox=outbox[1:]))
 
     def _send_set(self) -> None:
         self._set_wanted = False
-        *first, whole = announced.repair(self._ledger, self._clock() < self._doubt_until)
+        *first, whole = announced.repair(self._record, self._clock() < self._doubt_until)
         for message in first:
             self._post(message)
         if self._post(whole) and whole != self._last_set:
@@ -161,19 +161,19 @@ class Announcer:
             self._ready = bool(message.entries)  # so that a restart before the next probe shows as a change
         return True
 
-    def _keep(self, new: Ledger) -> bool:
+    def _keep(self, new: AnnouncementRecord) -> bool:
         """False if it could not be stored. A full disk must not stop the telling."""
-        if new == self._ledger:
+        if new == self._record:
             return True
-        if not self._ledger.outbox:
+        if not self._record.outbox:
             self._queued_at = self._clock()
-        self._ledger, table = new, self._store.coordinators
+        self._record, table = new, self._store.coordinators
         try:
             with self._store.transaction():
                 if row := table.by_name.get(self.line.url):
-                    table.change(row, ledger=new)
+                    table.change(row, record=new)
                 else:
-                    table.add(CoordinatorRow(name=self.line.url, ledger=new))
+                    table.add(CoordinatorRow(name=self.line.url, record=new))
         except Unavailable:
             return False
         return True
@@ -186,11 +186,14 @@ class Announcer:
 
 def sights_of(world: World, notes: views.Notes, model: ModelRow) -> dict[int, Sight]:
     """Just after the controller's start, what its workers have not yet reported on stays as it was told."""
-    sights, holders_unheard = {}, world.unheard(slot.worker for slot in world.shares[model.id])
+    sights, holders_unheard = {}, world.unheard(device.worker for device in world.assignments[model.id])
     for instance in world.instances[model.id]:
-        if instance.seat:
-            worker, (state, _) = world.workers[instance.seat.slot.worker], views.instance_state(world, notes, instance)
-            entry = Entry(instance.id, instance.name, model.name, worker.introduction.address)
+        if instance.placement:
+            worker, (state, _) = (
+                world.workers[instance.placement.device.worker],
+                views.instance_state(world, notes, instance),
+            )
+            entry = Entry(instance.id, instance.name, model.name, worker.info.address)
             if world.unheard([worker.id]) or (state == "paused" and holders_unheard and not instance.retiring):
                 sights[instance.id] = Sight(entry, "unknown")
             elif state in ("running", "paused"):

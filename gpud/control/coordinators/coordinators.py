@@ -41,7 +41,7 @@ class Coordinators:
         state = self._state
         with state.lock:
             world, notes, now = state.world(), state.notes(), state.clock()
-            world.presences = {**world.presences, worker: WorkerHealth(now, now, "not_ready")}
+            world.health = {**world.health, worker: WorkerHealth(now, now, "not_ready")}
             models = [(a, state.store.models.by_name.get(a.model)) for a in self._announcers]
             last = {announcer: sights_of(world, notes, model) for announcer, model in models if model}
         with ThreadPoolExecutor() as pool:

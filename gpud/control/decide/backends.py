@@ -8,32 +8,32 @@ from gpud.errors import Invalid
 from gpud.protocol.wire import OWN_BACKENDS, BackendSpec, Format
 
 
-def offers_for(workers: Iterable[WorkerRow], model: ModelRow) -> dict[int, BackendSpec]:
+def backend_specs(workers: Iterable[WorkerRow], model: ModelRow) -> dict[int, BackendSpec]:
     """By worker."""
     bundle, found = model.pinned and model.pinned.bundle, {}
     for worker in workers:
-        offer = worker.introduction.backends.get(model.backend)
-        if offer and (not bundle or bundle.format in offer.formats):
+        spec = worker.info.backends.get(model.backend)
+        if spec and (not bundle or bundle.format in spec.formats):
             with contextlib.suppress(Invalid):
-                offer.arguments(model.backend_parameters, model.env)
-                found[worker.id] = offer
+                spec.arguments(model.backend_parameters, model.env)
+                found[worker.id] = spec
     return found
 
 
 def check(workers: Iterable[WorkerRow], model: ModelRow) -> set[Format]:
     """Raises unless a worker of its cluster would run it. Returns the formats that those take."""
     members = [worker for worker in workers if worker.cluster == model.cluster]
-    if not (offering := [worker for worker in members if model.backend in worker.introduction.backends]):
-        names = sorted({name for worker in members for name in worker.introduction.backends})
+    if not (offering := [worker for worker in members if model.backend in worker.info.backends]):
+        names = sorted({name for worker in members for name in worker.info.backends})
         raise Invalid(
             f"backend {model.backend!r} is unknown in cluster {model.cluster}; choose among "
             f"{', '.join([*OWN_BACKENDS, *names])}, or add an entry for it to a worker's config file"
         )
     if model.expert_copies != 1:
         raise Invalid(f"expert_copies: the {model.backend} backend holds its own experts; raise replicas instead")
-    if not (offers := offers_for(offering, model)):
+    if not (specs := backend_specs(offering, model)):
         try:
-            offering[0].introduction.backends[model.backend].arguments(model.backend_parameters, model.env)
+            offering[0].info.backends[model.backend].arguments(model.backend_parameters, model.env)
         except Invalid as error:
             raise Invalid(f"{error} (backends.{model.backend} of worker {offering[0].name})") from None
-    return {kind for offer in offers.values() for kind in offer.formats}
+    return {kind for spec in specs.values() for kind in spec.formats}

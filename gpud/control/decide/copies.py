@@ -12,15 +12,15 @@ from gpud.protocol.wire import ExpertStatus
 
 def copy_sets(world: World, model: ModelRow) -> Iterator[tuple[Copy, ExpertSet]]:
     """Each device and state, with the experts that have such a copy."""
-    shares, holdings = world.shares[model.id], world.holdings[model.id]
+    assignment, expert_statuses = world.assignments[model.id], world.expert_statuses[model.id]
     everything = ExpertSet.below(model.sizing.footprint.experts)
-    for slot in sorted(shares.keys() | holdings.keys()):
-        holding = holdings.get(slot) or ExpertStatus(model=model.id, device=slot.device)
-        assigned = shares.get(slot, NONE)
+    for device in sorted(assignment.keys() | expert_statuses.keys()):
+        expert_status = expert_statuses.get(device) or ExpertStatus(model=model.id, device=device.name)
+        assigned = assignment.get(device, NONE)
         groups: dict[Literal["loaded", "loading", "failed", "lost"], ExpertSet] = {"lost": assigned}
-        if world.alive(slot.worker):
-            loading = assigned - holding.loaded - holding.failed
-            groups = {"loaded": holding.loaded, "failed": holding.failed, "loading": loading}
+        if world.alive(device.worker):
+            loading = assigned - expert_status.loaded - expert_status.failed
+            groups = {"loaded": expert_status.loaded, "failed": expert_status.failed, "loading": loading}
         for state, members in groups.items():
             if members:
-                yield Copy(world.workers[slot.worker].name, slot.device, state), members & everything
+                yield Copy(world.workers[device.worker].name, device.name, state), members & everything

@@ -17,7 +17,7 @@ class WorkerHealth:
     beat_at: float
     since: float
     """When `health` last changed, or the controller last came back."""
-    health: Literal["ready", "not_ready", "unreachable"] = "ready"
+    state: Literal["ready", "not_ready", "unreachable"] = "ready"
     cause: str = ""
     interval: float = 0.0
     """What the worker was last told."""
@@ -37,65 +37,65 @@ class WorkerHealth:
 
 class Liveness:
     def __init__(self, settings: Settings, workers: Iterable[int], now: float) -> None:
-        self.presences = {worker: WorkerHealth(now, now) for worker in workers}
+        self.health = {worker: WorkerHealth(now, now) for worker in workers}
         self.settings = settings
         self._checked_at = self._awake_since = now
 
     @property
     def interval(self) -> float:
-        return self.settings.heartbeat_seconds * max(len(self.presences) / BEATS_PER_SECOND, 1)
+        return self.settings.heartbeat_seconds * max(len(self.health) / BEATS_PER_SECOND, 1)
 
     def beat(self, worker: int, now: float) -> bool:
         """Returns whether the worker was given up for silent."""
-        presence = self.presences.setdefault(worker, WorkerHealth(now, now))
-        presence.beat_at, presence.interval = now, self.interval
-        if returned := presence.health == "not_ready":
-            self._welcome(presence, now)
-            presence.said_goodbye, presence.probe_at = False, now
+        health = self.health.setdefault(worker, WorkerHealth(now, now))
+        health.beat_at, health.interval = now, self.interval
+        if returned := health.state == "not_ready":
+            self._welcome(health, now)
+            health.said_goodbye, health.probe_at = False, now
         return returned
 
     def note_suspects(self, worker: int, suspects: Iterable[int], now: float) -> bool:
         """Returns whether that changed which workers it is severed from."""
-        presence, limit = self.presences[worker], self.settings.missed_heartbeats * self.interval
-        before, presence.suspects = (
-            presence.severed,
+        health, limit = self.health[worker], self.settings.missed_heartbeats * self.interval
+        before, health.suspects = (
+            health.severed,
             {
-                number: max(presence.suspects.get(number, now), other.since)
+                number: max(health.suspects.get(number, now), other.since)
                 for number in suspects
-                if (other := self.presences.get(number)) and other.health == "ready"
+                if (other := self.health.get(number)) and other.state == "ready"
             },
         )
-        presence.severed = frozenset(number for number, since in presence.suspects.items() if now - since >= limit)
-        return presence.severed != before
+        health.severed = frozenset(number for number, since in health.suspects.items() if now - since >= limit)
+        return health.severed != before
 
     def leave(self, worker: int, now: float) -> None:
-        presence = self.presences[worker]
-        presence.health, presence.cause, presence.since = "not_ready", "it was stopped", now
-        presence.said_goodbye, presence.status = True, Status()
+        health = self.health[worker]
+        health.state, health.cause, health.since = "not_ready", "it was stopped", now
+        health.said_goodbye, health.status = True, Status()
 
     def probed(self, worker: int, failure: str, now: float) -> bool:
         """Record a probe of the worker's channel. Returns whether that changed its health."""
-        presence = self.presences.get(worker)
-        if presence is None or presence.health == "not_ready":
+        health = self.health.get(worker)
+        if health is None or health.state == "not_ready":
             return False
-        presence.probe_at = now + (self.interval if failure else 5 * self.interval)
-        if (presence.health == "unreachable") == bool(failure):
+        health.probe_at = now + (self.interval if failure else 5 * self.interval)
+        if (health.state == "unreachable") == bool(failure):
             return False
         if failure:
-            presence.health, presence.since = "unreachable", now
-            presence.cause = f"its channel does not answer: {failure}"
+            health.state, health.since = "unreachable", now
+            health.cause = f"its channel does not answer: {failure}"
         else:
-            self._welcome(presence, now)
+            self._welcome(health, now)
         return True
 
     def check(self, now: float) -> list[int]:
         """Mark the workers that have fallen silent, and return them."""
         self._notice_absence(now)
         silent = []
-        for worker, presence in self.presences.items():
-            limit = self.settings.missed_heartbeats * max(presence.interval, self.interval)
-            if presence.health != "not_ready" and now - presence.beat_at > limit:
-                presence.health, presence.cause, presence.since = "not_ready", f"no heartbeat for {limit:g} s", now
+        for worker, health in self.health.items():
+            limit = self.settings.missed_heartbeats * max(health.interval, self.interval)
+            if health.state != "not_ready" and now - health.beat_at > limit:
+                health.state, health.cause, health.since = "not_ready", f"no heartbeat for {limit:g} s", now
                 silent.append(worker)
         return silent
 
@@ -103,9 +103,8 @@ class Liveness:
         self._notice_absence(now)
         return {
             worker
-            for worker, presence in self.presences.items()
-            if presence.said_goodbye
-            or (presence.health != "ready" and now - presence.since >= self.settings.grace_seconds)
+            for worker, health in self.health.items()
+            if health.said_goodbye or (health.state != "ready" and now - health.since >= self.settings.grace_seconds)
         }
 
     def awake_since(self, now: float) -> float:
@@ -116,22 +115,22 @@ class Liveness:
     @property
     def mass_silence(self) -> bool:
         """Most workers are lost at once, which says more about the controller's own network than about them."""
-        staying = [presence for presence in self.presences.values() if not presence.said_goodbye]
-        lost = sum(presence.health != "ready" for presence in staying)
+        staying = [health for health in self.health.values() if not health.said_goodbye]
+        lost = sum(health.state != "ready" for health in staying)
         return lost >= 3 and 2 * lost > len(staying)
 
-    def _welcome(self, presence: WorkerHealth, now: float) -> None:
+    def _welcome(self, health: WorkerHealth, now: float) -> None:
         """After a mass silence the workers come back one by one, so the grace of the others starts again."""
         if self.mass_silence:
-            for other in self.presences.values():
-                if other.health != "ready":
+            for other in self.health.values():
+                if other.state != "ready":
                     other.since = now
-        presence.health, presence.cause, presence.since = "ready", "", now
+        health.state, health.cause, health.since = "ready", "", now
 
     def _notice_absence(self, now: float) -> None:
         """If the controller itself has stood still, every timer starts again."""
         if now - self._checked_at > 2 * self.settings.heartbeat_seconds:
             self._awake_since = now
-            for presence in self.presences.values():
-                presence.beat_at = presence.since = now
+            for health in self.health.values():
+                health.beat_at = health.since = now
         self._checked_at = now

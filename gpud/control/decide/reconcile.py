@@ -7,7 +7,7 @@ from gpud.config import Settings
 from gpud.control.decide.rows import InstanceRow, ModelRow
 from gpud.control.decide.world import World
 from gpud.control.placement.allocation import Allocation, DeviceRef
-from gpud.control.placement.placement import seat_one
+from gpud.control.placement.placement import place_instance
 from gpud.loop import backoff
 from gpud.protocol.expert_set import ExpertSet
 from gpud.protocol.wire import FIRST_RESTART, LONGEST_RESTART, Status
@@ -45,16 +45,14 @@ class History(NamedTuple):
 def clean(world: World, past_grace: Collection[int], mass_silence: bool) -> Iterator[Action]:
     """The instances of a worker that stays lost go, and are scheduled again."""
     for number in sorted(past_grace):
-        if not (instances := world.seated_on(number)):
+        if not (instances := world.instances_on(number)):
             continue
-        worker, presence = world.workers[number], world.presences[number]
+        worker, health = world.workers[number], world.health[number]
         if worker.maintenance and not worker.draining:
             continue
-        beat = (
-            f"{presence.heartbeat_at:%Y-%m-%dT%H:%M:%SZ}" if presence.heartbeat_at else "before the controller started"
-        )
-        lost = f"worker {worker.name} is {presence.health} (last heartbeat {beat})"
-        if not mass_silence or presence.said_goodbye:
+        beat = f"{health.heartbeat_at:%Y-%m-%dT%H:%M:%SZ}" if health.heartbeat_at else "before the controller started"
+        lost = f"worker {worker.name} is {health.state} (last heartbeat {beat})"
+        if not mass_silence or health.said_goodbye:
             yield Action("delete", _ids(instances), f"{lost}, so its instances are deleted: {_names(instances)}")
         elif fresh := [instance for instance in instances if not instance.moving]:
             yield Action(
@@ -69,7 +67,7 @@ def reconcile(world: World, history: History, settings: Settings) -> Iterator[Ac
             instances = world.instances[model.id]
             # Only one in a pass, since looking for a seat takes long in a large fleet.
             wishes = (_wish_to_move(world, instance, history, settings) for instance in instances)
-            if (move := next(filter(None, wishes), None)) and _has_other_seat(world, model, move):
+            if (move := next(filter(None, wishes), None)) and _has_other_place(world, model, move):
                 yield move
             else:
                 for instance in instances:
@@ -83,7 +81,7 @@ def finish_drains(world: World, history: History, settings: Settings) -> Iterato
             how = "is drained" if vacant else "was lost while draining"
             if worker.deleting:
                 yield Action("dismiss", only, f"worker {worker.name} {how}, and is deleted")
-            elif not world.seated_on(worker.id):  # in maintenance, its instances would never be cleaned up
+            elif not world.instances_on(worker.id):  # in maintenance, its instances would never be cleaned up
                 yield Action("hold", only, f"worker {worker.name} {how}, and is now in maintenance")
             continue
         stall, patience = history.stalls[worker.id], settings.drain_seconds + STUCK_SECONDS
@@ -95,23 +93,24 @@ def finish_drains(world: World, history: History, settings: Settings) -> Iterato
 
 def drain_progress(world: World, worker: int, shortfalls: Mapping[int, str]) -> tuple[int, ...]:
     """Changes when something leaves the worker, and when an obstacle comes or goes."""
-    status = world.presences[worker].status or Status()
-    experts = sum(len(holding.loaded) for holding in status.holdings)
-    serving = sum(not instance.retiring for instance in world.seated_on(worker))
+    status = world.health[worker].status or Status()
+    experts = sum(len(expert_status.loaded) for expert_status in status.holdings)
+    serving = sum(not instance.retiring for instance in world.instances_on(worker))
     return experts, serving, any(_obstacles(world, worker, shortfalls))
 
 
 def _obstacles(world: World, worker: int, shortfalls: Mapping[int, str]) -> Iterator[str]:
     """What keeps a draining worker's experts and instances from going elsewhere."""
-    waiting = {instance.model for instance in world.seated_on(worker) if not instance.retiring}
+    waiting = {instance.model for instance in world.instances_on(worker) if not instance.retiring}
     for model in world.models.values():
-        here = ExpertSet.union(experts for slot, experts in world.loaded(model.id).items() if slot.worker == worker)
-        assigned = any(slot.worker == worker for slot in world.shares[model.id])
+        here = ExpertSet.union(experts for device, experts in world.loaded(model.id).items() if device.worker == worker)
+        assigned = any(device.worker == worker for device in world.assignments[model.id])
         if model.id in shortfalls and (here or assigned or model.id in waiting):
             yield shortfalls[model.id]
-        for slot, holding in world.holdings[model.id].items():
-            if holding.failed & here and world.alive(slot.worker):
-                yield f"{model.name}'s experts fail to load on {world.workers[slot.worker].name}: {holding.failure}"
+        for device, expert_status in world.expert_statuses[model.id].items():
+            if expert_status.failed & here and world.alive(device.worker):
+                name = world.workers[device.worker].name
+                yield f"{model.name}'s experts fail to load on {name}: {expert_status.failure}"
         for instance in world.instances[model.id] if model.id in waiting else ():
             report = world.report(instance)
             # One that is starting again counts too, or every restart would look like progress.
@@ -123,42 +122,44 @@ def _obstacles(world: World, worker: int, shortfalls: Mapping[int, str]) -> Iter
 def _count(world: World, model: ModelRow, short: bool) -> Iterator[Action]:
     wanted = model.wanted_instances
     staying = [instance for instance in world.instances[model.id] if not world.outgoing(instance)]
-    if short and any(instance.seat is None for instance in staying):
+    if short and any(instance.placement is None for instance in staying):
         for instance in world.instances[model.id]:
             if instance.moving and not instance.retiring and world.runs(instance):
                 yield Action("keep", (instance.id,), f"{instance.name} stays, as its replacement has no place")
                 return
     for _ in range(wanted - len(staying)):
         yield Action("create", (model.id,), f"{model.name} has {len(staying)} of {wanted} instances")
-    staying.sort(key=lambda instance: (not world.runs(instance), instance.seat is None, instance.id))
+    staying.sort(key=lambda instance: (not world.runs(instance), instance.placement is None, instance.id))
     for instance in staying[wanted:]:
         yield Action("retire", (instance.id,), f"{instance.name} retires, as {model.name} wants {wanted} instances")
     # Make before break: each outgoing instance serves until one more replacement does.
     outgoing = [i for i in world.instances[model.id] if world.outgoing(i) and not i.retiring]
     outgoing.sort(key=lambda instance: not world.runs(instance))
     for instance in outgoing[max(wanted - sum(map(world.runs, staying)), 0) :]:
-        if instance.seat and world.alive(instance.seat.slot.worker):
+        if instance.placement and world.alive(instance.placement.device.worker):
             yield Action("retire", (instance.id,), f"{instance.name} retires, as its replacement runs")
 
 
 def _tend(
     world: World, model: ModelRow, instance: InstanceRow, history: History, drain_seconds: float
 ) -> Iterator[Action]:
-    report, seat, only, age = world.report(instance), instance.seat, (instance.id,), history.ages[instance.id]
-    if seat and not world.alive(seat.slot.worker):
+    report, placement, only, age = world.report(instance), instance.placement, (instance.id,), history.ages[instance.id]
+    if placement and not world.alive(placement.device.worker):
         return
-    slots, budgets = (seat.slots, world.hosts[seat.slot.worker].budgets) if seat else ([], {})
-    if failed := [slot.device for slot in slots if slot.device not in budgets]:
+    devices, budgets = (placement.devices, world.hosts[placement.device.worker].budgets) if placement else ([], {})
+    if failed := [device.name for device in devices if device.name not in budgets]:
         yield Action("delete", only, f"{instance.name} is deleted, as its device {failed[0]} has failed")
-    elif shrunk := [slot.device for slot in slots if _claimed_through(world, instance.id, slot) > budgets[slot.device]]:
+    elif shrunk := [
+        device.name for device in devices if _claimed_through(world, instance.id, device) > budgets[device.name]
+    ]:
         yield Action("delete", only, f"{instance.name} is deleted, as the budget of {shrunk[0]} has shrunk")
     elif instance.retiring:
-        unheard = seat and world.presences[seat.slot.worker].status is None
+        unheard = placement and world.health[placement.device.worker].status is None
         if not unheard and (not report or report.state != "running" or report.idle):
             yield Action("delete", only, f"{instance.name} has retired")
         elif age >= drain_seconds:
             yield Action("delete", only, f"{instance.name} is deleted, as its requests outlasted {drain_seconds:g} s")
-    elif report and report.state == "starting" and (name := _stranded_on(world, slots, history.shortfalls)):
+    elif report and report.state == "starting" and (name := _stranded_on(world, devices, history.shortfalls)):
         yield Action("delete", only, f"{instance.name} is deleted, as {name}'s last copies cannot leave its device")
     elif report and _restart_is_due(world, instance, history):
         yield Action("restart", only, f"{instance.name} restarts after an error: {report.message}")
@@ -175,42 +176,48 @@ def _wait(instance: InstanceRow, history: History) -> float:
 
 def _wish_to_move(world: World, instance: InstanceRow, history: History, settings: Settings) -> Action | None:
     """For one that keeps failing, or stays cut off from experts. Neither serves, so nothing is lost."""
-    if not (instance.seat and (report := world.report(instance))):
+    if not (instance.placement and (report := world.report(instance))):
         return None
-    host = world.hosts[instance.seat.slot.worker]
+    host = world.hosts[instance.placement.device.worker]
     if history.restarts.get(instance.id, 0) >= TRIES and _restart_is_due(world, instance, history):
-        reason, avoid = f"keeps failing, and tries another device: {report.message}", instance.seat.slots
+        reason, avoid = f"keeps failing, and tries another device: {report.message}", instance.placement.devices
     elif (cause := world.cut_off(instance)) and history.ages[instance.id] >= max(
         settings.grace_seconds, _wait(instance, history)
     ):
         reason, avoid = f"tries another worker, as {cause}", [DeviceRef(host.id, device) for device in host.budgets]
     else:
         return None
-    free_to_go = host.standing == "up" and not world.outgoing(instance)
+    free_to_go = host.availability == "up" and not world.outgoing(instance)
     return Action("move", (instance.id,), f"{instance.name} {reason}", tuple(avoid)) if free_to_go else None
 
 
-def _has_other_seat(world: World, model: ModelRow, move: Action) -> bool:
+def _has_other_place(world: World, model: ModelRow, move: Action) -> bool:
     demand = world.demand(model)
-    seats = [i.seat for i in world.instances[model.id] if i.seat and i.id not in move.ids and not world.outgoing(i)]
-    demand = demand._replace(seats=seats, failing=[*demand.failing, *move.avoid])
-    board = Allocation(world.hosts.values(), [demand if other.id == model.id else other for other in world.demands()])
-    return seat_one(board, demand, 1) is not None
+    placements = [
+        i.placement for i in world.instances[model.id] if i.placement and i.id not in move.ids and not world.outgoing(i)
+    ]
+    demand = demand._replace(placements=placements, failing=[*demand.failing, *move.avoid])
+    allocation = Allocation(
+        world.hosts.values(), [demand if other.id == model.id else other for other in world.demands()]
+    )
+    return place_instance(allocation, demand, 1) is not None
 
 
-def _stranded_on(world: World, slots: list[DeviceRef], short: Collection[int]) -> str:
+def _stranded_on(world: World, devices: list[DeviceRef], short: Collection[int]) -> str:
     """A model with experts there that have no place to go, so that the room they were to leave never comes free."""
-    for model in (world.models[number] for number in short if number in world.models and world.shares[number]):
-        placed = ExpertSet.union(held for slot, held in world.shares[model.id].items() if world.alive(slot.worker))
-        if any(held - placed for slot, held in world.loaded(model.id).items() if slot in slots):
+    for model in (world.models[number] for number in short if number in world.models and world.assignments[number]):
+        placed = ExpertSet.union(
+            held for device, held in world.assignments[model.id].items() if world.alive(device.worker)
+        )
+        if any(held - placed for device, held in world.loaded(model.id).items() if device in devices):
             return model.name
     return ""
 
 
-def _claimed_through(world: World, last: int, slot: DeviceRef) -> int:
+def _claimed_through(world: World, last: int, device: DeviceRef) -> int:
     """The bytes that one instance and the older ones take on a device."""
-    seats = (i.seat for i in world.seated_on(slot.worker) if i.id <= last)
-    return sum(seat.room.claim_bytes for seat in seats if seat and slot in seat.slots)
+    placements = (i.placement for i in world.instances_on(device.worker) if i.id <= last)
+    return sum(placement.memory.claim_bytes for placement in placements if placement and device in placement.devices)
 
 
 def _ids(instances: list[InstanceRow]) -> tuple[int, ...]:

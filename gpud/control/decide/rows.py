@@ -34,7 +34,7 @@ class WorkerRow(Row, frozen=True, kw_only=True):
     secret: bytes
     """Its channel keys and forwarding token derive from this."""
     boot: str
-    introduction: WorkerInfo
+    info: WorkerInfo = field(name="introduction")
     cluster: str
     labels: dict[str, str]
     proxy_mode: ProxyMode = "direct"
@@ -94,7 +94,7 @@ class ModelRow(Row, frozen=True, kw_only=True):
 
 class InstanceRow(Row, frozen=True, kw_only=True):
     model: int
-    seat: InstancePlacement | None = None
+    placement: InstancePlacement | None = field(default=None, name="seat")
     moving: bool = False
     """A better seat is to be had. It serves until its replacement does."""
     retiring: bool = False
@@ -107,7 +107,7 @@ class AssignmentRow(Row, frozen=True, kw_only=True):
     """The experts of one model that are assigned to one device."""
 
     model: int
-    slot: DeviceRef
+    device: DeviceRef = field(name="slot")
     experts: ExpertSet
 
 

@@ -45,18 +45,18 @@ def cluster(world: World, row: ClusterRow) -> records.Cluster:
 
 
 def worker_state(world: World, row: WorkerRow) -> tuple[records.WorkerState, str]:
-    presence = world.presences[row.id]
-    if row.draining and presence.health == "ready":
-        status = presence.status or Status()
-        experts = sum(len(holding.loaded) for holding in status.holdings)
+    health = world.health[row.id]
+    if row.draining and health.state == "ready":
+        status = health.status or Status()
+        experts = sum(len(expert_status.loaded) for expert_status in status.holdings)
         return "draining", f"{experts} experts and {len(status.instances)} instances left"
     resting = row.maintenance and not row.draining
-    return "maintenance" if resting else presence.health, presence.cause or row.drain_failure
+    return "maintenance" if resting else health.state, health.cause or row.drain_failure
 
 
 def worker(world: World, row: WorkerRow) -> records.Worker:
-    presence, introduction = world.presences[row.id], row.introduction
-    status, (state, message) = presence.status or Status(), worker_state(world, row)
+    health, info = world.health[row.id], row.info
+    status, (state, message) = health.status or Status(), worker_state(world, row)
     devices = [
         records.Device(
             name=device.name,
@@ -66,7 +66,7 @@ def worker(world: World, row: WorkerRow) -> records.Worker:
             budget_bytes=device.budget_bytes,
             used_bytes=status.used_bytes.get(device.name, 0),
         )
-        for device in introduction.devices
+        for device in info.devices
     ]
     return records.Worker(
         **common(row),
@@ -76,21 +76,21 @@ def worker(world: World, row: WorkerRow) -> records.Worker:
         labels=row.labels,
         maintenance=row.maintenance,
         proxy_mode=row.proxy_mode,
-        address=introduction.address,
-        version=introduction.version,
+        address=info.address,
+        version=info.version,
         devices=devices,
-        backends=sorted(introduction.backends),
+        backends=sorted(info.backends),
         experts=_counts(status.holdings),
-        heartbeat_at=presence.heartbeat_at,
+        heartbeat_at=health.heartbeat_at,
     )
 
 
 def instance_state(world: World, notes: Notes, row: InstanceRow) -> tuple[records.InstanceState, str]:
-    if row.seat is None:
+    if row.placement is None:
         return "pending", notes.shortfalls.get(row.model, "waiting to be placed")
-    host = world.workers[row.seat.slot.worker]
+    host = world.workers[row.placement.device.worker]
     if not world.alive(host.id):
-        return "unreachable", f"worker {host.name} is lost: {world.presences[host.id].cause}"
+        return "unreachable", f"worker {host.name} is lost: {world.health[host.id].cause}"
     report = world.report(row)
     if report is None:
         return "starting", f"waiting for worker {host.name}"
@@ -107,17 +107,17 @@ def instance_state(world: World, notes: Notes, row: InstanceRow) -> tuple[record
 
 def instance(world: World, notes: Notes, row: InstanceRow) -> records.Instance:
     state, message = instance_state(world, notes, row)
-    home, report = row.seat.slot.worker if row.seat else None, world.report(row)
-    holders = {slot.worker for slot in world.loaded(row.model)} - {home}
+    home, report = row.placement.device.worker if row.placement else None, world.report(row)
+    holders = {device.worker for device in world.loaded(row.model)} - {home}
     return records.Instance(
         **common(row),
         state=state,
         state_message=message,
         model=world.models[row.model].name,
         worker=world.workers[home].name if home else None,
-        device=row.seat.slot.device if row.seat else None,
-        devices=[slot.device for slot in row.seat.slots] if row.seat else [],
-        max_context=row.seat.room.context if row.seat else None,
+        device=row.placement.device.name if row.placement else None,
+        devices=[device.name for device in row.placement.devices] if row.placement else [],
+        max_context=row.placement.memory.context if row.placement else None,
         subordinate_workers=sorted(world.workers[holder].name for holder in holders) if home else [],
         restart_count=row.restart_count,
         last_restart_at=row.last_restart_at,
@@ -148,7 +148,11 @@ def model(world: World, notes: Notes, row: ModelRow) -> records.Model:
         max_context=row.max_context,
         kv_cache_bytes=row.kv_cache_bytes,
         restart_on_error=row.restart_on_error,
-        experts=_counts(holding for slot, holding in world.holdings[row.id].items() if world.alive(slot.worker)),
+        experts=_counts(
+            expert_status
+            for device, expert_status in world.expert_statuses[row.id].items()
+            if world.alive(device.worker)
+        ),
         expert_layers=list(row.pinned.footprint.expert_layers) if row.pinned else [],
     )
 
@@ -165,12 +169,14 @@ def _model_state(
 
     count, loaded, shortfall = row.pinned.footprint.experts, world.loaded(row.id), notes.shortfalls.get(row.id)
     by_worker: dict[int, ExpertSet] = {}
-    for slot, experts in loaded.items():
-        by_worker[slot.worker] = by_worker.get(slot.worker, NONE) | experts
+    for device, experts in loaded.items():
+        by_worker[device.worker] = by_worker.get(device.worker, NONE) | experts
     levels = coverage(by_worker.values(), row.expert_copies)
-    shares = {slot: experts for slot, experts in world.shares[row.id].items() if world.alive(slot.worker)}
-    arriving = sum(len(experts - loaded.get(slot, NONE)) for slot, experts in shares.items())
-    progress = 1 - arriving / sum(map(len, shares.values())) if shares else 0.0
+    assignment = {
+        device: experts for device, experts in world.assignments[row.id].items() if world.alive(device.worker)
+    }
+    arriving = sum(len(experts - loaded.get(device, NONE)) for device, experts in assignment.items())
+    progress = 1 - arriving / sum(map(len, assignment.values())) if assignment else 0.0
     failures = world.load_failures(row.id)
     failures += [message for state, message in instances if state == "error"]
     failures += filter(None, (world.cut_off(instance) for instance in world.instances[row.id] if world.runs(instance)))
@@ -193,7 +199,7 @@ def _model_state(
         return "error" if notes.alone and "does not fit" in shortfall else "pending", shortfall, progress
     if instances and all(state == "unreachable" for state, _ in instances):
         return "pending", instances[0][1], progress
-    if not (shares or (row.outside and any(instance.seat for instance in world.instances[row.id]))):
+    if not (assignment or (row.outside and any(instance.placement for instance in world.instances[row.id]))):
         return "pending", "waiting to be placed", 0.0
     return "loading", f"{len(levels[0])} of {count} experts loaded" if arriving else next(iter(waits), ""), progress
 
@@ -213,6 +219,9 @@ def experts(world: World, row: ModelRow, tokens: Mapping[int, int]) -> records.E
     return records.Experts(found)
 
 
-def _counts(holdings: Iterable[ExpertStatus]) -> records.ExpertCounts:
-    counts = [(len(holding.loaded), holding.loading, len(holding.failed)) for holding in holdings]
+def _counts(expert_statuses: Iterable[ExpertStatus]) -> records.ExpertCounts:
+    counts = [
+        (len(expert_status.loaded), expert_status.loading, len(expert_status.failed))
+        for expert_status in expert_statuses
+    ]
     return records.ExpertCounts(*(sum(count[n] for count in counts) for n in range(3)))

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 
-from gpud.control.decide.backends import offers_for
+from gpud.control.decide.backends import backend_specs
 from gpud.control.decide.liveness import WorkerHealth
 from gpud.control.decide.rows import AssignmentRow, InstanceRow, ModelRow, WorkerRow
 from gpud.control.placement.allocation import (
@@ -24,38 +24,38 @@ class World:
     def __init__(
         self,
         workers: Iterable[WorkerRow],
-        presences: Mapping[int, WorkerHealth],
+        health: Mapping[int, WorkerHealth],
         models: Iterable[ModelRow],
         instances: Iterable[InstanceRow],
-        shares: Iterable[AssignmentRow],
+        assignment: Iterable[AssignmentRow],
         failing: Iterable[tuple[int, DeviceRef]] = (),
     ) -> None:
         self.workers = {worker.id: worker for worker in workers}
-        self.presences = presences
+        self.health = health
         self.models = {model.id: model for model in models}
         self.instances: dict[int, list[InstanceRow]] = defaultdict(list)
         """By model, as are `shares`, `holdings` and `failing`."""
-        self.shares: dict[int, ExpertAssignment] = defaultdict(dict)
-        self.holdings: dict[int, dict[DeviceRef, ExpertStatus]] = defaultdict(dict)
+        self.assignments: dict[int, ExpertAssignment] = defaultdict(dict)
+        self.expert_statuses: dict[int, dict[DeviceRef, ExpertStatus]] = defaultdict(dict)
         self.failing: dict[int, list[DeviceRef]] = defaultdict(list)
         self._reports: dict[tuple[int, int], InstanceReport] = {}
-        self._seated: dict[int, list[InstanceRow]] = {}
+        self._placed: dict[int, list[InstanceRow]] = {}
         self._loaded: dict[int, ExpertAssignment] = {}
         self._uncovered: dict[int, ExpertSet] = {}
         self._engines: dict[int, ExternalNeeds] = {}
         for instance in instances:
             self.instances[instance.model].append(instance)
-            if instance.seat:
-                self._seated.setdefault(instance.seat.slot.worker, []).append(instance)
-        for share in shares:
-            self.shares[share.model][share.slot] = share.experts
-        for model, slot in failing:
-            self.failing[model].append(slot)
+            if instance.placement:
+                self._placed.setdefault(instance.placement.device.worker, []).append(instance)
+        for row in assignment:
+            self.assignments[row.model][row.device] = row.experts
+        for model, device in failing:
+            self.failing[model].append(device)
         for worker in self.workers:
-            if status := presences[worker].status:
+            if status := health[worker].status:
                 self._reports |= {(worker, report.id): report for report in status.instances}
-                for holding in status.holdings:
-                    self.holdings[holding.model][DeviceRef(worker, holding.device)] = holding
+                for expert_status in status.holdings:
+                    self.expert_statuses[expert_status.model][DeviceRef(worker, expert_status.device)] = expert_status
 
     @cached_property
     def hosts(self) -> dict[int, Host]:
@@ -65,35 +65,39 @@ class World:
                 worker.name,
                 worker.cluster,
                 worker.labels,
-                self._standing(worker),
-                {device.name: device.budget_bytes for device in worker.introduction.devices if not device.failure},
-                {device.name: device.speed for device in worker.introduction.devices},
+                self._availability(worker),
+                {device.name: device.budget_bytes for device in worker.info.devices if not device.failure},
+                {device.name: device.speed for device in worker.info.devices},
             )
             for worker in self.workers.values()
         }
 
     def alive(self, worker: int) -> bool:
-        return self.presences[worker].health == "ready"
+        return self.health[worker].state == "ready"
 
     def report(self, instance: InstanceRow) -> InstanceReport | None:
         """What its worker says of its current attempt."""
-        report = self._reports.get((instance.seat.slot.worker, instance.id)) if instance.seat else None
+        report = self._reports.get((instance.placement.device.worker, instance.id)) if instance.placement else None
         return report if report and report.attempt == instance.restart_count else None
 
     def runs(self, instance: InstanceRow) -> bool:
         report = self.report(instance)
-        return bool(instance.seat and report and report.state == "running" and self.alive(instance.seat.slot.worker))
+        return bool(
+            instance.placement and report and report.state == "running" and self.alive(instance.placement.device.worker)
+        )
 
     def loaded(self, model: int) -> ExpertAssignment:
         """As living workers have reported it."""
         if model not in self._loaded:
-            holdings = self.holdings[model].items()
-            self._loaded[model] = {s: held.loaded for s, held in holdings if self.alive(s.worker) and held.loaded}
+            expert_statuses = self.expert_statuses[model].items()
+            self._loaded[model] = {
+                s: held.loaded for s, held in expert_statuses if self.alive(s.worker) and held.loaded
+            }
         return self._loaded[model]
 
     def unheard(self, workers: Iterable[int]) -> bool:
         """Whether one of them has yet to report since the controller started, so that nobody knows what it holds."""
-        return any(self.alive(worker) and self.presences[worker].status is None for worker in workers)
+        return any(self.alive(worker) and self.health[worker].status is None for worker in workers)
 
     def uncovered(self, model: ModelRow) -> ExpertSet:
         """The experts with no live copy."""
@@ -104,48 +108,48 @@ class World:
 
     def cut_off(self, instance: InstanceRow) -> str:
         """Why it cannot reach some expert's copies, although the controller can."""
-        if not (instance.seat and (severed := self.presences[instance.seat.slot.worker].severed)):
+        if not (instance.placement and (severed := self.health[instance.placement.device.worker].severed)):
             return ""
         loaded = self.loaded(instance.model)
-        reached = ExpertSet.union(experts for slot, experts in loaded.items() if slot.worker not in severed)
-        names = sorted({self.workers[slot.worker].name for slot, experts in loaded.items() if experts - reached})
-        home = self.workers[instance.seat.slot.worker].name
+        reached = ExpertSet.union(experts for device, experts in loaded.items() if device.worker not in severed)
+        names = sorted({self.workers[device.worker].name for device, experts in loaded.items() if experts - reached})
+        home = self.workers[instance.placement.device.worker].name
         return f"worker {home} cannot reach its experts on {', '.join(names)}, although the controller can" * bool(
             names
         )
 
     def load_failures(self, model: int) -> list[str]:
         return [
-            f"{len(holding.failed)} experts failed to load: {holding.failure}"
-            for slot, holding in self.holdings[model].items()
-            if holding.failed and self.alive(slot.worker)
+            f"{len(expert_status.failed)} experts failed to load: {expert_status.failure}"
+            for device, expert_status in self.expert_statuses[model].items()
+            if expert_status.failed and self.alive(device.worker)
         ]
 
-    def seated_on(self, worker: int) -> list[InstanceRow]:
-        return self._seated.get(worker, [])
+    def instances_on(self, worker: int) -> list[InstanceRow]:
+        return self._placed.get(worker, [])
 
     def vacant(self, worker: int) -> bool:
         """Nothing is assigned to it, and it holds nothing that is still on its way elsewhere."""
-        assigned = {slot.worker for shares in self.shares.values() for slot in shares}
-        status = self.presences[worker].status
+        assigned = {device.worker for assignment in self.assignments.values() for device in assignment}
+        status = self.health[worker].status
         may_hold = status.holdings or status.instances if status else assigned
-        return not (may_hold or worker in assigned or self.seated_on(worker))
+        return not (may_hold or worker in assigned or self.instances_on(worker))
 
     def outgoing(self, instance: InstanceRow) -> bool:
         """Whether it is to be replaced, and so does not count as a replica."""
-        if instance.seat is None:
+        if instance.placement is None:
             return False
-        model, host = self.models[instance.model], self.hosts[instance.seat.slot.worker]
+        model, host = self.models[instance.model], self.hosts[instance.placement.device.worker]
         worker = self.workers[host.id]
         welcome = host.cluster == model.cluster and model.worker_selector.items() <= host.labels.items()
         if engine := self.engine(model):
-            welcome &= host.id in engine.offers
+            welcome &= host.id in engine.specs
         return instance.moving or instance.retiring or worker.draining or not (welcome or worker.maintenance)
 
     def engine(self, model: ModelRow) -> ExternalNeeds | None:
         if model.id not in self._engines and model.pinned and (bundle := model.pinned.bundle):
             self._engines[model.id] = ExternalNeeds(
-                model.backend, offers_for(self.workers.values(), model), bundle.kv_heads
+                model.backend, backend_specs(self.workers.values(), model), bundle.kv_heads
             )
         return self._engines.get(model.id)
 
@@ -158,11 +162,11 @@ class World:
             model.worker_selector,
             model.sizing,
             model.expert_copies if model.replicas or instances else 0,
-            self.shares[model.id],
+            self.assignments[model.id],
             self.loaded(model.id),
-            [instance.seat for instance in instances if instance.seat and not self.outgoing(instance)],
-            [instance.seat for instance in instances if instance.seat and self.outgoing(instance)],
-            [instance.id for instance in instances if instance.seat is None],
+            [instance.placement for instance in instances if instance.placement and not self.outgoing(instance)],
+            [instance.placement for instance in instances if instance.placement and self.outgoing(instance)],
+            [instance.id for instance in instances if instance.placement is None],
             self.engine(model),
             model.hot,
             self.failing[model.id],
@@ -171,18 +175,18 @@ class World:
     def demands(self) -> list[Demand]:
         return [self.demand(model) for model in self.models.values() if model.pinned]
 
-    def is_settled(self, board: Allocation, demand: Demand) -> bool:
+    def is_settled(self, allocation: Allocation, demand: Demand) -> bool:
         """Whether the model has what it was given and nothing of it fails, so that it may be moved for the better."""
-        if demand.unseated or demand.outgoing or demand.failing or not demand.copies:
+        if demand.unplaced or demand.outgoing or demand.failing or not demand.copies:
             return False
         if demand.engine:
             return all(map(self.runs, self.instances[demand.id]))
-        return bool(demand.shares) and board.counted(demand) == demand.loaded
+        return bool(demand.assignment) and allocation.counted(demand) == demand.loaded
 
-    def _standing(self, worker: WorkerRow) -> Availability:
+    def _availability(self, worker: WorkerRow) -> Availability:
         if not self.alive(worker.id):
             return "lost"
         if worker.draining:
-            return "leaving"
+            return "draining"
         # One that has not reported yet may be dead, so it gets nothing new.
-        return "held" if worker.maintenance or self.presences[worker.id].status is None else "up"
+        return "cordoned" if worker.maintenance or self.health[worker.id].status is None else "up"

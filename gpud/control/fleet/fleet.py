@@ -36,8 +36,8 @@ class Fleet:
 
     def pace(self) -> None:
         """Follow the settings' heartbeat."""
-        for loop, share in ((self.heartbeats, 0.25), (self.prober, 0.5)):
-            loop.interval = share * self._state.settings.heartbeat_seconds
+        for loop, row in ((self.heartbeats, 0.25), (self.prober, 0.5)):
+            loop.interval = row * self._state.settings.heartbeat_seconds
             loop.wake()
 
     def worker_of(self, credential: str) -> WorkerRow | None:
@@ -52,7 +52,7 @@ class Fleet:
             raise Forbidden(f"the model with id {model} is not assigned to this worker")
 
     def enrol(self, enrolment: Enrolment) -> Admission:
-        state, introduction = self._state, enrolment.introduction
+        state, info = self._state, enrolment.introduction
         identity, credential = token_hash(enrolment.identity), new_token()
         with state.lock:
             known = next((worker for worker in state.store.workers if worker.identity_hash == identity), None)
@@ -60,25 +60,25 @@ class Fleet:
             self._refuse_clone(known, enrolment.boot)
         with state.store.transaction():
             self._refuse_dismissed(enrolment.boot)
-            self._check(introduction, known)
+            self._check(info, known)
             if known and known.id in state.store.workers.by_id:
                 worker = state.store.workers.change(known, credential_hash=token_hash(credential))
                 self._credentials.pop(known.credential_hash, None)
             else:
                 row = WorkerRow(
-                    name=introduction.name,
+                    name=info.name,
                     identity_hash=identity,
                     credential_hash=token_hash(credential),
                     secret=secrets.token_bytes(32),
                     boot=enrolment.boot,
-                    introduction=introduction,
-                    cluster=introduction.cluster,
-                    labels=introduction.labels,
-                    proxy_mode=introduction.proxy_mode,
+                    info=info,
+                    cluster=info.cluster,
+                    labels=info.labels,
+                    proxy_mode=info.proxy_mode,
                 )
                 worker = state.store.workers.add(row)
                 state.liveness.beat(worker.id, state.clock())
-                log.info("worker %s joins from %s", worker.name, introduction.address)
+                log.info("worker %s joins from %s", worker.name, info.address)
             self._credentials[worker.credential_hash] = worker.id
         return Admission(credential=credential)
 
@@ -91,19 +91,19 @@ class Fleet:
                 self._refuse_dismissed(report.boot)
                 raise Unauthorized("this credential belongs to no worker")
             if report.introduction:
-                worker = self._introduce(worker, report.boot, report.introduction)
-            presence, now = state.liveness.presences[worker.id], state.clock()
-            if report.boot != worker.boot or not (report.goodbye or _is_next(report, presence)):
+                worker = self._update_info(worker, report.boot, report.introduction)
+            health, now = state.liveness.health[worker.id], state.clock()
+            if report.boot != worker.boot or not (report.goodbye or _is_next(report, health)):
                 return Reply(interval=state.liveness.interval, resend=True)
-            if presence.said_goodbye:  # which overtook this report
+            if health.said_goodbye:  # which overtook this report
                 return Reply(interval=state.liveness.interval)
             changed = state.liveness.beat(worker.id, now)
             if changed:
                 log.info("worker %s is back", worker.name)
-            changed |= report.status not in (None, presence.status) or report.target_version != presence.target_version
+            changed |= report.status not in (None, health.status) or report.target_version != health.target_version
             changed |= state.liveness.note_suspects(worker.id, report.suspects, now)
-            presence.status, presence.target_version = report.status or presence.status, report.target_version
-            presence.serial, presence.heartbeat_at = report.serial, wall_time()
+            health.status, health.target_version = report.status or health.status, report.target_version
+            health.serial, health.heartbeat_at = report.serial, wall_time()
             for model, counts in report.tokens.items():
                 state.count_tokens(model, counts)
             if report.goodbye:
@@ -114,13 +114,13 @@ class Fleet:
             self.suspect(report.suspects)
             target = state.targets.current.get(worker.id)
             fresh = target if target and target.version != report.target_version else None
-            return Reply(interval=presence.interval, target=fresh)
+            return Reply(interval=health.interval, target=fresh)
 
     def suspect(self, workers: Iterable[int]) -> None:
         """A router's report and one failed probe confirm a loss."""
         for worker in workers:
-            if (presence := self._state.liveness.presences.get(worker)) and presence.health == "ready":
-                presence.probe_at = 0
+            if (health := self._state.liveness.health.get(worker)) and health.state == "ready":
+                health.probe_at = 0
                 self.prober.wake()
 
     def check_heartbeats(self) -> None:
@@ -128,14 +128,14 @@ class Fleet:
         with state.lock:
             for number in state.liveness.check(state.clock()):
                 if worker := state.store.workers.by_id.get(number):
-                    log.warning("worker %s is not_ready: %s", worker.name, state.liveness.presences[number].cause)
+                    log.warning("worker %s is not_ready: %s", worker.name, state.liveness.health[number].cause)
                 state.on_change()
 
     def nudge(self, workers: Iterable[int]) -> None:
         """Ask workers to sync at once. If this fails, their next heartbeat does as well."""
         with self._state.lock:
-            presences, rows = self._state.liveness.presences, self._state.store.workers.by_id
-            due = [n for n in workers if n not in self._nudging and n in rows and presences[n].health == "ready"]
+            health, rows = self._state.liveness.health, self._state.store.workers.by_id
+            due = [n for n in workers if n not in self._nudging and n in rows and health[n].state == "ready"]
             self._nudging.update(due)
             for peers in self._batches(due):
                 self._callers.submit(self._nudge, peers)
@@ -153,9 +153,9 @@ class Fleet:
             now = state.clock()
             due = [
                 worker
-                for worker, presence in state.liveness.presences.items()
-                if presence.health != "not_ready" and presence.probe_at <= now
-                if presence.target_version  # before its first target, a worker admits nobody
+                for worker, health in state.liveness.health.items()
+                if health.state != "not_ready" and health.probe_at <= now
+                if health.target_version  # before its first target, a worker admits nobody
                 if worker not in self._probing and worker in state.store.workers.by_id
             ]
             self._probing.update(due)
@@ -199,26 +199,26 @@ class Fleet:
             (answer,) = self._channel.ask([self._peer(worker)], messages.call("ping")).values()
             if not answer.error:
                 raise Conflict(
-                    f"worker {worker.name} at {worker.introduction.address} has the same identity, so this data folder "
+                    f"worker {worker.name} at {worker.info.address} has the same identity, so this data folder "
                     "is a clone of its own; give each worker its own, empty data folder"
                 )
 
-    def _check(self, introduction: WorkerInfo, known: WorkerRow | None) -> None:
+    def _check(self, info: WorkerInfo, known: WorkerRow | None) -> None:
         store = self._state.store
-        if (other := store.workers.by_name.get(introduction.name)) and not (known and known.id == other.id):
+        if (other := store.workers.by_name.get(info.name)) and not (known and known.id == other.id):
             raise Conflict(
-                f"the name {other.name!r} is taken by the worker at {other.introduction.address}; "
+                f"the name {other.name!r} is taken by the worker at {other.info.address}; "
                 "choose another with --name, or delete that worker"
             )
-        moves = not known or introduction.cluster != known.introduction.cluster
-        if moves and introduction.cluster not in store.clusters.by_name:
-            raise Invalid(f"there is no cluster named {introduction.cluster!r}; create it first")
+        moves = not known or info.cluster != known.info.cluster
+        if moves and info.cluster not in store.clusters.by_name:
+            raise Invalid(f"there is no cluster named {info.cluster!r}; create it first")
 
-    def _introduce(self, worker: WorkerRow, boot: str, introduction: WorkerInfo) -> WorkerRow:
-        state, before = self._state, worker.introduction
-        self._check(introduction, worker)
+    def _update_info(self, worker: WorkerRow, boot: str, info: WorkerInfo) -> WorkerRow:
+        state, before = self._state, worker.info
+        self._check(info, worker)
         # Devices are remembered by UUID, so that a GPU that has fallen off the bus shows as failed.
-        names, uuids = ({getattr(d, key) for d in introduction.devices} for key in ("name", "uuid"))
+        names, uuids = ({getattr(d, key) for d in info.devices} for key in ("name", "uuid"))
         gone = [
             msgspec.structs.replace(
                 device,
@@ -226,26 +226,24 @@ class Fleet:
                 failure=f"GPU {device.uuid} is missing from this worker",
             )
             for n, device in enumerate(before.devices)
-            if device.uuid and device.uuid not in uuids and not introduction.chosen_devices
+            if device.uuid and device.uuid not in uuids and not info.chosen_devices
         ]
-        introduction = msgspec.structs.replace(introduction, devices=introduction.devices + gone)
+        info = msgspec.structs.replace(info, devices=info.devices + gone)
         # What was set through the API stands, until the worker's own setting changes.
-        settings = {key: getattr(introduction, key) for key in ("cluster", "labels", "proxy_mode")}
+        settings = {key: getattr(info, key) for key in ("cluster", "labels", "proxy_mode")}
         settings = {key: value for key, value in settings.items() if value != getattr(before, key)}
         with state.store.transaction():
-            changed = state.store.workers.change(
-                worker, name=introduction.name, boot=boot, introduction=introduction, **settings
-            )
+            changed = state.store.workers.change(worker, name=info.name, boot=boot, info=info, **settings)
         if boot != worker.boot:
             now = state.clock()
-            state.liveness.presences[worker.id] = WorkerHealth(now, now)
+            state.liveness.health[worker.id] = WorkerHealth(now, now)
             state.targets.current.pop(worker.id, None)
             log.info("worker %s has started", changed.name)
         return changed
 
 
-def _is_next(report: Report, presence: WorkerHealth) -> bool:
+def _is_next(report: Report, health: WorkerHealth) -> bool:
     """One that timed out may still arrive, after later ones. One without a status needs the very report before it."""
     if report.status is None:
-        return presence.status is not None and 0 <= report.serial - presence.serial <= 1
-    return report.serial >= presence.serial
+        return health.status is not None and 0 <= report.serial - health.serial <= 1
+    return report.serial >= health.serial

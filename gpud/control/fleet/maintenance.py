@@ -57,35 +57,35 @@ def delete_worker(state: State, name: str) -> bool:
 def moves_between(world: World, demand: Demand, after: ExpertAssignment) -> list[Move]:
     return [
         Move(demand.name, _label(world, source), _label(world, target), count, count * demand.expert_bytes)
-        for source, target, count in balance.transfers(demand.shares, after)
+        for source, target, count in balance.transfers(demand.assignment, after)
     ]
 
 
 def _drain_moves(world: World, worker: WorkerRow) -> list[Move]:
     """Raises Conflict unless the others can take all that the worker has."""
-    hosts = [host._replace(standing="leaving") if host.id == worker.id else host for host in world.hosts.values()]
+    hosts = [host._replace(availability="draining") if host.id == worker.id else host for host in world.hosts.values()]
     demands: list[Demand] = []
     replaced: dict[int, tuple[str, InstancePlacement]] = {}
     for demand in world.demands():
-        leaving = [seat for seat in demand.seats if seat.slot.worker == worker.id]
-        stand_ins = {-1 - len(replaced) - n: (demand.name, seat) for n, seat in enumerate(leaving)}
+        leaving = [placement for placement in demand.placements if placement.device.worker == worker.id]
+        stand_ins = {-1 - len(replaced) - n: (demand.name, placement) for n, placement in enumerate(leaving)}
         replaced |= stand_ins
-        staying = [seat for seat in demand.seats if seat not in leaving]
-        unseated = [*stand_ins, *demand.unseated]
-        demands.append(demand._replace(seats=staying, outgoing=[*demand.outgoing, *leaving], unseated=unseated))
+        staying = [placement for placement in demand.placements if placement not in leaving]
+        unplaced = [*stand_ins, *demand.unplaced]
+        demands.append(demand._replace(placements=staying, outgoing=[*demand.outgoing, *leaving], unplaced=unplaced))
     plan, moves = place(hosts, demands), []
     for demand in demands:
-        homeless = any(n in replaced and n not in plan.seats for n in demand.unseated)
-        if homeless or any(slot.worker == worker.id for slot in plan.shares[demand.id]):
+        homeless = any(n in replaced and n not in plan.placements for n in demand.unplaced)
+        if homeless or any(device.worker == worker.id for device in plan.assignments[demand.id]):
             raise Conflict(f"worker {worker.name} cannot be drained, because without it {plan.shortfalls[demand.id]}")
-        if any(slot.worker == worker.id for slot in demand.shares):
-            moves += moves_between(world, demand, plan.shares[demand.id])
+        if any(device.worker == worker.id for device in demand.assignment):
+            moves += moves_between(world, demand, plan.assignments[demand.id])
     for number, (name, old) in replaced.items():
-        new = plan.seats[number]
-        size = new.room.claim_bytes * len(new.slots)
-        moves.append(Move(name, _label(world, old.slot), _label(world, new.slot), 0, size, instances=1))
+        new = plan.placements[number]
+        size = new.memory.claim_bytes * len(new.devices)
+        moves.append(Move(name, _label(world, old.device), _label(world, new.device), 0, size, instances=1))
     return moves
 
 
-def _label(world: World, slot: DeviceRef | None) -> str | None:
-    return f"{world.workers[slot.worker].name}/{slot.device}" if slot else None
+def _label(world: World, device: DeviceRef | None) -> str | None:
+    return f"{world.workers[device.worker].name}/{device.name}" if device else None

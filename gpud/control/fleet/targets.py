@@ -35,46 +35,46 @@ def route(world: World, loaded: Mapping[int, ExpertAssignment]) -> dict[int, Mod
     needed: dict[int, ExpertAssignment] = {model: {} for model in loaded}
     spare: list[tuple[int, DeviceRef, ExpertSet]] = []
     for model, held in loaded.items():
-        living = {slot: experts for slot, experts in world.shares[model].items() if world.alive(slot.worker)}
-        arriving = ExpertSet.union(experts - held.get(slot, NONE) for slot, experts in living.items())
-        settled = ExpertSet.union(experts & held.get(slot, NONE) for slot, experts in living.items())
-        for slot, experts in held.items() if world.shares[model] else ():
-            old = experts - living.get(slot, NONE)
+        living = {device: experts for device, experts in world.assignments[model].items() if world.alive(device.worker)}
+        arriving = ExpertSet.union(experts - held.get(device, NONE) for device, experts in living.items())
+        settled = ExpertSet.union(experts & held.get(device, NONE) for device, experts in living.items())
+        for device, experts in held.items() if world.assignments[model] else ():
+            old = experts - living.get(device, NONE)
             if last := old - settled:
-                needed[model][slot] = last
+                needed[model][device] = last
             if awaited := old & settled & arriving:
-                spare.append((model, slot, awaited))
+                spare.append((model, device, awaited))
     if spare:
         # A spare copy waits for its replacement too, but only in room that nothing else has been given.
         free = Allocation(world.hosts.values(), world.demands()).free
         sizes = {model: world.models[model].sizing.footprint.expert_bytes for model in loaded}
-        for model, slot, experts in spare:
-            taken = sum(len(needed[other].get(slot, NONE)) * size for other, size in sizes.items())
-            if staying := experts.first(max(free.get(slot, 0) - taken, 0) // sizes[model]):
-                needed[model][slot] = needed[model].get(slot, NONE) | staying
+        for model, device, experts in spare:
+            taken = sum(len(needed[other].get(device, NONE)) * size for other, size in sizes.items())
+            if staying := experts.first(max(free.get(device, 0) - taken, 0) // sizes[model]):
+                needed[model][device] = needed[model].get(device, NONE) | staying
     return {model: ModelRoutes(_routes(world, model, loaded[model], needed[model]), needed[model]) for model in loaded}
 
 
 def _routes(world: World, model: int, loaded: ExpertAssignment, needed: ExpertAssignment) -> dict[int, ExpertSet]:
-    shares = world.shares[model]
-    living = {slot: experts for slot, experts in shares.items() if world.alive(slot.worker)}
+    assignment = world.assignments[model]
+    living = {device: experts for device, experts in assignment.items() if world.alive(device.worker)}
     routes: dict[int, ExpertSet] = defaultdict(ExpertSet)
-    for slot, experts in loaded.items():
-        routes[slot.worker] |= experts & shares.get(slot, NONE) | needed.get(slot, NONE)
-    for slot, experts in living.items():
-        if world.presences[slot.worker].status is None:  # the controller has restarted, and the worker may well serve
-            routes[slot.worker] |= experts
+    for device, experts in loaded.items():
+        routes[device.worker] |= experts & assignment.get(device, NONE) | needed.get(device, NONE)
+    for device, experts in living.items():
+        if world.health[device.worker].status is None:  # the controller has restarted, and the worker may well serve
+            routes[device.worker] |= experts
     # A worker that the controller has lost stays a last resort: the routers may still reach it.
     served = ExpertSet.union(routes.values())
-    for slot, experts in [*shares.items(), *((s, h.loaded) for s, h in world.holdings[model].items())]:
-        if not world.alive(slot.worker) and not world.presences[slot.worker].said_goodbye:
-            routes[slot.worker] |= experts - served
+    for device, experts in [*assignment.items(), *((s, h.loaded) for s, h in world.expert_statuses[model].items())]:
+        if not world.alive(device.worker) and not world.health[device.worker].said_goodbye:
+            routes[device.worker] |= experts - served
     return {worker: experts for worker, experts in routes.items() if experts}
 
 
 def peer_of(worker: WorkerRow, caller: int, guarded: bool) -> Peer:
     key = pair_key(_channel_secret(worker, guarded), caller)
-    endpoint, speeds = worker.introduction.endpoint, (d.speed for d in worker.introduction.devices if not d.failure)
+    endpoint, speeds = worker.info.endpoint, (d.speed for d in worker.info.devices if not d.failure)
     return Peer(id=worker.id, name=worker.name, boot=worker.boot, endpoint=endpoint, key=key, speed=max([1, *speeds]))
 
 
@@ -116,10 +116,10 @@ class Targets:
                 # Ahead of the routes, so that a worker knows its callers before they call.
                 callers[holder].update(routers)
 
-        lost = {model: {s.worker for s in world.shares[model] if not world.alive(s.worker)} for model in routings}
+        lost = {model: {s.worker for s in world.assignments[model] if not world.alive(s.worker)} for model in routings}
         before, self.current, changed = self.current, {}, []
         for worker in world.workers.values():
-            if world.presences[worker.id].status is None:
+            if world.health[worker.id].status is None:
                 continue  # until it says what it holds, nobody knows what it must keep
             old = before.get(worker.id)
             guarded = credentials.guarded
@@ -146,11 +146,11 @@ class Targets:
     def reliable(self, world: World, model: int) -> ExpertAssignment:
         """The loaded copies, less those that their workers have been told to drop."""
         reliable = {}
-        for slot, held in world.loaded(model).items():
-            if target := self.current.get(slot.worker):
-                held &= _experts_in(target, model, slot.device)
-            if held := held - self._evicting.get((model, slot), NONE):
-                reliable[slot] = held
+        for device, held in world.loaded(model).items():
+            if target := self.current.get(device.worker):
+                held &= _experts_in(target, model, device.name)
+            if held := held - self._evicting.get((model, device), NONE):
+                reliable[device] = held
         return reliable
 
     def _note_evictions(self, old: Target, new: Target) -> None:
@@ -162,8 +162,8 @@ class Targets:
 
     def _behind(self, world: World, worker: int) -> bool:
         """Whether it has yet to acknowledge its target."""
-        target, presence = self.current.get(worker), world.presences.get(worker)
-        return presence is not None and (target is None or presence.target_version != target.version)
+        target, health = self.current.get(worker), world.health.get(worker)
+        return health is not None and (target is None or health.target_version != target.version)
 
     def _acknowledged(self, world: World, model: int, now: float) -> bool:
         """Whether every router has the model's current routes, or has had its time."""
@@ -178,13 +178,15 @@ def _model_targets(
     assert model.pinned and model.folder
     experts: dict[int, dict[str, ExpertSet]] = defaultdict(dict)
     # What a lost worker has may be a last copy by the time it returns.
-    kept = kept | {s: h.loaded for s, h in world.holdings[model.id].items() if h.loaded and not world.alive(s.worker)}
-    for slot in sorted(world.shares[model.id].keys() | kept.keys()):
-        experts[slot.worker][slot.device] = world.shares[model.id].get(slot, NONE) | kept.get(slot, NONE)
+    kept = kept | {
+        s: h.loaded for s, h in world.expert_statuses[model.id].items() if h.loaded and not world.alive(s.worker)
+    }
+    for device in sorted(world.assignments[model.id].keys() | kept.keys()):
+        experts[device.worker][device.name] = world.assignments[model.id].get(device, NONE) | kept.get(device, NONE)
     instances: dict[int, list[InstanceTarget]] = defaultdict(list)
     for instance in world.instances[model.id]:
-        if instance.seat:
-            instances[instance.seat.slot.worker].append(_instance_target(instance))
+        if instance.placement:
+            instances[instance.placement.device.worker].append(_instance_target(instance))
     return {
         worker: ModelTarget(
             id=model.id,
@@ -221,21 +223,21 @@ def _experts_in(target: Target, model: int, device: str) -> ExpertSet:
 
 
 def _routers(world: World, model: int) -> set[int]:
-    return {instance.seat.slot.worker for instance in world.instances[model] if instance.seat}
+    return {instance.placement.device.worker for instance in world.instances[model] if instance.placement}
 
 
 def _channel_secret(worker: WorkerRow, guarded: bool) -> bytes:
-    return worker.secret if guarded or worker.introduction.guarded else b""
+    return worker.secret if guarded or worker.info.guarded else b""
 
 
 def _instance_target(instance: InstanceRow) -> InstanceTarget:
-    assert instance.seat
+    assert instance.placement
     return InstanceTarget(
         id=instance.id,
         name=instance.name,
         attempt=instance.restart_count,
-        device=instance.seat.slot.device,
+        device=instance.placement.device.name,
         retiring=instance.retiring,
-        others=instance.seat.others,
-        **instance.seat.room._asdict(),
+        others=instance.placement.others,
+        **instance.placement.memory._asdict(),
     )

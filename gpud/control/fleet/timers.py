@@ -31,23 +31,23 @@ class FailingDevices:
     def watch(self, world: World, now: float, earliest: float, patience: float) -> bool:
         """Returns whether a device was added or forgiven."""
         progress = {
-            (model, slot, world.workers[slot.worker].boot): holding.loaded
+            (model, device, world.workers[device.worker].boot): expert_status.loaded
             for model in world.models
-            for slot, holding in world.holdings[model].items()
-            if holding.failed and world.alive(slot.worker)
+            for device, expert_status in world.expert_statuses[model].items()
+            if expert_status.failed and world.alive(device.worker)
         }
         stalls, before = self._stalls.read(progress, now, earliest), self._seen_at
         self._seen_at = {
-            (model, slot, boot): seen_at
-            for (model, slot, boot), seen_at in self._seen_at.items()
-            if now - seen_at < FORGIVE_SECONDS and (worker := world.workers.get(slot.worker)) and worker.boot == boot
+            (model, device, boot): seen_at
+            for (model, device, boot), seen_at in self._seen_at.items()
+            if now - seen_at < FORGIVE_SECONDS and (worker := world.workers.get(device.worker)) and worker.boot == boot
         } | {key: now for key, stall in stalls.items() if stall >= patience}
         return self._seen_at.keys() != before.keys()
 
-    def add(self, model: int, slots: Iterable[DeviceRef], boot: str, now: float) -> None:
+    def add(self, model: int, devices: Iterable[DeviceRef], boot: str, now: float) -> None:
         """The model's others are remembered afresh, so that every device has its turn before any has a second."""
         known = [key for key in self._seen_at if key[0] == model]
-        self._seen_at |= dict.fromkeys([*known, *((model, slot, boot) for slot in slots)], now)
+        self._seen_at |= dict.fromkeys([*known, *((model, device, boot) for device in devices)], now)
 
     def __iter__(self) -> Iterator[tuple[int, DeviceRef]]:
-        return ((model, slot) for model, slot, _ in self._seen_at)
+        return ((model, device) for model, device, _ in self._seen_at)

@@ -45,7 +45,7 @@ class Catalog:
             raise Conflict(f"a dry run needs the checkpoint's files; download {row.source} first, with `hf download`")
         instances = [-1 - n for n in range(row.wanted_instances)]
         demand = Demand(
-            0, row.name, row.cluster, row.worker_selector, row.sizing, row.expert_copies, unseated=instances
+            0, row.name, row.cluster, row.worker_selector, row.sizing, row.expert_copies, unplaced=instances
         )
         with self._state.lock:
             self._state.check_cluster(row.cluster)
@@ -53,15 +53,20 @@ class Catalog:
             plan = place(list(world.hosts.values()), [*world.demands(), demand._replace(engine=world.engine(row))])
         if 0 in plan.shortfalls:
             raise Conflict(plan.shortfalls[0])
-        portions, seats = [], [plan.seats[n] for n in instances]
-        for slot in sorted(plan.shares[0].keys() | {slot for seat in seats for slot in seat.slots}):
-            count, rooms = len(plan.shares[0].get(slot, NONE)), [seat.room for seat in seats if slot in seat.slots]
+        portions, placements = [], [plan.placements[n] for n in instances]
+        for device in sorted(
+            plan.assignments[0].keys() | {device for placement in placements for device in placement.devices}
+        ):
+            count, rooms = (
+                len(plan.assignments[0].get(device, NONE)),
+                [placement.memory for placement in placements if device in placement.devices],
+            )
             claims, context = (
                 sum(room.claim_bytes for room in rooms),
                 min((room.context for room in rooms), default=None),
             )
-            name = world.hosts[slot.worker].name
-            portions.append(Portion(name, slot.device, count, count * demand.expert_bytes, len(rooms), claims, context))
+            name = world.hosts[device.worker].name
+            portions.append(Portion(name, device.name, count, count * demand.expert_bytes, len(rooms), claims, context))
         return Split(row.name, portions)
 
     def change(self, name: str, change: ModelChange) -> None:
@@ -89,7 +94,7 @@ class Catalog:
         with state.store.transaction():
             model = state.store.models.named(name)
             self._remove_instances(model)
-            state.assign(model, state.world().shares[model.id], {})
+            state.assign(model, state.world().assignments[model.id], {})
             state.store.models.remove(model)
             state.tokens.pop(model.id, None)
         log.info("removed %s", name)

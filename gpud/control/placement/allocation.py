@@ -8,17 +8,17 @@ from gpud.control.placement.footprint import InstanceMemory, Sizing
 from gpud.protocol.expert_set import NONE, ExpertSet
 from gpud.protocol.wire import BackendSpec
 
-Availability = Literal["up", "held", "leaving", "lost"]
-"""Only `up` takes new work. `held` keeps what it has. What `leaving` and `lost` have does not count as a copy."""
+Availability = Literal["up", "cordoned", "draining", "lost"]
+"""Only `up` takes new work. `cordoned` keeps what it has. What `draining` and `lost` have does not count as a copy."""
 
 
 class DeviceRef(NamedTuple):
     worker: int
-    device: str
+    name: str
 
     @property
     def gpu(self) -> bool:
-        return self.device != "cpu"
+        return self.name != "cpu"
 
 
 class Host(NamedTuple):
@@ -26,7 +26,7 @@ class Host(NamedTuple):
     name: str
     cluster: str
     labels: Mapping[str, str]
-    standing: Availability
+    availability: Availability
     budgets: Mapping[str, int]
     """Of the devices that work."""
     speeds: Mapping[str, float] = {}
@@ -36,21 +36,21 @@ class Host(NamedTuple):
 class InstancePlacement(NamedTuple):
     """Where an instance runs."""
 
-    slot: DeviceRef
-    room: InstanceMemory
+    device: DeviceRef
+    memory: InstanceMemory
     others: tuple[str, ...] = ()
     """An outside engine's further GPUs on that worker. It takes the same room on each."""
 
     @property
-    def slots(self) -> list[DeviceRef]:
-        return [self.slot, *(DeviceRef(self.slot.worker, device) for device in self.others)]
+    def devices(self) -> list[DeviceRef]:
+        return [self.device, *(DeviceRef(self.device.worker, device) for device in self.others)]
 
 
 class ExternalNeeds(NamedTuple):
     """The outside engine that a model needs."""
 
     backend: str
-    offers: Mapping[int, BackendSpec]
+    specs: Mapping[int, BackendSpec]
     """By worker: the entries that take the model's format, parameters and variables."""
     kv_heads: int
 
@@ -67,12 +67,12 @@ class Demand(NamedTuple):
     selector: Mapping[str, str]
     sizing: Sizing
     copies: int
-    shares: Mapping[DeviceRef, ExpertSet] = {}
+    assignment: Mapping[DeviceRef, ExpertSet] = {}
     loaded: Mapping[DeviceRef, ExpertSet] = {}
-    seats: Sequence[InstancePlacement] = ()
+    placements: Sequence[InstancePlacement] = ()
     outgoing: Sequence[InstancePlacement] = ()
     """Of instances that are being replaced. They only take memory."""
-    unseated: Sequence[int] = ()
+    unplaced: Sequence[int] = ()
     """Ids of the instances that need a seat."""
     engine: ExternalNeeds | None = None
     """With one, the model has no experts."""
@@ -90,13 +90,13 @@ class Demand(NamedTuple):
         return self.sizing.footprint.expert_bytes
 
     def allows(self, host: Host) -> bool:
-        offered = self.engine is None or host.id in self.engine.offers
+        offered = self.engine is None or host.id in self.engine.specs
         return offered and host.cluster == self.cluster and self.selector.items() <= host.labels.items()
 
-    def standing(self, host: Host, device: str | None = None) -> Availability:
-        if host.standing == "lost" or (device and device not in host.budgets):
+    def availability(self, host: Host, device: str | None = None) -> Availability:
+        if host.availability == "lost" or (device and device not in host.budgets):
             return "lost"
-        return host.standing if self.allows(host) or host.standing == "held" else "leaving"
+        return host.availability if self.allows(host) or host.availability == "cordoned" else "draining"
 
 
 def coverage(sets: Iterable[ExpertSet], depth: int) -> list[ExpertSet]:
@@ -115,49 +115,51 @@ class Allocation:
         self.free = {
             DeviceRef(host.id, name): size for host in self.hosts.values() for name, size in host.budgets.items()
         }
-        self.shares: dict[int, ExpertAssignment] = {model: {} for model in self.demands}
-        self.seats: dict[int, tuple[InstancePlacement, ...]] = dict.fromkeys(self.demands, ())
+        self.assignments: dict[int, ExpertAssignment] = {model: {} for model in self.demands}
+        self.placements: dict[int, tuple[InstancePlacement, ...]] = dict.fromkeys(self.demands, ())
         for demand in self.demands.values():
-            for seat in demand.seats:
-                self.sit(demand, seat)
-            for seat in demand.outgoing:
-                self._claim(seat)
-            for slot, experts in demand.shares.items():
-                if slot in self.free:
-                    self.assign(demand, slot, experts)
+            for placement in demand.placements:
+                self.add_instance(demand, placement)
+            for placement in demand.outgoing:
+                self._claim(placement)
+            for device, experts in demand.assignment.items():
+                if device in self.free:
+                    self.assign(demand, device, experts)
 
     def fork(self) -> "Allocation":
         other = copy.copy(self)
-        other.free, other.seats = dict(self.free), dict(self.seats)
-        other.shares = {model: dict(shares) for model, shares in self.shares.items()}
+        other.free, other.placements = dict(self.free), dict(self.placements)
+        other.assignments = {model: dict(assignment) for model, assignment in self.assignments.items()}
         return other
 
-    def sit(self, demand: Demand, seat: InstancePlacement) -> None:
-        self.seats[demand.id] += (seat,)
-        self._claim(seat)
+    def add_instance(self, demand: Demand, placement: InstancePlacement) -> None:
+        self.placements[demand.id] += (placement,)
+        self._claim(placement)
 
-    def assign(self, demand: Demand, slot: DeviceRef, experts: ExpertSet) -> None:
-        shares = self.shares[demand.id]
-        self._spend(slot, (len(experts) - len(shares.get(slot, NONE))) * demand.expert_bytes)
-        shares[slot] = experts
+    def assign(self, demand: Demand, device: DeviceRef, experts: ExpertSet) -> None:
+        assignment = self.assignments[demand.id]
+        self._spend(device, (len(experts) - len(assignment.get(device, NONE))) * demand.expert_bytes)
+        assignment[device] = experts
         if not experts:
-            del shares[slot]
+            del assignment[device]
 
-    def held(self, demand: Demand, slot: DeviceRef) -> ExpertSet:
-        return self.shares[demand.id].get(slot, NONE)
+    def held(self, demand: Demand, device: DeviceRef) -> ExpertSet:
+        return self.assignments[demand.id].get(device, NONE)
 
-    def speed(self, slot: DeviceRef) -> float:
-        return self.hosts[slot.worker].speeds.get(slot.device) or 1
+    def speed(self, device: DeviceRef) -> float:
+        return self.hosts[device.worker].speeds.get(device.name) or 1
 
     def on_worker(self, demand: Demand, worker: int) -> ExpertSet:
         return ExpertSet.union(self.held(demand, DeviceRef(worker, name)) for name in self.hosts[worker].budgets)
 
-    def standing(self, demand: Demand, slot: DeviceRef) -> Availability:
-        return demand.standing(self.hosts[slot.worker], slot.device)
+    def availability(self, demand: Demand, device: DeviceRef) -> Availability:
+        return demand.availability(self.hosts[device.worker], device.name)
 
     def counted(self, demand: Demand) -> ExpertAssignment:
         return {
-            s: experts for s, experts in self.shares[demand.id].items() if self.standing(demand, s) in ("up", "held")
+            s: experts
+            for s, experts in self.assignments[demand.id].items()
+            if self.availability(demand, s) in ("up", "cordoned")
         }
 
     def covered(self, demand: Demand, copies: int) -> ExpertSet:
@@ -166,25 +168,27 @@ class Allocation:
 
     def living(self, demand: Demand) -> ExpertSet:
         """The experts with a copy, if only on a worker that is leaving."""
-        return ExpertSet.union(e for s, e in self.shares[demand.id].items() if self.standing(demand, s) != "lost")
+        return ExpertSet.union(
+            e for s, e in self.assignments[demand.id].items() if self.availability(demand, s) != "lost"
+        )
 
-    def open_slots(self, demand: Demand) -> list[DeviceRef]:
+    def open_devices(self, demand: Demand) -> list[DeviceRef]:
         """Where the model may get more, best first: its instances' boxes, then as few other workers as can be."""
-        homes = [seat.slot for seat in self.seats[demand.id]]
-        boxes = {slot.worker: n for n, slot in reversed(list(enumerate(homes)))}
+        homes = [placement.device for placement in self.placements[demand.id]]
+        boxes = {device.worker: n for n, device in reversed(list(enumerate(homes)))}
         ranks: dict[DeviceRef, tuple[int | str, ...]] = {}
         for host in self.hosts.values():
-            if demand.standing(host) == "up":
-                slots = [DeviceRef(host.id, name) for name in host.budgets]
-                room = {s: self.free[s] + len(self.held(demand, s)) * demand.expert_bytes for s in slots}
-                used = any(self.held(demand, slot) for slot in slots)
+            if demand.availability(host) == "up":
+                devices = [DeviceRef(host.id, name) for name in host.budgets]
+                room = {s: self.free[s] + len(self.held(demand, s)) * demand.expert_bytes for s in devices}
+                used = any(self.held(demand, device) for device in devices)
                 box = (
                     boxes.get(host.id, len(homes)),
-                    -sum(room[s] for s in slots if s.gpu),
+                    -sum(room[s] for s in devices if s.gpu),
                     not used,
                     -sum(room.values()),
                 )
-                ranks |= {s: (*box, host.id, not s.gpu, s not in homes, -room[s], s.device) for s in slots}
+                ranks |= {s: (*box, host.id, not s.gpu, s not in homes, -room[s], s.name) for s in devices}
         return sorted(ranks, key=ranks.__getitem__)
 
     def spare_bytes(self) -> dict[DeviceRef, int]:
@@ -192,40 +196,40 @@ class Allocation:
         spare = dict.fromkeys(self.free, 0)
         for demand in self.demands.values():
             twice = self.covered(demand, 2)
-            for slot, experts in self.shares[demand.id].items():
-                spare[slot] += len(experts & twice) * demand.expert_bytes
+            for device, experts in self.assignments[demand.id].items():
+                spare[device] += len(experts & twice) * demand.expert_bytes
         return spare
 
-    def obtainable(self, slots: Collection[DeviceRef]) -> int:
+    def obtainable(self, devices: Collection[DeviceRef]) -> int:
         """The bytes that these devices have together, once all their spare copies are dropped."""
-        total = sum(self.free[slot] for slot in slots)
+        total = sum(self.free[device] for device in devices)
         for demand in self.demands.values():
             counted = self.counted(demand)
-            inside = [counted.pop(slot, NONE) for slot in slots]
+            inside = [counted.pop(device, NONE) for device in devices]
             firsts = ExpertSet.union(inside) - ExpertSet.union(counted.values())
             total += (sum(map(len, inside)) - len(firsts)) * demand.expert_bytes
         return total
 
     def clear(
-        self, slot: DeviceRef, size: int, demands: Iterable[Demand], which: Literal["hot", "spare", "all"]
+        self, device: DeviceRef, size: int, demands: Iterable[Demand], which: Literal["hot", "spare", "all"]
     ) -> None:
         """Drop copies of those models from a device until `size` bytes are free there, if that can be.
 
         `spare` copies are those beyond the first, and `hot` ones those beyond what the model asks for.
         """
         if which != "hot":
-            self.clear(slot, size, demands := list(demands), "hot")
+            self.clear(device, size, demands := list(demands), "hot")
         for demand in demands:
-            if self.free[slot] < size and (held := self.held(demand, slot)) and (demand.hot or which != "hot"):
+            if self.free[device] < size and (held := self.held(demand, device)) and (demand.hot or which != "hot"):
                 kept = {"hot": demand.copies, "spare": 1, "all": 0}[which]
                 candidates = held & self.covered(demand, kept + 1) if kept else held
-                keep = len(candidates) + (self.free[slot] - size) // demand.expert_bytes
-                self.assign(demand, slot, held - candidates | candidates.first(max(keep, 0)))
+                keep = len(candidates) + (self.free[device] - size) // demand.expert_bytes
+                self.assign(demand, device, held - candidates | candidates.first(max(keep, 0)))
 
-    def _claim(self, seat: InstancePlacement) -> None:
-        for slot in seat.slots:
-            self._spend(slot, seat.room.claim_bytes)
+    def _claim(self, placement: InstancePlacement) -> None:
+        for device in placement.devices:
+            self._spend(device, placement.memory.claim_bytes)
 
-    def _spend(self, slot: DeviceRef, size: int) -> None:
-        if slot in self.free:
-            self.free[slot] -= size
+    def _spend(self, device: DeviceRef, size: int) -> None:
+        if device in self.free:
+            self.free[device] -= size

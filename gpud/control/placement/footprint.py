@@ -58,7 +58,7 @@ class Sizing(NamedTuple):
             purpose = "max_context" if self.max_context else "one page"
             raise Invalid(f"kv_cache_bytes is too small: {purpose} needs {needed} bytes ({format_size(needed)})")
 
-    def room(self, device: str, context: int) -> InstanceMemory:
+    def instance_memory(self, device: str, context: int) -> InstanceMemory:
         """`context` counts only where the user set neither limit."""
         sizes = self.footprint
         pages = (self.kv_cache_bytes or 0) // (PAGE_TOKENS * sizes.kv_token_bytes)
@@ -71,8 +71,8 @@ class Sizing(NamedTuple):
     def largest(self, device: str, size: float) -> InstanceMemory:
         """Within `size` bytes if that can be, and else the smallest."""
         contexts = range(SMALLEST_CONTEXT, self.footprint.max_context + PAGE_TOKENS, PAGE_TOKENS)
-        fitting = bisect_right(contexts, size, key=lambda context: self.room(device, context).claim_bytes)
-        return self.room(device, contexts[fitting - 1] if fitting else SMALLEST_CONTEXT)
+        fitting = bisect_right(contexts, size, key=lambda context: self.instance_memory(device, context).claim_bytes)
+        return self.instance_memory(device, contexts[fitting - 1] if fitting else SMALLEST_CONTEXT)
 
 
 def measure(manifest: Manifest) -> Footprint:

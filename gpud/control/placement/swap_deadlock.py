@@ -16,32 +16,32 @@ class _Trade(NamedTuple):
     """Last copies, which stay until their replacements are loaded."""
 
 
-def called_off(board: Allocation) -> Allocation:
+def cancel_blocked_swaps(allocation: Allocation) -> Allocation:
     """With the trades undone that could never begin."""
-    trades = _trades(board)
-    stuck = {slot for slot, own in trades.items() if _is_jammed(board.free[slot], own)}
+    trades = _trades(allocation)
+    stuck = {device for device, own in trades.items() if _is_jammed(allocation.free[device], own)}
     while stuck and (relieved := _relieved(trades, stuck)):
         stuck -= relieved
     if not stuck:
-        return board
-    trial = board.fork()
-    undone = [(slot, trade) for slot in sorted(stuck) for trade in trades[slot]]
-    for slot, (demand, coming, _) in undone:
-        trial.assign(demand, slot, trial.held(demand, slot) - coming)
-    for slot, (demand, _, going) in undone:
-        trial.assign(demand, slot, trial.held(demand, slot) | going - trial.on_worker(demand, slot.worker))
-    return trial if all(trial.free[slot] >= 0 for slot in stuck) else board
+        return allocation
+    trial = allocation.fork()
+    undone = [(device, trade) for device in sorted(stuck) for trade in trades[device]]
+    for device, (demand, coming, _) in undone:
+        trial.assign(demand, device, trial.held(demand, device) - coming)
+    for device, (demand, _, going) in undone:
+        trial.assign(demand, device, trial.held(demand, device) | going - trial.on_worker(demand, device.worker))
+    return trial if all(trial.free[device] >= 0 for device in stuck) else allocation
 
 
-def _trades(board: Allocation) -> dict[DeviceRef, list[_Trade]]:
+def _trades(allocation: Allocation) -> dict[DeviceRef, list[_Trade]]:
     trades = defaultdict(list)
-    for demand in (demand for demand in board.demands.values() if demand.copies and demand.shares):
-        shares, loaded = board.shares[demand.id], demand.loaded
-        settled = ExpertSet.union(held & loaded.get(slot, NONE) for slot, held in shares.items())
-        for slot in shares.keys() | loaded.keys():
-            held, there = shares.get(slot, NONE), loaded.get(slot, NONE)
-            if held != there and board.standing(demand, slot) != "lost":
-                trades[slot].append(_Trade(demand, held - there, there - held - settled))
+    for demand in (demand for demand in allocation.demands.values() if demand.copies and demand.assignment):
+        assignment, loaded = allocation.assignments[demand.id], demand.loaded
+        settled = ExpertSet.union(held & loaded.get(device, NONE) for device, held in assignment.items())
+        for device in assignment.keys() | loaded.keys():
+            held, there = assignment.get(device, NONE), loaded.get(device, NONE)
+            if held != there and allocation.availability(demand, device) != "lost":
+                trades[device].append(_Trade(demand, held - there, there - held - settled))
     return trades
 
 
@@ -55,7 +55,7 @@ def _is_jammed(free: int, trades: list[_Trade]) -> bool:
 def _relieved(trades: dict[DeviceRef, list[_Trade]], stuck: set[DeviceRef]) -> set[DeviceRef]:
     """Those with a last copy that some other device can load."""
     loadable: dict[int, ExpertSet] = defaultdict(ExpertSet)
-    for slot in trades.keys() - stuck:
-        for demand, coming, _ in trades[slot]:
+    for device in trades.keys() - stuck:
+        for demand, coming, _ in trades[device]:
             loadable[demand.id] |= coming
-    return {slot for slot in stuck if any(going & loadable[demand.id] for demand, _, going in trades[slot])}
+    return {device for device in stuck if any(going & loadable[demand.id] for demand, _, going in trades[device])}

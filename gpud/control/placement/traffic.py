@@ -20,7 +20,7 @@ _PARTNERS = 8
 
 
 class Outlook(NamedTuple):
-    shares: ExpertAssignment
+    assignment: ExpertAssignment
     hot: list[ExpertSet]
     """Item n has the experts with more than n copies beyond those that were asked for."""
     gain: float
@@ -43,39 +43,47 @@ class _Devices(NamedTuple):
         return times
 
 
-def plan(board: Allocation, demand: Demand, tokens: np.ndarray) -> Outlook | None:
+def plan(allocation: Allocation, demand: Demand, tokens: np.ndarray) -> Outlook | None:
     """`tokens` is [experts]. None if the devices are too full to give each layer its share."""
-    slots, whole = board.open_slots(demand), whole_boxes(board, demand)
+    devices, whole = allocation.open_devices(demand), whole_boxes(allocation, demand)
     # A box with an instance and every expert keeps them, and chooses only which go on its GPUs.
-    groups = [[slot for slot in slots if slot.worker == worker] for worker in sorted(whole)] or [slots]
-    shares, before, after = dict(board.shares[demand.id]), 0.0, 0.0
+    groups = [[device for device in devices if device.worker == worker] for worker in sorted(whole)] or [devices]
+    assignment, before, after = dict(allocation.assignments[demand.id]), 0.0, 0.0
     for group in groups:
-        holders = [slot for slot in group if board.held(demand, slot)]
-        if not holders or (whole and (len(holders) == 1 or all(slot.gpu for slot in holders))):
+        holders = [device for device in group if allocation.held(demand, device)]
+        if not holders or (whole and (len(holders) == 1 or all(device.gpu for device in holders))):
             continue
-        devices, layers = _devices(board, demand, group), len(demand.sizing.footprint.expert_layers)
+        members, layers = _devices(allocation, demand, group), len(demand.sizing.footprint.expert_layers)
         load = tokens.reshape(layers, -1) / max(tokens.mean(), 1e-9)
-        held = np.stack([board.held(demand, slot).mask(len(tokens)) for slot in group], -1).reshape(*load.shape, -1)
+        held = np.stack([allocation.held(demand, device).mask(len(tokens)) for device in group], -1).reshape(
+            *load.shape, -1
+        )
         needed = np.minimum(held.sum(-1), demand.copies)
         # Room for moving one expert stays free, or full devices could each wait for another to let go.
-        rooms = held.sum((0, 1)) + [board.free[slot] // demand.expert_bytes - 1 for slot in group]
-        before += devices.times(held, load).sum(1).max(1).sum()
+        rooms = held.sum((0, 1)) + [allocation.free[device] // demand.expert_bytes - 1 for device in group]
+        before += members.times(held, load).sum(1).max(1).sum()
         for layer, room in enumerate(_quotas(np.maximum(rooms, 0), held.sum(1), needed.sum(1))):
-            if not _Layer(devices, held[layer], load[layer], needed[layer], room).even_out():
+            if not _Layer(members, held[layer], load[layer], needed[layer], room).even_out():
                 return None
-        after += devices.times(held, load).sum(1).max(1).sum()
-        shares |= {slot: ExpertSet.of(np.flatnonzero(held[..., n]).tolist()) for n, slot in enumerate(group)}
+        after += members.times(held, load).sum(1).max(1).sum()
+        assignment |= {device: ExpertSet.of(np.flatnonzero(held[..., n]).tolist()) for n, device in enumerate(group)}
     if before < WORTHWHILE * after:
-        shares, after = dict(board.shares[demand.id]), before
-    counted = (experts for slot, experts in shares.items() if board.standing(demand, slot) in ("up", "held"))
-    hot = [level for level in coverage(counted, demand.copies + len(slots))[demand.copies :] if level]
-    return Outlook({slot: held for slot, held in shares.items() if held != NONE}, hot, before / after if after else 1.0)
+        assignment, after = dict(allocation.assignments[demand.id]), before
+    counted = (
+        experts
+        for device, experts in assignment.items()
+        if allocation.availability(demand, device) in ("up", "cordoned")
+    )
+    hot = [level for level in coverage(counted, demand.copies + len(devices))[demand.copies :] if level]
+    return Outlook(
+        {device: held for device, held in assignment.items() if held != NONE}, hot, before / after if after else 1.0
+    )
 
 
-def _devices(board: Allocation, demand: Demand, slots: Sequence[DeviceRef]) -> _Devices:
-    workers = np.array([slot.worker for slot in slots])
-    homes = [seat.slot.worker for seat in board.seats[demand.id]]
-    speeds = np.array([board.speed(slot) for slot in slots])
+def _devices(allocation: Allocation, demand: Demand, devices: Sequence[DeviceRef]) -> _Devices:
+    workers = np.array([device.worker for device in devices])
+    homes = [placement.device.worker for placement in allocation.placements[demand.id]]
+    speeds = np.array([allocation.speed(device) for device in devices])
     return _Devices(workers, speeds / speeds.mean(), np.array([homes.count(w) / max(len(homes), 1) for w in workers]))
 
 

@@ -21,7 +21,7 @@ from gpud.errors import Conflict, GpudError, NotFound, Unavailable
 from gpud.protocol import wire
 
 R = TypeVar("R", bound=rows.Row)
-_BOOKKEEPING = {"boot", "credential_hash", "folder", "hot", "instances_made", "introduction", "pinned"}
+_BOOKKEEPING = {"boot", "credential_hash", "folder", "hot", "instances_made", "info", "pinned"}
 _FAILURES = prometheus_client.Counter("gpud_database_write_failures", "Transactions that the disk did not take")
 
 
@@ -99,7 +99,7 @@ def _mention(field: str, value: object) -> str:
 
 @functools.cache
 def _nested_fields(kind: type) -> set[str]:
-    return {field.name for field in msgspec.inspect.type_info(kind).fields if _is_nested(field.type)}  # type: ignore[attr-defined]
+    return {field.encode_name for field in msgspec.inspect.type_info(kind).fields if _is_nested(field.type)}  # type: ignore[attr-defined]
 
 
 def _is_nested(kind: msgspec.inspect.Type) -> bool:
@@ -120,7 +120,7 @@ class Store:
         self.workers = Table(db, "worker", rows.WorkerRow, events)
         self.models = Table(db, "model", rows.ModelRow, events)
         self.instances = Table(db, "instance", rows.InstanceRow, events)
-        self.shares = Table(db, "share", rows.AssignmentRow)
+        self.assignments = Table(db, "share", rows.AssignmentRow)
         self.keys = Table(db, "key", rows.KeyRow, events)
         self.dismissals = Table(db, "dismissal", rows.DismissalRow)
         self.coordinators = Table(db, "coordinator", CoordinatorRow)
