@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpud.checkpoint.rope import Rope
-from gpud.device.interface import PAGE_TOKENS, Array, Batch, Device
+from gpud.device.interface import PAGE_TOKENS, Array, Batch, Device, Phase
 
 _I32, _F32 = np.dtype(np.int32), np.dtype(np.float32)
 
@@ -19,6 +19,13 @@ class Run(NamedTuple):
     """The position of the first."""
     pages: np.ndarray
     """int32: the sequence's pages, at least up to the last of these tokens."""
+    phase: Phase
+    logit_rows: int = 1
+    """Logits are wanted after so many of its tokens, counted from the last. 0 for a chunk in the middle of a prompt."""
+
+
+def step_phase(runs: Sequence[Run]) -> Phase:
+    return Phase.DECODE if all(run.phase is Phase.DECODE for run in runs) else Phase.PREFILL
 
 
 class Packer:
@@ -26,19 +33,21 @@ class Packer:
         self._frequencies = np.array(rope.frequencies, np.float32)
         self._gain = np.float32(rope.gain)
 
-    def size(self, tokens: int, sequences: int, pages: int) -> int:
+    def size(self, tokens: int, logit_rows: int, sequences: int, pages: int) -> int:
         """In int32 words."""
-        return tokens * (2 * len(self._frequencies) + 2) + 5 * sequences + pages
+        return tokens * (2 * len(self._frequencies) + 2) + logit_rows + 4 * sequences + pages
 
     def pack(self, runs: Sequence[Run]) -> np.ndarray:
         tokens: list[int] = []
         positions: list[int] = []
+        logit_rows: list[int] = []
         rows, page_count = [], 0
         for run in runs:
             length = run.start + len(run.tokens)
             rows.append((len(tokens), len(run.tokens), length, page_count))
             tokens += run.tokens
             positions += range(run.start, length)
+            logit_rows += range(len(tokens) - run.logit_rows, len(tokens))
             page_count += len(run.pages)
         sequences, places = np.array(rows), np.array(positions)
         pages = np.concatenate([run.pages for run in runs])
@@ -47,15 +56,15 @@ class Packer:
         )
         angles = places.astype(np.float32)[:, None] * self._frequencies  # in float32, as the models were trained
         rotation = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self._gain
-        parts = [rotation.view(np.int32), tokens, slots, sequences[:, 0] + sequences[:, 1] - 1, sequences, pages]
+        parts = [rotation.view(np.int32), tokens, slots, np.array(logit_rows, np.int32), sequences, pages]
         return np.concatenate(parts, axis=None, dtype=np.int32)
 
     def unpack(self, device: Device, packed: Array, runs: Sequence[Run]) -> Batch:
-        """Views of an uploaded pack. Their addresses depend only on the numbers of tokens and sequences."""
+        """Views of an uploaded pack. Their addresses depend only on the numbers of tokens, logits and sequences."""
         counts = [len(run.tokens) for run in runs]
-        tokens, sequences = sum(counts), len(runs)
-        pages = packed.shape[0] - self.size(tokens, sequences, 0)
-        shapes = [(tokens,), (tokens,), (sequences,), (sequences, 4), (pages,)]
+        tokens, logits, sequences = sum(counts), sum(run.logit_rows for run in runs), len(runs)
+        pages = packed.shape[0] - self.size(tokens, logits, sequences, 0)
+        shapes = [(tokens,), (tokens,), (logits,), (sequences, 4), (pages,)]
         parts = [((tokens, 2 * len(self._frequencies)), _F32), *((shape, _I32) for shape in shapes)]
-        rotation, ids, slots, last_rows, table, page_lists = device.split(packed, parts)
-        return Batch(ids, rotation, slots, last_rows, table, page_lists, max(counts))
+        rotation, ids, slots, logit_rows, table, page_lists = device.split(packed, parts)
+        return Batch(ids, rotation, slots, logit_rows, table, page_lists, max(counts), step_phase(runs))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -15,6 +16,8 @@ Array = Any
 """The device's own array type. Callers use only its `shape`, `dtype` and `nbytes`."""
 
 PAGE_TOKENS = 32
+LOGIT_ROWS = 64
+"""An instance's memory has room for so many rows of logits, beside a step's activations."""
 
 
 class CpuOptions(NamedTuple):
@@ -31,6 +34,13 @@ class ExpertTable(NamedTuple):
     block: Block
 
 
+class Phase(Enum):
+    PREFILL = auto()
+    """Tokens that were known beforehand: a chunk of a prompt, or of a preempted sequence. It may be a single one."""
+    DECODE = auto()
+    """The one token that the last step gave, whose logits give the next."""
+
+
 class Batch(NamedTuple):
     """The new tokens of S sequences, one sequence after another. All int32 but `rotation`."""
 
@@ -40,13 +50,15 @@ class Batch(NamedTuple):
     """float32 [T, R]: each token's cosines, then its sines, for the R numbers of a head that are rotated."""
     slots: Array
     """[T]: where each token's key and value go, as page * PAGE_TOKENS + offset."""
-    last_rows: Array
-    """[S]: the row of each sequence's last token."""
+    logit_rows: Array
+    """[L]: the rows whose logits are wanted, in order. There may be none."""
     sequences: Array
     """[S, 4]: first row, new tokens, length with them, and where the sequence's pages start in `pages`."""
     pages: Array
     longest_run: int
     """The most new tokens of any sequence."""
+    phase: Phase
+    """DECODE if every sequence decodes."""
 
 
 @dataclass(frozen=True)

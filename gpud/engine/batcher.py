@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gpud.device.batch import Run
+from gpud.device.interface import Phase
 from gpud.engine.meter import Meter, Stopwatch
 from gpud.engine.model.decoder import Limits
 from gpud.engine.pages import PageLease, Pages
@@ -51,8 +52,14 @@ class Job:
     """How many of `tokens` are in the KV cache."""
     reused: int | None = None
     """How many tokens of the prompt were found there."""
+    phase: Phase = Phase.PREFILL
     lease: PageLease = field(default_factory=PageLease)
     stopwatch: Stopwatch = field(init=False)
+
+
+def _next_run(job: Job, count: int) -> Run:
+    end, pages = job.computed + count, np.array(job.lease.pages, np.int32)
+    return Run(job.tokens[job.computed : end], job.computed, pages, job.phase, logit_rows=int(end == len(job.tokens)))
 
 
 class Batcher:
@@ -103,10 +110,7 @@ class Batcher:
         if not chosen or not decode:
             self._send()
             return None
-        runs = [
-            Run(job.tokens[job.computed : job.computed + count], job.computed, np.array(job.lease.pages, np.int32))
-            for job, count in chosen
-        ]
+        runs = [_next_run(job, count) for job, count in chosen]
         try:
             logits = decode(runs, self._send)
         except Unavailable as error:
@@ -119,8 +123,9 @@ class Batcher:
             self.failure = describe(error)
             self.close(f"the instance failed: {self.failure}")
             return 0
-        for (job, count), row in zip(chosen, logits, strict=True):
-            self._record(job, count, row)
+        rows = iter(logits)
+        for (job, count), run in zip(chosen, runs, strict=True):
+            self._record(job, count, next(rows) if run.logit_rows else None)
         return 0
 
     def _send(self) -> None:
@@ -137,7 +142,7 @@ class Batcher:
         self._make_room()
         # Decoding comes first, so that a long prompt slows the other streams by no more than one chunk.
         room, chosen = self._limits.step_tokens, []
-        ready = deque(sorted(self._running, key=lambda job: len(job.tokens) - job.computed > 1))
+        ready = deque(sorted(self._running, key=lambda job: job.phase is Phase.PREFILL))
         while room and (job := ready.popleft() if ready else self._admit()):
             chosen.append((job, count := min(len(job.tokens) - job.computed, room)))
             room -= count
@@ -164,6 +169,7 @@ class Batcher:
             for other in self._running
         ):
             return None  # another choice of its request is computing this very prompt
+        job.phase = Phase.PREFILL
         job.computed = self.pages.reuse(job.lease, job.tokens)
         if not self.pages.grow(job.lease, len(job.tokens)):
             self.pages.release(job.lease)
@@ -175,10 +181,10 @@ class Batcher:
         self._running.append(self._waiting.popleft())
         return job
 
-    def _record(self, job: Job, count: int, logits: Logits) -> None:
+    def _record(self, job: Job, count: int, logits: Logits | None) -> None:
         job.computed += count
         self.pages.publish(job.lease, job.tokens, job.computed)
-        if job.ended or job.computed < len(job.tokens):
+        if job.ended or logits is None:
             return
         try:
             pick = job.sampler.pick(*logits)
@@ -186,6 +192,7 @@ class Batcher:
             self._fail([job], error)
             return
         job.tokens.append(pick.token)
+        job.phase = Phase.DECODE
         job.stopwatch.tick()
         self.meter.output_tokens.inc()
         if pick.token in job.stop_tokens or len(job.tokens) >= job.max_length:

@@ -11,7 +11,7 @@ from gpud.checkpoint.block import FP8, MXFP4, Block, Clamp, Scales
 from gpud.checkpoint.shards import DTYPES, STORED
 from gpud.device.cuda.device import CudaDevice
 from gpud.device.cuda.launch import Buffer, Chip
-from gpud.device.interface import Attention, Batch, ExpertTable, LatentAttention
+from gpud.device.interface import Attention, Batch, ExpertTable, LatentAttention, Phase
 from tests.support.interpreter import Compiler
 
 SHARED_BYTES = {80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
@@ -25,7 +25,9 @@ def fake(dtype, *shape):
 
 def batch(tokens, rotary):
     ints = fake(I32, 1, 4)
-    return Batch(ints, fake(F32, tokens, rotary), ints, ints, ints, ints, tokens)
+    return Batch(
+        ints, fake(F32, tokens, rotary), ints, ints, ints, ints, tokens, Phase.DECODE if tokens == 1 else Phase.PREFILL
+    )
 
 
 def attend(device, dtype, tokens, depth):

@@ -9,7 +9,7 @@ from gpud.checkpoint.manifest import read_manifest
 from gpud.device import open_device
 from gpud.device.batch import Run
 from gpud.device.cuda.device import CudaDevice
-from gpud.device.interface import CpuOptions
+from gpud.device.interface import CpuOptions, Phase
 from gpud.engine.model.decoder import Decoder, Limits
 from gpud.engine.model.weights import load_dense
 from gpud.experts.channel.client import Channel
@@ -47,14 +47,26 @@ CASES += [one_case(device, "qwen2_moe", range(3, 12)) for device in ("cpu", "cud
 @pytest.mark.parametrize(("device", "checkpoint", "spilled"), CASES, indirect=["device"])
 def test_greedy_continuation(device, checkpoint, spilled):
     (decoder, _), case = build(checkpoint, device, spilled), expected(checkpoint)["greedy"]
-    run = Run(case["prompt"], 0, PAGES[1:2])
+    run = Run(case["prompt"], 0, PAGES[1:2], Phase.PREFILL)
     for token, logprob in zip(case["token_ids"], case["logprobs"], strict=True):
         logits = decoder.step([run])[0].row.astype(float)
         assert logits.argmax() == token
         assert logits[token] - np.log(np.exp(logits).sum()) == pytest.approx(
             logprob, abs=0.05 if device.name == "cpu" else 0.15
         )
-        run = Run([token], run.start + len(run.tokens), run.pages)
+        run = Run([token], run.start + len(run.tokens), run.pages, Phase.DECODE)
+
+
+def test_a_step_returns_the_logits_that_are_asked_for_and_no_others():
+    (decoder, _), prompt = build("qwen3_moe", open_device("cpu", CpuOptions(2))), [5, 9, 2, 7, 4, 8]
+    wanted = [decoder.step([Run(prompt[:length], 0, PAGES[:1], Phase.PREFILL)])[0].row for length in (4, 5, 6, 1)]
+    assert decoder.step([Run(prompt[:2], 0, PAGES[1:2], Phase.PREFILL, logit_rows=0)]) == []
+    runs = [
+        Run(prompt[2:], 2, PAGES[1:2], Phase.PREFILL, logit_rows=3),
+        Run(prompt, 0, PAGES[2:3], Phase.PREFILL, logit_rows=0),
+        Run(prompt[:1], 0, PAGES[3:4], Phase.PREFILL),
+    ]
+    np.testing.assert_allclose([logits.row for logits in decoder.step(runs)], wanted, atol=0.02)
 
 
 def test_the_cpu_computes_its_experts_between_the_launch_of_the_gpus_and_the_next_wait(monkeypatch):
@@ -68,7 +80,7 @@ def test_the_cpu_computes_its_experts_between_the_launch_of_the_gpus_and_the_nex
 
     driver.read, driver.launch = read, lambda variant, *_: events.append(variant.kernel.__name__)
     monkeypatch.setattr(cpu, "experts", lambda x, ids, *_: events.append(ids.tolist()) or np.zeros_like(x))
-    decoder.step([Run([0], 0, PAGES)])
+    decoder.step([Run([0], 0, PAGES, Phase.DECODE)])
     first = events.index("route")
     assert events[first + 1 : first + 6] == ["wait", "vector_inner", "vector_outer", [[-1, 1]], "add"]
 
@@ -81,6 +93,9 @@ def test_no_step_after_the_warm_up_needs_another_gpu_kernel(checkpoint):
     decoder.warm_up()
     compiled = set(driver.variants)
     for sequences in (1, 2, 11, 17, 30, 40, 64):
+        decoding = [Run([0], 5, PAGES, Phase.DECODE)] * sequences
+        decoder.step(decoding)
         for length in (1, 2, 12, 20, 70, 200, 1900):
-            decoder.step([Run([0] * length, 0, PAGES)] + [Run([0], 5, PAGES)] * (sequences - 1))
+            decoder.step([Run([0] * length, 0, PAGES, Phase.PREFILL), *decoding[1:]])
+        decoder.step([Run([0] * 70, 0, PAGES, Phase.PREFILL, logit_rows=0), *decoding[1:]])
     assert driver.variants == compiled

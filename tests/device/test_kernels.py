@@ -13,7 +13,7 @@ from gpud.checkpoint.rope import Rope
 from gpud.checkpoint.shards import DTYPES, Span
 from gpud.device import open_device
 from gpud.device.batch import Packer, Run
-from gpud.device.interface import PAGE_TOKENS, Attention, CpuOptions, ExpertTable, LatentAttention
+from gpud.device.interface import PAGE_TOKENS, Attention, CpuOptions, ExpertTable, LatentAttention, Phase
 from gpud.errors import BadCheckpoint
 
 BF16, F32 = DTYPES["BF16"], DTYPES["F32"]
@@ -209,7 +209,8 @@ def check_steps(device, rope, texts, expected, attend, dtype):
     pages, packer = [np.array([5, 0, 3, 7, 1], np.int32), np.array([6, 2], np.int32)], Packer(rope)
     assert all(len(own) * PAGE_TOKENS >= len(text) for own, text in zip(pages, texts, strict=True))
     for step in ([(0, 70), (0, 32)], [(70, 138), (32, 33)], [(138, 139), (33, 34)], [(139, 140), (34, 35)]):
-        runs = [Run([0] * (end - start), start, pages[n]) for n, (start, end) in enumerate(step)]
+        phases = [Phase.DECODE if end - start == 1 else Phase.PREFILL for start, end in step]
+        runs = [Run([0] * (end - start), start, pages[n], phases[n]) for n, (start, end) in enumerate(step)]
         batch = packer.unpack(device, device.upload(packer.pack(runs)), runs)
         rows, wanted = (np.concatenate([of[n][slice(*run)] for n, run in enumerate(step)]) for of in (texts, expected))
         half_cache = 3e-3 if device.name == "cpu" and dtype != "F32" else None

@@ -44,7 +44,7 @@ class Rig:
         for run in runs:
             for position, token in enumerate(run.tokens, run.start):
                 self.cache[run.pages[position // PAGE_TOKENS], position % PAGE_TOKENS] = token
-        held = (self.cache[run.pages].ravel()[: run.start + len(run.tokens)] for run in runs)
+        held = (self.cache[run.pages].ravel()[: run.start + len(run.tokens)] for run in runs if run.logit_rows)
         return [Logits(np.eye(VOCAB, dtype=np.float32)[successor(tokens)]) for tokens in held]
 
     def submit(self, prompt, count, steps=None):

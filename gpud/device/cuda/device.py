@@ -15,7 +15,7 @@ from gpud.checkpoint.layout import Weight
 from gpud.checkpoint.shards import DTYPES, STORED
 from gpud.device.cuda import attention, latent, matmul, rowwise, tiles, vector
 from gpud.device.cuda.launch import TYPE_NAMES, Buffer, Driver, Variant
-from gpud.device.interface import PAGE_TOKENS, Attention, Batch, ExpertTable, LatentAttention, padded_head
+from gpud.device.interface import PAGE_TOKENS, Attention, Batch, ExpertTable, LatentAttention, Phase, padded_head
 
 _F16, _F32, _I32, _I64 = map(np.dtype, (np.float16, np.float32, np.int32, np.int64))
 _F16_MAX = 65504
@@ -147,7 +147,7 @@ class CudaDevice:
         inputs = (qkv, layer.q_norm, layer.k_norm, batch.rotation, batch.slots, float(layer.eps), float(clip))
         variant = Variant(attention.prepare, (*sizes, batch.rotation.shape[1], per_head))
         self._driver.launch(variant, (tokens, 3), *inputs, queries, cache)
-        tile = tiles.attention_tile(batch.longest_run == 1, _cover(depth), cache.dtype.itemsize)
+        tile = tiles.attention_tile(batch.phase is Phase.DECODE, _cover(depth), cache.dtype.itemsize)
         return self._mix(queries, cache, batch, (*sizes, 0), tile, dtype, layer.scale, layer.window, layer.sinks)
 
     def attend_latent(self, q: Buffer, kv: Buffer, layer: LatentAttention, cache: Buffer, batch: Batch) -> Buffer:
@@ -156,7 +156,7 @@ class CudaDevice:
         constants = (heads, plain, rank, depth - rank, padded_head(depth), layer.interleaved)
         inputs = (q, kv, layer.norm, batch.rotation, batch.slots, float(layer.eps))
         self._driver.launch(Variant(latent.prepare_latent, constants), (tokens, 2), *inputs, queries, cache)
-        tile = tiles.latent_tile(batch.longest_run == 1, cache.dtype.itemsize, self._driver.chip.shared_bytes)
+        tile = tiles.latent_tile(batch.phase is Phase.DECODE, cache.dtype.itemsize, self._driver.chip.shared_bytes)
         sizes = (heads, 1, rank, padded_head(depth), depth - rank)
         mixed = self._mix(queries, cache, batch, sizes, tile, cache.dtype, layer.scale)
         return self._head_linear(mixed, layer.values, layer.values.shape[1], cache.dtype)
@@ -239,7 +239,7 @@ class CudaDevice:
     ) -> Buffer:
         """Attention itself. `sizes` are the kernel's constants from HEADS to EXTRA."""
         tokens, (heads, kv_heads, depth, *_) = queries.shape[0], sizes
-        decoding, sequences = batch.longest_run == 1, batch.sequences.shape[0]
+        decoding, sequences = batch.phase is Phase.DECODE, batch.sequences.shape[0]
         row_tiles = _blocks(batch.longest_run * heads // kv_heads, tile.tokens)
         # A few decoding sequences would leave most of the GPU idle, so their contexts are split.
         room = 2 * self._driver.chip.processors // (sequences * kv_heads * row_tiles)

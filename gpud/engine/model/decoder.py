@@ -8,8 +8,8 @@ import numpy as np
 
 from gpud.checkpoint.architecture import LATENT_EPS, Routing
 from gpud.checkpoint.block import activation_dtype
-from gpud.device.batch import Packer, Run
-from gpud.device.interface import PAGE_TOKENS, Array, Attention, Batch, Device, ExpertTable, Gpu, LatentAttention
+from gpud.device.batch import Packer, Run, step_phase
+from gpud.device.interface import PAGE_TOKENS, Array, Attention, Batch, Device, ExpertTable, Gpu, LatentAttention, Phase
 from gpud.engine.sampling.sampler import BLOCK, Logits
 from gpud.experts.router import Router
 
@@ -26,6 +26,8 @@ class Limits(NamedTuple):
     step_tokens: int
     sequences: int
     idle_pages: float = math.inf
+    shared_prompt_tokens: int = 1024
+    """The most tokens of prompts in a step while several callers use the instance."""
 
 
 class _Layer(NamedTuple):
@@ -52,24 +54,30 @@ class Decoder:
         self._zeros = device.upload(np.zeros((limits.step_tokens, 1), np.int32))
         self._ones = device.upload(np.ones((limits.step_tokens, 1), np.float32))
         pages = limits.sequences * -(-limits.context // PAGE_TOKENS)
-        self._input = device.upload(np.zeros(self._packer.size(limits.sequences, limits.sequences, pages), np.int32))
+        words = self._packer.size(limits.sequences, limits.sequences, limits.sequences, pages)
+        self._input = device.upload(np.zeros(words, np.int32))
         self._tally = device.upload(np.zeros(spec.expert_count, np.int64))
         self._tallies = device.split(self._tally, [((spec.experts,), np.dtype(np.int64))] * len(spec.moe_layers))
         self._recordings: dict[int, Callable[[], Array]] = {}
         self._recorded_version = 0
 
     def step(self, runs: Sequence[Run], meanwhile: Callable[[], object] = bool) -> list[Logits]:
-        """Extend each sequence by its run. Returns the logits after each last token.
+        """Extend each sequence by its run. Returns the rows of logits that the runs ask for, in their order.
 
         `meanwhile` is called once: when a GPU has been given the whole step, or else before the step.
         """
-        if self._gpu and all(len(run.tokens) == 1 for run in runs):
+        if self._gpu and step_phase(runs) is Phase.DECODE:
             shelf = self._router.store.shelves().get(self._device.name)
             if shelf and all(shelf.whole):
                 return self._fetch(self._replay(runs, shelf.version, shelf.banks), meanwhile)
             del shelf
         meanwhile()
-        return self._fetch(self._run(runs, self._routed))
+        batch = self._upload(runs)
+        logits = self._forward(batch, self._routed)
+        if not batch.logit_rows.shape[0]:
+            self._device.download(batch.tokens)  # which waits, so that steps do not queue up on a GPU
+            return []
+        return self._fetch(logits)
 
     def tally(self) -> np.ndarray:
         """int64 [expert number]: the tokens routed so far."""
@@ -80,20 +88,19 @@ class Decoder:
         spec, limits = self._spec, self.limits
         banks = [ExpertTable(self._device.upload(np.zeros(spec.experts, np.int64)), spec.expert)]
         page = np.zeros(1, np.int32)
-        shapes = [(1, 1), (2, 1), (1, 2)]
+        shapes = [(Phase.DECODE, 1, 1), (Phase.DECODE, 2, 1), (Phase.PREFILL, 1, 2)]
         if gpu := self._gpu:
             gpu.add(*(gpu.upload(np.zeros((1, spec.hidden), np.float32)) for _ in range(2)))
-            shapes += [(count, 1) for count in (17, 33, limits.sequences)]
-            shapes += [(count, PAGE_TOKENS) for count in (1, 2, 4, 8, 16, 32, 64)]
-        for count, length in shapes:
+            shapes += [(Phase.DECODE, count, 1) for count in (17, 33, limits.sequences)]
+            shapes += [(Phase.PREFILL, count, PAGE_TOKENS) for count in (1, 2, 4, 8, 16, 32, 64)]
+        for phase, count, length in shapes:
             if count * length <= limits.step_tokens:
-                runs = [Run([0] * length, 0, page)] * count
-                self._fetch(self._run(runs, _from_banks(banks * len(spec.moe_layers))))
+                runs = [Run([0] * length, 0, page, phase)] * count
+                self._fetch(self._forward(self._upload(runs), _from_banks(banks * len(spec.moe_layers))))
         self._device.upload(np.zeros(spec.expert_count, np.int64), into=self._tally)
 
-    def _run(self, runs: Sequence[Run], experts: Experts) -> Array:
-        batch = self._packer.unpack(self._device, self._device.upload(self._packer.pack(runs)), runs)
-        return self._forward(batch, experts)
+    def _upload(self, runs: Sequence[Run]) -> Batch:
+        return self._packer.unpack(self._device, self._device.upload(self._packer.pack(runs)), runs)
 
     def _fetch(self, logits: Array, meanwhile: Callable[[], object] = bool) -> list[Logits]:
         """A GPU surveys the logits too, which spares the sampler a pass over each row."""
@@ -128,15 +135,20 @@ class Decoder:
             self._recordings[len(runs)] = self._device.record(lambda: self._forward(batch, _from_banks(banks)))
         return self._recordings[len(runs)]()
 
-    def _forward(self, batch: Batch, experts: Experts) -> Array:
+    def _forward(self, batch: Batch, experts: Experts) -> Array | None:
+        """float32 [L, vocabulary], or None if the batch asks for no logits."""
+        wanted = batch.logit_rows.shape[0]
         device, model, dtype = self._device, self._model, self._dtype
         scale, eps = model.residual_scale, model.norm_eps
         stream, delta = device.gather(self._weights["embedding"], batch.tokens, model.embedding_scale), None
         for layer in self._layers:
             weights = layer.weights
             x = self._attend(layer, device.add_norm(stream, delta, scale, weights["attention_norm"], eps, dtype), batch)
-            if layer is self._layers[-1] and batch.longest_run > 1:  # from here on, only the last tokens matter
-                stream, x = (device.gather(array, batch.last_rows, 1.0) for array in (stream, x))
+            if layer is self._layers[-1] and wanted < batch.tokens.shape[0]:
+                # Every token is in the cache now, so the rest is needed only for logits.
+                if not wanted:
+                    return None
+                stream, x = (device.gather(array, batch.logit_rows, 1.0) for array in (stream, x))
             delta = device.linear(x, *layer.linears["output"])
             delta = self._feed_forward(
                 layer, device.add_norm(stream, delta, scale, weights["mlp_norm"], eps, dtype), experts
