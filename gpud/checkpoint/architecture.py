@@ -1,14 +1,14 @@
 """config.json -> the arithmetic around the experts, which only gpud's own decoder needs."""
 
 import math
-from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from gpud.checkpoint import rope
-from gpud.checkpoint.families import Trait
+from gpud.checkpoint.families import Family
+from gpud.checkpoint.unhonoured import first_unhonoured
 from gpud.errors import BadCheckpoint
 
 Size = Annotated[int, Meta(gt=0, le=2**24)]
@@ -127,7 +127,10 @@ class Architecture(Struct, frozen=True, kw_only=True):
     rope: rope.Rope
 
 
-def parse_architecture(keys: dict[str, Any], traits: Collection[Trait]) -> Architecture:
+def parse_architecture(raw: dict[str, Any], family: Family) -> Architecture:
+    if problem := first_unhonoured("config.json", raw, family.unhonoured_by_decoder()):
+        raise BadCheckpoint(problem)
+    keys, traits = family.read(raw), family.traits
     try:
         config = msgspec.convert(keys, _Config)
         latent = _latent(msgspec.convert(keys, _LatentConfig)) if config.kv_lora_rank else None
@@ -139,7 +142,10 @@ def parse_architecture(keys: dict[str, Any], traits: Collection[Trait]) -> Archi
     share = positions.partial_rotary_factor
     rotary = latent.rotary if latent else int(head_dim * share)
     group = config.num_experts // config.n_group
+    windows = _windows(config)
+    layer_types = ["sliding_attention" if window else "full_attention" for window in windows]
     for wrong, problem in (
+        (raw.get("layer_types") not in (None, layer_types), "this family cannot have these layer_types"),
         (heads % kv_heads, "num_key_value_heads does not divide num_attention_heads"),
         (latent and heads != kv_heads, "num_key_value_heads differs from num_attention_heads"),
         (latent and (latent.rank > 512 or rotary > 128), "kv_lora_rank exceeds 512, or qk_rope_head_dim 128"),
@@ -164,7 +170,7 @@ def parse_architecture(keys: dict[str, Any], traits: Collection[Trait]) -> Archi
         kv_heads=kv_heads,
         head_dim=head_dim,
         latent=latent,
-        windows=_windows(config),
+        windows=windows,
         moe_layers=tuple(n for n in sparse if n not in dense and (n + 1) % config.decoder_sparse_step == 0),
         routing=Routing(
             config.num_experts_per_tok,

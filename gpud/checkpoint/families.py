@@ -1,14 +1,16 @@
 """The model families whose arithmetic gpud knows. Tensor names do not fix it, so support is by allow-list."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
+
+from gpud.checkpoint.unhonoured import DECODER, EXPERTS, GENERIC, LATENT, Unhonoured
 
 Trait = Literal["partly rotary", "router bias", "sigmoid router", "sinks", "whole norm"]
 """Parts of a family that no config key tells of."""
 
 # Keys that only some families read. Any other family gets this neutral value, whatever its config.json says,
-# because that is what transformers computes.
+# because that is what transformers computes. Where another engine would act on the key, it is in `unhonoured`.
 NEUTRAL: Mapping[str, Any] = {
     "attention_bias": False,
     "attention_multiplier": None,
@@ -52,6 +54,14 @@ class Family:
     traits: tuple[Trait, ...] = ()
     builtin: bool = True
     """Whether gpud's decoder can run the layers around the experts."""
+    unhonoured: Unhonoured = field(default_factory=dict)
+    """Keys that other engines act on in this family alone. They concern the experts unless it is `builtin`."""
+
+    def unhonoured_by_experts(self) -> Unhonoured:
+        return EXPERTS if self.builtin else {**EXPERTS, **self.unhonoured}
+
+    def unhonoured_by_decoder(self) -> Unhonoured:
+        return {key: harmless for key, harmless in {**DECODER, **self.unhonoured}.items() if key not in self.defaults}
 
     def read(self, raw: Mapping[str, Any]) -> dict[str, Any]:
         """The family's config.json, under the common keys and with every default filled in."""
@@ -96,7 +106,7 @@ _DEEPSEEK = _GROUPED | {
 _GPT_OSS_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 
 FAMILIES: Mapping[str, Family] = {
-    "deepseek_v3": Family("DeepSeek-V3", _DEEPSEEK, traits=("sigmoid router",)),
+    "deepseek_v3": Family("DeepSeek-V3", _DEEPSEEK, traits=("sigmoid router",), unhonoured=LATENT),
     "glm4_moe": Family(
         "GLM-4.5",
         _GROUPED
@@ -131,7 +141,7 @@ FAMILIES: Mapping[str, Family] = {
             "residual_multiplier": 1.0,
         },
     ),
-    "kimi_k2": Family("Kimi-K2", _DEEPSEEK, traits=("sigmoid router",)),
+    "kimi_k2": Family("Kimi-K2", _DEEPSEEK, traits=("sigmoid router",), unhonoured=LATENT),
     "mixtral": Family(
         "Mixtral",
         {"max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None},
@@ -141,19 +151,26 @@ FAMILIES: Mapping[str, Family] = {
         {"attention_bias": False, "clip_qkv": None, "norm_topk_prob": False, "rms_norm_eps": 1e-5},
         fixed={"use_qk_norm": True},
         traits=("whole norm",),
+        unhonoured=GENERIC,
     ),
     "qwen2_moe": Family(
         "Qwen2-MoE",
         _QWEN
         | {"layer_types": None, "max_window_layers": 28, "qkv_bias": True, "shared_expert_intermediate_size": 5632},
+        unhonoured=GENERIC,
     ),
-    "qwen3_moe": Family("Qwen3-MoE", _QWEN | {"attention_bias": False}, fixed={"use_qk_norm": True}),
+    "qwen3_moe": Family(
+        "Qwen3-MoE",
+        _QWEN | {"attention_bias": False},
+        fixed={"use_qk_norm": True},
+        unhonoured={"shared_expert_intermediate_size": (0,)},
+    ),
     "afmoe": _experts_only("Trinity"),
     "deepseek_v2": _experts_only("DeepSeek-V2"),
     "deepseek_v32": _experts_only("DeepSeek-V3.2"),
     "dots1": _experts_only("dots.llm1"),
     "ernie4_5_moe": _experts_only("ERNIE 4.5", num_experts="moe_num_experts", num_experts_per_tok="moe_k"),
-    "exaone_moe": _experts_only("K-EXAONE"),
+    "exaone_moe": replace(_experts_only("K-EXAONE"), unhonoured={"swiglu_limits": ([],)}),
     "flex_olmo": _experts_only("FlexOlmo", "intermediate_size"),
     "glm4_moe_lite": _experts_only("GLM-4.7-Flash"),
     "glm4v_moe": _experts_only("GLM-4.5V"),

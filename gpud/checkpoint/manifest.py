@@ -116,7 +116,9 @@ def _read(folder: Path) -> Manifest:
         raise BadCheckpoint("this is not a folder" if folder.exists() else "there is no such folder")
     if not (folder / "config.json").is_file():
         raise BadCheckpoint(missing_config(os.listdir(folder)))
-    spec = parse_spec(config := read_file(folder / "config.json"))
+    config = read_file(folder / "config.json")
+    texts = {name: read_file(folder / name) for name in TEXT_FILES if (folder / name).is_file()}
+    spec = parse_spec(config, texts.get("generation_config.json"))
     tensors = read_tensors(folder)
     spec, layout = find_layout(spec, tensors)
     stamps = {file: _stamp(folder / file) for file in sorted({tensor.span.file for tensor in tensors.values()})}
@@ -126,7 +128,6 @@ def _read(folder: Path) -> Manifest:
         length = min(size, _SAMPLE_BYTES)
         for n in range(1, _SAMPLES + 1):
             digest.update(Span(file, (size - length) * n // _SAMPLES, length).under(folder).read())
-    texts = {name: read_file(folder / name) for name in TEXT_FILES if (folder / name).is_file()}
     return Manifest(spec, layout, texts, digest.hexdigest()[:32], stamps)
 
 

@@ -8,9 +8,11 @@ from msgspec import Meta, Struct
 from gpud.checkpoint.architecture import Architecture, Count, Positions, Size, parse_architecture
 from gpud.checkpoint.block import Block, Clamp
 from gpud.checkpoint.families import FAMILIES
+from gpud.checkpoint.generation_config import check_generation
 from gpud.checkpoint.quantisation import check_quantisation
 from gpud.checkpoint.refusal import Unsupported, for_experts_backend
 from gpud.checkpoint.text_files import parse_object
+from gpud.checkpoint.unhonoured import first_unhonoured
 from gpud.errors import BadCheckpoint
 
 EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
@@ -69,27 +71,29 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         return self.architecture
 
 
-def parse_spec(text: str | bytes) -> ModelSpec:
+def parse_spec(text: str | bytes, generation_config: str | None = None) -> ModelSpec:
     """`find_layout` completes it: only tensors show how experts are stored and, for some families, in which layers."""
     try:
-        return _resolve(parse_object("config.json", text))
+        return _resolve(parse_object("config.json", text), generation_config)
     except (msgspec.ValidationError, RecursionError) as error:
         raise BadCheckpoint(f"config.json: {error}") from None
 
 
-def _resolve(raw: dict[str, Any]) -> ModelSpec:
+def _resolve(raw: dict[str, Any], generation_config: str | None) -> ModelSpec:
     name = str(raw.get("model_type"))
     if isinstance(raw.get("text_config"), dict):
         raw = raw | raw["text_config"]
     experts = next((raw[key] for key in EXPERT_COUNT_KEYS if key in raw), None)
-    check_quantisation(raw.get("quantization_config"))
+    check_quantisation(raw.get("quantization_config") or raw.get("compression_config"))
     if name not in FAMILIES or experts == 0:
         sparse = experts != 0 and any(value for key, value in raw.items() if "expert" in key or key == "ffn_config")
         verdict = "is not supported" if sparse else "is a dense model, with no experts"
         raise Unsupported(f"config.json: model_type {name!r} {verdict}")
     family = FAMILIES[name]
-    keys = family.read(raw | {"num_experts": experts})
-    config = msgspec.convert(keys, _Config)
+    raw = raw | {"num_experts": experts}
+    if problem := first_unhonoured("config.json", raw, family.unhonoured_by_experts()):
+        raise Unsupported(problem)
+    config = msgspec.convert(family.read(raw), _Config)
 
     picks, eos = config.num_experts_per_tok, config.eos_token_id
     top_k = picks if isinstance(picks, int) else max(picks)
@@ -103,7 +107,8 @@ def _resolve(raw: dict[str, Any]) -> ModelSpec:
     architecture, refusal = None, f"gpud's decoder cannot run the attention of model_type {name!r}"
     if family.builtin:
         try:
-            architecture = parse_architecture(keys, family.traits)
+            check_generation(generation_config, raw)
+            architecture = parse_architecture(raw, family)
         except BadCheckpoint as error:
             refusal = str(error)
     if architecture and not architecture.moe_layers:

@@ -3,30 +3,17 @@
 import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, TypeVar
+from typing import TypeVar
 
 import tokenizers
-from msgspec import Meta, Struct
 
+from gpud.checkpoint.generation_config import parse_defaults
 from gpud.checkpoint.text_files import parse_object
 from gpud.engine.text.chat import Chat
 from gpud.errors import BadCheckpoint, Invalid
 
 T = TypeVar("T")
 REPLACEMENT = "\ufffd"
-
-
-class Defaults(Struct):
-    """From generation_config.json."""
-
-    eos_token_id: int | list[int] | None = None
-    do_sample: bool | None = None
-    temperature: Annotated[float, Meta(ge=0)] | None = None
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
-    top_k: int | None = None
-    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
-    repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
-    max_new_tokens: Annotated[int, Meta(gt=0)] | None = None
 
 
 class Tokenizer:
@@ -42,7 +29,7 @@ class Tokenizer:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._bytes: dict[int, bytes] = {}
-        self.defaults = _parse(files, "generation_config.json", Defaults)
+        self.defaults = parse_defaults(files.get("generation_config.json"))
         config = _parse(files, "special_tokens_map.json", dict) | _parse(files, "tokenizer_config.json", dict)
         special = {
             name: token.get("content") if isinstance(token, dict) else token

@@ -127,7 +127,7 @@ class Writer:
         choice = Choice(index=pieces[0].choice, finish_reason=pieces[-1].finish)
         prompt = self._generation.prompts[choice.index // self._order.choices]
         if isinstance(request, CompletionRequest):
-            echo = self._text.decode(prompt, request.skip_special_tokens) if request.echo and first else ""
+            echo = self._text.decode(prompt, self._order.skip_special_tokens) if request.echo and first else ""
             choice.text = echo + parts.content
         elif request.stream:
             choice.delta = self._message(choice.index, parts, first)

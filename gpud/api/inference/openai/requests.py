@@ -69,8 +69,8 @@ class Request(Body, kw_only=True):
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
-    presence_penalty: Penalty = 0.0
-    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     logit_bias: Annotated[dict[TokenKey, Bias], Meta(max_length=MAX_LISTED_TOKENS)] = {}
     seed: int | None = None
@@ -78,7 +78,7 @@ class Request(Body, kw_only=True):
     stop: Stop | Annotated[list[Stop], Meta(max_length=64)] = []
     stop_token_ids: Annotated[list[int], Meta(max_length=MAX_LISTED_TOKENS)] = []
     ignore_eos: bool = False
-    skip_special_tokens: bool = True
+    skip_special_tokens: bool | None = None
     return_token_ids: bool = False
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
     stream: bool = False
@@ -98,8 +98,8 @@ class Request(Body, kw_only=True):
             top_p=_first(self.top_p, defaults.top_p, 1.0),
             top_k=_first(self.top_k, defaults.top_k, 0),
             min_p=_first(self.min_p, defaults.min_p, 0.0),
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
+            presence_penalty=_first(self.presence_penalty, defaults.presence_penalty, 0.0),
+            frequency_penalty=_first(self.frequency_penalty, defaults.frequency_penalty, 0.0),
             repetition_penalty=_first(self.repetition_penalty, defaults.repetition_penalty, 1.0),
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
             logprobs=logprobs,
@@ -113,7 +113,7 @@ class Request(Body, kw_only=True):
             stops=[stop for stop in stops if stop],
             stop_tokens=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
-            skip_special_tokens=self.skip_special_tokens,
+            skip_special_tokens=_first(self.skip_special_tokens, defaults.skip_special_tokens, True),
             cache_salt=self.cache_salt,
         )
 
