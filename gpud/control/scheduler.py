@@ -2,16 +2,17 @@
 
 import contextlib
 import logging
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, assert_never
 
-from gpud.control.decide import reconcile, views
-from gpud.control.decide.reconcile import Action, History
-from gpud.control.decide.rows import InstanceRow, wall_time
+from gpud.control.decide import actions, reconcile, views
+from gpud.control.decide.actions import Action
+from gpud.control.decide.reconcile import History
+from gpud.control.decide.rows import InstanceRow, ModelRow, wall_time
 from gpud.control.decide.world import World
 from gpud.control.fleet.timers import Stopwatches
 from gpud.control.placement import balance
-from gpud.control.placement.allocation import Allocation, Demand
+from gpud.control.placement.allocation import Allocation, Demand, ExpertAssignment, InstancePlacement
 from gpud.control.placement.placement import place
 from gpud.control.state import State
 from gpud.control.store.events import Sighting
@@ -19,6 +20,10 @@ from gpud.errors import Unavailable
 from gpud.protocol.records import Cluster, Model
 
 log = logging.getLogger(__name__)
+
+_ALARMING = (actions.ReplaceInstances, actions.RestartInstance, actions.RescheduleInstance, actions.AbortDrain)
+_ROUNDS = 3
+"""In one pass, since an action can call for another: an instance retires, goes, and is replaced."""
 
 
 class Pass(NamedTuple):
@@ -31,6 +36,8 @@ class Pass(NamedTuple):
 
 
 class Scheduler:
+    """Brings the stored rows in line with what is wanted, a pass at a time, and keeps the timers that this needs."""
+
     def __init__(self, state: State) -> None:
         self._state = state
         self._instances, self._drains = Stopwatches[int](), Stopwatches[int]()
@@ -45,7 +52,9 @@ class Scheduler:
         with self._transaction():
             if not (lost := state.liveness.past_grace(state.clock())):
                 return False
-            return self._apply(reconcile.clean(state.world(), lost, state.liveness.mass_silence))
+            world = state.world()
+            self._note_worker_states(world)
+            return self._apply(reconcile.clean(world, lost, state.liveness.mass_silence))
 
     def reconcile(self) -> Pass:
         state, failure = self._state, None
@@ -54,11 +63,16 @@ class Scheduler:
             try:
                 with self._transaction():
                     world = self._decide(now)
+                    loaded = state.targets.reliable(world)
+                    if self._place(world, loaded):
+                        world = state.world()
                     self._note_states(world)
             except Unavailable as error:
                 world, failure = state.world(), error
+                loaded = state.targets.reliable(world)
             state.liveness.health = {worker: world.health[worker] for worker in world.workers}
-            return Pass(world, state.targets.update(world, state.credentials(), state.benchmarks, now), failure)
+            changed = state.targets.update(world, loaded, state.credentials(), state.benchmarks, now)
+            return Pass(world, changed, failure)
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[None]:
@@ -76,16 +90,19 @@ class Scheduler:
     def _decide(self, now: float) -> World:
         state = self._state
         world = state.world()
+        self._note_worker_states(world)  # first, so that a loss is told before what is done about it
         if state.failing.watch(world, now, state.liveness.awake_since(now), state.settings.heal_seconds / 3):
             world = state.world()
-        for _ in range(3):  # an action can call for another: an instance retires, goes, and is replaced
+        for _ in range(_ROUNDS):
             facts = world, self._history(world, now), state.settings
             if not (self._apply(reconcile.reconcile(*facts)) or self._apply(reconcile.finish_drains(*facts))):
                 break
             world = state.world()
-        if self._improve(world, now):
-            world = state.world()
-        return state.world() if self._place(world) else world
+        return state.world() if self._improve(world, now) else world
+
+    def _note_worker_states(self, world: World) -> None:
+        workers = {row.id: Sighting(row.name, *views.worker_state(world, row)) for row in world.workers.values()}
+        self._state.store.events.note_states("worker", workers)
 
     def _note_states(self, world: World) -> None:
         store, notes = self._state.store, self._state.notes()
@@ -93,68 +110,73 @@ class Scheduler:
         def sightings(found: Iterable[Cluster | Model]) -> dict[int, Sighting]:
             return {record.id: Sighting(record.name, record.state, record.state_message) for record in found}
 
-        workers = {row.id: Sighting(row.name, *views.worker_state(world, row)) for row in store.workers}
-        store.events.note_states("worker", workers)
+        self._note_worker_states(world)
         store.events.note_states("cluster", sightings(views.cluster(world, row) for row in store.clusters))
         instances = {row.id: Sighting(row.name, *views.instance_state(world, notes, row)) for row in store.instances}
         store.events.note_states("instance", instances)
         for model in store.events.note_states("model", sightings(views.model(world, notes, r) for r in store.models)):
             if model.state not in ("pending", "loading"):
-                self._say(f"{model.name} is {model.state}" + (model.message and f": {model.message}"))
+                self._say(": ".join(filter(None, [f"{model.name} is {model.state}", model.message])))
 
     def _history(self, world: World, now: float) -> History:
         shortfalls, earliest = self._state.shortfalls, self._state.liveness.awake_since(now)
         instances = [instance for group in world.instances.values() for instance in group]
-        phases = {
-            i.id: i.retiring or (i.restart_count, (report := world.report(i)) and report.state, bool(world.cut_off(i)))
-            for i in instances
-        }
+        phases = {instance.id: _phase(world, instance) for instance in instances}
         ages = self._instances.read(phases, now, earliest)
         unproven = {i.id for i in instances if not world.runs(i) or ages[i.id] < reconcile.STABLE_SECONDS}
         self._restarts = {number: count for number, count in self._restarts.items() if number in unproven}
         drains = {w.id: reconcile.drain_progress(world, w.id, shortfalls) for w in world.workers.values() if w.draining}
         return History(ages, self._restarts, self._drains.read(drains, now, earliest), shortfalls)
 
-    def _apply(self, actions: Iterable[Action]) -> bool:
-        todo = list(actions)
+    def _apply(self, found: Iterable[Action]) -> bool:
+        """Returns whether there was anything to do."""
+        todo = list(found)
         for action in todo:
-            alarming = action.verb in ("replace", "restart", "move", "abandon")
-            self._say(action.reason, logging.WARNING if alarming else logging.INFO)
+            self._say(action.reason, logging.WARNING if isinstance(action, _ALARMING) else logging.INFO)
             with self._state.store.events.because(action.reason):
-                for number in action.ids:
-                    self._do(action.verb, number, action)
+                self._do(action)
         return bool(todo)
 
-    def _do(self, verb: str, number: int, action: Action) -> None:
+    def _do(self, action: Action) -> None:
         store = self._state.store
-        if verb == "create":
-            self._create(number)
-        elif verb == "hold":
-            store.workers.change(store.workers.by_id[number], draining=False, maintenance=True)
-        elif verb == "abandon":
-            worker = store.workers.by_id[number]
-            store.workers.change(worker, draining=False, deleting=False, maintenance=False, drain_failure=action.reason)
-        elif verb == "dismiss":
-            self._state.remove_worker(store.workers.by_id[number])
-        elif (instance := store.instances.by_id.get(number)) is None:
-            return
-        elif verb == "delete" or instance.placement is None:
-            store.instances.remove(instance)
-        elif verb == "restart":
-            store.instances.change(instance, restart_count=instance.restart_count + 1, last_restart_at=wall_time())
-            self._restarts[number] = self._restarts.get(number, 0) + 1
-        elif verb == "move":  # under a new id, since a coordinator never learns a new address for an old one
-            store.instances.remove(instance)
-            successor = self._create(
-                instance.model, restart_count=instance.restart_count + 1, last_restart_at=wall_time()
-            )
-            self._restarts[successor.id] = self._restarts.get(number, 0) + 1
-            boot = store.workers.by_id[instance.placement.device.worker].boot
-            self._state.failing.add(instance.model, action.avoid, boot, self._state.clock())
-        elif verb == "retire":
-            store.instances.change(instance, retiring=True)
-        else:
-            store.instances.change(instance, moving=verb == "replace")
+        match action:
+            case actions.CreateInstance(model):
+                self._create(model.id)
+            case actions.DeleteInstances(instances):
+                for instance in instances:
+                    store.instances.remove(instance)
+            case actions.RetireInstance(instance) if instance.placement is None:
+                store.instances.remove(instance)
+            case actions.RetireInstance(instance):
+                store.instances.change(instance, retiring=True)
+            case actions.ReplaceInstances(instances):
+                for instance in instances:
+                    store.instances.change(instance, moving=True)
+            case actions.KeepInstance(instance):
+                store.instances.change(instance, moving=False)
+            case actions.RestartInstance(instance):
+                store.instances.change(instance, restart_count=instance.restart_count + 1, last_restart_at=wall_time())
+                self._restarts[instance.id] = self._restarts.get(instance.id, 0) + 1
+            case actions.RescheduleInstance():
+                self._reschedule(action)
+            case actions.CompleteDrain(worker):
+                store.workers.change(worker, draining=False, maintenance=True)
+            case actions.AbortDrain(worker, reason):
+                store.workers.change(worker, draining=False, deleting=False, maintenance=False, drain_failure=reason)
+            case actions.DeleteWorker(worker):
+                self._state.remove_worker(worker)
+            case _:
+                assert_never(action)
+
+    def _reschedule(self, action: actions.RescheduleInstance) -> None:
+        """Under a new id, since a coordinator never learns a new address for an old one."""
+        state, old = self._state, action.instance
+        assert old.placement
+        state.store.instances.remove(old)
+        successor = self._create(old.model, restart_count=old.restart_count + 1, last_restart_at=wall_time())
+        self._restarts[successor.id] = self._restarts.get(old.id, 0) + 1
+        boot = state.store.workers.by_id[old.placement.device.worker].boot
+        state.failing.add(old.model, action.avoid, boot, state.clock())
 
     def _create(self, number: int, **fields: Any) -> InstanceRow:
         store = self._state.store
@@ -163,39 +185,39 @@ class Scheduler:
         store.models.change(model, instances_made=model.instances_made + 1)
         return instance
 
-    def _place(self, world: World) -> bool:
-        state, hosts = self._state, world.hosts
+    def _place(self, world: World, loaded: Mapping[int, ExpertAssignment]) -> bool:
+        """Returns whether anything was given a new place."""
+        state, hosts = self._state, list(world.hosts.values())
         # Taking back a copy that is already on its way out would evict another, and so on without end.
-        demands = [demand._replace(loaded=state.targets.reliable(world, demand.id)) for demand in world.demands()]
-        plan = place(list(hosts.values()), demands)
+        plan = place(hosts, [demand._replace(loaded=loaded[demand.id]) for demand in world.demands()])
         for model, shortfall in plan.shortfalls.items():
-            if model not in state.shortfalls and any(host.availability == "up" for host in hosts.values()):
+            if model not in state.shortfalls and any(host.availability == "up" for host in hosts):
                 self._say(shortfall, logging.WARNING)
         state.shortfalls = plan.shortfalls
         for number, placement in plan.placements.items():
-            instance = state.store.instances.by_id[number]
-            line = f"{instance.name} goes to {hosts[placement.device.worker].name}/{placement.device.name}"
-            self._say(
-                line := line + f", with a context of {placement.memory.context} tokens" * bool(placement.memory.context)
-            )
-            with state.store.events.because(line):
-                state.store.instances.change(instance, placement=placement)
-        moved = {
-            model: assignment
-            for model, assignment in plan.assignments.items()
-            if assignment != world.assignments[model]
-        }
+            self._store_placement(world, state.store.instances.by_id[number], placement)
+        moved = {model: after for model, after in plan.assignments.items() if after != world.assignments[model]}
         for model, assignment in moved.items():
-            state.assign(world.models[model], world.assignments[model], assignment)
-            split = ", ".join(
-                f"{len(experts)} on {hosts[device.worker].name}/{device.name}"
-                for device, experts in assignment.items()
-                if world.alive(device.worker)
-            )
-            name, line = world.models[model].name, f"experts: {split or 'none'}"
-            self._say(f"{name}'s {line}")
-            state.store.events.add("model.changed", model, name, None, line)
+            self._store_assignment(world, world.models[model], assignment)
         return bool(plan.placements or moved)
+
+    def _store_placement(self, world: World, instance: InstanceRow, placement: InstancePlacement) -> None:
+        line = f"{instance.name} goes to {world.label(placement.device)}"
+        if placement.memory.context:
+            line += f", with a context of {placement.memory.context} tokens"
+        self._say(line)
+        with self._state.store.events.because(line):
+            self._state.store.instances.change(instance, placement=placement)
+
+    def _store_assignment(self, world: World, model: ModelRow, assignment: ExpertAssignment) -> None:
+        self._state.assign(model, world.assignments[model.id], assignment)
+        living = {device: experts for device, experts in assignment.items() if world.alive(device.worker)}
+        split = ", ".join(f"{len(experts)} on {world.label(device)}" for device, experts in living.items())
+        line = f"experts: {split or 'none'}"
+        if causes := reconcile.causes_of_healing(world, model.id, assignment):
+            line += f", as {' and '.join(causes)}"
+        self._say(f"{model.name}'s {line}")
+        self._state.store.events.add("model.changed", model.id, model.name, None, line)
 
     def _improve(self, world: World, now: float) -> bool:
         """Now and then, move one settled model to a clearly better place among the workers that have stayed healthy."""
@@ -219,8 +241,16 @@ class Scheduler:
     def _move_for_the_better(self, world: World, allocation: Allocation, demand: Demand) -> bool:
         if (n := balance.instance_to_move(allocation, demand)) is not None:
             instance = world.instances[demand.id][n]
-            return self._apply([Action("replace", (instance.id,), f"{instance.name} moves to a better device")])
+            return self._apply([actions.ReplaceInstances([instance], f"{instance.name} moves to a better device")])
         if assignment := balance.better_assignment(allocation, demand):
             self._say(f"{demand.name}'s experts move to better devices")
             self._state.assign(world.models[demand.id], world.assignments[demand.id], assignment)
         return bool(assignment)
+
+
+def _phase(world: World, instance: InstanceRow) -> Hashable:
+    """An instance's age counts from when this last changed."""
+    if instance.retiring:
+        return "retiring"
+    report = world.report(instance)
+    return instance.restart_count, report.state if report else None, bool(world.cut_off(instance))

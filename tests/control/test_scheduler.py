@@ -5,8 +5,10 @@ import re
 
 import pytest
 
+from gpud.control.decide import reconcile
 from gpud.control.directory import Directory
 from gpud.control.fleet import maintenance
+from gpud.control.fleet.timers import FORGIVE_SECONDS
 from gpud.control.rebalancer import Rebalancer
 from gpud.errors import Conflict, Unavailable
 from gpud.protocol.expert_set import ExpertSet
@@ -88,7 +90,7 @@ def test_an_unreachable_worker_loses_its_instance_after_the_grace(pool):
 @pytest.mark.parametrize("restart", [False, True])
 def test_a_controller_that_was_away_deletes_and_reloads_nothing(pool, restart):
     machines = serving(pool, [30, 29, 28, 27], expert_copies=2, replicas=2)
-    pool.goodbye(machines[0])  # its shares are remembered, and must not count after the restart
+    pool.goodbye(machines[0])  # its experts are remembered, and must not count after the restart
     pool.run(5)
     before = pool.placements(), [machine.loads for machine in machines]
     pool.now += 60
@@ -332,6 +334,38 @@ def test_with_nowhere_to_go_a_cut_off_instance_serves_again_when_the_link_is_bac
     head.severed = ()
     pool.run(TICK)
     assert (pool.placements(), pool.model("m").state) == ([("m-0", "w1", "running")], "ready")
+
+
+def test_an_instance_goes_back_to_a_better_worker_only_once_its_link_is_mended(pool):
+    head = apart(pool, 13, 4)
+    pool.tick = 1
+    pool.run(FORGIVE_SECONDS + 60)
+    assert pool.placements() == [("m-1", "w2", "running")]
+    head.severed = ()
+    pool.run(20)
+    assert (pool.placements(), pool.model("m").state) == ([("m-2", "w1", "running")], "ready")
+
+
+def test_an_instance_with_nowhere_to_go_does_not_hold_up_the_move_of_another(pool, monkeypatch):
+    head, broken = pool.join(0, gpu=2.6), pool.join(0, gpu=2.6)
+    (holder,) = serving(pool, [12.5], replicas=2)
+    monkeypatch.setattr(reconcile, "_has_other_place", lambda _world, _demand, move: move.instance.name == "m-1")
+    head.severed = (holder.id,)
+    pool.run(20)
+    broken.starts_fail = True
+    broken.power(True)
+    pool.run(25)
+    assert [name for name, _, _ in pool.placements()] == ["m-0", "m-2"]
+
+
+def test_a_healing_event_follows_its_cause_and_names_it(pool):
+    first, _ = serving(pool, [30, 20], backend="experts")
+    position = pool.store.events.last(1)[0].id
+    first.power(False)
+    pool.run(6)
+    loss, healing, *_ = pool.store.events.after(position, 10)
+    assert (loss.type, loss.name, loss.state) == ("worker.state", "w1", "not_ready")
+    assert (healing.type, healing.message) == ("model.changed", "experts: 12 on w2/cpu, as worker w1 is lost")
 
 
 def test_a_lost_link_changes_nothing_while_other_copies_are_in_reach(pool):

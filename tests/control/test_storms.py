@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from gpud.control.coordinators import announced
+from gpud.control.decide.actions import DeleteInstances
 from gpud.control.fleet import targets
 from gpud.control.placement.allocation import Allocation
 from gpud.control.scheduler import Scheduler
@@ -20,7 +21,7 @@ TELLING = [
     481,  # a pause that a full disk forgets
     6217,  # a copy that is taken back as it is evicted
     9007,  # a trade between full devices
-    10159,  # a seat in the room of last copies that have nowhere to go
+    10159,  # an instance in the memory of last copies that have nowhere to go
 ]
 QUICK, SLOW = [*range(40), *TELLING], range(40, 600)
 
@@ -69,7 +70,9 @@ def a_deletion_has_no_event(patch):
 
 def a_retired_instance_stays(patch):
     do = Scheduler._do
-    patch.setattr(Scheduler, "_do", lambda scheduler, verb, *rest: verb == "delete" or do(scheduler, verb, *rest))
+    patch.setattr(
+        Scheduler, "_do", lambda scheduler, action: isinstance(action, DeleteInstances) or do(scheduler, action)
+    )
 
 
 def the_coordinator_is_never_repaired(patch):

@@ -1,15 +1,28 @@
 """Which instances should exist. Pure: the world and the time in, actions out, each with its reason."""
 
 from collections.abc import Collection, Iterator, Mapping
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from gpud.config import Settings
+from gpud.control.decide.actions import (
+    AbortDrain,
+    Action,
+    CompleteDrain,
+    CreateInstance,
+    DeleteInstances,
+    DeleteWorker,
+    KeepInstance,
+    ReplaceInstances,
+    RescheduleInstance,
+    RestartInstance,
+    RetireInstance,
+)
 from gpud.control.decide.rows import InstanceRow, ModelRow
 from gpud.control.decide.world import World
-from gpud.control.placement.allocation import Allocation, DeviceRef
+from gpud.control.placement.allocation import Allocation, Demand, DeviceRef, ExpertAssignment
 from gpud.control.placement.placement import place_instance
 from gpud.loop import backoff
-from gpud.protocol.expert_set import ExpertSet
+from gpud.protocol.expert_set import NONE, ExpertSet
 from gpud.protocol.wire import FIRST_RESTART, LONGEST_RESTART, Status
 
 STABLE_SECONDS = 300.0
@@ -18,15 +31,6 @@ TRIES = 3
 """After so many restarts in a row, an instance tries another device."""
 STUCK_SECONDS = 600.0
 """A drain that stands still this much longer than requests may take is given up, even with no cause in sight."""
-
-
-class Action(NamedTuple):
-    verb: Literal["create", "delete", "replace", "keep", "retire", "restart", "move", "hold", "dismiss", "abandon"]
-    ids: tuple[int, ...]
-    """Of instances; but of a model for `create`, and of a worker for `hold`, `dismiss` and `abandon`."""
-    reason: str
-    avoid: tuple[DeviceRef, ...] = ()
-    """For `move`, which restarts an instance elsewhere: the devices that it is to keep away from."""
 
 
 class History(NamedTuple):
@@ -53,42 +57,53 @@ def clean(world: World, past_grace: Collection[int], mass_silence: bool) -> Iter
         beat = f"{health.heartbeat_at:%Y-%m-%dT%H:%M:%SZ}" if health.heartbeat_at else "before the controller started"
         lost = f"worker {worker.name} is {health.state} (last heartbeat {beat})"
         if not mass_silence or health.said_goodbye:
-            yield Action("delete", _ids(instances), f"{lost}, so its instances are deleted: {_names(instances)}")
+            yield DeleteInstances(instances, f"{lost}, so its instances are deleted: {_names(instances)}")
         elif fresh := [instance for instance in instances if not instance.moving]:
-            yield Action(
-                "replace", _ids(fresh), f"{lost} like most others, so {_names(fresh)} is kept while it is replaced"
-            )
+            yield ReplaceInstances(fresh, f"{lost} like most others, so {_names(fresh)} is kept while it is replaced")
 
 
 def reconcile(world: World, history: History, settings: Settings) -> Iterator[Action]:
     for model in world.models.values():
         if model.pinned:
             yield from _count(world, model, model.id in history.shortfalls)
-            instances = world.instances[model.id]
-            # Only one in a pass, since looking for a seat takes long in a large fleet.
-            wishes = (_wish_to_move(world, instance, history, settings) for instance in instances)
-            if (move := next(filter(None, wishes), None)) and _has_other_place(world, model, move):
+            if move := _next_move(world, model, history, settings):
                 yield move
             else:
-                for instance in instances:
-                    yield from _tend(world, model, instance, history, settings.drain_seconds)
+                for instance in world.instances[model.id]:
+                    yield from _tend(world, instance, history, settings.drain_seconds)
 
 
 def finish_drains(world: World, history: History, settings: Settings) -> Iterator[Action]:
     for worker in (worker for worker in world.workers.values() if worker.draining):
-        only, vacant = (worker.id,), world.vacant(worker.id)
+        vacant = world.vacant(worker.id)
         if vacant or not world.alive(worker.id):
             how = "is drained" if vacant else "was lost while draining"
             if worker.deleting:
-                yield Action("dismiss", only, f"worker {worker.name} {how}, and is deleted")
+                yield DeleteWorker(worker, f"worker {worker.name} {how}, and is deleted")
             elif not world.instances_on(worker.id):  # in maintenance, its instances would never be cleaned up
-                yield Action("hold", only, f"worker {worker.name} {how}, and is now in maintenance")
+                yield CompleteDrain(worker, f"worker {worker.name} {how}, and is now in maintenance")
             continue
         stall, patience = history.stalls[worker.id], settings.drain_seconds + STUCK_SECONDS
         cause = next(_obstacles(world, worker.id, history.shortfalls), "")
         if stall >= (settings.heal_seconds if cause else patience):
             cause = cause or f"nothing has moved for {patience:g} s"
-            yield Action("abandon", only, f"the drain of worker {worker.name} was given up, because {cause}")
+            yield AbortDrain(worker, f"the drain of worker {worker.name} was given up, because {cause}")
+
+
+def causes_of_healing(world: World, model: int, after: ExpertAssignment) -> list[str]:
+    """What befell the workers and devices whose experts a new assignment gives to others."""
+    before = world.assignments[model]
+    added = ExpertSet.union(experts - before.get(device, NONE) for device, experts in after.items())
+    causes = set()
+    for device in (device for device, experts in before.items() if experts & added):
+        host = world.hosts[device.worker]
+        if host.availability in ("lost", "draining"):
+            causes.add(f"worker {host.name} is {host.availability}")
+        elif device.name not in host.budgets:
+            causes.add(f"{world.label(device)} has failed")
+        elif device in world.failing[model]:
+            causes.add(f"loads keep failing on {world.label(device)}")
+    return sorted(causes)
 
 
 def drain_progress(world: World, worker: int, shortfalls: Mapping[int, str]) -> tuple[int, ...]:
@@ -125,44 +140,55 @@ def _count(world: World, model: ModelRow, short: bool) -> Iterator[Action]:
     if short and any(instance.placement is None for instance in staying):
         for instance in world.instances[model.id]:
             if instance.moving and not instance.retiring and world.runs(instance):
-                yield Action("keep", (instance.id,), f"{instance.name} stays, as its replacement has no place")
+                yield KeepInstance(instance, f"{instance.name} stays, as its replacement has no place")
                 return
     for _ in range(wanted - len(staying)):
-        yield Action("create", (model.id,), f"{model.name} has {len(staying)} of {wanted} instances")
+        yield CreateInstance(model, f"{model.name} has {len(staying)} of {wanted} instances")
     staying.sort(key=lambda instance: (not world.runs(instance), instance.placement is None, instance.id))
     for instance in staying[wanted:]:
-        yield Action("retire", (instance.id,), f"{instance.name} retires, as {model.name} wants {wanted} instances")
+        yield RetireInstance(instance, f"{instance.name} retires, as {model.name} wants {wanted} instances")
     # Make before break: each outgoing instance serves until one more replacement does.
     outgoing = [i for i in world.instances[model.id] if world.outgoing(i) and not i.retiring]
     outgoing.sort(key=lambda instance: not world.runs(instance))
     for instance in outgoing[max(wanted - sum(map(world.runs, staying)), 0) :]:
         if instance.placement and world.alive(instance.placement.device.worker):
-            yield Action("retire", (instance.id,), f"{instance.name} retires, as its replacement runs")
+            yield RetireInstance(instance, f"{instance.name} retires, as its replacement runs")
 
 
-def _tend(
-    world: World, model: ModelRow, instance: InstanceRow, history: History, drain_seconds: float
-) -> Iterator[Action]:
-    report, placement, only, age = world.report(instance), instance.placement, (instance.id,), history.ages[instance.id]
-    if placement and not world.alive(placement.device.worker):
+def _tend(world: World, instance: InstanceRow, history: History, drain_seconds: float) -> Iterator[Action]:
+    """Delete an instance that cannot or need not go on, or restart one that has failed."""
+    if instance.placement is None:
         return
-    devices, budgets = (placement.devices, world.hosts[placement.device.worker].budgets) if placement else ([], {})
-    if failed := [device.name for device in devices if device.name not in budgets]:
-        yield Action("delete", only, f"{instance.name} is deleted, as its device {failed[0]} has failed")
-    elif shrunk := [
-        device.name for device in devices if _claimed_through(world, instance.id, device) > budgets[device.name]
-    ]:
-        yield Action("delete", only, f"{instance.name} is deleted, as the budget of {shrunk[0]} has shrunk")
+    worker, devices = instance.placement.device.worker, instance.placement.devices
+    if not world.alive(worker):
+        return
+    report = world.report(instance)
+    if cause := _device_fault(world, instance.id, devices):
+        yield DeleteInstances([instance], f"{instance.name} is deleted, as {cause}")
     elif instance.retiring:
-        unheard = placement and world.health[placement.device.worker].status is None
-        if not unheard and (not report or report.state != "running" or report.idle):
-            yield Action("delete", only, f"{instance.name} has retired")
-        elif age >= drain_seconds:
-            yield Action("delete", only, f"{instance.name} is deleted, as its requests outlasted {drain_seconds:g} s")
-    elif report and report.state == "starting" and (name := _stranded_on(world, devices, history.shortfalls)):
-        yield Action("delete", only, f"{instance.name} is deleted, as {name}'s last copies cannot leave its device")
+        busy = report is not None and report.state == "running" and not report.idle
+        if not (busy or world.unheard([worker])):
+            yield DeleteInstances([instance], f"{instance.name} has retired")
+        elif history.ages[instance.id] >= drain_seconds:
+            cause = f"its requests outlasted {drain_seconds:g} s"
+            yield DeleteInstances([instance], f"{instance.name} is deleted, as {cause}")
+    elif report and report.state == "starting":
+        if name := _stranded_on(world, devices, history.shortfalls):
+            cause = f"{name}'s last copies cannot leave its device"
+            yield DeleteInstances([instance], f"{instance.name} is deleted, as {cause}")
     elif report and _restart_is_due(world, instance, history):
-        yield Action("restart", only, f"{instance.name} restarts after an error: {report.message}")
+        yield RestartInstance(instance, f"{instance.name} restarts after an error: {report.message}")
+
+
+def _device_fault(world: World, instance: int, devices: list[DeviceRef]) -> str:
+    """Why one of its devices can no longer hold the instance."""
+    budgets = world.hosts[devices[0].worker].budgets
+    for device in devices:
+        if device.name not in budgets:
+            return f"its device {device.name} has failed"
+        if _claimed_through(world, instance, device) > budgets[device.name]:
+            return f"the budget of {device.name} has shrunk"
+    return ""
 
 
 def _restart_is_due(world: World, instance: InstanceRow, history: History) -> bool:
@@ -174,41 +200,53 @@ def _wait(instance: InstanceRow, history: History) -> float:
     return backoff(history.restarts.get(instance.id, 0) + 1, FIRST_RESTART, LONGEST_RESTART)
 
 
-def _wish_to_move(world: World, instance: InstanceRow, history: History, settings: Settings) -> Action | None:
+def _next_move(world: World, model: ModelRow, history: History, settings: Settings) -> RescheduleInstance | None:
+    """The first instance that should go elsewhere and has somewhere to go. Each move changes where the next can."""
+    searched: set[frozenset[DeviceRef]] = set()
+    for instance in world.instances[model.id]:
+        if move := _wish_to_move(world, instance, history, settings):
+            demand = world.demand(model)
+            # A search takes long in a large fleet, and all the instances that are cut off ask for the same.
+            also_avoided = frozenset(device for device in move.avoid if not demand.avoids(device))
+            if also_avoided not in searched and _has_other_place(world, demand, move):
+                return move
+            searched.add(also_avoided)
+    return None
+
+
+def _wish_to_move(
+    world: World, instance: InstanceRow, history: History, settings: Settings
+) -> RescheduleInstance | None:
     """For one that keeps failing, or stays cut off from experts. Neither serves, so nothing is lost."""
-    if not (instance.placement and (report := world.report(instance))):
+    report = world.report(instance)
+    if instance.placement is None or report is None:
         return None
     host = world.hosts[instance.placement.device.worker]
+    cut_off = world.cut_off(instance)
     if history.restarts.get(instance.id, 0) >= TRIES and _restart_is_due(world, instance, history):
         reason, avoid = f"keeps failing, and tries another device: {report.message}", instance.placement.devices
-    elif (cause := world.cut_off(instance)) and history.ages[instance.id] >= max(
-        settings.grace_seconds, _wait(instance, history)
-    ):
-        reason, avoid = f"tries another worker, as {cause}", [DeviceRef(host.id, device) for device in host.budgets]
+    elif cut_off and history.ages[instance.id] >= max(settings.grace_seconds, _wait(instance, history)):
+        reason, avoid = f"tries another worker, as {cut_off}", [DeviceRef(host.id, name) for name in host.budgets]
     else:
         return None
-    free_to_go = host.availability == "up" and not world.outgoing(instance)
-    return Action("move", (instance.id,), f"{instance.name} {reason}", tuple(avoid)) if free_to_go else None
+    if host.availability != "up" or world.outgoing(instance):
+        return None
+    return RescheduleInstance(instance, f"{instance.name} {reason}", tuple(avoid))
 
 
-def _has_other_place(world: World, model: ModelRow, move: Action) -> bool:
-    demand = world.demand(model)
-    placements = [
-        i.placement for i in world.instances[model.id] if i.placement and i.id not in move.ids and not world.outgoing(i)
-    ]
-    demand = demand._replace(placements=placements, failing=[*demand.failing, *move.avoid])
-    allocation = Allocation(
-        world.hosts.values(), [demand if other.id == model.id else other for other in world.demands()]
-    )
-    return place_instance(allocation, demand, 1) is not None
+def _has_other_place(world: World, demand: Demand, move: RescheduleInstance) -> bool:
+    assert move.instance.placement
+    others = list(demand.placements)
+    others.remove(move.instance.placement)
+    demand = demand._replace(placements=others, failing=[*demand.failing, *move.avoid])
+    demands = [demand if other.id == demand.id else other for other in world.demands()]
+    return place_instance(Allocation(world.hosts.values(), demands), demand, 1) is not None
 
 
 def _stranded_on(world: World, devices: list[DeviceRef], short: Collection[int]) -> str:
-    """A model with experts there that have no place to go, so that the room they were to leave never comes free."""
+    """A model with experts there that have no place to go, so that the memory they were to leave never comes free."""
     for model in (world.models[number] for number in short if number in world.models and world.assignments[number]):
-        placed = ExpertSet.union(
-            held for device, held in world.assignments[model.id].items() if world.alive(device.worker)
-        )
+        placed = ExpertSet.union(world.assigned_to_living(model.id).values())
         if any(held - placed for device, held in world.loaded(model.id).items() if device in devices):
             return model.name
     return ""
@@ -218,10 +256,6 @@ def _claimed_through(world: World, last: int, device: DeviceRef) -> int:
     """The bytes that one instance and the older ones take on a device."""
     placements = (i.placement for i in world.instances_on(device.worker) if i.id <= last)
     return sum(placement.memory.claim_bytes for placement in placements if placement and device in placement.devices)
-
-
-def _ids(instances: list[InstanceRow]) -> tuple[int, ...]:
-    return tuple(instance.id for instance in instances)
 
 
 def _names(instances: list[InstanceRow]) -> str:

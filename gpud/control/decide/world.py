@@ -72,6 +72,13 @@ class World:
             for worker in self.workers.values()
         }
 
+    @cached_property
+    def _severed(self) -> list[int]:
+        return [worker for worker in self.workers if self.health[worker].severed]
+
+    def label(self, device: DeviceRef) -> str:
+        return f"{self.workers[device.worker].name}/{device.name}"
+
     def alive(self, worker: int) -> bool:
         return self.health[worker].state == "ready"
 
@@ -106,17 +113,26 @@ class World:
             self._uncovered[model.id] = everything - ExpertSet.union(self.loaded(model.id).values())
         return self._uncovered[model.id]
 
+    def assigned_to_living(self, model: int) -> ExpertAssignment:
+        return {device: experts for device, experts in self.assignments[model].items() if self.alive(device.worker)}
+
+    def out_of_reach(self, worker: int, model: int) -> set[int]:
+        """The workers that this one is severed from, and that have experts which it can find nowhere else."""
+        if not (severed := self.health[worker].severed):
+            return set()
+        loaded = self.loaded(model)
+        reached = ExpertSet.union(experts for device, experts in loaded.items() if device.worker not in severed)
+        return {device.worker for device, experts in loaded.items() if experts - reached}
+
     def cut_off(self, instance: InstanceRow) -> str:
         """Why it cannot reach some expert's copies, although the controller can."""
-        if not (instance.placement and (severed := self.health[instance.placement.device.worker].severed)):
+        if instance.placement is None:
             return ""
-        loaded = self.loaded(instance.model)
-        reached = ExpertSet.union(experts for device, experts in loaded.items() if device.worker not in severed)
-        names = sorted({self.workers[device.worker].name for device, experts in loaded.items() if experts - reached})
-        home = self.workers[instance.placement.device.worker].name
-        return f"worker {home} cannot reach its experts on {', '.join(names)}, although the controller can" * bool(
-            names
-        )
+        home = self.workers[instance.placement.device.worker]
+        if not (holders := self.out_of_reach(home.id, instance.model)):
+            return ""
+        names = ", ".join(sorted(self.workers[holder].name for holder in holders))
+        return f"worker {home.name} cannot reach its experts on {names}, although the controller can"
 
     def load_failures(self, model: int) -> list[str]:
         return [
@@ -170,6 +186,7 @@ class World:
             self.engine(model),
             model.hot,
             self.failing[model.id],
+            {worker for worker in self._severed if self.out_of_reach(worker, model.id)},
         )
 
     def demands(self) -> list[Demand]:

@@ -6,13 +6,13 @@ A move takes three steps: the new copy is loaded, the routes leave the old one, 
 import hmac
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpud.control.decide.routes import ModelRoutes, route
 from gpud.control.decide.rows import InstanceRow, ModelRow, WorkerRow
 from gpud.control.decide.world import World
-from gpud.control.placement.allocation import Allocation, DeviceRef, ExpertAssignment
+from gpud.control.placement.allocation import DeviceRef, ExpertAssignment
 from gpud.experts.channel.messages import pair_key
 from gpud.protocol.expert_set import NONE, ExpertSet
 from gpud.protocol.wire import Credentials, EngineTarget, InstanceTarget, ModelTarget, Peer, Target
@@ -21,55 +21,6 @@ from gpud.tokens import INFER, forwarding_token, token_hash
 ACK_SECONDS = 5.0
 LOGS = "logs"
 """The role in which the controller reads a worker's engine logs, which no API key may do."""
-
-
-class ModelRoutes(NamedTuple):
-    routes: dict[int, ExpertSet]
-    """By worker."""
-    needed: ExpertAssignment
-    """Copies that are no longer assigned, but whose replacements are not loaded yet."""
-
-
-def route(world: World, loaded: Mapping[int, ExpertAssignment]) -> dict[int, ModelRoutes]:
-    """By model, as is `loaded`: the copies that can be relied on."""
-    needed: dict[int, ExpertAssignment] = {model: {} for model in loaded}
-    spare: list[tuple[int, DeviceRef, ExpertSet]] = []
-    for model, held in loaded.items():
-        living = {device: experts for device, experts in world.assignments[model].items() if world.alive(device.worker)}
-        arriving = ExpertSet.union(experts - held.get(device, NONE) for device, experts in living.items())
-        settled = ExpertSet.union(experts & held.get(device, NONE) for device, experts in living.items())
-        for device, experts in held.items() if world.assignments[model] else ():
-            old = experts - living.get(device, NONE)
-            if last := old - settled:
-                needed[model][device] = last
-            if awaited := old & settled & arriving:
-                spare.append((model, device, awaited))
-    if spare:
-        # A spare copy waits for its replacement too, but only in room that nothing else has been given.
-        free = Allocation(world.hosts.values(), world.demands()).free
-        sizes = {model: world.models[model].sizing.footprint.expert_bytes for model in loaded}
-        for model, device, experts in spare:
-            taken = sum(len(needed[other].get(device, NONE)) * size for other, size in sizes.items())
-            if staying := experts.first(max(free.get(device, 0) - taken, 0) // sizes[model]):
-                needed[model][device] = needed[model].get(device, NONE) | staying
-    return {model: ModelRoutes(_routes(world, model, loaded[model], needed[model]), needed[model]) for model in loaded}
-
-
-def _routes(world: World, model: int, loaded: ExpertAssignment, needed: ExpertAssignment) -> dict[int, ExpertSet]:
-    assignment = world.assignments[model]
-    living = {device: experts for device, experts in assignment.items() if world.alive(device.worker)}
-    routes: dict[int, ExpertSet] = defaultdict(ExpertSet)
-    for device, experts in loaded.items():
-        routes[device.worker] |= experts & assignment.get(device, NONE) | needed.get(device, NONE)
-    for device, experts in living.items():
-        if world.health[device.worker].status is None:  # the controller has restarted, and the worker may well serve
-            routes[device.worker] |= experts
-    # A worker that the controller has lost stays a last resort: the routers may still reach it.
-    served = ExpertSet.union(routes.values())
-    for device, experts in [*assignment.items(), *((s, h.loaded) for s, h in world.expert_statuses[model].items())]:
-        if not world.alive(device.worker) and not world.health[device.worker].said_goodbye:
-            routes[device.worker] |= experts - served
-    return {worker: experts for worker, experts in routes.items() if experts}
 
 
 def peer_of(worker: WorkerRow, caller: int, guarded: bool) -> Peer:
@@ -83,6 +34,8 @@ def logs_token(worker: WorkerRow) -> str:
 
 
 class Targets:
+    """Each worker's current target, and what the workers have yet to acknowledge."""
+
     def __init__(self, epoch: str) -> None:
         self.current: dict[int, Target] = {}
         self.routes: dict[int, dict[int, ExpertSet]] = {}
@@ -93,14 +46,17 @@ class Targets:
         """By model and device: told to go by a target that is not acknowledged, so reports of these may be stale."""
 
     def update(
-        self, world: World, credentials: Credentials, benchmarks: Mapping[int, list[int]], now: float
+        self,
+        world: World,
+        loaded: Mapping[int, ExpertAssignment],
+        credentials: Credentials,
+        benchmarks: Mapping[int, list[int]],
+        now: float,
     ) -> list[int]:
-        """Returns the workers whose target has changed."""
+        """`loaded` is from `reliable`. Returns the workers whose target has changed."""
         models: dict[int, list[ModelTarget]] = defaultdict(list)
         peers: dict[int, set[int]] = defaultdict(set)
         callers: dict[int, set[int]] = defaultdict(set)
-        self._evicting = {key: gone for key, gone in self._evicting.items() if self._behind(world, key[1].worker)}
-        loaded = {model.id: self.reliable(world, model.id) for model in world.models.values() if model.pinned}
         routings = route(world, loaded)
         self._rerouted_at = {
             model: self._rerouted_at[model] if routing.routes == self.routes.get(model) else now
@@ -115,6 +71,11 @@ class Targets:
                 peers[holder].update(part.routes)
                 # Ahead of the routes, so that a worker knows its callers before they call.
                 callers[holder].update(routers)
+        # A worker goes on trying a broken link after its instance has left, or nobody would learn that it is mended.
+        for worker in world.workers.values():
+            for other in world.health[worker.id].severed & world.workers.keys():
+                peers[worker.id].add(other)
+                callers[other].add(worker.id)
 
         lost = {model: {s.worker for s in world.assignments[model] if not world.alive(s.worker)} for model in routings}
         before, self.current, changed = self.current, {}, []
@@ -143,8 +104,12 @@ class Targets:
             self.current[worker.id] = target
         return changed
 
-    def reliable(self, world: World, model: int) -> ExpertAssignment:
-        """The loaded copies, less those that their workers have been told to drop."""
+    def reliable(self, world: World) -> dict[int, ExpertAssignment]:
+        """By model: the loaded copies, less those that their workers have been told to drop."""
+        self._evicting = {key: gone for key, gone in self._evicting.items() if self._behind(world, key[1].worker)}
+        return {model.id: self._reliable(world, model.id) for model in world.models.values() if model.pinned}
+
+    def _reliable(self, world: World, model: int) -> ExpertAssignment:
         reliable = {}
         for device, held in world.loaded(model).items():
             if target := self.current.get(device.worker):

@@ -80,6 +80,8 @@ class Demand(NamedTuple):
     """Once it is placed by traffic: item n has the experts that may have n + 1 copies beyond `copies`."""
     failing: Sequence[DeviceRef] = ()
     """The devices on which its loads or instances keep failing. They are a last resort."""
+    cut_off: Collection[int] = ()
+    """The workers that cannot reach some of its experts. They are a last resort for an instance."""
 
     @property
     def everything(self) -> ExpertSet:
@@ -89,6 +91,10 @@ class Demand(NamedTuple):
     def expert_bytes(self) -> int:
         return self.sizing.footprint.expert_bytes
 
+    def avoids(self, device: DeviceRef) -> bool:
+        """Whether an instance is not expected to serve there."""
+        return device in self.failing or device.worker in self.cut_off
+
     def allows(self, host: Host) -> bool:
         offered = self.engine is None or host.id in self.engine.specs
         return offered and host.cluster == self.cluster and self.selector.items() <= host.labels.items()
@@ -97,6 +103,36 @@ class Demand(NamedTuple):
         if host.availability == "lost" or (device and device not in host.budgets):
             return "lost"
         return host.availability if self.allows(host) or host.availability == "cordoned" else "draining"
+
+
+class Handover:
+    """One model's way from the copies that are loaded to those that are assigned."""
+
+    def __init__(self, assigned: Mapping[DeviceRef, ExpertSet], loaded: Mapping[DeviceRef, ExpertSet]) -> None:
+        self._assigned, self._loaded = assigned, loaded
+        self._settled = ExpertSet.union(experts & loaded.get(device, NONE) for device, experts in assigned.items())
+
+    def arriving(self) -> ExpertAssignment:
+        """Assigned, and yet to be loaded."""
+        return _without_empty(
+            {device: held - self._loaded.get(device, NONE) for device, held in self._assigned.items()}
+        )
+
+    def last_copies(self) -> ExpertAssignment:
+        """No longer assigned where they are, and not yet loaded anywhere that they are assigned."""
+        return _without_empty({device: held - self._settled for device, held in self._loaded.items()})
+
+    def spare_copies(self) -> ExpertAssignment:
+        """No longer assigned where they are, with another copy in place and their replacement still to come."""
+        if not (awaited := self._settled & ExpertSet.union(self.arriving().values())):
+            return {}
+        return _without_empty(
+            {device: (held & awaited) - self._assigned.get(device, NONE) for device, held in self._loaded.items()}
+        )
+
+
+def _without_empty(assignment: ExpertAssignment) -> ExpertAssignment:
+    return {device: experts for device, experts in assignment.items() if experts}
 
 
 def coverage(sets: Iterable[ExpertSet], depth: int) -> list[ExpertSet]:

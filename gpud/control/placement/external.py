@@ -19,7 +19,7 @@ def placement_options(
         _usable(allocation, pushing),
         Counter(placement.device.worker for placement in allocation.placements[demand.id]),
     )
-    devices, ranked = [device for device in allocation.open_devices(demand) if device not in demand.failing], []
+    devices, ranked = [device for device in allocation.open_devices(demand) if not demand.avoids(device)], []
     rooms = {gpu: sorted(usable[device] for device in devices if device.gpu == gpu) for gpu in (False, True)}
     for group, part in _groups(demand, devices, usable):
         first, room = group[0], min(usable[device] for device in group)

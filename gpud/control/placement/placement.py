@@ -176,7 +176,10 @@ def _avoid_failing(allocation: Allocation, demand: Demand) -> None:
 def _place_instances(allocation: Allocation, demand: Demand) -> tuple[Allocation, list[InstancePlacement]]:
     """Seats for as many of the model's waiting instances as have a place."""
     placements: list[InstancePlacement] = []
-    for asking in (demand, demand._replace(failing=()))[: 1 + bool(demand.failing)]:
+    attempts = [demand]
+    if demand.failing or demand.cut_off:
+        attempts.append(demand._replace(failing=(), cut_off=()))
+    for asking in attempts:
         while (waiting := len(demand.unplaced) - len(placements)) and (
             placed := place_instance(allocation, asking, waiting)
         ):
@@ -295,7 +298,7 @@ def _placement_options(
     pool = sum(allocation.free[device] + own[device] for device in devices) - size * len(devices)
     ample, tight = ((pool - weights * copies) / waiting for copies in (min(demand.copies, len(boxes)), 1))
     for device in sorted(
-        (device for device in devices if usable[device] >= least(device) and device not in demand.failing), key=rank
+        (device for device in devices if usable[device] >= least(device) and not demand.avoids(device)), key=rank
     ):
         beside = usable[device] - weights - size
         local = beside if beside + size >= least(device) else usable[device]

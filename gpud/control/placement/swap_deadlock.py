@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from gpud.control.placement.allocation import Allocation, Demand, DeviceRef
+from gpud.control.placement.allocation import Allocation, Demand, DeviceRef, Handover
 from gpud.protocol.expert_set import NONE, ExpertSet
 
 
@@ -36,12 +36,11 @@ def cancel_blocked_swaps(allocation: Allocation) -> Allocation:
 def _trades(allocation: Allocation) -> dict[DeviceRef, list[_Trade]]:
     trades = defaultdict(list)
     for demand in (demand for demand in allocation.demands.values() if demand.copies and demand.assignment):
-        assignment, loaded = allocation.assignments[demand.id], demand.loaded
-        settled = ExpertSet.union(held & loaded.get(device, NONE) for device, held in assignment.items())
-        for device in assignment.keys() | loaded.keys():
-            held, there = assignment.get(device, NONE), loaded.get(device, NONE)
-            if held != there and allocation.availability(demand, device) != "lost":
-                trades[device].append(_Trade(demand, held - there, there - held - settled))
+        handover = Handover(allocation.assignments[demand.id], demand.loaded)
+        coming, going = handover.arriving(), handover.last_copies()
+        for device in coming.keys() | going.keys():
+            if allocation.availability(demand, device) != "lost":
+                trades[device].append(_Trade(demand, coming.get(device, NONE), going.get(device, NONE)))
     return trades
 
 
