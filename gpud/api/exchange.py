@@ -32,9 +32,9 @@ def add_exchange(route: Routes, controller: Controller) -> None:
     def exchange() -> wire.Reply:
         return fleet.exchange(bearer_token(), wire.decode(flask.request.get_data(), wire.Report))
 
-    @route("GET /api/v1/checkpoints/<int:model>/manifest", roles=[WORKER])
-    def manifest(model: int) -> flask.Response:
-        return transfer(model, lambda: respond(checkpoints.manifest(model)))
+    @route("GET /api/v1/checkpoints/<int:model>/inventory", roles=[WORKER])
+    def inventory(model: int) -> flask.Response:
+        return transfer(model, lambda: respond(checkpoints.inventory(model)))
 
     @route("GET /api/v1/checkpoints/<int:model>/digests/<name>", roles=[WORKER])
     def digest(model: int, name: str) -> flask.Response:

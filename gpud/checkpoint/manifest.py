@@ -1,33 +1,17 @@
-"""All that gpud knows of a checkpoint short of its weights. A worker needs nothing else to fetch and serve it."""
+"""A checkpoint as this release of gpud understands it. It is derived in each process, and never stored or sent."""
 
-import hashlib
 import math
-import os
 from pathlib import Path
 
-import msgspec
 from msgspec import Struct
 
 from gpud.checkpoint.architecture import Architecture
 from gpud.checkpoint.finder import find_layout
+from gpud.checkpoint.inventory import Inventory, Stamps, errors_in, read_inventory
 from gpud.checkpoint.layout import Layout, Weight
-from gpud.checkpoint.shards import Span, missing_weights, read_tensors
+from gpud.checkpoint.shards import Span, Tensor
 from gpud.checkpoint.spec import ModelSpec, parse_spec
-from gpud.checkpoint.text_files import read_file
-from gpud.errors import BadCheckpoint, NotFound
-
-TEXT_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "generation_config.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
-_SAMPLES, _SAMPLE_BYTES = 16, 4096
-
-Stamps = dict[str, tuple[int, int]]
-"""Shard -> (size, modification time in nanoseconds)."""
+from gpud.errors import NotFound
 
 
 class Manifest(Struct, frozen=True):
@@ -36,7 +20,6 @@ class Manifest(Struct, frozen=True):
     texts: dict[str, str]
     """The tokenizer, the chat template and the generation defaults."""
     fingerprint: str
-    """Covers the config, the layout and samples of each shard, so that a fine-tune differs from its base."""
     stamps: Stamps
 
     @property
@@ -81,56 +64,14 @@ def is_float32(name: str, weight: Weight) -> bool:
     return name.endswith("_scales") or (len(weight.shape) == 1 and weight.dtype != "U8")
 
 
+def derive_manifest(inventory: Inventory) -> Manifest:
+    """Reads no file."""
+    tensors = {name: Tensor(Span(t.file, t.offset, t.size), t.dtype, t.shape) for name, t in inventory.tensors.items()}
+    spec, layout = find_layout(parse_spec(inventory.config, inventory.texts.get("generation_config.json")), tensors)
+    return Manifest(spec, layout, inventory.texts, inventory.fingerprint, inventory.stamps)
+
+
 def read_manifest(folder: Path) -> Manifest:
-    try:
-        return _read(folder)
-    except PermissionError as error:
-        raise BadCheckpoint(
-            f"the user that gpud runs as may not read {error.filename}; "
-            "give it access, also to each folder above, or move the checkpoint to a place such as /srv/models"
-        ) from None
-    except (BadCheckpoint, OSError) as error:
-        raise BadCheckpoint(f"{folder}: {error}") from None
-
-
-def changed_shard(folder: Path, stamps: Stamps) -> str | None:
-    """The first shard that is gone, or was written since `stamps` were taken."""
-    for file, stamp in stamps.items():
-        try:
-            if _stamp(folder / file) != stamp:
-                return file
-        except OSError:
-            return file
-    return None
-
-
-def missing_config(names: list[str]) -> str:
-    if {"snapshots", "blobs"} <= set(names):
-        return "this is a whole entry of a Hugging Face cache; name the model's id, or a folder in snapshots/"
-    gguf = [name for name in names if name.endswith(".gguf")]
-    return missing_weights(gguf) if gguf else "config.json is missing"
-
-
-def _read(folder: Path) -> Manifest:
-    if not folder.is_dir():
-        raise BadCheckpoint("this is not a folder" if folder.exists() else "there is no such folder")
-    if not (folder / "config.json").is_file():
-        raise BadCheckpoint(missing_config(os.listdir(folder)))
-    config = read_file(folder / "config.json")
-    texts = {name: read_file(folder / name) for name in TEXT_FILES if (folder / name).is_file()}
-    spec = parse_spec(config, texts.get("generation_config.json"))
-    tensors = read_tensors(folder)
-    spec, layout = find_layout(spec, tensors)
-    stamps = {file: _stamp(folder / file) for file in sorted({tensor.span.file for tensor in tensors.values()})}
-
-    digest = hashlib.sha256(config.encode() + msgspec.msgpack.encode(layout))
-    for file, (size, _) in stamps.items():
-        length = min(size, _SAMPLE_BYTES)
-        for n in range(1, _SAMPLES + 1):
-            digest.update(Span(file, (size - length) * n // _SAMPLES, length).under(folder).read())
-    return Manifest(spec, layout, texts, digest.hexdigest()[:32], stamps)
-
-
-def _stamp(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
+    inventory = read_inventory(folder)
+    with errors_in(folder):
+        return derive_manifest(inventory)

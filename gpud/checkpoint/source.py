@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
-from gpud.checkpoint.manifest import TEXT_FILES, missing_config
+from gpud.checkpoint.inventory import TEXT_FILES, missing_config
 from gpud.checkpoint.shards import INDEX, SINGLE, missing_weights, read_index
 from gpud.checkpoint.spec import parse_spec
 from gpud.checkpoint.text_files import read_file

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gpud.checkpoint.inventory import take_fingerprint
 from gpud.checkpoint.source import Repository
 from gpud.control.decide.rows import ModelRow
 from gpud.control.fleet.targets import peer_of
@@ -59,7 +60,7 @@ class Gateway:
         if renewal.model == model.id:
             state.count_tokens(model.id, renewal.tokens)
         else:
-            found, heal = self._checkpoints.as_deployed(model), state.settings.heal_seconds
+            found, heal = self._checkpoints.manifest(model), state.settings.heal_seconds
             outline = Outline(fingerprint=found.fingerprint, spec=found.spec, dtype=found.dtype, heal_seconds=heal)
         # With tokens off here a caller is as good as the admin, and a worker may want tokens all the same.
         admin = next(digest for digest, role in state.roles.items() if role == ADMIN)
@@ -84,11 +85,11 @@ class Gateway:
         model = self._serving(name)
         assert model.folder
         if (found := self._origins.get(model.id)) is None:
-            manifest, folder = self._checkpoints.manifest(model.id), Path(model.folder)
+            files, folder = self._checkpoints.inventory(model.id), Path(model.folder)
             found = Origin(
                 source=str(Repository(model.repository, folder.name)) if model.repository else model.folder,
-                fingerprint=manifest.fingerprint,
-                expert_samples=sample_experts(manifest, folder),
+                fingerprint=take_fingerprint(folder, files.config, files.tensors, files.stamps),
+                expert_samples=sample_experts(self._checkpoints.manifest(model), folder),
             )
             with self._state.lock:
                 self._origins[model.id] = found
@@ -134,7 +135,7 @@ class Gateway:
 
     def _router(self, model: ModelRow) -> Router:
         if (router := self._routers.get(model.id)) is None:
-            manifest, heal = self._checkpoints.as_deployed(model), self._state.settings.heal_seconds
+            manifest, heal = self._checkpoints.manifest(model), self._state.settings.heal_seconds
             router = Router(
                 model.id, manifest.fingerprint, ExpertStore(manifest.spec, manifest.dtype), self._channel, heal
             )

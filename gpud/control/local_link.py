@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from gpud.bench.messages import BenchmarkOrder, Update
+from gpud.checkpoint.inventory import Inventory
 from gpud.checkpoint.layout import copy_checked
-from gpud.checkpoint.manifest import Manifest
 from gpud.control.benchmarks.datasets import read_pieces
 from gpud.control.controller import Controller
 from gpud.protocol.wire import Admission, Enrolment, Reply, Report
@@ -28,8 +28,8 @@ class LocalLink:
     def exchange(self, report: Report) -> Reply:
         return self._fleet.exchange(self.credential, report)
 
-    def manifest(self, model: int) -> Manifest:
-        return self._checkpoints.manifest(model)
+    def inventory(self, model: int) -> Inventory:
+        return self._checkpoints.inventory(model)
 
     def digest(self, model: int, weight: str) -> str:
         return self._checkpoints.digest(model, weight)

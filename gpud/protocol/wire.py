@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from gpud.errors import Conflict, Invalid
 from gpud.protocol.expert_set import NONE, ExpertSet
 
-PROTOCOL = 1
+PROTOCOL = 2
 DIGEST_HEADER = "X-Gpud-Sha256"
 """With a weight's bytes."""
 FIRST_RESTART, LONGEST_RESTART = 1.0, 60.0

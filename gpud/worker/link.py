@@ -9,8 +9,8 @@ from typing import BinaryIO, Protocol
 import requests
 
 from gpud.bench.messages import BenchmarkOrder, Update
+from gpud.checkpoint.inventory import Inventory
 from gpud.checkpoint.layout import copy_checked
-from gpud.checkpoint.manifest import Manifest
 from gpud.errors import Busy
 from gpud.http import Client, Unreachable
 from gpud.protocol import wire
@@ -30,7 +30,7 @@ class Link(Protocol):
 
     def exchange(self, report: Report) -> Reply: ...
 
-    def manifest(self, model: int) -> Manifest: ...
+    def inventory(self, model: int) -> Inventory: ...
 
     def digest(self, model: int, weight: str) -> str:
         """SHA-256, in hex."""
@@ -70,8 +70,8 @@ class HttpLink:
             self._client.send("POST", "/api/v1/exchange", data=wire.encode(report), timeout=3).content, Reply
         )
 
-    def manifest(self, model: int) -> Manifest:
-        return wire.decode(self._get(f"checkpoints/{model}/manifest").content, Manifest)
+    def inventory(self, model: int) -> Inventory:
+        return wire.decode(self._get(f"checkpoints/{model}/inventory").content, Inventory)
 
     def digest(self, model: int, weight: str) -> str:
         with self._fetches:

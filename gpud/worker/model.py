@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -28,6 +27,7 @@ from gpud.worker.link import Link
 from gpud.worker.weights.cache import WeightCache
 from gpud.worker.weights.checkpoint import Checkpoint
 from gpud.worker.weights.read_watch import HANG_SECONDS, ReadWatch
+from gpud.worker.weights.saved import SavedCheckpoint
 
 log = logging.getLogger(__name__)
 
@@ -50,12 +50,12 @@ class WorkerContext:
 
 
 class HeldModel:
-    def __init__(self, target: ModelTarget, context: WorkerContext, saved_manifest: Path | None) -> None:
+    def __init__(self, target: ModelTarget, context: WorkerContext, saved: SavedCheckpoint | None) -> None:
         self.target = target
         self.router: Router | None = None
         self.instances: dict[int, Instance] = {}
         """Replaced, never changed."""
-        self._context, self._saved_manifest = context, saved_manifest
+        self._context, self._saved = context, saved
         self._checkpoint: Checkpoint | None = None
         self._failure = ""
         self._closed = threading.Event()
@@ -178,7 +178,7 @@ class HeldModel:
         while not self._closed.is_set():
             try:
                 local = context.settings.local_weights
-                self._checkpoint = Checkpoint(self.target, context.link, context.cache, self._saved_manifest, local)
+                self._checkpoint = Checkpoint(self.target, context.link, context.cache, self._saved, local)
                 self._failure = ""
                 return
             except Exception as error:

@@ -5,7 +5,6 @@ import secrets
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 
 import zmq
 from zmq.utils import z85
@@ -34,6 +33,7 @@ from gpud.worker.model import HeldModel, WorkerContext
 from gpud.worker.sync import Sync
 from gpud.worker.weights.cache import WeightCache
 from gpud.worker.weights.read_watch import ReadWatch
+from gpud.worker.weights.saved import SavedCheckpoint, forget_all_but
 
 
 class Worker:
@@ -165,9 +165,6 @@ class Worker:
         self._context.channel.loop.stop()
         self._server.stop()
 
-    def _manifest_path(self, model: int, fingerprint: str) -> Path:
-        return self._context.settings.folder / f"manifest-{model}-{fingerprint}.json"
-
     def _on_change(self) -> None:
         self._follower.wake()
         self.sync.loop.wake()
@@ -183,10 +180,11 @@ class Worker:
         wanted = {(model.id, model.fingerprint): model for model in target.models if not model.engine}
         for key in self._models.keys() - wanted.keys():
             self._models[key].close(f"{self._models[key].target.name} was removed from worker {self.introduction.name}")
-            self._manifest_path(*key).unlink(missing_ok=True)
         self._models = {
             key: self._models.get(key)
-            or HeldModel(model, context, self._manifest_path(*key) if context.settings.join else None)
+            or HeldModel(
+                model, context, SavedCheckpoint(context.settings.folder, model) if context.settings.join else None
+            )
             for key, model in wanted.items()
         }
         peers = {peer.id: peer for peer in target.peers}
@@ -196,6 +194,7 @@ class Worker:
         self._benchmarks.follow(target.benchmarks)
         followed, self.target = self.target, target
         if followed is not target:
+            forget_all_but(context.settings.folder, target.models)
             self.sync.loop.wake()
         for (number, _), model in self._models.items():
             for instance in model.instances.values():

@@ -3,7 +3,8 @@ import json
 import pytest
 import safetensors
 
-from gpud.checkpoint.manifest import changed_shard, read_manifest
+from gpud.checkpoint.inventory import changed_shard
+from gpud.checkpoint.manifest import read_manifest
 from gpud.checkpoint.shards import INDEX, SINGLE
 from gpud.errors import BadCheckpoint
 from tests.support.checkpoints import altered

@@ -135,4 +135,4 @@ def test_memory_threads_and_descriptors_return_after_deploys_and_partitions(daem
     before = usage()
     cycle(100)
     wait_for(returned, 20, lambda: f"{before}\n{usage()}")
-    assert not list(head.folder.glob("manifest-*"))
+    assert not list(head.folder.glob("checkpoints/*"))

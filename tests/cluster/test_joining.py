@@ -7,6 +7,7 @@ import stat
 
 import pytest
 
+from gpud.protocol.wire import PROTOCOL
 from tests.support.cluster import ALL, EXPERT_BYTES, EXPERTS, FORWARD, GREEDY, HEAD, MODEL, WHOLE, Pool, fault
 from tests.support.daemons import CHECKPOINTS, wait_for
 
@@ -45,7 +46,7 @@ def test_tokens_from_joining_to_revoking(daemons, tmp_path):
     wait_for(lambda: "key" in admitted(head, "GET", "/v1/models"))
     head.token = tokens["admin"]
     assert admitted(controller, "GET", "/api/v1/checkpoints/1/weights/expert.0") == {"worker"}
-    assert admitted(controller, "GET", "/api/v1/checkpoints/2/manifest") == set()
+    assert admitted(controller, "GET", "/api/v1/checkpoints/2/inventory") == set()
 
     assert tokens["key"] not in controller.cli("keys", "list", "--json").stdout
     assert controller.cli("keys", "revoke", "app").returncode == 0
@@ -81,7 +82,7 @@ def test_impostors_are_refused_with_the_cause(daemons):
     assert "is a clone" in refusal(clone)
     reply = pool.controller.post("/api/v1/enrol", {"protocol": 99, "something": "else"})
     assert reply.status_code == 409
-    assert "protocol 99 and the receiver 1" in reply.text
+    assert f"protocol 99 and the receiver {PROTOCOL}" in reply.text
     assert [(record["name"], record["state"]) for record in pool.controller.items("workers")] == [("a", "ready")]
     pool.controller.check_greedy(MODEL, GREEDY)
 

@@ -7,7 +7,6 @@ from contextlib import closing
 
 import pytest
 
-from gpud.checkpoint.manifest import Manifest
 from gpud.control.store.store import Store
 from gpud.protocol import wire
 from tests.support.release import COLLECTIONS, RELEASES
@@ -50,10 +49,10 @@ def test_what_the_api_does_not_show_is_there_too(records, tmp_path):
     with closing(Store(path)) as store:
         (coordinator,), (instance,) = store.coordinators, store.instances
         assert coordinator.record.told.keys() == {instance.id}
+        assert instance.placement == ((1, "cpu"), (128, 4, 128, 775424), ())
         assert store.models.named("outside").env == {"MODE": "quick"}
         assert store.models.named("pool").hot is not None
         assert sum(len(share.experts) for share in store.assignments if share.model == instance.model) == 32
 
     target = wire.decode((tmp_path / "a" / "target.json").read_bytes(), wire.Target)
-    manifests = [wire.decode(file.read_bytes(), Manifest) for file in (tmp_path / "a").glob("manifest-*.json")]
-    assert {model.fingerprint for model in target.models} == {manifest.fingerprint for manifest in manifests} != set()
+    assert [model.name for model in target.models] == ["qwen3_moe", "pool"]

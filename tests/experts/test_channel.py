@@ -190,7 +190,7 @@ def test_malformed_messages_are_refused_and_disturb_nothing(net):
         (frame(row=-1), "malformed"),
         (frame(X, IDS + 7, WEIGHTS), "out of range"),
         (frame(X, IDS - 9, WEIGHTS), "out of range"),
-        (frame(protocol=99), "protocol 99 and the receiver 1"),
+        (frame(protocol=99), f"protocol 99 and the receiver {PROTOCOL}"),
     ]:
         assert cause in raw_call(peer, data).error
     check(net.route({peer: ALL}))

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from gpud.checkpoint.manifest import read_manifest
+from gpud.checkpoint.inventory import read_inventory
 from gpud.config import Settings
 from gpud.experts.budget import Budget
 from gpud.experts.channel.client import Channel
@@ -22,14 +22,14 @@ from tests.support.daemons import CHECKPOINTS, wait_for
 
 @pytest.mark.parametrize("in_loader", [False, True])
 def test_its_loads_fail_only_if_the_hung_reads_hold_all_of_the_loaders_threads(in_loader):
-    manifest, budgets = read_manifest(CHECKPOINTS / "mixtral"), {"cpu": Budget(10**9, lambda: None)}
-    link, reads = SimpleNamespace(manifest=lambda _: manifest), ReadWatch(itertools.count().__next__)
+    inventory, budgets = read_inventory(CHECKPOINTS / "mixtral"), {"cpu": Budget(10**9, lambda: None)}
+    link, reads = SimpleNamespace(inventory=lambda _: inventory), ReadWatch(itertools.count().__next__)
     idle_loader = Loader(budgets, 1, lambda: None)
     context = WorkerContext(
         Settings(max_loads=1), None, link, None, budgets, idle_loader, reads, Channel(), lambda: None
     )
     experts = {"cpu": ExpertSet.of([0, 1])}
-    target = ModelTarget(id=1, name="m", fingerprint=manifest.fingerprint, folder="", experts=experts)
+    target = ModelTarget(id=1, name="m", fingerprint=inventory.fingerprint, folder="", experts=experts)
     sound, stuck = HeldModel(target, context, None), HeldModel(replace(target, id=2), context, None)
     wait_for(lambda: sound.follow(target, {}, ()) or sound.router)
 

@@ -1,7 +1,6 @@
 """A checkpoint for an outside engine. gpud reads only enough of it to claim memory, and moves its files whole."""
 
 import hashlib
-import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -11,8 +10,8 @@ import msgspec
 from msgspec import Struct
 
 from gpud.checkpoint import gguf_header
+from gpud.checkpoint.inventory import Stamps, stamp_of
 from gpud.checkpoint.layout import Weight
-from gpud.checkpoint.manifest import Stamps
 from gpud.checkpoint.shards import Span, read_tensors
 from gpud.checkpoint.text_files import parse_object, read_file
 from gpud.errors import BadCheckpoint
@@ -49,7 +48,7 @@ def read_bundle(folder: Path, choice: str, formats: Collection[Format]) -> tuple
         else:
             weights = sorted({tensor.span.file for tensor in read_tensors(folder).values()})
             files, shape = [*weights, *beside_weights(names)], _config_shape(read_file(folder / "config.json"))
-        stamps = {name: ((status := os.stat(folder / name)).st_size, status.st_mtime_ns) for name in files}
+        stamps = {name: stamp_of(folder / name) for name in files}
     except (BadCheckpoint, OSError) as error:
         raise BadCheckpoint(f"{folder}: {error}") from None
     size = sum(stamps[name][0] for name in weights)

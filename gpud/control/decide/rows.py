@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from msgspec import Struct, field
 
 from gpud.checkpoint.external.checkpoint import ExternalCheckpoint
-from gpud.checkpoint.manifest import Stamps
+from gpud.checkpoint.inventory import Stamps
 from gpud.control.placement.allocation import DeviceRef, InstancePlacement
 from gpud.control.placement.footprint import Footprint, Sizing
 from gpud.protocol.expert_set import ExpertSet
@@ -52,6 +52,7 @@ class Pinned(Struct, frozen=True):
     fingerprint: str
     stamps: Stamps
     footprint: Footprint
+    """Measured again at each start. The stored one stands in only while the model's manifest cannot be had."""
     bundle: ExternalCheckpoint | None = None
     """For an outside engine."""
 
@@ -94,7 +95,7 @@ class ModelRow(Row, frozen=True, kw_only=True):
 
 class InstanceRow(Row, frozen=True, kw_only=True):
     model: int
-    placement: InstancePlacement | None = field(default=None, name="seat")
+    placement: InstancePlacement | None = None
     moving: bool = False
     """A better seat is to be had. It serves until its replacement does."""
     retiring: bool = False
@@ -107,7 +108,7 @@ class AssignmentRow(Row, frozen=True, kw_only=True):
     """The experts of one model that are assigned to one device."""
 
     model: int
-    device: DeviceRef = field(name="slot")
+    device: DeviceRef
     experts: ExpertSet
 
 

@@ -8,7 +8,7 @@ from gpud.checkpoint import source
 from gpud.checkpoint.external import source as external_source
 from gpud.control.decide import backends
 from gpud.control.decide.rows import ModelRow
-from gpud.control.models.pinning import pin_source
+from gpud.control.models.pinning import Draft, pin_source
 from gpud.control.placement.allocation import Demand
 from gpud.control.placement.placement import place
 from gpud.control.state import State
@@ -26,10 +26,10 @@ class Catalog:
         self._state = state
 
     def create(self, wish: NewModel) -> ModelRow:
-        row = self._draft(wish)
+        draft = self._draft(wish)
         with self._state.store.transaction():
-            self._state.check_cluster(row.cluster)
-            row = self._state.store.models.add(row)
+            self._state.check_cluster(draft.row.cluster)
+            row = draft.add_to(self._state.store)
         log.info("deploying %s from %s", row.name, row.source)
         self._state.on_change()
         return row
@@ -40,7 +40,7 @@ class Catalog:
             self.create(NewModel(source=text))
 
     def preview(self, wish: NewModel) -> Split:
-        row = self._draft(wish)
+        row = self._draft(wish).row
         if row.pinned is None:
             raise Conflict(f"a dry run needs the checkpoint's files; download {row.source} first, with `hf download`")
         instances = [-1 - n for n in range(row.wanted_instances)]
@@ -100,7 +100,7 @@ class Catalog:
         log.info("removed %s", name)
         state.on_change()
 
-    def _draft(self, wish: NewModel) -> ModelRow:
+    def _draft(self, wish: NewModel) -> Draft:
         named = external_source.parse_bundle_source(wish.source)
         row = ModelRow(
             name=wish.name or named.default_name,

@@ -1,13 +1,27 @@
 """Hands out the deployed models' manifests, weights and hashes."""
 
+import logging
+import threading
 from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from gpud.checkpoint.external.checkpoint import pieces
+from gpud.checkpoint.inventory import Inventory, changed_shard, errors_in, read_inventory, stamp_of
 from gpud.checkpoint.layout import Weight
-from gpud.checkpoint.manifest import Manifest, changed_shard, read_manifest
+from gpud.checkpoint.manifest import Manifest, derive_manifest
 from gpud.control.decide.rows import ModelRow
+from gpud.control.placement.footprint import measure
 from gpud.control.state import State
-from gpud.errors import BadCheckpoint, NotFound
+from gpud.errors import BadCheckpoint, GpudError, NotFound
+
+log = logging.getLogger(__name__)
+
+
+class _Deployed(NamedTuple):
+    inventory: Inventory
+    manifest: Manifest
 
 
 class Checkpoints:
@@ -15,34 +29,35 @@ class Checkpoints:
 
     def __init__(self, state: State) -> None:
         self._state = state
-        self._manifests: dict[int, Manifest] = {}
+        self._deployed: dict[int, _Deployed] = {}
+        self._adopting = threading.Lock()
         self._digests: dict[int, dict[str, str]] = {}
+        for model in state.store.models:
+            if packed := state.store.checkpoints.inventory(model.id):
+                try:
+                    self._measure_again(model, self._open(model, packed))
+                except GpudError as error:
+                    log.error("%s: %s", model.name, error)
 
     def forget_removed(self) -> None:
-        for notes in (self._manifests, self._digests):
+        for notes in (self._deployed, self._digests):
             for number in set(notes) - self._state.store.models.by_id.keys():
                 del notes[number]
 
-    def as_deployed(self, model: ModelRow) -> Manifest:
-        """What the checkpoint was, whatever has become of its weights since."""
-        assert model.pinned and model.folder
-        if (manifest := self._manifests.get(model.id)) is None:
-            manifest = read_manifest(Path(model.folder))
-            if manifest.fingerprint != model.pinned.fingerprint:
-                raise _changed(model, "its config or weights")
-            self._manifests[model.id] = manifest
-        return manifest
+    def manifest(self, model: ModelRow) -> Manifest:
+        """What the checkpoint was, whatever has become of its files since."""
+        return self._as_deployed(model).manifest
 
-    def manifest(self, number: int) -> Manifest:
-        """Refuses a checkpoint that is no longer the one that was deployed."""
-        return self.as_deployed(self._unchanged(number))
+    def inventory(self, number: int) -> Inventory:
+        """Refuses a checkpoint whose weights are no longer those that were deployed."""
+        return self._as_deployed(self._unchanged(number)).inventory
 
     def weight(self, number: int, name: str) -> Weight:
         """For an outside engine, a piece of a file."""
         model = self._unchanged(number)
         assert model.pinned and model.folder
         if not model.outside:
-            return self.as_deployed(model).weight(name).under(Path(model.folder))
+            return self.manifest(model).weight(name).under(Path(model.folder))
         if not (found := [weight for key, _, weight in pieces(model.pinned.stamps) if key == name]):
             raise NotFound(f"the checkpoint has no piece named {name!r}")
         return found[0].under(Path(model.folder))
@@ -55,13 +70,71 @@ class Checkpoints:
             digests[name] = digest
         return digests[name]
 
+    def _as_deployed(self, model: ModelRow) -> _Deployed:
+        if deployed := self._deployed.get(model.id):
+            return deployed
+        store = self._state.store
+        with self._adopting:
+            if packed := store.checkpoints.inventory(model.id):
+                return self._deployed.get(model.id) or self._open(model, packed)
+            packed = _inventory_of_0_1_0(model).pack()
+            with store.transaction():
+                store.checkpoints.add_inventory(self._row(model.id).id, packed)
+            deployed = self._open(model, packed)
+            self._measure_again(model, deployed)
+            return deployed
+
+    def _open(self, model: ModelRow, packed: bytes) -> _Deployed:
+        assert model.folder
+        with errors_in(Path(model.folder)):
+            inventory = Inventory.unpack(packed)
+            self._deployed[model.id] = deployed = _Deployed(inventory, derive_manifest(inventory))
+        return deployed
+
+    def _measure_again(self, model: ModelRow, deployed: _Deployed) -> None:
+        """Another release may need other amounts of memory for the same files. Instances keep their contexts."""
+        store, footprint = self._state.store, measure(deployed.manifest)
+        assert model.pinned
+        if footprint == model.pinned.footprint:
+            return
+        with store.transaction():
+            model = store.models.change(self._row(model.id), pinned=replace(model.pinned, footprint=footprint))
+            for instance in store.instances:
+                if instance.model == model.id and (old := instance.placement):
+                    memory = model.sizing.instance_memory(old.device.name, old.memory.context)
+                    store.instances.change(instance, placement=old._replace(memory=memory))
+        self._state.on_change()
+
     def _unchanged(self, number: int) -> ModelRow:
-        model = self._state.store.models.by_id.get(number)
-        if model is None or model.pinned is None or model.folder is None:
-            raise NotFound(f"there is no model with id {number} and a complete checkpoint")
+        model = self._row(number)
+        assert model.pinned and model.folder
         if shard := changed_shard(Path(model.folder), model.pinned.stamps):
             raise _changed(model, shard)
         return model
+
+    def _row(self, number: int) -> ModelRow:
+        model = self._state.store.models.by_id.get(number)
+        if model is None or model.pinned is None:
+            raise NotFound(f"there is no model with id {number} and a complete checkpoint")
+        return model
+
+
+def _inventory_of_0_1_0(model: ModelRow) -> Inventory:
+    """That release stored no inventory, and a fingerprint that only it could take. So the files' times must vouch."""
+    assert model.pinned and model.folder
+    folder, stamps = Path(model.folder), model.pinned.stamps
+    if shard := changed_shard(folder, stamps):
+        raise _changed(model, shard)
+    inventory = read_inventory(folder)
+    if inventory.stamps != stamps:
+        raise _changed(model, "its list of shards")
+    deployed_at = model.updated_at if model.repository else model.created_at
+    latest = max(deployed_at.timestamp() * 1e9, *(written for _, written in stamps.values()))
+    with errors_in(folder):
+        _, config_written = stamp_of(folder / "config.json")
+    if config_written > latest:
+        raise _changed(model, "config.json has a later modification time")
+    return replace(inventory, fingerprint=model.pinned.fingerprint)
 
 
 def _changed(model: ModelRow, what: str) -> BadCheckpoint:

@@ -69,12 +69,16 @@ class Downloads:
                 )
                 save(folder=str(folder))
                 choice = external_source.download_bundle(repository.id, folder, choice, formats, on_progress)
-                save(pinned=pin_external(save(), folder, choice, formats).pinned)
+                draft = pin_external(save(), folder, choice, formats)
             else:
                 folder = Path(model.folder or source.download_config(repository, model.backend == "builtin"))
                 save(folder=str(folder))
                 source.download_rest(repository.id, folder, on_progress)
-                save(pinned=pin_own(save(), folder).pinned)
+                draft = pin_own(save(), folder)
+            with state.store.transaction():
+                save(pinned=draft.row.pinned)
+                if draft.inventory:
+                    state.store.checkpoints.add_inventory(model.id, draft.inventory)
             state.on_change()
         except Exception as error:
             with state.lock:

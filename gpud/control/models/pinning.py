@@ -3,23 +3,40 @@
 import contextlib
 from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import structs
 
 from gpud.checkpoint import source
 from gpud.checkpoint.external import source as external_source
 from gpud.checkpoint.external.checkpoint import fingerprint, read_bundle
-from gpud.checkpoint.manifest import read_manifest
+from gpud.checkpoint.inventory import errors_in, read_inventory
+from gpud.checkpoint.manifest import derive_manifest
 from gpud.control.decide.rows import ModelRow, Pinned
 from gpud.control.placement.footprint import Footprint, measure
+from gpud.control.store.store import Store
 from gpud.engine.text.tokenizer import Text
 from gpud.errors import BadCheckpoint
 from gpud.protocol.wire import Format
 
 
+class Draft(NamedTuple):
+    """A model's row, with what must be stored in the same transaction."""
+
+    row: ModelRow
+    inventory: bytes | None = None
+    """Packed. None for an outside engine, and before a download."""
+
+    def add_to(self, store: Store) -> ModelRow:
+        row = store.models.add(self.row)
+        if self.inventory:
+            store.checkpoints.add_inventory(row.id, self.inventory)
+        return row
+
+
 def pin_source(
     row: ModelRow, named: external_source.ExternalSource, formats: Collection[Format], dry_run: bool
-) -> ModelRow:
+) -> Draft:
     """The row stays unpinned if its files have yet to be downloaded."""
     origin, choice = named
     if row.outside:
@@ -34,11 +51,13 @@ def pin_source(
     if dry_run:
         with contextlib.suppress(BadCheckpoint):
             return pin_own(row, source.cached_folder(origin))
-    return row
+    return Draft(row)
 
 
-def pin_own(row: ModelRow, folder: Path) -> ModelRow:
-    manifest = read_manifest(folder)
+def pin_own(row: ModelRow, folder: Path) -> Draft:
+    inventory = read_inventory(folder)
+    with errors_in(folder):
+        manifest = derive_manifest(inventory)
     if row.backend == "builtin":
         manifest.check_decoder()
         Text(manifest.texts, ())  # so that a broken tokenizer is refused now, and not on a worker later
@@ -46,21 +65,21 @@ def pin_own(row: ModelRow, folder: Path) -> ModelRow:
         row, folder=str(folder), pinned=Pinned(manifest.fingerprint, manifest.stamps, measure(manifest))
     )
     row.sizing.check()
-    return row
+    return Draft(row, inventory.pack())
 
 
 def _draft_external(
     row: ModelRow, named: external_source.ExternalSource, formats: Collection[Format], dry_run: bool
-) -> ModelRow:
+) -> Draft:
     if isinstance(named.origin, Path):
         return pin_external(row, named.origin, named.choice, formats)
     if dry_run:
         with contextlib.suppress(BadCheckpoint):
             return pin_external(row, external_source.commit_folder(named.origin, offline=True), named.choice, formats)
-    return row
+    return Draft(row)
 
 
-def pin_external(row: ModelRow, folder: Path, choice: str, formats: Collection[Format]) -> ModelRow:
+def pin_external(row: ModelRow, folder: Path, choice: str, formats: Collection[Format]) -> Draft:
     bundle, stamps = read_bundle(folder, choice, formats)
     footprint = Footprint(
         expert_layers=(),
@@ -73,4 +92,4 @@ def pin_external(row: ModelRow, folder: Path, choice: str, formats: Collection[F
     )
     row = structs.replace(row, folder=str(folder), pinned=Pinned(fingerprint(stamps), stamps, footprint, bundle))
     row.sizing.check()
-    return row
+    return Draft(row)

@@ -1,5 +1,7 @@
 """The database's schema, as numbered steps. A released step never changes; add one."""
 
+import json
+
 from sqlite_utils import Database, Migrations
 
 migrations = Migrations("gpud")
@@ -71,3 +73,30 @@ def benchmarks(db: Database) -> None:
         "CREATE TABLE benchmark_details (id INTEGER PRIMARY KEY REFERENCES benchmarks (id) ON DELETE CASCADE, "
         "snapshot TEXT, raw_metrics TEXT)"
     )
+
+
+@migrations(name="003_checkpoints")
+def checkpoints(db: Database) -> None:
+    """The models from before get their inventory when their files are next read, since a disk may be absent now."""
+    model = "model INTEGER NOT NULL REFERENCES models (id) ON DELETE CASCADE"
+    db.execute(f"CREATE TABLE inventories ({model} PRIMARY KEY, inventory BLOB NOT NULL)")
+    db.execute(
+        f"CREATE TABLE hashes ({model}, extent TEXT NOT NULL, sha256 TEXT NOT NULL, PRIMARY KEY (model, extent)) "
+        "WITHOUT ROWID"
+    )
+
+
+@migrations(name="004_placements_by_name")
+def placements_by_name(db: Database) -> None:
+    def device(worker: int, name: str) -> dict[str, object]:
+        return {"worker": worker, "name": name}
+
+    db.execute("ALTER TABLE instances RENAME COLUMN seat TO placement")
+    for number, text in db.execute("SELECT id, placement FROM instances WHERE placement IS NOT NULL").fetchall():
+        where, memory, others = json.loads(text)
+        memory = dict(zip(("context", "kv_pages", "step_tokens", "claim_bytes"), memory, strict=True))
+        placement = {"device": device(*where), "memory": memory, "others": others}
+        db.execute("UPDATE instances SET placement = ? WHERE id = ?", [json.dumps(placement), number])
+    db.execute("ALTER TABLE shares RENAME COLUMN slot TO device")
+    for number, text in db.execute("SELECT id, device FROM shares").fetchall():
+        db.execute("UPDATE shares SET device = ? WHERE id = ?", [json.dumps(device(*json.loads(text))), number])

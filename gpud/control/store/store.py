@@ -15,6 +15,8 @@ from sqlite_utils import Database, Migrations
 
 from gpud.control.coordinators.announced import CoordinatorRow
 from gpud.control.decide import rows
+from gpud.control.store.by_name import in_order, with_names
+from gpud.control.store.checkpoints import CheckpointRecords
 from gpud.control.store.events import Events
 from gpud.control.store.migrations import migrations
 from gpud.errors import Conflict, GpudError, NotFound, Unavailable
@@ -31,7 +33,7 @@ class Table(Generic[R]):
     def __init__(self, db: Database, noun: str, kind: type[R], events: Events | None = None) -> None:
         self._events = events
         self._table, self._noun, self._kind = db.table(noun + "s"), noun, kind
-        self._nested = _nested_fields(kind)
+        self._nested = {field.encode_name: field.type for field in _fields(kind) if _is_nested(field.type)}
         self.by_id: dict[int, R] = {}
         self.by_name: dict[str, R] = {}
         self.reload()
@@ -74,7 +76,9 @@ class Table(Generic[R]):
         """Replaces the indexes whole, since some look-ups take no lock."""
         found = []
         for columns in self._table.rows_where(order_by="id"):
-            values = {key: json.loads(text) if key in self._nested and text else text for key, text in columns.items()}
+            values = columns | {
+                key: in_order(json.loads(columns[key]), kind) for key, kind in self._nested.items() if columns[key]
+            }
             found.append(msgspec.convert(values, self._kind, strict=False, dec_hook=wire.decode_expert_set))
         self.by_id, self.by_name = {row.id: row for row in found}, {row.name: row for row in found}
 
@@ -87,7 +91,8 @@ class Table(Generic[R]):
         return row
 
     def _columns(self, row: R) -> dict[str, Any]:
-        columns: dict[str, Any] = json.loads(wire.encode(row))
+        fields = {field.encode_name: with_names(getattr(row, field.name)) for field in _fields(self._kind)}
+        columns: dict[str, Any] = json.loads(wire.encode(fields))
         del columns["id"]
         return columns
 
@@ -98,8 +103,8 @@ def _mention(field: str, value: object) -> str:
 
 
 @functools.cache
-def _nested_fields(kind: type) -> set[str]:
-    return {field.encode_name for field in msgspec.inspect.type_info(kind).fields if _is_nested(field.type)}  # type: ignore[attr-defined]
+def _fields(kind: type) -> tuple[msgspec.inspect.Field, ...]:
+    return msgspec.inspect.type_info(kind).fields  # type: ignore[attr-defined, no-any-return]
 
 
 def _is_nested(kind: msgspec.inspect.Type) -> bool:
@@ -119,6 +124,7 @@ class Store:
         self.clusters = Table(db, "cluster", rows.ClusterRow, events)
         self.workers = Table(db, "worker", rows.WorkerRow, events)
         self.models = Table(db, "model", rows.ModelRow, events)
+        self.checkpoints = CheckpointRecords(db, self.lock)
         self.instances = Table(db, "instance", rows.InstanceRow, events)
         self.assignments = Table(db, "share", rows.AssignmentRow)
         self.keys = Table(db, "key", rows.KeyRow, events)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gpud.checkpoint.external.checkpoint import pieces
-from gpud.checkpoint.manifest import changed_shard
+from gpud.checkpoint.inventory import changed_shard
 from gpud.errors import BadCheckpoint
 from gpud.protocol.wire import ModelTarget
 from gpud.sizes import format_size

@@ -6,31 +6,29 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from gpud.checkpoint.inventory import Inventory, changed_shard
 from gpud.checkpoint.layout import Weight
-from gpud.checkpoint.manifest import Manifest, changed_shard
+from gpud.checkpoint.manifest import derive_manifest
 from gpud.device.interface import Array, Device
-from gpud.errors import BadCheckpoint, Invalid
-from gpud.protocol import wire
+from gpud.errors import BadCheckpoint, GpudError
 from gpud.protocol.wire import ModelTarget
-from gpud.tokens import write_private
 from gpud.worker.link import Link
 from gpud.worker.weights.cache import WeightCache
+from gpud.worker.weights.saved import SavedCheckpoint
 
 TRUST_SECONDS = 0.02
 """In a run of reads from one file, the check after one also serves as the check before the next."""
 
 
 class Checkpoint:
-    def __init__(self, target: ModelTarget, link: Link, cache: WeightCache, saved: Path | None, local: bool) -> None:
-        """`saved` keeps the manifest for a start without the controller. `local` allows this machine's own files."""
+    def __init__(
+        self, target: ModelTarget, link: Link, cache: WeightCache, saved: SavedCheckpoint | None, local: bool
+    ) -> None:
+        """`saved` is for a start without the controller. `local` allows this machine's own files."""
         self._model, self._link, self._cache = target.id, link, cache
         self._folder = Path(target.folder) if local else None
         self._trusted_until: dict[str, float] = {}
-        self.manifest = (saved and _read_saved(saved)) or link.manifest(target.id)
-        if self.manifest.fingerprint != target.fingerprint:
-            raise BadCheckpoint(f"the controller's checkpoint for {target.name} is not the one that was assigned")
-        if saved and not saved.exists():
-            write_private(saved, wire.encode(self.manifest))
+        self.manifest = derive_manifest(self._inventory(target, saved))
 
     def load_experts(self, device: Device, numbers: Sequence[int]) -> list[Array]:
         with self.locate(*(f"expert.{number}" for number in numbers)) as weights:
@@ -50,6 +48,21 @@ class Checkpoint:
             with contextlib.ExitStack() as stack:
                 yield [stack.enter_context(self._by_hash(name, weight)) for name, weight in weights.items()]
 
+    def _inventory(self, target: ModelTarget, saved: SavedCheckpoint | None) -> Inventory:
+        if saved and (inventory := saved.inventory()):
+            return inventory
+        try:
+            inventory = self._link.inventory(target.id)
+        except GpudError:
+            if saved and self._folder and (inventory := saved.inventory_from_0_1_0()):
+                return inventory
+            raise
+        if inventory.fingerprint != target.fingerprint:
+            raise BadCheckpoint(f"the controller's checkpoint for {target.name} is not the one that was assigned")
+        if saved:
+            saved.save_inventory(inventory)
+        return inventory
+
     def _by_hash(self, name: str, weight: Weight) -> contextlib.AbstractContextManager[Weight]:
         if self._folder and self._is_copy(name, weight.under(self._folder)):
             return contextlib.nullcontext(weight.under(self._folder))
@@ -63,11 +76,3 @@ class Checkpoint:
         except (OSError, BadCheckpoint):
             return False
         return digest == self._link.digest(self._model, name)
-
-
-def _read_saved(path: Path) -> Manifest | None:
-    try:
-        return wire.decode(path.read_bytes(), Manifest)
-    except (OSError, Invalid):
-        path.unlink(missing_ok=True)
-        return None

@@ -1,0 +1,142 @@
+"""What a checkpoint's files say, short of their weights.
+
+These are facts about the files, with none of gpud's reading of them, so they mean the same to every release. They are
+what is stored of a deployed model and what workers are sent. Each process derives its `Manifest` from them.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from gpud.checkpoint.shards import Span, missing_weights, read_tensors
+from gpud.checkpoint.spec import parse_spec
+from gpud.checkpoint.text_files import read_file
+from gpud.errors import BadCheckpoint
+
+TEXT_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
+
+Stamps = dict[str, tuple[int, int]]
+"""File -> (size, modification time in nanoseconds)."""
+
+
+class TensorEntry(Struct, frozen=True, gc=False):
+    """A line of the tensor table, in the words of the file's own header."""
+
+    file: str
+    offset: int
+    size: int
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Inventory(Struct, frozen=True, kw_only=True):
+    """A checkpoint's config, tensor table and text files, as they were when it was read."""
+
+    fingerprint: str
+    """Names the checkpoint between processes. A deployed model keeps the one that it was given."""
+    config: str
+    tensors: dict[str, TensorEntry]
+    texts: dict[str, str]
+    """The tokenizer, the chat template and the generation defaults, by file name."""
+    stamps: Stamps
+    """Of the shards."""
+
+    def pack(self) -> bytes:
+        return zlib.compress(msgspec.json.encode(self), 1)
+
+    @staticmethod
+    def unpack(data: bytes) -> "Inventory":
+        try:
+            return msgspec.json.decode(zlib.decompress(data), type=Inventory)
+        except (zlib.error, msgspec.DecodeError) as error:
+            raise BadCheckpoint(f"the stored record of the checkpoint is damaged: {error}") from None
+
+
+def read_inventory(folder: Path) -> Inventory:
+    with errors_in(folder):
+        if not folder.is_dir():
+            raise BadCheckpoint("this is not a folder" if folder.exists() else "there is no such folder")
+        if not (folder / "config.json").is_file():
+            raise BadCheckpoint(missing_config(os.listdir(folder)))
+        config = read_file(folder / "config.json")
+        parse_spec(config)  # that a model is not supported matters more than any fault of its shards
+        tensors = {
+            name: TensorEntry(tensor.span.file, tensor.span.offset, tensor.span.size, tensor.dtype, tensor.shape)
+            for name, tensor in read_tensors(folder).items()
+        }
+        stamps = {file: stamp_of(folder / file) for file in sorted({tensor.file for tensor in tensors.values()})}
+        return Inventory(
+            fingerprint=take_fingerprint(folder, config, tensors, stamps),
+            config=config,
+            tensors=tensors,
+            texts={name: read_file(folder / name) for name in TEXT_FILES if (folder / name).is_file()},
+            stamps=stamps,
+        )
+
+
+def take_fingerprint(folder: Path, config: str, tensors: Mapping[str, TensorEntry], stamps: Stamps) -> str:
+    """Covers the config, the tensor table and samples of each shard, so that a fine-tune differs from its base."""
+    table = sorted((name, t.file, t.offset, t.size, t.dtype, t.shape) for name, t in tensors.items())
+    digest = hashlib.sha256(json.dumps([config, table]).encode())
+    for sample in shard_samples(folder, stamps):
+        digest.update(sample)
+    return digest.hexdigest()[:32]
+
+
+def shard_samples(folder: Path, stamps: Stamps) -> Iterator[bytes]:
+    for file, (size, _) in sorted(stamps.items()):
+        length = min(size, _SAMPLE_BYTES)
+        for n in range(1, _SAMPLES + 1):
+            yield Span(file, (size - length) * n // _SAMPLES, length).under(folder).read()
+
+
+def stamp_of(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def changed_shard(folder: Path, stamps: Stamps) -> str | None:
+    """The first shard that is gone, or was written since `stamps` were taken."""
+    for file, stamp in stamps.items():
+        try:
+            if stamp_of(folder / file) != stamp:
+                return file
+        except OSError:
+            return file
+    return None
+
+
+def missing_config(names: list[str]) -> str:
+    if {"snapshots", "blobs"} <= set(names):
+        return "this is a whole entry of a Hugging Face cache; name the model's id, or a folder in snapshots/"
+    gguf = [name for name in names if name.endswith(".gguf")]
+    return missing_weights(gguf) if gguf else "config.json is missing"
+
+
+@contextlib.contextmanager
+def errors_in(folder: Path) -> Iterator[None]:
+    """Whatever is wrong with a checkpoint becomes a BadCheckpoint that says where it is."""
+    try:
+        yield
+    except PermissionError as error:
+        raise BadCheckpoint(
+            f"the user that gpud runs as may not read {error.filename}; "
+            "give it access, also to each folder above, or move the checkpoint to a place such as /srv/models"
+        ) from None
+    except (BadCheckpoint, OSError) as error:
+        raise BadCheckpoint(f"{folder}: {error}") from None
