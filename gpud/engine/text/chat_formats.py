@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-State = Literal["between", "reasoning", "content", "call"]
+from gpud.engine.text import harmony
+
+State = Literal["between", "reasoning", "content", "header", "call"]
 """An answer starts `between` parts. There, a marker counts only if nothing but white space comes before it."""
 Moves = Mapping[State, Mapping[str, State]]
 """In each state, the state that each marker leads to."""
@@ -18,61 +20,93 @@ NAME = r"[\w.:/-]{1,256}"
 
 @dataclass(frozen=True, eq=False)
 class Thinking:
+    """How a family of models sets its reasoning apart from its answer."""
+
     sign: str
+    """Words that the source of such a template has."""
     opener: str
     closer: str
     moves: Moves
 
 
-def _tags(sign: str, opener: str, closer: str, around_answer: tuple[str, str] | None = None) -> Thinking:
-    between: dict[str, State] = {opener: "reasoning"}
+def _enclosed(sign: str, opener: str, closer: str, around_answer: tuple[str, str] | None = None) -> Thinking:
+    between: dict[str, State] = {opener: "reasoning", closer: "between"}
+    reasoning: dict[str, State] = {opener: "reasoning", closer: "between"}
     content: dict[str, State] = {}
     if around_answer:
-        between[around_answer[0]], content[around_answer[1]] = "content", "between"
-    return Thinking(sign, opener, closer, {"between": between, "reasoning": {closer: "between"}, "content": content})
+        start, end = around_answer
+        between[start] = reasoning[start] = "content"
+        between[end] = content[end] = "between"
+    if closer.endswith(":"):  # markers that are phrases take the space after them
+        between[opener + " "] = "reasoning"
+        between[closer + " "] = reasoning[closer + " "] = "between"
+    return Thinking(sign, opener, closer, {"between": between, "reasoning": reasoning, "content": content})
 
 
-_CHANNELS: dict[str, State] = {
-    "<|start|>assistant": "between",
-    "<|end|>": "between",
-    "<|channel|>analysis<|message|>": "reasoning",
-    "<|channel|>commentary<|message|>": "content",
-    "<|channel|>final<|message|>": "content",
-    "<|channel|>final <|constrain|>json<|message|>": "content",
-    "<|channel|>final <|constrain|>JSON<|message|>": "content",
-}
+def _channels() -> Thinking:
+    """gpt-oss's answer is a list of messages, each with a header that `harmony.py` reads."""
+    ends: dict[str, State] = dict.fromkeys(harmony.ENDS, "between")
+    headers: dict[str, State] = dict.fromkeys(harmony.HEADER_STARTS, "header")
+    slipped: dict[str, State] = dict.fromkeys(harmony.LOOSE_HEADER_STARTS, "header")
+    moves: Moves = {
+        "between": ends | headers | slipped,
+        "reasoning": ends | headers,
+        "content": ends | headers,
+        "header": ends | {harmony.BODY: "content"},
+    }
+    return Thinking("<|channel|>", "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", moves)
+
+
 THINKING = (
-    Thinking(  # gpt-oss
-        "<|channel|>",
-        "<|channel|>analysis<|message|>",
-        "<|end|><|start|>assistant",
-        {"between": {**_CHANNELS, "to=": "call"}, "reasoning": _CHANNELS, "content": _CHANNELS},
-    ),
-    _tags("Here is my thought process:", "Here is my thought process:", "Here is my response:"),  # Granite 3.2
-    _tags("<response>", "<think>", "</think>", ("<response>", "</response>")),  # Granite 3.3
-    _tags("", "<think>", "</think>"),
+    _channels(),
+    _enclosed("Here is my thought process:", "Here is my thought process:", "Here is my response:"),  # Granite 3.2
+    _enclosed("<response>", "<think>", "</think>", ("<response>", "</response>")),  # Granite 3.3
+    _enclosed("", "<think>", "</think>"),
+)
+
+
+@dataclass(frozen=True)
+class Tags:
+    """A way to write arguments that is not JSON: each is a key and a bare value."""
+
+    key_start: str
+    key: str
+    """The pattern of all that comes before a value. Its group is the key."""
+    value_end: str
+    padding: str
+    """What stands on both sides of a value, and is no part of it."""
+
+
+TAGS = (
+    Tags("<parameter", r"""<parameter(?:=| name=)["']?([^<>"'\n]{1,256})["']?(?:>|(?=\n))""", "</parameter>", "\n"),
+    Tags("<arg_key>", r"<arg_key>([^<]{1,256})(?:(?:</arg_key>\s*+)?<arg_value>|</arg_key>)", "</arg_value>", ""),
 )
 
 
 @dataclass(frozen=True, eq=False)
 class Calls:
+    """The markers around a family's tool calls, and how its template wants earlier ones.
+
+    Between the markers, `tool_calls.py` reads the syntax of any family, because models mix them up.
+    """
+
     name: str
     sign: str
     """A pattern that the source of such a template has."""
     openers: tuple[str, ...]
-    closer: str | None
-    """Without one, the end of the answer closes a call."""
-    pattern: str
-    """Of a call with its markers. Its groups are `json`, a call or a list of calls; or `name` with `arguments`, a JSON
-    object; or `name` with `pairs`. It ends with the closer unless it can tell without one that a call is whole."""
+    """Any of them begins a call, and several may stand in a row."""
+    closers: tuple[str, ...]
+    """Any of them ends a call, and more may follow."""
     start: str
     """What a call starts with, up to the function's name. `tool_choice` puts these words into the model's mouth."""
     named: str
     """What follows, with NAME for the name, up to the arguments."""
-    pair: str = ""
-    """The pattern of one of `pairs`, with a key and a value."""
-    trailers: tuple[str, ...] = ()
-    """Markers that follow the last call."""
+    separators: tuple[str, ...] = ()
+    """Markers beside the function's name."""
+    unmarked_start: str | None = None
+    """How a call begins whose opener is missing. It counts only between parts, and only with a closer."""
+    ends_with_json: bool = False
+    """Whole JSON makes a whole call, even in an answer that was cut short before the closer."""
     stop_token: str | None = None
     """It ends a call and the answer, although not every checkpoint lists it as an end."""
     id: str | None = None
@@ -88,11 +122,6 @@ class Calls:
     """The values of `reasoning_effort` that the model knows, where its template would take any."""
 
 
-def _section(begin: str, call: str, body: str, end: str) -> str:
-    return rf"(?:{re.escape(begin)}\s*)?{re.escape(call)}\s*{body}{re.escape(end)}"
-
-
-_NAME = f"(?P<name>{NAME})"
 _SECTION, _CALL, _SEPARATOR = "<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>"
 _CALL_END, _SECTION_END = "<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>"
 _DEEPSEEK_RULE = "To call tools, write exactly this, with one inner part for each call:\n"
@@ -101,29 +130,25 @@ CALLS = (
     Calls(
         "gpt-oss",
         sign=r"<\|channel\|>",
-        openers=("<|channel|>commentary to=", "<|channel|>analysis to="),
-        closer="<|call|>",
-        pattern=rf"(?:<\|channel\|>\w+ )?to=functions\.(?P<name>{NAME}+)(?:<\|channel\|>|<\|constrain\|>|[ \w]){{0,64}}"
-        r"<\|message\|>(?P<arguments>.*\})\s*(?:<\|call\|>)?",
+        openers=harmony.HEADER_STARTS,
+        closers=harmony.ENDS,
         start="<|channel|>commentary to=functions",
         named=".NAME <|constrain|>json<|message|>",
+        ends_with_json=True,
         stop_token="<|call|>",
         one_per_message=True,
         reasoning_key="thinking",
-        function_defaults={"description": ""},
         efforts=("low", "medium", "high"),
+        function_defaults={"description": ""},
     ),
     Calls(
         "DeepSeek-V3",
         sign=f"(?s){_SEPARATOR}.{{0,200}}```json",
         openers=(_SECTION, _CALL),
-        closer=_CALL_END,
-        pattern=_section(
-            _SECTION, _CALL, rf"function{_SEPARATOR}{_NAME}\s*```(?:json)?(?P<arguments>.*)```\s*", _CALL_END
-        ),
+        closers=(_CALL_END, _SECTION_END),
         start=f"{_SECTION}{_CALL}function{_SEPARATOR}",
         named="NAME\n```json\n",
-        trailers=(_SECTION_END,),
+        separators=(_SEPARATOR,),
         instructions=f"{_DEEPSEEK_RULE}{_SECTION}{_CALL}function{_SEPARATOR}NAME\n```json\nARGUMENTS\n```"
         f"{_CALL_END}{_SECTION_END}",
     ),
@@ -131,36 +156,27 @@ CALLS = (
         "DeepSeek-V3.1",
         sign=_SEPARATOR,
         openers=(_SECTION, _CALL),
-        closer=_CALL_END,
-        pattern=_section(_SECTION, _CALL, rf"{_NAME}\s*{_SEPARATOR}(?P<arguments>.*)", _CALL_END),
+        closers=(_CALL_END, _SECTION_END),
         start=_SECTION + _CALL,
         named="NAME" + _SEPARATOR,
-        trailers=(_SECTION_END,),
+        separators=(_SEPARATOR,),
         instructions=f"{_DEEPSEEK_RULE}{_SECTION}{_CALL}NAME{_SEPARATOR}JSON_ARGUMENTS{_CALL_END}{_SECTION_END}",
     ),
     Calls(
         "Kimi-K2",
         sign=r"<\|im_middle\|>",
         openers=("<|tool_calls_section_begin|>", "<|tool_call_begin|>"),
-        closer="<|tool_call_end|>",
-        pattern=_section(
-            "<|tool_calls_section_begin|>",
-            "<|tool_call_begin|>",
-            rf"(?:functions\.)?{_NAME}:\d+\s*<\|tool_call_argument_begin\|>(?P<arguments>.*)",
-            "<|tool_call_end|>",
-        ),
+        closers=("<|tool_call_end|>", "<|tool_calls_section_end|>"),
         start="<|tool_calls_section_begin|><|tool_call_begin|>functions",
         named=".NAME:0<|tool_call_argument_begin|>",
-        trailers=("<|tool_calls_section_end|>",),
+        separators=("<|tool_call_argument_begin|>",),
         id="functions.{name}:{number}",
     ),
     Calls(
         "GLM-4.5",
         sign="<arg_key>",
         openers=("<tool_call>",),
-        closer="</tool_call>",
-        pair=r"<arg_key>([^<]*)</arg_key>\s*<arg_value>((?:(?!<arg_key>).)*?)</arg_value>(?=\s*(?:<arg_key>|\Z))",
-        pattern=rf"<tool_call>\s*(?P<name>{NAME}+)(?P<pairs>.*)</tool_call>",
+        closers=("</tool_call>",),
         start="<tool_call>",
         named="NAME\n",
     ),
@@ -168,47 +184,48 @@ CALLS = (
         "Qwen3-Coder",
         sign="<parameter=",
         openers=("<tool_call>", "<function="),
-        closer="</function>",
-        pattern=rf"(?:<tool_call>\s*)?<function={_NAME}>(?P<pairs>.*)</function>",
-        pair=r"<parameter=([^<>]*)>\n?((?:(?!<parameter=).)*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))",
+        closers=("</function>", "</tool_call>"),
         start="<tool_call>\n<function=",
         named="NAME>\n",
-        trailers=("</tool_call>",),
     ),
     Calls(
         "Granite 3",
         sign=r"(?s)\A(?!.*</tool_call>).*<\|start_of_role\|>",
         openers=("<|tool_call|>", "<tool_call>"),
-        closer=None,
-        pattern=r"<\|?tool_call\|?>(?P<json>.*[\]}])",
+        closers=(),
         start='<|tool_call|>[{"name": "',
         named='NAME", "arguments":',
+        ends_with_json=True,
         listed_after="<|tool_call|>",
     ),
     Calls(
         "Mistral",
         sign=r"\[TOOL_CALLS\]",
         openers=("[TOOL_CALLS]",),
-        closer=None,
-        pattern=r"\[TOOL_CALLS\](?P<json>.*\])",
+        closers=(),
         start='[TOOL_CALLS] [{"name": "',
         named='NAME", "arguments":',
+        separators=("[ARGS]",),
+        ends_with_json=True,
         id="{number:09}",  # its template refuses any other length
     ),
     Calls(
         "Hermes",
         sign="",  # the commonest format, and so the best guess
         openers=("<tool_call>",),
-        closer="</tool_call>",
-        pattern=r"<tool_call>(?P<json>.*[\]}])\s*(?:</tool_call>|\Z)",
+        closers=("</tool_call>",),
         start='<tool_call>\n{"name": "',
         named='NAME", "arguments":',
+        unmarked_start='{"name"',
+        ends_with_json=True,
     ),
 )
 
 
 @dataclass(frozen=True)
 class Format:
+    """All the markup of one model's answers."""
+
     thinking: Thinking
     calls: Calls
 
@@ -223,17 +240,24 @@ class Format:
     def moves(self, with_calls: bool) -> Moves:
         moves = {state: dict(table) for state, table in self.thinking.moves.items()}
         if not with_calls:
-            return {state: {key: to for key, to in table.items() if to != "call"} for state, table in moves.items()}
-        moves["between"] |= dict.fromkeys(self.calls.trailers, "between")
-        for state in moves:
-            if state != "reasoning":  # where a model may think about a call without making it
+            return moves
+        if "header" not in moves:  # or else a header says whether a call follows
+            for state in ("between", "reasoning", "content"):
                 moves[state] |= dict.fromkeys(self.calls.openers, "call")
+            moves["between"] |= dict.fromkeys(self.calls.closers, "between")
+            moves["reasoning"] |= dict.fromkeys(self.calls.closers, "reasoning")
+        if self.calls.unmarked_start:
+            moves["between"][self.calls.unmarked_start] = "call"
+        tags = [marker for tags in TAGS for marker in (tags.key_start, tags.value_end)]
+        moves["call"] = dict.fromkeys([*self.calls.openers, *self.calls.closers, *tags], "call")
         return moves
 
     def spelling(self, with_calls: bool) -> str:
         """Has every marker. A special token that occurs in it must reach the parser."""
         words = [marker for table in self.moves(with_calls).values() for marker in table]
-        return "\0".join(words + [self.calls.pattern.replace("\\", "")] * with_calls)
+        if with_calls:
+            words += [*self.calls.separators, *(tags.key for tags in TAGS)]
+        return "\0".join(words)
 
     def call_start(self, name: str | None) -> str:
         return self.calls.start + (self.calls.named.replace("NAME", name) if name else "")

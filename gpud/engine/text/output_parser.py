@@ -1,20 +1,26 @@
 """Splits a chat's answer into reasoning, content and tool calls as it is written, the same however it is cut.
 
-Markers, and the white space beside them, are all that is left out: a call that does not parse is content.
+Markers, and the line breaks beside them, are all that is left out. A slip of markup that has one plain meaning is read
+so, and any other call that does not parse is text. The time taken is linear in the answer's length.
 """
 
 import functools
-import re
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
+from gpud.engine.text import harmony
 from gpud.engine.text.chat_formats import Format, State
 from gpud.engine.text.events import Content, Event, Reasoning, ToolCall
-from gpud.engine.text.tool_calls import read_calls
+from gpud.engine.text.open_call import OpenCall
+from gpud.engine.text.scanner import Markers, Piece, Scanner
+from gpud.engine.text.tool_calls import CallReader, Ending
 
-MOST_MISSES = 64
-"""Attempts to read a call that may fail in one answer. Each costs a pass over the text; after them, all is content."""
+_HEAD_LENGTH = 512
+"""Characters within which a header must end, and a call's arguments must begin. Until then, text is held back."""
+_MOST_REREADS = 16
+"""Of text that a call looked ahead at in vain. After so many, a marker ends a call even inside an argument."""
 
 
 @dataclass(frozen=True)
@@ -37,112 +43,254 @@ class Parts:
     calls: list[ToolCall] = field(default_factory=list)
 
 
-class _Markers(NamedTuple):
-    moves: Mapping[str, State]
-    whole: re.Pattern[str]
-    begun: re.Pattern[str]
-    """The start of a marker at the end of a text."""
-
-
-@functools.cache
-def _markers(format: Format, with_calls: bool) -> dict[State, _Markers]:
-    def any_of(words: set[str], end: str = "") -> re.Pattern[str]:
-        choice = "|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)"
-        return re.compile(f"(?:{choice}){end}")
-
-    return {
-        state: _Markers(moves, any_of(set(moves)), any_of({m[:n] for m in moves for n in range(1, len(m))}, r"\Z"))
-        for state, moves in format.moves(with_calls).items()
-    }
-
-
 class OutputParser:
-    def __init__(self, expectation: OutputSpec) -> None:
+    """Turns the text of one answer into events. `chat_formats.py` says which marker leads to which state."""
+
+    def __init__(self, spec: OutputSpec) -> None:
         self.calls = 0
-        self._expectation = expectation
-        self._markers = _markers(expectation.format, expectation.schemas is not None)
+        self._spec = spec
+        self._moves = spec.format.moves(spec.schemas is not None)
+        self._markers = _markers(spec.format, spec.schemas is not None)
+        self._reader = CallReader(spec.format.calls, spec.schemas or {})
+        self._scanner = Scanner()
+        self._scanner.append(spec.begun)
         self._state: State = "between"
-        self._text = expectation.begun
-        """Not yet placed."""
-        self._opener = ""
-        self._searched = 0
-        """How far into a call's text no closer has ended it."""
-        self._misses = 0
-        self._after_marker = False
-        self._blanks = {"reasoning": "", "content": ""}
-        """White space that is held until text follows it."""
-        self._written: set[str] = set()
+        self._came_from: State = "between"
+        """The state before this header or call."""
+        self._reasoning, self._content = _Prose(), _Prose()
+        self._header = ""
+        self._call: OpenCall | None = None
+        self._rereads = 0
+        self._draft_calls: list[ToolCall] = []
+        """Calls inside the reasoning. A model may think about a call, so they count only if nothing follows them."""
+        self._draft_text: list[str] = []
+        self._events: list[Event] = []
 
     @property
     def over(self) -> bool:
-        return self._expectation.one_call and self.calls > 0
+        return self._spec.one_call and self.calls > 0
+
+    def add(self, text: str, last: bool) -> Parts:
+        events = self.feed(text, last, cut_short=True)
+        reasoning = "".join(event.text for event in events if isinstance(event, Reasoning))
+        content = "".join(event.text for event in events if isinstance(event, Content))
+        return Parts(reasoning, content, [event for event in events if isinstance(event, ToolCall)])
 
     def feed(self, text: str, last: bool = False, cut_short: bool = False) -> list[Event]:
         """What is now certain. `cut_short` says of the last text that a limit or a stop string ended the answer."""
-        parts = self.add(text, last)
-        events: list[Event] = [Reasoning(parts.reasoning)] if parts.reasoning else []
-        return [*events, *([Content(parts.content)] if parts.content else []), *parts.calls]
-
-    def add(self, text: str, last: bool) -> Parts:
-        """What is now certain."""
-        self._text += text
-        parts = Parts()
-        while not self.over and (self._call(parts, last) if self._state == "call" else self._prose(parts, last)):
-            pass
-        if last and not self._after_marker:
-            parts.content += self._blanks["content"]
-        return parts
-
-    def _prose(self, parts: Parts, last: bool) -> bool:
-        """Place text up to the next marker. True if the state has changed."""
-        text, markers = self._text, self._markers[self._state]
-        begun = None if last else markers.begun.search(text)
-        certain = begun.start() if begun else len(text)
-        marker = markers.whole.search(text)
-        if marker and marker.start() >= certain:
-            marker = None
-        end = marker.start() if marker else certain
-        if self._state == "between" and text[:end].strip():
-            self._state = "content"
-            return True
-        self._write(parts, "reasoning" if self._state == "reasoning" else "content", text[:end])
-        self._text = text[end:]
-        if not marker:
-            return False
-        self._state = markers.moves[marker[0]]
-        if self._state == "call":
-            self._opener, self._searched = marker[0], 0
-        else:
-            self._text, self._after_marker = text[marker.end() :], True
-        return True
-
-    def _write(self, parts: Parts, kind: str, text: str) -> None:
-        if self._after_marker and kind not in self._written:
-            text, self._blanks[kind] = text.lstrip(), ""
-        if body := text.rstrip():
-            setattr(parts, kind, getattr(parts, kind) + self._blanks[kind] + body)
-            self._blanks[kind], self._after_marker = "", False
-            self._written.add(kind)
-        self._blanks[kind] += text[len(body) :]
-
-    def _call(self, parts: Parts, last: bool) -> bool:
-        """A closer may be part of an argument, so each is tried in turn. True if the state has changed."""
-        row, schemas, text = self._expectation.format.calls, self._expectation.schemas or {}, self._text
-        while self._misses < MOST_MISSES:
-            closer = text.find(row.closer, self._searched) if row.closer else -1
-            if closer < 0 and not last:
-                self._searched = max(self._searched, len(text) - len(row.closer or ""))
-                return False
-            self._searched = len(text) if closer < 0 else closer + len(row.closer or "")
-            if found := read_calls(row, text[: self._searched], schemas):
-                calls = found[0][:1] if self._expectation.one_call else found[0]
-                parts.calls += calls
-                self.calls += len(calls)
-                self._state, self._text, self._after_marker = "between", text[found[1] :], True
-                return True
-            self._misses += 1
-            if closer < 0:
+        self._scanner.append(text)
+        while not self.over:
+            in_draft = self._state == "call" and self._came_from == "reasoning"
+            if piece := self._scanner.take(self._markers["draft" if in_draft else self._state], last):
+                self._read(piece)
+            elif last and self._state == "call":
+                self._end_call("cut short" if cut_short else "open")
+            elif last and self._state == "header":
+                self._end_header_without_body("between" if cut_short else "content")
+            else:
                 break
-        self._write(parts, "content", self._opener)
-        self._state, self._text = "content", text[len(self._opener) :]
-        return True
+        if last and not self.over:
+            self._end_answer(cut_short)
+        events, self._events = self._events, []
+        return _joined(events) if len(events) > 1 else events
+
+    def _read(self, piece: Piece) -> None:
+        if self._state == "call":
+            self._read_call(piece)
+        elif self._state == "header":
+            self._read_header(piece)
+        elif piece.is_marker and not self._is_only_mentioned(piece.text):
+            self._follow(piece.text)
+        elif self._state == "between" and not piece.text.isspace():
+            self._scanner.put_back(piece.text)
+            self._state = "content"
+        else:
+            self._write(piece.text)
+
+    def _is_only_mentioned(self, marker: str) -> bool:
+        """A closer with no call before it, or an opener in the middle of the reasoning, is a word like any other."""
+        if "header" in self._moves:
+            return False
+        if marker in self._spec.format.calls.closers:
+            return not (self._draft_calls or (self.calls and self._state == "between"))
+        return self._state == "reasoning" and marker == self._spec.format.thinking.opener and self._reasoning.has_begun
+
+    def _follow(self, marker: str) -> None:
+        self._came_from, self._state = self._state, self._moves[self._state][marker]
+        if self._state == "call":
+            self._begin_call(marker, marker)
+        elif self._state == "header":
+            self._scanner.put_back(marker)
+        elif self._came_from == self._state == "reasoning" and self._draft_calls:
+            self._draft_text.append(marker)
+        else:
+            self._pass_marker()
+
+    def _pass_marker(self) -> None:
+        self._reasoning.pass_marker()
+        self._content.pass_marker()
+
+    def _write(self, text: str) -> None:
+        if self._draft_calls and not text.isspace():
+            self._give_draft_as_reasoning()
+        if self._state != "reasoning":
+            self._give(Content, self._content.add(text))
+        elif self._draft_calls:
+            self._draft_text.append(text)
+        else:
+            self._give(Reasoning, self._reasoning.add(text))
+
+    def _give(self, kind: type[Reasoning | Content], text: str) -> None:
+        if text:
+            self._events.append(kind(text))
+
+    def _give_draft_as_reasoning(self) -> None:
+        self._give(Reasoning, self._reasoning.add("".join(self._draft_text)))
+        self._draft_calls, self._draft_text = [], []
+
+    def _give_calls(self, calls: list[ToolCall]) -> None:
+        calls = calls[:1] if self._spec.one_call else calls
+        self._events += calls
+        self.calls += len(calls)
+        self._pass_marker()
+
+    def _end_answer(self, cut_short: bool) -> None:
+        if self._draft_calls and not cut_short:
+            self._give_calls(self._draft_calls)
+        else:
+            self._give_draft_as_reasoning()
+        self._give(Content, self._content.end())
+
+    def _begin_call(self, head: str, written: str) -> None:
+        self._state = "call"
+        self._call = OpenCall(self._spec.format.calls, head, written, look_ahead=self._rereads < _MOST_REREADS)
+
+    def _read_call(self, piece: Piece) -> None:
+        assert self._call
+        call, length_before = self._call, self._call.length
+        if piece.is_marker and piece.text not in self._moves["call"]:  # it ends the reasoning around a draft
+            self._scanner.put_back(piece.text)
+            self._end_call("open")
+        elif call.add(piece):
+            self._end_call("open")
+        elif length_before < _HEAD_LENGTH <= call.length:
+            start = call.head + "".join(call.split())[:_HEAD_LENGTH]
+            if not self._reader.may_begin(start):
+                self._call_is_text()
+
+    def _end_call(self, without_closer: Ending) -> None:
+        assert self._call
+        call = self._call
+        body, closer, beyond = call.split()
+        calls, rest = self._reader.read(call.head + body, "closed" if closer else without_closer)
+        if call.is_empty and (self._draft_calls or (self.calls and self._came_from == "between")):
+            rest = ""  # an opener where a closer was meant, or a section with no more calls in it
+        elif not calls:
+            self._call_is_text()
+            return
+        if rest.strip():
+            self._rereads += call.looked_ahead
+        self._scanner.put_back(rest + closer + beyond if rest else beyond)
+        if self._came_from == "reasoning":
+            self._state = "reasoning"
+            self._draft_calls += calls
+            self._draft_text.append(call.written + (body.removesuffix(rest) if rest else body + closer))
+        else:
+            self._state = "between"
+            if calls:
+                self._give_draft_as_reasoning()
+            self._give_calls(calls)
+
+    def _call_is_text(self) -> None:
+        """A real call may begin inside it, so all but its opener is read again."""
+        assert self._call
+        self._rereads += self._call.looked_ahead
+        self._scanner.put_back("".join(self._call.split()))
+        self._state = "reasoning" if self._came_from == "reasoning" else "content"
+        self._write(self._call.written)
+
+    def _read_header(self, piece: Piece) -> None:
+        if piece.is_marker and piece.text == harmony.BODY:
+            header, self._header = self._header, ""
+            self._begin_message(header + piece.text, "content")
+        elif piece.is_marker:
+            self._scanner.put_back(piece.text)
+            self._end_header_without_body("between")
+        else:
+            text = self._header + piece.text
+            self._header = text[:_HEAD_LENGTH]
+            if len(text) > _HEAD_LENGTH:
+                self._scanner.put_back(text[_HEAD_LENGTH:])
+                self._end_header_without_body("content" if self._came_from == "content" else "reasoning")
+
+    def _end_header_without_body(self, otherwise: State) -> None:
+        """Words in the header are the message. If its channel does not place them, `between` drops them as garble."""
+        (header, words), self._header = harmony.split_header(self._header), ""
+        if not header:  # it only began like one
+            self._state = "content"
+            self._write(words[:1])
+            self._scanner.put_back(words[1:])
+            return
+        self._begin_message(header, otherwise)
+        is_garble = otherwise == "between" and self._state != "call" and not any(map(str.isalnum, words))
+        if self._state != "between" and not is_garble:
+            self._scanner.put_back(words)
+
+    def _begin_message(self, header: str, otherwise: State) -> None:
+        channel, function = harmony.read_header(header, self._spec.schemas)
+        if function:
+            self._came_from = "between"
+            self._begin_call(function + " ", "" if channel == "final" else header)
+            return
+        self._pass_marker()
+        states: dict[str | None, State] = {"analysis": "reasoning", "final": "content"}
+        self._state = states.get(channel, otherwise)
+
+
+class _Prose:
+    """The white space of the reasoning, or of the content. It is held until words follow it."""
+
+    def __init__(self) -> None:
+        self.has_begun = False
+        self._blanks: list[str] = []
+        self._after_marker = False
+
+    def pass_marker(self) -> None:
+        self._after_marker = True
+        if not self.has_begun:
+            self._blanks = []
+
+    def add(self, text: str) -> str:
+        """What is now certain."""
+        words = text.rstrip()
+        if not words:
+            self._blanks.append(text)
+            return ""
+        certain, self._blanks = "".join(self._blanks) + words, [text[len(words) :]]
+        if self._after_marker and not self.has_begun:  # empty lines go, and the first line keeps its indentation
+            indent_end = len(certain) - len(certain.lstrip())
+            certain = certain[certain.rfind("\n", 0, indent_end) + 1 :]
+        self.has_begun, self._after_marker = True, False
+        return certain
+
+    def end(self) -> str:
+        return "" if self._after_marker else "".join(self._blanks)
+
+
+@functools.cache
+def _markers(format: Format, with_calls: bool) -> dict[str, Markers]:
+    """By state. A `draft` is a call inside the reasoning."""
+    moves = format.moves(with_calls)
+    markers: dict[str, Markers] = {state: Markers(table) for state, table in moves.items()}
+    markers["draft"] = Markers([*moves.get("call", ()), format.thinking.closer])
+    return markers
+
+
+def _joined(events: list[Event]) -> list[Event]:
+    joined: list[Event] = []
+    for kind, run in itertools.groupby(events, type):
+        if kind is ToolCall:
+            joined += run
+        else:
+            joined.append(kind("".join(event.text for event in run if not isinstance(event, ToolCall))))
+    return joined
