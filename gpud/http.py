@@ -1,8 +1,10 @@
 """Calls to a gpud daemon. They never go through a proxy from the environment."""
 
 import contextlib
+import http.client
 import json
 import os
+import socket
 import threading
 import weakref
 from typing import Any
@@ -60,6 +62,24 @@ class Client:
             self._sessions.add(session)
         found: requests.Session = self._local.session
         return found
+
+
+class _UnixConnection(http.client.HTTPConnection):
+    def __init__(self, path: str, timeout: float) -> None:
+        super().__init__("localhost", timeout=timeout)
+        self._path = path
+
+    def connect(self) -> None:
+        self.sock = socket.socket(socket.AF_UNIX)
+        self.sock.settimeout(self.timeout)
+        self.sock.connect(self._path)
+
+
+def open_connection(address: str, timeout: float) -> http.client.HTTPConnection:
+    """`address` is HOST:PORT, or the absolute path of a Unix socket."""
+    if address.startswith("/"):
+        return _UnixConnection(address, timeout)
+    return http.client.HTTPConnection(address, timeout=timeout)
 
 
 def direct_session() -> requests.Session:

@@ -14,7 +14,7 @@ import flask
 from gpud.api.inference.openai.replies import DONE, error_event
 from gpud.control.decide.rows import WorkerRow
 from gpud.errors import GpudError, Unavailable
-from gpud.http import error_in
+from gpud.http import error_in, open_connection
 from gpud.loop import Loop
 from gpud.tokens import forwarding_token
 
@@ -48,9 +48,7 @@ class Relay:
         if upstream.token:
             headers["Authorization"] = f"Bearer {upstream.token}"
         with contextlib.ExitStack() as stack:
-            connection = stack.enter_context(
-                contextlib.closing(http.client.HTTPConnection(upstream.address, timeout=3))
-            )
+            connection = stack.enter_context(contextlib.closing(open_connection(upstream.address, timeout=3)))
             try:
                 connection.connect()
                 line = connection.sock
