@@ -25,7 +25,12 @@ Seconds = Annotated[float, Meta(ge=0, le=86400)]
 Route = Annotated[str, Meta(pattern=r"^/[!-~]*$")]
 Variable = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 PLACEHOLDER = re.compile(r"{(\w+)}")
-PLACEHOLDERS = ("path", "port", "name", "devices", "gpus", "context", "kv_tokens", "memory_fraction", "threads")
+PLACEHOLDERS = (
+    *("path", "port", "socket", "name", "devices", "gpus", "threads"),
+    *("context", "kv_tokens", "slots", "slots_context", "memory_fraction"),
+)
+PARTIAL_KEYS = ("VLLM_API_KEY",)
+"""Variables for a key that leaves some of an engine's inference routes open."""
 
 
 class Backend(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -36,6 +41,7 @@ class Backend(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     version_route: Route | None = None
     version_field: str = "version"
     key_variable: Variable | None = None
+    private_network: bool | None = None
     env: dict[Variable, str] = {}
     formats: Annotated[tuple[Format, ...], Meta(min_length=1)] = ("safetensors", "gguf")
     gpus: Annotated[tuple[Annotated[int, Meta(ge=0, le=64)], ...], Meta(min_length=1)] = (0, 1)
@@ -46,16 +52,30 @@ class Backend(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     hang_seconds: Seconds = 120.0
 
     def check(self, name: str) -> None:
-        used = {found for text in (*self.command, *self.env.values()) for found in PLACEHOLDER.findall(text)}
+        used = self.placeholders
         if name in OWN_BACKENDS:
             raise Invalid(f"backends: {name} is one of gpud's own; choose another name")
         if unknown := sorted(used - set(PLACEHOLDERS)):
             raise Invalid(f"backends.{name}: {{{unknown[0]}}} is unknown; there are {', '.join(PLACEHOLDERS)}")
-        if absent := sorted({"path", "port"} - used):
-            raise Invalid(f"backends.{name}: the command needs the placeholder {{{absent[0]}}}")
+        if "path" not in used:
+            raise Invalid(f"backends.{name}: the command needs the placeholder {{path}}")
+        if ("port" in used) == ("socket" in used):
+            raise Invalid(f"backends.{name}: the command needs the placeholder {{port}} or {{socket}}, but not both")
         if taken := sorted({self.key_variable, "CUDA_VISIBLE_DEVICES"} & {*self.env, *self.allow_env}, key=str):
             raise Invalid(f"backends.{name}: gpud sets {taken[0]} itself, so it cannot be in env or allow_env")
         _size(f"backends.{name}.overhead", self.overhead)
+
+    @property
+    def placeholders(self) -> set[str]:
+        return {found for text in (*self.command, *self.env.values()) for found in PLACEHOLDER.findall(text)}
+
+    @property
+    def needs_own_network(self) -> bool:
+        """Every user of the machine can reach a port on its loopback, so by default only a guarded one may be there."""
+        if self.private_network is not None:
+            return self.private_network
+        guarded = self.key_variable and self.key_variable not in PARTIAL_KEYS
+        return "port" in self.placeholders and not guarded
 
     @property
     def offer(self) -> BackendSpec:

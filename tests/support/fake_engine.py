@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import signal
+import socketserver
 import subprocess
 import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -30,7 +31,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         act = body.get("act")
-        if self.headers["Authorization"] != f"Bearer {os.environ['FAKE_KEY']}":
+        if "FAKE_KEY" in os.environ and self.headers["Authorization"] != f"Bearer {os.environ['FAKE_KEY']}":
             return self.reply({"error": "Unauthorized"}, 401)
         if act == "refuse":
             return self.reply({"detail": f"no such thing as {os.environ.get('SECRET')}"}, 422)
@@ -65,10 +66,15 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(b"data: [DONE]\r\n\r\n")
 
 
+class UnixServer(socketserver.ThreadingMixIn, socketserver.UnixStreamServer):
+    daemon_threads = True
+
+
 parser = argparse.ArgumentParser()
 parser.add_argument("path")
 parser.add_argument("--host", default="127.0.0.1")
 parser.add_argument("--port", type=int)
+parser.add_argument("--uds")
 parser.add_argument("--fail", action="store_true")
 parser.add_argument("--stubborn", action="store_true")
 parser.add_argument("--escape", action="store_true")
@@ -81,4 +87,5 @@ if options.escape:
     pids.append(subprocess.Popen(STUBBORN, start_new_session=True).pid)
 if options.stubborn:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-ThreadingHTTPServer((options.host, options.port), Handler).serve_forever()
+server = UnixServer(options.uds, Handler) if options.uds else ThreadingHTTPServer((options.host, options.port), Handler)
+server.serve_forever()

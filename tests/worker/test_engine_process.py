@@ -13,6 +13,7 @@ import pytest
 from gpud.config import Backend
 from gpud.errors import Invalid
 from gpud.protocol.wire import DeviceInfo, EngineTarget
+from gpud.worker.external.address import EngineAddress
 from gpud.worker.external.log import LONGEST_LINE, MOST_CHARACTERS, EngineLog, Secrets
 from gpud.worker.external.process import EngineProcess, plan_launch
 from tests.support.daemons import wait_for
@@ -33,7 +34,7 @@ def plan(parameters=(), env=None, command=("engine", "{path}"), gpus=(), port=1,
         restart_on_error=True,
     )
     offers = [DeviceInfo(name=f"cuda:{n}", budget_bytes=0) for n in gpus]
-    return plan_launch(entry, wish, {"path": "/my models/{port}", "port": port}, offers)
+    return plan_launch(entry, wish, {"path": "/my models/{port}"}, offers, EngineAddress(port))
 
 
 def test_only_the_entrys_own_text_is_filled():

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
@@ -18,11 +19,33 @@ pytestmark += [pytest.mark.filterwarnings("ignore:deprecated")]  # by the openai
 EXAMPLE = Path(__file__).parents[2] / "conf" / "gpud.toml"
 
 
-def test_it_is_deployed_asked_benchmarked_and_restarted(daemons, tmp_path):
+@pytest.fixture
+def daemon(daemons, tmp_path):
     text = EXAMPLE.read_text().partition("# --- Outside engines")[2].partition("\n")[2]
     (config := tmp_path / "gpud.toml").write_text(re.sub(r"(?m)^#(?! \S)", "", text))
     daemon = daemons.start("solo", "--config", config, cpu_threads=1)
     daemon.token = (daemon.folder / "admin.token").read_text().strip()
+    return daemon
+
+
+@pytest.mark.parametrize("slots", [4, 1])
+def test_long_requests_at_once_all_succeed_within_the_claimed_cache(daemon, tmp_path, slots):
+    sizes = {"max_context": 256, "kv_cache_bytes": slots * 256 * 256}
+    daemon.deploy(write_gguf(tmp_path / "tiny.gguf"), name="tiny", backend="llama.cpp", **sizes)
+
+    def ask(prompt):
+        return daemon.post("/v1/completions", {"prompt": prompt, "max_tokens": 100, "ignore_eos": True})
+
+    with ThreadPoolExecutor(4) as threads:
+        replies = list(threads.map(ask, [letter * 150 for letter in "abcd"]))
+    assert [reply.json().get("usage", {}).get("completion_tokens") for reply in replies] == [100] * 4
+    assert ask("a" * 300).status_code == 400  # max_context holds, whatever the cache has room for
+    printed = daemon.cli("logs", "tiny").stdout
+    assert "prompt cache is disabled" in printed and "DEPRECATED" not in printed
+    assert re.search(rf"n_slots = {slots}\b", printed) and re.search(r"n_ctx(_slot)? = 256\b", printed)
+
+
+def test_it_is_deployed_asked_benchmarked_and_restarted(daemon, tmp_path):
     options = ("--backend", "llama.cpp", "--backend-parameter", "--parallel=1")
     deployed = daemon.cli("deploy", write_gguf(tmp_path / "tiny.gguf"), *options)
     assert deployed.stdout == "tiny is ready\n", deployed.stderr + daemon.log

@@ -1,13 +1,15 @@
 """One try at running an outside engine, from claiming its memory to its end."""
 
 import contextlib
+import http.client
+import json
 import logging
 import math
 import shlex
-import socket
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from gpud.config import Backend
@@ -15,18 +17,25 @@ from gpud.device.interface import PAGE_TOKENS
 from gpud.engine.meter import Meter
 from gpud.errors import Gone, GpudError, Unavailable, describe
 from gpud.experts.budget import Claim
-from gpud.http import Client
+from gpud.http import open_connection
 from gpud.protocol.wire import DeviceInfo, InstanceReport, InstanceTarget, ModelTarget
+from gpud.worker.external.address import EngineAddress, reserve_address
 from gpud.worker.external.files import EngineFiles
 from gpud.worker.external.log import EngineLog, Secrets
 from gpud.worker.external.process import EngineProcess, Launch, plan_launch
 from gpud.worker.model import WorkerContext
+from gpud.worker.weights.read_watch import HANG_SECONDS
 
 log = logging.getLogger(__name__)
 
 HEALTH_SECONDS = 5.0
 LAST_LINES = 3
 """Of an engine that fails to start, in its state message."""
+SLOT_ROUNDING = 256
+"""llama.cpp rounds the context of each slot up to a multiple of this."""
+_FILES = "engine files"
+"""Stands for the device in a watched read, since all of a model's instances share its files."""
+_HANG = f"fetching its files has stood still for {HANG_SECONDS:g} s; check the worker's disks, mounts and network"
 
 
 class EngineEndpoint(NamedTuple):
@@ -40,6 +49,8 @@ class EngineEndpoint(NamedTuple):
 
 
 class EngineInstance:
+    """An instance that an outside engine serves. Its thread gets files and memory, then supervises the engine."""
+
     def __init__(
         self, model: ModelTarget, target: InstanceTarget, context: WorkerContext, before: "EngineInstance | None"
     ):
@@ -72,6 +83,8 @@ class EngineInstance:
     def report(self) -> InstanceReport:
         with self._lock:
             endpoint, failure, idle = self._endpoint, self._failure, self.target.retiring and not self.requests
+        if not (endpoint or failure) and self._files_hang:
+            failure = _HANG
         state: Literal["starting", "running", "error"] = "error" if failure else "running" if endpoint else "starting"
         return InstanceReport(
             id=self.target.id,
@@ -113,12 +126,13 @@ class EngineInstance:
                 assert self._model.engine
                 if (entry := self._context.settings.backends.get(self._model.engine.backend)) is None:
                     raise Unavailable(f"this worker's config has no backend named {self._model.engine.backend}")
-                path = files.path(self._tell)
+                path = self._get_files(files)
                 for name in (self.target.device, *self.target.others):
                     budget = self._context.budgets[name]
                     claims.append(budget.await_claim(self.target.claim_bytes, name, self._stopped, self._tell))
-                launch = self._plan(entry, str(path), devices)
-                self._command = launch.command
+                address = stack.enter_context(reserve_address(entry))
+                launch = self._plan(entry, str(path), devices, address)
+                self._command, self._port = launch.command, address.port
                 self._tell(f"waiting for {self._model.engine.backend} to become healthy")
                 self.log.add(f"[gpud] starting {shlex.join(launch.command)}")
                 first_line = self.log.read(tail=0).next
@@ -134,6 +148,16 @@ class EngineInstance:
                     self.log.add(f"[gpud] {failure}")
                     self._context.on_change()
 
+    @property
+    def _files_hang(self) -> bool:
+        return (self._model.id, _FILES) in self._context.reads.hung
+
+    def _get_files(self, files: EngineFiles) -> Path:
+        if self._files_hang:  # a read cannot be called off, so each try would lose another thread
+            raise Unavailable(_HANG)
+        with self._context.reads.reading(self._model.id, _FILES):
+            return files.path(self._tell)
+
     def _tell(self, doing: str) -> None:
         """Also the point at which a stopped instance gives up."""
         if self._stopped.is_set():
@@ -142,64 +166,86 @@ class EngineInstance:
             self._doing = doing
             self._context.on_change()
 
-    def _plan(self, entry: Backend, path: str, devices: Mapping[str, DeviceInfo]) -> Launch:
+    def _plan(self, entry: Backend, path: str, devices: Mapping[str, DeviceInfo], address: EngineAddress) -> Launch:
         assert self._model.engine
         target = self.target
         own = [devices[name] for name in (target.device, *target.others)]
         gpus = [device for device in own if device.name != "cpu"]
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self._port = probe.getsockname()[1]
         memory = max(device.memory_bytes or device.budget_bytes for device in own)
+        kv_tokens = target.kv_pages * PAGE_TOKENS
+        slot_tokens = math.ceil(target.context / SLOT_ROUNDING) * SLOT_ROUNDING
+        slots = min(max(kv_tokens // slot_tokens, 1), self._context.settings.max_batch)
         values = {
             "path": path,
-            "port": self._port,
             "name": self._model.name,
             "devices": ",".join(f"cuda:{n}" for n in range(len(gpus))) or "cpu",
             "gpus": len(gpus),
             "context": target.context,
-            "kv_tokens": target.kv_pages * PAGE_TOKENS,
+            "kv_tokens": kv_tokens,
+            "slots": slots,
+            "slots_context": slots * target.context,
             "memory_fraction": f"{min(math.floor(1e4 * target.claim_bytes / memory) / 1e4, 1):.4f}",
             "threads": self._context.cpu.threads,
         }
-        return plan_launch(entry, self._model.engine, values, gpus)
+        return plan_launch(entry, self._model.engine, values, gpus, address)
 
     def _supervise(self, entry: Backend, launch: Launch, process: EngineProcess, first_line: int) -> None:
         """Ends only by raising the reason."""
-        assert self._port
-        began, address = time.monotonic(), f"127.0.0.1:{self._port}"
-        client, deadline = Client(address, launch.key, HEALTH_SECONDS), began + entry.start_seconds
+        began = time.monotonic()
+        deadline = began + entry.start_seconds
         while not self._stopped.is_set():
             if process.ended.is_set():
-                # Once it has served, its output may hold prompts, which must stay out of logs and events.
-                last = [] if self._endpoint else [line for line in self.log.read(first_line).lines if line.strip()]
-                words = " | ".join(line.strip()[:300] for line in last[-LAST_LINES:])
-                raise Unavailable(
-                    f"the engine {process.outcome}{words and ': '}{words}; see `gpud logs {self.target.name}`"
-                )
+                raise Unavailable(self._explain_end(process, first_line))
             try:
-                client.send("GET", entry.health)
-            except GpudError as error:
+                _get(launch, entry.health)
+            except Unavailable as error:
                 if time.monotonic() > deadline:
                     limit = f"for {entry.hang_seconds:g} s" if self._endpoint else f"in {entry.start_seconds:g} s"
-                    cause = launch.secrets.hide(str(error))
-                    raise Unavailable(f"the engine has not passed its health check {limit}: {cause}") from None
+                    raise Unavailable(f"the engine has not passed its health check {limit}: {error}") from None
             else:
                 deadline = time.monotonic() + entry.hang_seconds
                 if self._endpoint is None:
-                    if host := process.exposed_at(self._port):
-                        raise Unavailable(f"the engine listens on {host}; make its entry's command use 127.0.0.1")
-                    self._version = _version(client, entry)
-                    self._endpoint = EngineEndpoint(self.target.name, address, launch.key, launch.secrets, self.meter)
-                    log.info("%s runs on %s after %.2f s", self.target.name, address, time.monotonic() - began)
-                    self._context.on_change()
+                    self._begin_serving(entry, launch, process, began)
             starting = min(0.05 + (time.monotonic() - began) / 20, 1.0)
             self._woken.wait(min(HEALTH_SECONDS, entry.hang_seconds / 4) if self._endpoint else starting)
         raise Gone(f"{self.target.name} was stopped")
 
+    def _begin_serving(self, entry: Backend, launch: Launch, process: EngineProcess, began: float) -> None:
+        name, address = self.target.name, launch.address.for_gpud
+        host = process.exposed_at(self._port) if self._port else None
+        if host:
+            raise Unavailable(f"the engine listens on {host}; make its entry's command use 127.0.0.1")
+        self._version = _version(launch, entry)
+        self._endpoint = EngineEndpoint(name, address, launch.key, launch.secrets, self.meter)
+        log.info("%s runs on %s after %.2f s", name, address, time.monotonic() - began)
+        self._context.on_change()
 
-def _version(client: Client, entry: Backend) -> str:
+    def _explain_end(self, process: EngineProcess, first_line: int) -> str:
+        cause = f"the engine {process.outcome}"
+        output = [line.strip()[:300] for line in self.log.read(first_line).lines if line.strip()]
+        # Once it has served, its output may hold prompts, which must stay out of logs and events.
+        if output and not self._endpoint:
+            cause += ": " + " | ".join(output[-LAST_LINES:])
+        return f"{cause}; see `gpud logs {self.target.name}`"
+
+
+def _get(launch: Launch, route: str) -> bytes:
+    headers = {"Authorization": f"Bearer {launch.key}"} if launch.key else {}
+    try:
+        with contextlib.closing(open_connection(launch.address.for_gpud, HEALTH_SECONDS)) as connection:
+            connection.request("GET", route, headers=headers)
+            reply = connection.getresponse()
+            body = reply.read()
+    except (OSError, http.client.HTTPException) as error:
+        raise Unavailable(f"it does not answer ({launch.secrets.hide(str(error))})") from None
+    if reply.status >= 400:
+        raise Unavailable(f"HTTP {reply.status}: {launch.secrets.hide(body.decode(errors='replace'))[:200]}")
+    return body
+
+
+def _version(launch: Launch, entry: Backend) -> str:
     """An engine that does not tell it serves all the same."""
-    with contextlib.suppress(GpudError, LookupError, TypeError):
+    with contextlib.suppress(Unavailable, ValueError, LookupError, TypeError):
         if entry.version_route:
-            return str(client.call("GET", entry.version_route)[entry.version_field])[:128]
+            return str(json.loads(_get(launch, entry.version_route))[entry.version_field])[:128]
     return ""

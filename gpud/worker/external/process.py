@@ -17,6 +17,7 @@ from gpud.config import PLACEHOLDER, Backend, is_loopback
 from gpud.protocol.wire import DeviceInfo, EngineTarget
 from gpud.tokens import new_token
 from gpud.worker.external import reaper
+from gpud.worker.external.address import EngineAddress
 from gpud.worker.external.log import EngineLog, Secrets
 
 INHERITED = ("PATH", "HOME", "USER", "LANG", "LC_ALL", "TZ", "TMPDIR", "XDG_CACHE_HOME", "LD_LIBRARY_PATH", "CUDA_HOME")
@@ -24,15 +25,21 @@ INHERITED = ("PATH", "HOME", "USER", "LANG", "LC_ALL", "TZ", "TMPDIR", "XDG_CACH
 
 
 class Launch(NamedTuple):
+    """All that one run is started with."""
+
     command: list[str]
     environment: dict[str, str]
     key: str
     """Empty for an engine that takes none."""
     secrets: Secrets
+    address: EngineAddress
 
 
-def plan_launch(entry: Backend, wish: EngineTarget, values: Mapping[str, object], gpus: Sequence[DeviceInfo]) -> Launch:
+def plan_launch(
+    entry: Backend, wish: EngineTarget, values: Mapping[str, object], gpus: Sequence[DeviceInfo], address: EngineAddress
+) -> Launch:
     """`values` fill the entry's placeholders. What came through the API is checked again, and never filled."""
+    values = {**values, "port": address.port, "socket": address.socket}
 
     def fill(text: str) -> str:
         return PLACEHOLDER.sub(lambda match: str(values[match[1]]), text)
@@ -45,7 +52,7 @@ def plan_launch(entry: Backend, wish: EngineTarget, values: Mapping[str, object]
     if entry.key_variable:
         environment[entry.key_variable] = key
     fixed = [text for text in entry.env.values() if not PLACEHOLDER.search(text)]
-    return Launch(command, environment, key, Secrets([key, *fixed, *wish.env.values()]))
+    return Launch(command, environment, key, Secrets([key, *fixed, *wish.env.values()]), address)
 
 
 def _visible(gpus: Sequence[DeviceInfo]) -> str:
@@ -56,6 +63,8 @@ def _visible(gpus: Sequence[DeviceInfo]) -> str:
 
 
 class EngineProcess:
+    """A started engine: its reaper, under which all its processes run, and the threads that read and await that."""
+
     def __init__(self, launch: Launch, log: EngineLog, on_end: Callable[[], None]) -> None:
         self.ended = threading.Event()
         self._reaper = subprocess.Popen(
@@ -80,10 +89,12 @@ class EngineProcess:
             self.ended.set()
             on_end()
 
-        (reader := threading.Thread(target=capture, name="engine-log", daemon=True)).start()
+        reader = threading.Thread(target=capture, name="engine-log", daemon=True)
+        reader.start()
         threading.Thread(target=wait, name="engine-wait", daemon=True).start()
+        command = reaper.EngineCommand(launch.command, launch.environment, **launch.address._asdict())
         with contextlib.suppress(BrokenPipeError):
-            self._lifeline.write(json.dumps([launch.command, launch.environment]).encode() + b"\n")
+            self._lifeline.write(json.dumps(command._asdict()).encode() + b"\n")
             self._lifeline.flush()
 
     @property

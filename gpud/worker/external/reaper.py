@@ -1,7 +1,7 @@
 """Stands between a worker and an outside engine, so that no process of the engine outlives the worker.
 
-It leads a new process group, and reads the command and its environment as one line of JSON. When its standard input
-ends, however the worker went, or when the engine ends, it ends every descendant and exits with the engine's status.
+It leads a new process group, and reads an `EngineCommand` as one line of JSON. When its standard input ends, however
+the worker went, or when the engine ends, it ends every descendant and exits with the engine's status.
 """
 
 import contextlib
@@ -9,29 +9,64 @@ import ctypes
 import fcntl
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import threading
+from typing import NamedTuple
 
 import psutil
+
+from gpud.worker.external.network import enter_own_network, forward
 
 GRACE_SECONDS = 3.0
 """From SIGTERM to SIGKILL."""
 CANNOT_RUN = 127
 _PR_SET_CHILD_SUBREAPER = 36
+_NO_NETWORK = (
+    "cannot give the engine a network of its own, without which other users could reach it: {cause}. Allow user "
+    "namespaces for gpud, or in its entry use {{socket}} for {{port}}, or set private_network = false"
+)
+
+
+class EngineCommand(NamedTuple):
+    arguments: list[str]
+    environment: dict[str, str]
+    own_network: bool
+    port: int | None
+    socket: str | None
+    """In a private folder, which goes with the engine. If there is a port too, this leads to it."""
 
 
 def main() -> int:
-    command, environment = json.loads(sys.stdin.buffer.readline())
+    command = EngineCommand(**json.loads(sys.stdin.buffer.readline()))
+    try:
+        return _run(command)
+    finally:
+        if command.socket:
+            shutil.rmtree(os.path.dirname(command.socket), ignore_errors=True)
+
+
+def _run(command: EngineCommand) -> int:
+    try:
+        if command.own_network:
+            enter_own_network()
+    except OSError as error:
+        print(_NO_NETWORK.format(cause=error.strerror), flush=True)
+        return CANNOT_RUN
+    if command.socket and command.port:
+        forward(command.socket, command.port)
     # Descendants that leave the group and lose their parent come to this process, where they can be found.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     over = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: over.set())
     try:
-        engine = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[_tripwire()])
+        engine = subprocess.Popen(
+            command.arguments, env=command.environment, stdin=subprocess.DEVNULL, pass_fds=[_tripwire()]
+        )
     except OSError as error:
-        print(f"cannot run {command[0]}: {error.strerror}", flush=True)
+        print(f"cannot run {command.arguments[0]}: {error.strerror}", flush=True)
         return CANNOT_RUN
 
     def await_worker() -> None:
@@ -43,7 +78,8 @@ def main() -> int:
         over.set()
 
     threading.Thread(target=await_worker, daemon=True).start()
-    (waiter := threading.Thread(target=await_engine)).start()
+    waiter = threading.Thread(target=await_engine)
+    waiter.start()
     over.wait()
     living = _signal_descendants(signal.SIGTERM)
     waiter.join(GRACE_SECONDS)
