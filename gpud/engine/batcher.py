@@ -1,209 +1,175 @@
-"""Continuous batching: each step picks runs of tokens, has the decoder compute them, and records what comes out."""
+"""Continuous batching: the loop that has each scheduled step computed, samples from it, and delivers the tokens."""
 
 import logging
-import queue
 import threading
-from collections import deque
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+import time
+from collections.abc import Callable, Iterable
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from gpud.device.batch import Run
-from gpud.device.interface import Phase
 from gpud.engine.meter import Meter, Stopwatch
 from gpud.engine.model.decoder import Limits
-from gpud.engine.pages import PageLease, Pages
-from gpud.engine.sampling.sampler import Logits, SampledToken, Sampler
+from gpud.engine.sampling.sampler import Logits
+from gpud.engine.scheduler import BatchScheduler, Chunk
+from gpud.engine.sequence import MAX_UNREAD, Sequence, SequenceGroup, SequenceStatus, TokenEvent
 from gpud.errors import GpudError, Unavailable, describe
 from gpud.loop import Loop
 
 log = logging.getLogger(__name__)
 
-Decode = Callable[[Sequence[Run], Callable[[], None]], Sequence[Logits]]
+Decode = Callable[[list[Run], Callable[[], None]], list[Logits]]
 """`Decoder.step`"""
-Finish = Literal["stop", "length"]
-
-
-class TokenEvent(NamedTuple):
-    choice: int
-    pick: SampledToken
-    finish: Finish | None
-
-
-Steps = queue.SimpleQueue[TokenEvent | GpudError]
-
-
-@dataclass(eq=False)
-class Job:
-    """One sequence to generate."""
-
-    choice: int
-    tokens: list[int]
-    """The prompt, and then what has been generated."""
-    max_length: int
-    stop_tokens: Collection[int]
-    sampler: Sampler
-    steps: Steps
-    ended: bool = False
-    """Set by the batcher, or by a caller that wants no more."""
-    computed: int = 0
-    """How many of `tokens` are in the KV cache."""
-    reused: int | None = None
-    """How many tokens of the prompt were found there."""
-    phase: Phase = Phase.PREFILL
-    lease: PageLease = field(default_factory=PageLease)
-    stopwatch: Stopwatch = field(init=False)
-
-
-def _next_run(job: Job, count: int) -> Run:
-    end, pages = job.computed + count, np.array(job.lease.pages, np.int32)
-    return Run(job.tokens[job.computed : end], job.computed, pages, job.phase, logit_rows=int(end == len(job.tokens)))
+_BLOCKED_SECONDS = 0.25
+"""How often to look again when there are requests but none can run, since the scheduler goes by the clock too."""
 
 
 class Batcher:
-    def __init__(self, name: str, decode: Decode, limits: Limits) -> None:
+    """Runs an instance's steps on one thread, for requests that come, read and leave on others.
+
+    The lock guards the scheduler and all that it owns. It is never held while a step is computed or a token sampled.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        decode: Decode,
+        limits: Limits,
+        on_failure: Callable[[str], None],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        """`on_failure` hears why the decoder can no longer be trusted, after which the batcher is closed."""
         self.loop = Loop(f"batcher-{name}", self.step, 5.0)
-        self.pages = Pages(limits.kv_pages, limits.idle_pages)
-        self.meter = Meter()
-        self.failure = ""
-        """Why the decoder can no longer be trusted."""
+        self.meter = Meter(clock)
+        self._scheduler = BatchScheduler(limits, clock)
+        self.pages = self._scheduler.pages
         self._decode: Decode | None = decode
-        self._limits = limits
+        self._on_failure = on_failure
         self._lock = threading.Lock()
-        self._arrivals: list[Job] = []
-        self._closed: GpudError | None = None
-        self._waiting: deque[Job] = deque()
-        self._running: list[Job] = []
-        self._unsent: list[tuple[Steps, TokenEvent]] = []
+        self._closed = ""
+        self._stopwatches: WeakKeyDictionary[Sequence, Stopwatch] = WeakKeyDictionary()
+        self._unsent: list[tuple[SequenceGroup, TokenEvent]] = []
 
     def load(self) -> tuple[int, int]:
         """How many sequences run, and how many wait."""
         with self._lock:
-            running, waiting = [*self._running], [*self._arrivals, *self._waiting]
-        return sum(not job.ended for job in running), sum(not job.ended for job in waiting)
+            groups = self._scheduler.groups()
+            return sum(len(group.running) for group in groups), sum(len(group.waiting) for group in groups)
 
-    def submit(self, jobs: Sequence[Job]) -> None:
-        """The sequences of one request."""
-        for job in jobs:
-            job.stopwatch = Stopwatch(self.meter)
+    def submit(self, group: SequenceGroup) -> None:
         with self._lock:
             if self._closed:
-                raise Unavailable(str(self._closed))
-            self._arrivals += jobs
+                raise Unavailable(self._closed)
+            self._scheduler.add(group)
+            self._stopwatches.update({sequence: Stopwatch(self.meter) for sequence in group.sequences})
         self.meter.requests.inc()
         self.loop.wake()
 
-    def close(self, reason: str) -> None:
-        """End every job with an error, even while a step is under way."""
+    def receive(self, group: SequenceGroup, timeout: float) -> TokenEvent:
+        """The request's next token. Raises what ended it, or `queue.Empty`."""
+        event = group.events.get(timeout=timeout)
+        if isinstance(event, GpudError):
+            raise event
+        if group.events.qsize() == MAX_UNREAD - 1:  # it is paused no more
+            self.loop.wake()
+        return event
+
+    def cancel(self, sequences: Iterable[Sequence]) -> None:
+        """Their reader wants no more."""
         with self._lock:
-            self._closed = Unavailable(reason)
+            for sequence in sequences:
+                self._scheduler.finish(sequence)
+        self.loop.wake()
+
+    def close(self, reason: str) -> None:
+        """End every request with an error, even while a step is under way."""
+        with self._lock:
+            self._closed = reason
             self._decode = None  # the decoder's memory goes now, or when a step under way ends
-            self._fail([*self._arrivals, *self._waiting, *self._running], self._closed)
+        self._fail(Unavailable(reason))
 
     def step(self) -> float | None:
         with self._lock:
-            self._waiting += self._arrivals
-            self._arrivals = []
-            chosen, decode = self._schedule(), self._decode
-        if not chosen or not decode:
+            chunks, decode = self._scheduler.schedule(), self._decode
+            runs = [_run(chunk) for chunk in chunks]
+            wait = _BLOCKED_SECONDS if not chunks and self._scheduler.groups() else None
+        if not chunks or not decode:
             self._send()
-            return None
-        runs = [_next_run(job, count) for job, count in chosen]
+            return wait
+        self._count_prompts(chunks)
         try:
             logits = decode(runs, self._send)
+            asking = [chunk.sequence for chunk, run in zip(chunks, runs, strict=True) if run.logit_rows]
+            rows = list(zip(asking, logits, strict=True))
         except Unavailable as error:
-            # The jobs that wait have waited as long for this expert as the ones that run.
-            with self._lock:
-                self._fail([*self._running, *self._waiting], error)
+            self._fail(error)  # the requests that wait have waited as long for this expert as the ones that run
             return 0
         except Exception as error:
             log.exception("%s failed", self.loop.name)
-            self.failure = describe(error)
-            self.close(f"the instance failed: {self.failure}")
+            self._on_failure(describe(error))
+            self.close(f"the instance failed: {describe(error)}")
             return 0
-        rows = iter(logits)
-        for (job, count), run in zip(chosen, runs, strict=True):
-            self._record(job, count, next(rows) if run.logit_rows else None)
+        with self._lock:
+            for chunk in chunks:
+                if chunk.sequence.status is SequenceStatus.RUNNING:
+                    self._scheduler.advance(chunk)
+        for sequence, row in rows:
+            self._sample(sequence, row)
         return 0
 
+    def _count_prompts(self, chunks: list[Chunk]) -> None:
+        for sequence, _ in chunks:
+            if sequence.reused is None:
+                sequence.reused = sequence.computed
+                self.meter.prompt_tokens.inc(sequence.length)
+                self.meter.cached_tokens.inc(sequence.reused)
+
+    def _sample(self, sequence: Sequence, logits: Logits) -> None:
+        """Whatever goes wrong in it ends one request, and no other."""
+        group = sequence.group
+        try:
+            pick = sequence.sampler.pick(*logits)
+        except GpudError as error:
+            self._fail(error, group)
+            return
+        except Exception as error:
+            log.exception("%s failed to sample a token", self.loop.name)
+            self._fail(GpudError(f"sampling failed: {describe(error)}"), group)
+            return
+        with self._lock:
+            if sequence.status is not SequenceStatus.RUNNING:
+                return
+            finish = self._scheduler.append(sequence, pick.token)
+            self._stopwatches[sequence].tick()
+        self.meter.output_tokens.inc()
+        event = TokenEvent(sequence.choice, pick, finish)
+        if finish or len(sequence.output) == 1:
+            group.events.put(event)
+        else:
+            self._unsent.append((group, event))
+
     def _send(self) -> None:
-        """Tokens wait here until the next step is under way, since the threads that they wake take the interpreter."""
-        for steps, step in self._unsent:
-            steps.put(step)
+        """Tokens wait here until the next step is under way, since the threads that they wake take the interpreter.
+
+        A sequence's first and last do not wait.
+        """
+        for group, event in self._unsent:
+            group.events.put(event)
         self._unsent.clear()
 
-    def _schedule(self) -> list[tuple[Job, int]]:
-        # `ended` is read once for each job: a caller that set it between two reads would leak that job's pages.
-        for ended in [job for job in self._running if job.ended]:
-            self.pages.release(ended.lease)
-            self._running.remove(ended)
-        self._make_room()
-        # Decoding comes first, so that a long prompt slows the other streams by no more than one chunk.
-        room, chosen = self._limits.step_tokens, []
-        ready = deque(sorted(self._running, key=lambda job: job.phase is Phase.PREFILL))
-        while room and (job := ready.popleft() if ready else self._admit()):
-            chosen.append((job, count := min(len(job.tokens) - job.computed, room)))
-            room -= count
-        return chosen
+    def _fail(self, error: GpudError, only: SequenceGroup | None = None) -> None:
+        with self._lock:
+            groups = [group for group in self._scheduler.groups() if only in (None, group)]
+            self.meter.failures.inc(len(groups))
+            for group in groups:
+                for sequence in group.sequences:
+                    self._scheduler.finish(sequence)
+                group.events.put(type(error)(str(error)))  # a copy, since each reader adds its own traceback
 
-    def _make_room(self) -> None:
-        """When pages run out, the youngest job gives up its own, and is computed again later."""
-        for job in self._running:  # which shrinks from its end
-            while not self.pages.grow(job.lease, len(job.tokens)):
-                youngest = self._running.pop()
-                self.pages.release(youngest.lease)
-                self._waiting.appendleft(youngest)
-                if youngest is job:
-                    return
 
-    def _admit(self) -> Job | None:
-        while self._waiting and self._waiting[0].ended:
-            self._waiting.popleft()
-        if not self._waiting or len(self._running) >= self._limits.sequences:
-            return None
-        job = self._waiting[0]
-        if any(
-            other.steps is job.steps and other.computed < len(job.tokens) - 1 and other.tokens == job.tokens
-            for other in self._running
-        ):
-            return None  # another choice of its request is computing this very prompt
-        job.phase = Phase.PREFILL
-        job.computed = self.pages.reuse(job.lease, job.tokens)
-        if not self.pages.grow(job.lease, len(job.tokens)):
-            self.pages.release(job.lease)
-            return None
-        if job.reused is None:
-            job.reused = job.computed
-            self.meter.prompt_tokens.inc(len(job.tokens))
-            self.meter.cached_tokens.inc(job.reused)
-        self._running.append(self._waiting.popleft())
-        return job
-
-    def _record(self, job: Job, count: int, logits: Logits | None) -> None:
-        job.computed += count
-        self.pages.publish(job.lease, job.tokens, job.computed)
-        if job.ended or logits is None:
-            return
-        try:
-            pick = job.sampler.pick(*logits)
-        except GpudError as error:
-            self._fail([job], error)
-            return
-        job.tokens.append(pick.token)
-        job.phase = Phase.DECODE
-        job.stopwatch.tick()
-        self.meter.output_tokens.inc()
-        if pick.token in job.stop_tokens or len(job.tokens) >= job.max_length:
-            job.ended = True
-            job.steps.put(TokenEvent(job.choice, pick, "stop" if pick.token in job.stop_tokens else "length"))
-        else:
-            self._unsent.append((job.steps, TokenEvent(job.choice, pick, None)))
-
-    def _fail(self, jobs: Sequence[Job], error: GpudError) -> None:
-        going = [job for job in jobs if not job.ended]
-        self.meter.failures.inc(len({job.steps for job in going}))
-        for job in going:
-            job.ended = True
-            job.steps.put(type(error)(str(error)))
+def _run(chunk: Chunk) -> Run:
+    sequence, start = chunk.sequence, chunk.sequence.computed
+    end, pages = start + chunk.size, np.array(sequence.lease.pages, np.int32)
+    logit_rows = 1 if end == sequence.length else 0
+    return Run(sequence.tokens(start, end), start, pages, sequence.phase, logit_rows)

@@ -1,6 +1,5 @@
 """One request's way through the engine: prompts in, pieces of text out."""
 
-import hashlib
 import queue
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,18 +7,18 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gpud.engine.batcher import Batcher, Finish, Job, Steps, TokenEvent
-from gpud.engine.pages import PageLease
+from gpud.engine.batcher import Batcher
 from gpud.engine.sampling.sampler import SampledToken, Sampler, Sampling
+from gpud.engine.sequence import Finish, Prompt, SequenceGroup, TokenEvent
 from gpud.engine.text.detokenizer import Detokenizer
 from gpud.engine.text.output_parser import OutputParser, OutputSpec, Parts
-from gpud.engine.text.tokenizer import Text
-from gpud.errors import GpudError, Invalid
+from gpud.engine.text.tokenizer import Tokenizer
+from gpud.errors import Invalid
 
 
 @dataclass(frozen=True)
 class Engine:
-    text: Text
+    text: Tokenizer
     batcher: Batcher
     vocab: int
     context: int
@@ -66,8 +65,7 @@ class Generation:
         self.prompt_tokens = sum(map(len, self.prompts))
         self.completion_tokens = 0
         self._order = order
-        self._steps = Steps()
-        self._jobs: list[Job] = []
+        self._batcher = engine.batcher
         self._transcripts: list[Detokenizer] = []
         self._answers: list[OutputParser] = []
         ends, markers = set(engine.text.eos_tokens), ""
@@ -77,37 +75,36 @@ class Generation:
         stop_tokens = {
             token for token in (*order.stop_tokens, *(() if order.ignore_eos else ends)) if token is not None
         }
-        most = order.max_tokens or engine.text.defaults.max_new_tokens or order.default_max_tokens or engine.context
         decode = engine.text.decoder(order.skip_special_tokens, markers)
-        salt = hashlib.sha256(repr((order.caller, order.cache_salt)).encode()).digest()
-        for prompt in self.prompts:
+        self._group = SequenceGroup(order.caller, stop_tokens)
+        for tokens in self.prompts:
+            own_limit = engine.text.defaults.max_tokens(len(tokens))
+            most = order.max_tokens or own_limit or order.default_max_tokens or engine.context
+            prompt = Prompt(tokens, order.caller, order.cache_salt)
+            sampler = Sampler(order.sampling, prompt.tokens, np.random.default_rng())
             for n in range(order.choices):
                 rng = np.random.default_rng(None if order.seed is None else [order.seed % 2**64, n])
-                sampler, length = Sampler(order.sampling, prompt, rng), min(len(prompt) + most, engine.context)
-                choice, lease = len(self._jobs), PageLease(salt=salt)
-                self._jobs.append(Job(choice, list(prompt), length, stop_tokens, sampler, self._steps, lease=lease))
-                self._transcripts.append(Detokenizer(decode, prompt, order.stops))
+                self._group.add(prompt, min(len(tokens) + most, engine.context), sampler.fork(rng))
+                self._transcripts.append(Detokenizer(decode, tokens, order.stops))
                 self._answers += [OutputParser(expectation)] if expectation else []
-        engine.batcher.submit(self._jobs)
+        engine.batcher.submit(self._group)
 
     @property
     def cached_tokens(self) -> int:
-        return sum(job.reused or 0 for job in self._jobs[:: self._order.choices])
+        return sum(sequence.reused or 0 for sequence in self._group.sequences[:: self._order.choices])
 
     def pieces(self, abandoned: Callable[[], bool]) -> Iterator[Delta]:
         """A piece for each token, until every choice is finished or the caller has left."""
-        unfinished = set(range(len(self._jobs)))
+        unfinished = set(range(len(self._group.sequences)))
         while unfinished and not abandoned():
             try:
-                step = self._steps.get(timeout=0.1)
+                step = self._batcher.receive(self._group, timeout=0.1)
             except queue.Empty:
                 continue
-            if isinstance(step, GpudError):
-                raise step
             if step.choice not in unfinished:
                 continue  # generated while a stop string was being noticed
             if (piece := self._piece(step)).finish:
-                self._jobs[step.choice].ended = True
+                self._batcher.cancel([self._group.sequences[step.choice]])
                 unfinished.remove(step.choice)
             self.completion_tokens += 1
             yield piece
@@ -126,8 +123,7 @@ class Generation:
 
     def close(self) -> None:
         """Free the slots of the choices that are still going."""
-        for job in self._jobs:
-            job.ended = True
+        self._batcher.cancel(self._group.sequences)
 
 
 def _tokens(engine: Engine, order: GenerationRequest, prompt: str | list[int]) -> list[int]:

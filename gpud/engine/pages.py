@@ -2,96 +2,134 @@
 
 import hashlib
 import math
+import time
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from gpud.device.interface import PAGE_TOKENS
+STALE_SECONDS = 600.0
+"""A page that nobody has used for so long is forgotten first, however few its caller has."""
+
+
+def page_key(before: bytes, tokens: "array[int]") -> bytes:
+    """Names a full page by its tokens and the key of the page before it, and so by every token up to its end."""
+    return hashlib.sha256(before + tokens.tobytes()).digest()
 
 
 @dataclass
 class PageLease:
     """One sequence's pages."""
 
-    pages: list[int] = field(default_factory=list)
-    keys: list[bytes] = field(default_factory=list)
-    """For each of its full pages, a hash of all tokens up to that page's end."""
-    salt: bytes = b""
-    """Only sequences with the same one share pages."""
+    caller: str
+    pages: "array[int]" = field(default_factory=lambda: array("i"))
+    published: int = 0
+    """So many of them are full, and can be found by their keys."""
 
 
 class Pages:
-    def __init__(self, count: int, idle: float = math.inf) -> None:
-        """Rather than touch a new page, it forgets an old one while more than `idle` are kept only for reuse."""
+    """The KV cache's allocator and its prefix cache. A page is empty, held by leases, or cached for reuse.
+
+    Keys must differ between callers, so that each page is one caller's. When no page is empty, the caller with the
+    most forgets its oldest.
+    """
+
+    def __init__(self, count: int, idle: float = math.inf, clock: Callable[[], float] = time.monotonic) -> None:
+        """Rather than touch a new page, it forgets an old one while more than `idle` are cached."""
         self.count = count
-        self._idle = idle
+        self._idle, self._clock = idle, clock
         self._untouched = 0
         self._empty: list[int] = []
-        self._users: dict[int, int] = {}
-        self._unused: OrderedDict[int, None] = OrderedDict()  # full pages with no user, oldest first
+        self._leases: dict[int, int] = {}  # of each page that is held
+        self._held: Counter[str] = Counter()  # pages, by caller
+        self._cached: dict[str, OrderedDict[int, float]] = {}  # by caller: when each was released, oldest first
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
-        return self.count - len(self._users)
+        """Empty or cached."""
+        return self.count - len(self._leases)
 
-    def reuse(self, lease: PageLease, tokens: list[int]) -> int:
-        """Start an empty lease on pages that already hold the start of `tokens`. Returns how many tokens that is.
+    def held_by(self, caller: str) -> int:
+        return self._held[caller]
 
-        The last token is always left to compute, since its logits are needed.
-        """
-        while (len(lease.keys) + 1) * PAGE_TOKENS < len(tokens):
-            key = _next_key(lease, tokens)
-            if (page := self._page_of.get(key)) is None:
+    def find(self, keys: Iterable[bytes]) -> list[int]:
+        """The pages with these keys, up to the first that is missing."""
+        found = []
+        for key in keys:
+            if key not in self._page_of:
                 break
-            self._unused.pop(page, None)
-            self._users[page] = self._users.get(page, 0) + 1
-            lease.pages.append(page)
-            lease.keys.append(key)
-        return len(lease.keys) * PAGE_TOKENS
+            found.append(self._page_of[key])
+        return found
 
-    def grow(self, lease: PageLease, length: int) -> bool:
-        """Make room for `length` tokens, or return False and change nothing."""
-        needed = -(-length // PAGE_TOKENS) - len(lease.pages)
-        if needed > self.free:
-            return False
-        for _ in range(needed):
-            lease.pages.append(page := self._take())
-            self._users[page] = 1
-        return True
+    def reuse(self, lease: PageLease, keys: Iterable[bytes]) -> None:
+        """Start an empty lease on what `find` finds."""
+        for page in self.find(keys):
+            if page not in self._leases:
+                self._uncache(lease.caller, page)
+            self._hold(lease, page)
+        lease.published = len(lease.pages)
 
-    def publish(self, lease: PageLease, tokens: list[int], computed: int) -> None:
-        """Offer the pages that are now full."""
-        while (len(lease.keys) + 1) * PAGE_TOKENS <= computed:
-            page, key = lease.pages[len(lease.keys)], _next_key(lease, tokens)
-            lease.keys.append(key)
-            if self._page_of.setdefault(key, page) == page:
-                self._key_of[page] = key
+    def grow(self, lease: PageLease, count: int) -> None:
+        """By so many pages, which must be free."""
+        for _ in range(count):
+            self._hold(lease, self._take())
+
+    def publish(self, lease: PageLease, keys: Iterable[bytes]) -> None:
+        """The lease's next pages are now full."""
+        for key in keys:
+            page = lease.pages[lease.published]
+            lease.published += 1
+            if key not in self._page_of:
+                self._page_of[key], self._key_of[page] = page, key
 
     def release(self, lease: PageLease) -> None:
+        now = self._clock()
         for page in reversed(lease.pages):  # so that a prefix is forgotten from its end
-            self._users[page] -= 1
-            if not self._users[page]:
-                del self._users[page]
-                if page in self._key_of:
-                    self._unused[page] = None
-                else:
-                    self._empty.append(page)
-        lease.pages, lease.keys = [], []
+            self._leases[page] -= 1
+            if self._leases[page]:
+                continue
+            del self._leases[page]
+            self._held[lease.caller] -= 1
+            if page in self._key_of:
+                self._cached.setdefault(lease.caller, OrderedDict())[page] = now
+            else:
+                self._empty.append(page)
+        if not self._held[lease.caller]:
+            del self._held[lease.caller]
+        lease.pages, lease.published = array("i"), 0
+
+    def _hold(self, lease: PageLease, page: int) -> None:
+        if page not in self._leases:
+            self._leases[page] = 0
+            self._held[lease.caller] += 1
+        self._leases[page] += 1
+        lease.pages.append(page)
+
+    def _uncache(self, caller: str, page: int) -> None:
+        del self._cached[caller][page]
+        if not self._cached[caller]:
+            del self._cached[caller]
 
     def _take(self) -> int:
         if self._empty:
             return self._empty.pop()
-        if self._untouched < self.count and len(self._unused) <= self._idle:
+        cached = self._untouched - len(self._leases)
+        if self._untouched < self.count and cached <= self._idle:
             self._untouched += 1
             return self._untouched - 1
-        page, _ = self._unused.popitem(last=False)
+        return self._evict()
+
+    def _evict(self) -> int:
+        stale_before = self._clock() - STALE_SECONDS
+
+        def excess(caller: str) -> tuple[bool, int]:
+            cached = self._cached[caller]
+            return next(iter(cached.values())) < stale_before, len(cached) + self._held[caller]
+
+        caller = max(self._cached, key=excess)
+        page = next(iter(self._cached[caller]))
+        self._uncache(caller, page)
         del self._page_of[self._key_of.pop(page)]
         return page
-
-
-def _next_key(lease: PageLease, tokens: list[int]) -> bytes:
-    start = len(lease.keys) * PAGE_TOKENS
-    before = lease.keys[-1] if lease.keys else lease.salt
-    return hashlib.sha256(before + array("i", tokens[start : start + PAGE_TOKENS]).tobytes()).digest()

@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -25,8 +25,23 @@ from gpud.protocol.wire import InstanceReport, InstanceTarget
 
 log = logging.getLogger(__name__)
 
+_SHARED_CPU_TOKENS = 64
+"""A whole step of prompts takes a CPU seconds, which is too long for another caller to wait."""
+
+
+class _ClaimedDecoder(NamedTuple):
+    """The only reference to either, so that the claim lasts exactly as long as the memory that it stands for."""
+
+    claim: Claim
+    decoder: Decoder
+
+    def step(self, runs: Sequence[Run], meanwhile: Callable[[], None]) -> list[Logits]:
+        return self.decoder.step(runs, meanwhile)
+
 
 class Instance:
+    """A replica of the built-in backend: it loads on a thread of its own, and then serves until it is stopped."""
+
     def __init__(self, target: InstanceTarget, max_batch: int, on_change: Callable[[], None]) -> None:
         self.target = target
         self.engine: Engine | None = None
@@ -35,7 +50,7 @@ class Instance:
         self._on_change = on_change
         self._lock = threading.Lock()
         self._stopped = threading.Event()
-        self._decoder: Decoder | None = None
+        self._decoder: _ClaimedDecoder | None = None
         self._tally: np.ndarray | int = 0
         self._doing, self._failure = "starting", ""
 
@@ -54,8 +69,7 @@ class Instance:
             engine.batcher.loop.stop(0)
 
     def report(self) -> InstanceReport:
-        engine = self.engine
-        failure = self._failure or (engine.batcher.failure if engine else "")
+        engine, failure = self.engine, self._failure
         state: Literal["starting", "running", "error"] = "error" if failure else "running" if engine else "starting"
         with self._lock:
             idle = self.target.retiring and not self.requests
@@ -83,9 +97,9 @@ class Instance:
 
     def new_tokens(self) -> dict[int, int]:
         """Tokens routed to each expert since the last call."""
-        if (decoder := self._decoder) is None:
+        if (claimed := self._decoder) is None:
             return {}
-        before, self._tally = self._tally, decoder.tally()
+        before, self._tally = self._tally, claimed.decoder.tally()
         counts = self._tally - before
         return {number: int(counts[number]) for number in np.flatnonzero(counts).tolist()}
 
@@ -112,18 +126,18 @@ class Instance:
                 )
                 self._on_change()
             return
-
-        def decode(runs: Sequence[Run], meanwhile: Callable[[], None], _claim: Claim = claim) -> list[Logits]:
-            """Holds the claim for exactly as long as the decoder's memory."""
-            return decoder.step(runs, meanwhile)
-
         with self._lock:
             if self._stopped.is_set():
                 return
-            batcher = Batcher(self.target.name, decode, limits)
+            self._decoder = _ClaimedDecoder(claim, decoder)
+            batcher = Batcher(self.target.name, self._decoder.step, limits, self._fail)
             batcher.loop.start()
-            self._decoder, self.engine = decoder, Engine(text, batcher, manifest.spec.vocab, self.target.context)
+            self.engine = Engine(text, batcher, manifest.spec.vocab, self.target.context)
         log.info("%s runs on %s after %.2f s", self.target.name, device.name, time.monotonic() - began)
+        self._on_change()
+
+    def _fail(self, cause: str) -> None:
+        self._failure, self._decoder = cause, None
         self._on_change()
 
     def _limits(self, manifest: Manifest) -> Limits:
@@ -135,7 +149,7 @@ class Instance:
         spec = manifest.spec
         weights = manifest.dense_bytes + spec.expert_count * manifest.expert_bytes
         page = PAGE_TOKENS * kv_token_bytes(spec)
-        return limits._replace(idle_pages=max(weights / 25, 64e6) / page)
+        return limits._replace(idle_pages=max(weights / 25, 64e6) / page, shared_prompt_tokens=_SHARED_CPU_TOKENS)
 
     def _tell(self, doing: str) -> None:
         self._doing = doing

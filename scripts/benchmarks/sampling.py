@@ -12,9 +12,9 @@ import numpy as np
 
 from gpud.api.inference.openai.replies import Writer
 from gpud.api.inference.openai.requests import ChatRequest, parse_request
-from gpud.engine.batcher import TokenEvent
 from gpud.engine.generation import Engine, Generation
 from gpud.engine.sampling.sampler import SampledToken, Sampler, Sampling
+from gpud.engine.sequence import TokenEvent
 from gpud.engine.text.tokenizer import Tokenizer
 from tests.support.daemons import CHECKPOINTS
 
@@ -75,9 +75,15 @@ class Recital:
         self._steps = [TokenEvent(0, SampledToken(token, -1.0, [(token, -1.0)] * 5), None) for token in tokens]
         self._steps[-1] = self._steps[-1]._replace(finish="length")
 
-    def submit(self, jobs) -> None:
+    def submit(self, group) -> None:
         for step in self._steps:
-            jobs[0].steps.put(step)
+            group.events.put(step)
+
+    def receive(self, group, timeout: float) -> TokenEvent:
+        return group.events.get(timeout=timeout)
+
+    def cancel(self, sequences) -> None:
+        pass
 
 
 def time_text(tokenizer: Path, repeats: int) -> None:

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpud.device.interface import PAGE_TOKENS
-from gpud.engine.batcher import Batcher, Job, Steps
+from gpud.engine.batcher import Batcher
 from gpud.engine.model.decoder import Limits
-from gpud.engine.pages import PageLease, Pages
 from gpud.engine.sampling.sampler import BLOCK, Logits, Sampler, Sampling
+from gpud.engine.sequence import MAX_UNREAD, Prompt, SequenceGroup
 from gpud.errors import GpudError, Unavailable
 from tests.support.properties import STEADY
 
@@ -31,10 +31,12 @@ def continued(prompt, count):
 
 
 class Rig:
-    def __init__(self, pages=8, step_tokens=20, sequences=4):
+    def __init__(self, pages=8, step_tokens=20, sequences=4, seconds_per_look=0):
         self.cache = np.zeros((pages, PAGE_TOKENS), int)
-        self.steps, self.failure = [], None
-        self.batcher = Batcher("test", self.decode, Limits(pages * PAGE_TOKENS, pages, step_tokens, sequences))
+        self.steps, self.failure, self.causes = [], None, []
+        self.limits = Limits(pages * PAGE_TOKENS, pages, step_tokens, sequences)
+        clock = itertools.count(step=seconds_per_look).__next__
+        self.batcher = Batcher("test", self.decode, self.limits, self.causes.append, clock)
 
     def decode(self, runs, meanwhile):
         meanwhile()
@@ -47,53 +49,57 @@ class Rig:
         held = (self.cache[run.pages].ravel()[: run.start + len(run.tokens)] for run in runs if run.logit_rows)
         return [Logits(np.eye(VOCAB, dtype=np.float32)[successor(tokens)]) for tokens in held]
 
-    def submit(self, prompt, count, steps=None):
-        sampler = Sampler(Sampling(temperature=0), prompt, np.random.default_rng())
-        job = Job(0, list(prompt), len(prompt) + count, (), sampler, steps or Steps())
-        self.batcher.submit([job])
-        return job
+    def submit(self, prompt, count, choices=1, caller=""):
+        group, shared = SequenceGroup(caller), Prompt(prompt, caller)
+        for _ in range(choices):
+            group.add(shared, len(prompt) + count, Sampler(Sampling(temperature=0), prompt, np.random.default_rng()))
+        self.batcher.submit(group)
+        return group
 
     def finish(self):
         assert any(self.batcher.step() is None for _ in range(5000))
         assert self.batcher.pages.free == len(self.cache)
 
 
-def received(job):
-    return [job.steps.get().pick.token for _ in range(job.steps.qsize())]
+def received(group):
+    return [group.events.get().pick.token for _ in range(group.events.qsize())]
 
 
 @settings(STEADY, max_examples=60)
 @given(
-    st.lists(st.tuples(st.integers(0, 2), st.integers(1, 80), st.integers(1, 48), st.integers(0, 9)), max_size=8),
+    st.lists(
+        st.tuples(st.integers(0, 2), st.integers(1, 80), st.integers(1, 48), st.integers(0, 9), st.sampled_from("abc")),
+        max_size=8,
+    ),
     st.integers(4, 9),
     st.integers(3, 70),
     st.integers(1, 5),
 )
 def test_a_sequence_gets_its_own_answer_whatever_runs_beside_it(requests, pages, step_tokens, sequences):
-    rig, wanted = Rig(pages, step_tokens, sequences), {}
-    for theme, length, count, pause in requests:
+    rig, wanted = Rig(pages, step_tokens, sequences, seconds_per_look=0.1), {}
+    for theme, length, count, pause, caller in requests:
         prompt = continued([theme], length)
-        wanted[rig.submit(prompt, count)] = continued(prompt, count)
+        wanted[rig.submit(prompt, count, caller=caller)] = continued(prompt, count)
         for _ in range(pause):
             rig.batcher.step()
     rig.finish()
-    assert {job: received(job) for job in wanted} == wanted
+    assert {group: received(group) for group in wanted} == wanted
     assert all(len(step) <= sequences and sum(count for _, count in step) <= step_tokens for step in rig.steps)
 
 
-def test_a_token_is_sent_once_the_next_step_is_under_way_and_the_last_one_at_once():
+def test_a_token_is_sent_once_the_next_step_is_under_way_and_the_first_and_last_at_once():
     def decode(runs, meanwhile):
-        before = job.steps.qsize()
+        before = group.events.qsize()
         logits = rig.decode(runs, meanwhile)
-        sent.append((before, job.steps.qsize()))
+        sent.append((before, group.events.qsize()))
         return logits
 
     rig, sent = Rig(), []
-    rig.batcher = Batcher("test", decode, Limits(64, 2, 20, 1))
-    job = rig.submit([1], 3)
+    rig.batcher = Batcher("test", decode, rig.limits, rig.causes.append)
+    group = rig.submit([1], 3)
     for _ in range(3):
         rig.batcher.step()
-    assert sent == [(0, 0), (0, 1), (1, 2)] and received(job) == continued([1], 3)
+    assert sent == [(0, 0), (1, 1), (1, 2)] and received(group) == continued([1], 3)
 
 
 def test_a_long_prompt_comes_in_chunks_beside_decoding():
@@ -114,45 +120,90 @@ def test_the_youngest_gives_way_when_pages_run_out():
 
 
 def test_choices_and_later_requests_reuse_a_prompt():
-    rig, steps = Rig(step_tokens=200), Steps()
-    jobs = [rig.submit([3] * 70, 1, steps) for _ in range(3)]
+    rig = Rig(step_tokens=200)
+    groups = [rig.submit([3] * 70, 1, choices=3)]
     rig.finish()
-    jobs += [rig.submit([3] * 64, 1), rig.submit([4] + [3] * 69, 1)]
+    groups += [rig.submit([3] * 64, 1), rig.submit([4] + [3] * 69, 1)]
     rig.finish()
-    assert [job.reused for job in jobs] == [0, 64, 64, 32, 0]
+    assert [sequence.reused for group in groups for sequence in group.sequences] == [0, 64, 64, 32, 0]
 
 
-def test_a_job_that_is_given_up_frees_its_place():
+def test_a_request_that_is_given_up_frees_its_place():
     rig = Rig(sequences=1)
     running, waiting, last = (rig.submit([n], 100) for n in range(3))
     rig.batcher.step()
-    running.ended = waiting.ended = True
+    rig.batcher.cancel(running.sequences + waiting.sequences)
     rig.finish()
-    assert [len(received(job)) for job in (running, waiting, last)] == [1, 0, 100]
+    assert [len(received(group)) for group in (running, waiting, last)] == [1, 0, 100]
 
 
-@pytest.mark.parametrize("reads", range(1, 12))
-def test_a_caller_may_leave_at_any_moment(reads):
-    class Leaving(Job):
-        ended = property(lambda _: next(looks) >= reads, lambda *_: None)
+@pytest.mark.parametrize("moment", ["decode", "pick"])
+@pytest.mark.parametrize("calls", range(4))
+def test_a_caller_may_leave_at_any_moment(moment, calls):
+    def leave_in(name, function):
+        def wrapped(*arguments):
+            if name == moment and next(counter) == calls:
+                rig.batcher.cancel(leaving.sequences)
+            return function(*arguments)
 
-    rig, looks = Rig(), itertools.count()
-    rig.batcher.submit([Leaving(0, [1], 100, (), Sampler(Sampling(), [], np.random.default_rng(0)), Steps())])
+        return wrapped
+
+    rig, counter = Rig(), itertools.count()
+    rig.batcher = Batcher("test", leave_in("decode", rig.decode), rig.limits, rig.causes.append)
+    leaving, staying = rig.submit([1] * 33, 100), rig.submit([1] * 33, 9)
+    sampler = leaving.sequences[0].sampler
+    sampler.pick = leave_in("pick", sampler.pick)
     rig.finish()
+    assert len(received(leaving)) <= calls and received(staying) == continued([1] * 33, 9)
+
+
+@pytest.mark.parametrize("error", [GpudError("no way"), IndexError("no way")])
+def test_an_error_in_sampling_ends_only_that_request(error):
+    def pick(*_):
+        raise error
+
+    rig = Rig()
+    broken, other = rig.submit([1], 5, choices=2), rig.submit([2], 5)
+    broken.sequences[0].sampler.pick = pick
+    rig.finish()
+    with pytest.raises(GpudError, match="no way"):
+        rig.batcher.receive(broken, 0)
+    assert broken.events.empty() and received(other) == continued([2], 5) and not rig.causes
+
+
+def test_a_request_pauses_while_its_reader_is_behind_and_loses_nothing():
+    rig = Rig(pages=40)
+    slow, other = rig.submit([1], 2 * MAX_UNREAD), rig.submit([2], 9)
+    assert any(rig.batcher.step() for _ in range(5000))
+    assert MAX_UNREAD <= slow.events.qsize() <= MAX_UNREAD + 1 and received(other) == continued([2], 9)
+    tokens = []
+    while rig.batcher.step() is not None:
+        tokens += received(slow)
+    assert tokens + received(slow) == continued([1], 2 * MAX_UNREAD)
+
+
+def test_a_prefix_is_found_only_by_the_caller_who_sent_it():
+    rig, reused = Rig(pages=16), []
+    for caller in ("a", "b", "a", "b", "c"):
+        group = rig.submit([3] * 70, 1, caller=caller)
+        rig.finish()
+        reused.append(group.sequences[0].reused)
+    assert reused == [0, 0, 64, 64, 0]
 
 
 def test_a_missing_expert_fails_requests_and_any_other_error_the_instance():
     rig = Rig(sequences=1)
-    jobs, rig.failure = [rig.submit([1] * 40, 3) for _ in range(2)], Unavailable("no copy")
+    groups, rig.failure = [rig.submit([1] * 40, 3) for _ in range(2)], Unavailable("no copy")
     rig.finish()
-    assert [str(job.steps.get_nowait()) for job in jobs] == ["no copy"] * 2
-    job, rig.failure = rig.submit([1] * 40, 3), None
+    assert [str(group.events.get_nowait()) for group in groups] == ["no copy"] * 2
+    group, rig.failure = rig.submit([1] * 40, 3), None
     rig.finish()
-    assert received(job) == continued([1] * 40, 3)
+    assert received(group) == continued([1] * 40, 3)
 
-    job, rig.failure = rig.submit([1], 3), MemoryError("gone")
+    group, rig.failure = rig.submit([1], 3), MemoryError("gone")
     rig.finish()
-    assert str(job.steps.get_nowait()) == "the instance failed: MemoryError: gone"
+    assert str(group.events.get_nowait()) == "the instance failed: MemoryError: gone"
+    assert rig.causes == ["MemoryError: gone"]
     with pytest.raises(Unavailable, match="gone"):
         rig.submit([1], 3)
 
@@ -174,37 +225,11 @@ def test_the_meter_counts_each_token_once_and_each_failed_request_once():
         rig.finish()
     assert reading("gpud_cached_prompt_tokens_total") == PAGE_TOKENS
 
-    choices = Steps()
-    rig.submit(prompt, 1, choices), rig.submit(prompt, 1, choices)
-    rig.submit(prompt, 1).ended = True
+    rig.submit(prompt, 1, choices=2)
+    rig.batcher.cancel(rig.submit(prompt, 1).sequences)
     assert rig.batcher.load() == (0, 2)
     rig.batcher.close("stopped")
     assert reading("gpud_request_failures_total") == 1 and rig.batcher.load() == (0, 0)
-
-
-def test_pages_forget_the_oldest_prefix_from_its_end():
-    pages, length = Pages(4), 2 * PAGE_TOKENS
-    for token in (1, 2):
-        lease = PageLease()
-        assert pages.grow(lease, length)
-        pages.publish(lease, [token] * length, length)
-        pages.release(lease)
-    assert not pages.grow(PageLease(), 2 * length + 1) and pages.free == 4
-    assert pages.grow(PageLease(), 1)
-    assert [pages.reuse(PageLease(), [token] * (length + 1)) for token in (1, 2)] == [PAGE_TOKENS, length]
-    assert pages.free == 0
-
-
-def test_finished_prompts_keep_only_so_many_pages():
-    pages, touched = Pages(100, idle=4), set()
-    for n in range(20):
-        lease, tokens = PageLease(), [n] * (2 * PAGE_TOKENS + 1)
-        assert pages.grow(lease, len(tokens))
-        pages.publish(lease, tokens, len(tokens))
-        touched.update(lease.pages)
-        pages.release(lease)
-    assert len(touched) == 4 + 3
-    assert pages.reuse(PageLease(), tokens) == 2 * PAGE_TOKENS
 
 
 @pytest.mark.parametrize(

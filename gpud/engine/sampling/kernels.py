@@ -12,25 +12,19 @@ import numpy as np
 from numba import njit
 
 from gpud.device.cpu.native import kernel
+from gpud.device.cpu.rowwise import exp
 from gpud.engine.sampling.sampler import BLOCK
 
 _LEAST_EXPONENT = np.float32(-80)
 """Odds below this are far less than a draw can resolve, and near the subnormal numbers, which are slow."""
-_LOG2_E = np.float32(math.log2(math.e))
-_SERIES = tuple(np.float32(math.log(2) ** n / math.factorial(n)) for n in range(6, -1, -1))
-"""Of 2**x, which for |x| <= 1/2 it gives to float32's precision."""
 _INFINITY, _MAGNITUDE = np.int32(0x7F800000), np.int32(0x7FFFFFFF)
 
 
 @njit(inline="always")
 def _odds(score: float, highest: float, scale: float, floor: float) -> float:
-    """0 below `floor`. Written out, because a loop that calls exp() is not vectorised."""
+    """0 below `floor`."""
     exponent = (score - highest) * scale
-    power = (exponent if exponent > _LEAST_EXPONENT else _LEAST_EXPONENT) * _LOG2_E
-    whole = np.int32(power - np.float32(0.5))
-    rest, (a, b, c, d, e, f, g) = power - np.float32(whole), _SERIES
-    series = (((((a * rest + b) * rest + c) * rest + d) * rest + e) * rest + f) * rest + g
-    odds = series * np.int32((whole + 127) << 23).view(np.float32)
+    odds = exp(exponent if exponent > _LEAST_EXPONENT else _LEAST_EXPONENT)
     return odds if score >= floor else np.float32(0)  # type: ignore[return-value]
 
 
@@ -43,6 +37,11 @@ def _ordered(bits: np.int32) -> np.int32:
 @njit(inline="always")
 def _block(scores: np.ndarray, number: int) -> np.ndarray:
     return scores[number * BLOCK : (number + 1) * BLOCK]
+
+
+@njit(inline="always")
+def _repeated(score: float, penalty: float) -> float:
+    return score / penalty if score > 0 else score * penalty
 
 
 @kernel
@@ -139,18 +138,20 @@ def adjust(
     logits: np.ndarray,
     biased: np.ndarray,
     biases: np.ndarray,
-    seen: np.ndarray,
+    prompt: np.ndarray,
+    generated: np.ndarray,
     counts: np.ndarray,
     repetition: float,
     presence: float,
     frequency: float,
 ) -> np.ndarray:
-    """A copy with biases and penalties. `counts` says how often each token in `seen` has been generated."""
+    """A copy with biases and penalties. No token is twice in `prompt`, or in `generated`, which has `counts`."""
     scores = logits.copy()
     for n in range(len(biased)):
         scores[biased[n]] += biases[n]
-    for n in range(len(seen)):
-        score = scores[seen[n]]
-        penalty = presence + frequency * counts[n] if counts[n] else 0.0
-        scores[seen[n]] = (score / repetition if score > 0 else score * repetition) - penalty
+    unpenalised = scores[generated]  # a token that is in the prompt too is penalised once
+    for token in prompt:
+        scores[token] = _repeated(scores[token], repetition)
+    for n in range(len(generated)):
+        scores[generated[n]] = _repeated(unpenalised[n], repetition) - (presence + frequency * counts[n])
     return scores

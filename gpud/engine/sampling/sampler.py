@@ -1,5 +1,6 @@
 """Picks a token from logits."""
 
+import copy
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,8 @@ from gpud.errors import GpudError
 
 BLOCK = 256
 """A row of logits is surveyed in blocks of so many."""
+_HEAP_TOKENS = 256
+"""The largest `top_k` for which a heap is faster than partitioning the row."""
 _LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -48,7 +51,7 @@ class SampledToken(NamedTuple):
 
 
 class Sampler:
-    """For one sequence."""
+    """Picks the tokens of one sequence, and remembers them for its penalties."""
 
     def __init__(self, sampling: Sampling, prompt: Sequence[int], rng: np.random.Generator) -> None:
         from gpud.engine.sampling import kernels  # which imports Numba
@@ -58,20 +61,25 @@ class Sampler:
             map(float, (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty))
         )
         self._penalised = self._penalties != (1, 0, 0)
+        penalised_prompt = prompt if sampling.repetition_penalty != 1 else ()
+        self._prompt = np.unique(np.asarray(penalised_prompt, np.int64))
         self._history = np.zeros((2, 0), np.int64)
-        """The tokens to penalise, and how often each has been generated. It has room to spare."""
+        """The tokens that have been generated, and how often each. It has room to spare."""
         self._places: dict[int, int] = {}
-        if sampling.repetition_penalty != 1:
-            self._places = {token: place for place, token in enumerate(set(prompt))}
-            self._history = np.array([list(self._places), [0] * len(self._places)], np.int64)
+
+    def fork(self, rng: np.random.Generator) -> "Sampler":
+        """For another choice of the same prompt, which is not copied."""
+        other = copy.copy(self)
+        other._rng, other._history, other._places = rng, self._history.copy(), self._places.copy()
+        return other
 
     def pick(self, logits: np.ndarray, known: np.ndarray | None = None) -> SampledToken:
         """From the two parts of `Logits`."""
         kernels, sampling = self._kernels, self._sampling
         scores = logits = np.ascontiguousarray(logits, np.float32)
         if self._penalised or sampling.logit_bias:
-            seen, counts = self._history[:, : len(self._places)]
-            scores = kernels.adjust(logits, *sampling.biases, seen, counts, *self._penalties)
+            generated, counts = self._history[:, : len(self._places)]
+            scores = kernels.adjust(logits, *sampling.biases, self._prompt, generated, counts, *self._penalties)
         maxima, best = self._survey(scores, known if scores is logits else None)
         if best < 0:
             raise GpudError("the model produced logits that are not finite; its weights may be damaged")
@@ -103,6 +111,17 @@ class Sampler:
         self._history[0, place] = token
         self._history[1, place] += 1
 
+    def _top_k(self, scores: np.ndarray, maxima: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The best tokens and their scores. Of equals, the lower token wins."""
+        count = self._sampling.top_k
+        if count <= _HEAP_TOKENS:
+            tokens, values = self._kernels.largest(scores, maxima, count)
+            return tokens, values
+        least = np.partition(scores, -count)[-count]
+        better, equal = np.flatnonzero(scores > least), np.flatnonzero(scores == least)
+        tokens = np.concatenate([better, equal[: count - len(better)]])
+        return tokens, scores[tokens]
+
     def _draw(self, scores: np.ndarray, maxima: np.ndarray, highest: float) -> int:
         """Top-p needs no sorting: draw, and keep the token if the likelier ones have less than `top_p` together.
 
@@ -111,7 +130,7 @@ class Sampler:
         """
         kernels, sampling, tokens = self._kernels, self._sampling, None
         if 0 < sampling.top_k < len(scores):
-            tokens, scores = kernels.largest(scores, maxima, sampling.top_k)
+            tokens, scores = self._top_k(scores, maxima)
             maxima, _ = kernels.survey(scores)
         scale = 1 / sampling.temperature
         floor = highest + math.log(sampling.min_p) / scale if sampling.min_p else _LOWEST
