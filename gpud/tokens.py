@@ -11,6 +11,8 @@ from gpud.files import read_text, user_path
 
 ADMIN, JOIN, SCRAPE, INFER, WORKER = "admin", "join", "scrape", "infer", "worker"
 """Roles. The first three each have a file in the controller's data folder."""
+IDENTITY = "worker.identity"
+"""The file by which a worker is known, in its data folder."""
 _PREFIX = "gpud_"
 
 

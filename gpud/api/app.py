@@ -68,7 +68,7 @@ def build_app(
         add_overview(route, controller)
         add_resources(route, controller)
         add_benchmarks(route, controller)
-        add_events(route, controller.state.store.events)
+        add_events(route, controller.inventory)
         add_backup(route, controller)
         add_forward(route, controller.gateway, gate)
         add_exchange(route, controller)
@@ -86,7 +86,7 @@ def build_metrics_app(
 
 def _access(guarded: bool, controller: Controller | None, worker: Worker | None) -> Access:
     if controller:
-        return Access(lambda: guarded, controller.role_of, lambda: controller.state.trusted)
+        return Access(lambda: guarded, controller.role_of, lambda: controller.directory.trusted)
     assert worker
     return Access(
         lambda: guarded or worker.target.credentials.guarded,

@@ -1,45 +1,75 @@
 """The controller's parts, put together."""
 
+import secrets
 import time
 
 from gpud.config import Settings
 from gpud.control.benchmarks.benchmarks import Benchmarks
+from gpud.control.clusters import Clusters
 from gpud.control.coordinators.coordinators import Coordinators
-from gpud.control.directory import Directory
+from gpud.control.decide.world import World
+from gpud.control.directory import directory_of
 from gpud.control.fleet.fleet import Fleet
+from gpud.control.fleet.maintenance import Maintenance
+from gpud.control.fleet.targets import Targets
 from gpud.control.gateway import Gateway
+from gpud.control.inventory import Inventory
+from gpud.control.keys import Keys
+from gpud.control.metrics import FleetMetrics
 from gpud.control.models.catalog import Catalog
 from gpud.control.models.checkpoints import Checkpoints
 from gpud.control.models.downloads import Downloads
 from gpud.control.rebalancer import Rebalancer
 from gpud.control.scheduler import Scheduler
 from gpud.control.state import State
-from gpud.control.store.store import Store
+from gpud.control.store.backup import archive
+from gpud.control.store.store import DATABASE, Store
+from gpud.control.traffic import ExpertTraffic
 from gpud.experts.channel.client import Channel
 from gpud.loop import Loop
-from gpud.tokens import ADMIN, INFER, JOIN, SCRAPE, WORKER, ensure_token, forwarding_token, token_hash
+from gpud.protocol.directory import Directory
+from gpud.tokens import ADMIN
+
+_IN_THE_DIRECTORY = {"model", "instance", "worker", "key", "dismissal"}
+_DECIDED_ON = _IN_THE_DIRECTORY | {"cluster", "share"}
 
 
 class Controller:
+    """Builds the parts that decide, and runs the scheduler. The API calls those parts, or reads `directory`."""
+
     def __init__(self, settings: Settings) -> None:
-        roles = {token_hash(ensure_token(settings.folder / f"{role}.token")): role for role in (ADMIN, JOIN, SCRAPE)}
-        self.state = state = State(Store(settings.folder / "gpud.db"), settings, roles, time.monotonic)
+        store = Store(settings.folder / DATABASE, on_commit=self._on_commit)
+        self.state = self._state = state = State(store, settings, time.monotonic, self._wake)
+        targets, traffic = Targets(secrets.token_hex(4)), ExpertTraffic()
+        state.tokens = traffic
         channel = Channel(lambda: self.fleet.suspect(peer.id for peer in channel.lost))
-        self.fleet: Fleet = Fleet(state, channel)
+        self.keys = Keys(state)
+        self.clusters = Clusters(store)
+        self.fleet: Fleet = Fleet(state, targets, traffic, channel)
+        self.maintenance = Maintenance(state)
         self.catalog = Catalog(state)
         self.checkpoints = Checkpoints(state)
         self._downloads = Downloads(state)
-        self.gateway = Gateway(state, self.checkpoints, channel, self.fleet.suspect)
-        self.benchmarks = Benchmarks(state)
-        self.directory = Directory(state)
-        self.rebalancer = Rebalancer(state)
-        self._scheduler = Scheduler(state)
+        self.gateway = Gateway(
+            state, targets, traffic, self.checkpoints, channel, self.fleet.suspect, self.keys.files[ADMIN]
+        )
+        self.rebalancer = Rebalancer(state, traffic)
+        self._scheduler = Scheduler(state, targets)
         self.coordinators = Coordinators(state)
+        self.inventory = Inventory(state, traffic, self._publish)
+        self.metrics = FleetMetrics(state)
         self._reconciler = Loop("reconciler", self._reconcile, 0.5)
         self._cleaner = Loop("cleaner", self._clean, 0.5)
-        state.on_change = self._on_change
+        self.benchmarks = Benchmarks(state)
         self.loops = [self._reconciler, self._cleaner, self.fleet.heartbeats, self.fleet.prober]
         self.loops += [self._downloads.loop, channel.loop, self.rebalancer.loop, *self.benchmarks.loops]
+        self.directory = Directory()
+        """Replaced, never changed."""
+        self._publish(state.world())
+
+    @property
+    def settings(self) -> Settings:
+        return self._state.settings
 
     def stop(self) -> None:
         for loop in self.loops:
@@ -49,31 +79,43 @@ class Controller:
 
     def reload(self, settings: Settings) -> None:
         self.coordinators.follow(settings.all_coordinators)
-        with self.state.lock:
-            self.state.settings = self.state.liveness.settings = settings
-            self.state.store.events.keep = settings.max_events
+        with self._state.lock:
+            self._state.settings = self._state.liveness.settings = settings
+            self._state.store.events.keep = settings.max_events
         self.fleet.pace()
 
-    def role_of(self, token: str) -> str | None:
-        digest = token_hash(token)
-        if self.fleet.worker_of(token) or any(row.credential_hash == digest for row in self.state.store.dismissals):
-            return WORKER
-        if any(key.key_hash == digest for key in self.state.store.keys):
-            return INFER
-        settings = self.state.settings
-        own = settings.worker and self.state.store.workers.by_name.get(settings.worker_name)
-        return INFER if own and digest == token_hash(forwarding_token(own.secret)) else self.state.roles.get(digest)
+    def close(self) -> None:
+        """After `stop`, once no request is left."""
+        self._state.store.close()
 
-    def _on_change(self) -> None:
+    def role_of(self, token: str) -> str | None:
+        return self.directory.role_of(token)
+
+    def backup(self, with_tokens: bool) -> bytes:
+        return archive(self.settings.folder, with_tokens)
+
+    def _on_commit(self, changed: set[str]) -> None:
+        """Before the caller has its answer, so that a revoked key or a removed model is refused from then on."""
+        if changed & _IN_THE_DIRECTORY:
+            self._publish(self._state.world())
+        if changed & _DECIDED_ON:
+            self._wake()
+
+    def _publish(self, world: World) -> None:
+        self.directory = directory_of(self._state, world, self.keys.roles(), self.coordinators.trusted)
+
+    def _wake(self) -> None:
         self._cleaner.wake()
         self._downloads.loop.wake()
         self._reconciler.wake()
 
     def _reconcile(self) -> float:
         began = time.thread_time()
-        with self.state.lock:
-            world, changed, failure = self._scheduler.reconcile()
+        with self._state.lock:
+            credentials = self.keys.credentials(self.coordinators.trusted)
+            world, changed, failure = self._scheduler.reconcile(credentials, self.benchmarks.queues)
             self.coordinators.observe(world)
+            self._publish(world)
         self.gateway.refresh()
         self.fleet.nudge(changed)
         if failure:

@@ -1,56 +1,54 @@
-"""Which workers can answer for a model."""
+"""Makes the directory that requests read."""
+
+from collections.abc import Collection
 
 from gpud.control.decide import views
-from gpud.control.decide.rows import WorkerRow
+from gpud.control.decide.rows import ModelRow
+from gpud.control.decide.world import World
 from gpud.control.state import State
-from gpud.errors import Invalid, NotFound, Unavailable
+from gpud.protocol.directory import Directory, DirectoryEntry, Server
+from gpud.tokens import forwarding_token
 
 
-class Directory:
-    def __init__(self, state: State) -> None:
-        self._state = state
+def directory_of(state: State, world: World, roles: dict[str, str], trusted: list[tuple[str, str]]) -> Directory:
+    """Needs the state's lock."""
+    awaited, notes = _awaited(world, state.liveness.past_grace(state.clock())), state.notes()
+    models = {name: _entry(world, notes, model, awaited) for name, model in state.store.models.by_name.items()}
+    return Directory(models=models, awaited=awaited, roles=roles, trusted=trusted)
 
-    def is_lost(self, worker: WorkerRow) -> bool:
-        """One that said goodbye ends its own requests."""
-        health = self._state.liveness.health.get(worker.id)
-        return health is None or (health.state != "ready" and not health.said_goodbye)
 
-    def served_models(self) -> dict[str, int]:
-        """The names that the OpenAI routes take, with their times of creation."""
-        return {
-            row.name: int(row.created_at.timestamp()) for row in self._state.store.models if row.backend != "experts"
-        }
+def _awaited(world: World, past_grace: Collection[int]) -> frozenset[int]:
+    """A missed ping may mean no more than a busy moment, so it takes missed heartbeats or the end of the grace.
 
-    def supervisor(self, name: str) -> WorkerRow:
-        """The worker that runs an instance's outside engine."""
-        store = self._state.store
-        with self._state.lock:
-            instance = store.instances.named(name)
-            if not store.models.by_id[instance.model].outside:
-                raise Invalid(f"{name} is no outside engine; it writes to the log of its worker's daemon")
-            if instance.placement is None:
-                raise Unavailable(f"{name} has no worker yet, so it has written nothing")
-            return store.workers.by_id[instance.placement.device.worker]
+    A worker that said goodbye ends its own requests, with the reason.
+    """
+    return frozenset(
+        worker
+        for worker, health in world.health.items()
+        if worker in world.workers
+        if health.said_goodbye or (health.state != "not_ready" and worker not in past_grace)
+    )
 
-    def servers(self, name: str) -> list[list[WorkerRow]]:
-        """The workers to try for a request, in tiers: those with a running instance, then those that may be healing."""
-        with self._state.lock:
-            model, world, notes = self._state.store.models.by_name.get(name), self._state.world(), self._state.notes()
-            if model is None:
-                raise NotFound(
-                    f"there is no model named {name!r}; these are served: {', '.join(self.served_models()) or 'none'}"
-                )
-            if model.backend == "experts":
-                raise Invalid(f"{name} has the {model.backend} backend, which serves only the forward route")
-            running, unheard = [], []
-            for instance in world.instances[model.id]:
-                if instance.placement and not instance.retiring and not world.cut_off(instance):
-                    worker = world.workers[instance.placement.device.worker]
-                    if world.runs(instance):
-                        running.append(worker)
-                    elif world.alive(worker.id) and world.health[worker.id].status is None:
-                        unheard.append(worker)
-            if not running and not unheard:
-                record = views.model(world, notes, model)
-                raise Unavailable(f"{name} is {record.state}" + (record.state_message and f": {record.state_message}"))
-            return [running, unheard]
+
+def _entry(world: World, notes: views.Notes, model: ModelRow, awaited: Collection[int]) -> DirectoryEntry:
+    created = int(model.created_at.timestamp())
+    if model.backend == "experts":
+        return DirectoryEntry(created=created, generates=False)
+    running, doubtful = [], []
+    for instance in world.instances[model.id]:
+        if instance.placement is None or instance.retiring or world.cut_off(instance):
+            continue
+        worker, report = world.workers[instance.placement.device.worker], world.report(instance)
+        server = Server(
+            id=worker.id, name=worker.name, address=worker.info.address, token=forwarding_token(worker.secret)
+        )
+        ran_when_last_heard = report is not None and report.state == "running"
+        if world.runs(instance):
+            running.append(server)
+        elif worker.id in awaited and (ran_when_last_heard or world.unheard([worker.id])):
+            doubtful.append(server)
+    if running or doubtful:
+        return DirectoryEntry(created=created, running=tuple(running), doubtful=tuple(doubtful))
+    record = views.model(world, notes, model)
+    cause = f": {record.state_message}" if record.state_message else ""
+    return DirectoryEntry(created=created, outage=f"{model.name} is {record.state}{cause}")

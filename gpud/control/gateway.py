@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike
 from gpud.checkpoint.inventory import take_fingerprint
 from gpud.checkpoint.source import Repository
 from gpud.control.decide.rows import ModelRow
-from gpud.control.fleet.targets import peer_of
+from gpud.control.fleet.targets import Targets, peer_of
 from gpud.control.models.checkpoints import Checkpoints
 from gpud.control.state import State
+from gpud.control.traffic import ExpertTraffic
 from gpud.errors import Conflict, Unavailable
 from gpud.experts.channel.client import Channel
 from gpud.experts.channel.messages import CONTROLLER, ExpertCall, client_id
@@ -21,14 +22,22 @@ from gpud.experts.router import Router
 from gpud.experts.store import ExpertStore
 from gpud.protocol.records import Verdict
 from gpud.protocol.wire import PROTOCOL, Peer
-from gpud.tokens import ADMIN, token_hash
+from gpud.tokens import token_hash
 
 
 class Gateway:
     def __init__(
-        self, state: State, checkpoints: Checkpoints, channel: Channel, suspect: Callable[[Iterable[int]], None]
+        self,
+        state: State,
+        targets: Targets,
+        traffic: ExpertTraffic,
+        checkpoints: Checkpoints,
+        channel: Channel,
+        suspect: Callable[[Iterable[int]], None],
+        admin_hash: str,
     ) -> None:
         self._state, self._checkpoints, self._channel, self._suspect = state, checkpoints, channel, suspect
+        self._targets, self._traffic, self._admin_hash = targets, traffic, admin_hash
         self._routers: dict[int, Router] = {}
         self._origins: dict[int, Origin] = {}
 
@@ -40,7 +49,7 @@ class Gateway:
                 self._routers.pop(model).close()
             for model in self._origins.keys() - state.store.models.by_id.keys():
                 del self._origins[model]
-            routes = {model: state.targets.routes.get(model, {}) for model in self._routers}
+            routes = {model: self._targets.routes.get(model, {}) for model in self._routers}
             workers = {worker for held in routes.values() for worker in held} & state.store.workers.by_id.keys()
             peers = {worker: self._peer(worker) for worker in workers}
             self._channel.set_peers(peers.values())
@@ -51,25 +60,24 @@ class Gateway:
     def forward(self, name: str, layer: int, x: ArrayLike, ids: ArrayLike, weights: ArrayLike) -> np.ndarray:
         model, row = self._find(name, layer)
         total, counts = checked_forward(self._router(model), row, x, ids, weights)
-        self._state.count_tokens(model.id, dict(enumerate(counts.tolist(), row * len(counts))))
+        self._traffic.count(model, dict(enumerate(counts.tolist(), row * len(counts))))
         return total
 
     def lease(self, name: str, token: str, renewal: Renewal) -> Lease:
         """`token` has been found valid, if tokens are on."""
         state, model, outline = self._state, self._serving(name), None
         if renewal.model == model.id:
-            state.count_tokens(model.id, renewal.tokens)
+            self._traffic.count(model, renewal.tokens)
         else:
             found, heal = self._checkpoints.manifest(model), state.settings.heal_seconds
             outline = Outline(fingerprint=found.fingerprint, spec=found.spec, dtype=found.dtype, heal_seconds=heal)
         # With tokens off here a caller is as good as the admin, and a worker may want tokens all the same.
-        admin = next(digest for digest, role in state.roles.items() if role == ADMIN)
-        caller = client_id(token_hash(token) if state.settings.guarded else admin)
+        caller = client_id(token_hash(token) if state.settings.guarded else self._admin_hash)
         with state.lock:
-            if model.id not in state.targets.routes and renewal.model == model.id:
+            if model.id not in self._targets.routes and renewal.model == model.id:
                 raise Unavailable("the controller has just started")  # no routes would be worse than the last ones
             workers = state.store.workers.by_id
-            routes = {n: held for n, held in state.targets.routes.get(model.id, {}).items() if n in workers}
+            routes = {n: held for n, held in self._targets.routes.get(model.id, {}).items() if n in workers}
             self._suspect(routes.keys() & renewal.suspects)
             return Lease(
                 model=model.id,
@@ -125,7 +133,7 @@ class Gateway:
         model = self._state.store.models.named(name)
         if model.outside:
             raise Conflict(f"{name} runs under {model.backend}, which keeps its experts to itself; use backend experts")
-        if model.pinned is None or (not self._state.targets.routes.get(model.id) and not self._placed(model)):
+        if model.pinned is None or (not self._targets.routes.get(model.id) and not self._placed(model)):
             cause = self._state.shortfalls.get(model.id, "it is stopped, or still downloading")
             raise Unavailable(f"{name} has no experts loaded: {cause}")
         return model

@@ -10,6 +10,7 @@ from gpud.control.fleet.maintenance import moves_between
 from gpud.control.placement import balance, traffic
 from gpud.control.placement.allocation import Allocation, Demand, ExpertAssignment
 from gpud.control.state import State
+from gpud.control.traffic import ExpertTraffic
 from gpud.errors import Conflict
 from gpud.loop import Loop
 from gpud.protocol.expert_set import ExpertSet
@@ -26,9 +27,9 @@ MESSAGE_SECONDS = 1e-4
 
 
 class Rebalancer:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, counts: ExpertTraffic) -> None:
         self.loop = Loop("rebalancer", self.watch, 30.0)
-        self._state = state
+        self._state, self._counts = state, counts
         self._promising: set[int] = set()
         self._watched_at = state.clock()
 
@@ -56,9 +57,8 @@ class Rebalancer:
         state, promising = self._state, set()
         with state.lock:
             fading = 0.5 ** ((state.clock() - self._watched_at) / HALF_LIFE_SECONDS)
-            self._watched_at, models = state.clock(), state.store.models.by_id
-            state.traffic = {number: fading * tokens for number, tokens in state.traffic.items() if number in models}
-            busy = list(state.traffic)
+            self._watched_at = state.clock()
+            busy = self._counts.fade(fading, state.store.models.by_id)
         for number in busy:
             with state.lock:
                 if (model := state.store.models.by_id.get(number)) is None or number in state.shortfalls:
@@ -76,12 +76,12 @@ class Rebalancer:
         return min(max(state.settings.settle_seconds, 1.0), 60.0)
 
     def _facts(self, world: World, model: ModelRow) -> tuple[Allocation, Demand, np.ndarray | None]:
-        tokens = self._state.traffic.get(model.id)
+        tokens = self._counts.recent(model.id)
         allocation = Allocation(world.hosts.values(), world.demands())
         return (
             allocation,
             allocation.demands[model.id],
-            None if tokens is None or tokens.mean() < LEAST_TOKENS else tokens.copy(),
+            None if tokens is None or tokens.mean() < LEAST_TOKENS else tokens,
         )
 
     def _adopt(
@@ -98,14 +98,12 @@ class Rebalancer:
             loads = sum(count for _, target, count in balance.transfers(demand.assignment, assignment) if target)
             if assignment != demand.assignment:
                 line = f"rebalancing by {'bytes' if hot is None else 'traffic'} loads {loads} experts"
-                state.assign(model, dict(demand.assignment), assignment)
+                state.store.assign(model, dict(demand.assignment), assignment)
                 state.store.models.change(model, hot=hot)
                 state.store.events.add("model.changed", model.id, model.name, None, line)
                 log.info("%s: %s", model.name, line)
         if hot is not None:
-            with state.lock:
-                state.traffic.pop(demand.id, None)  # the next plan answers only to what comes after this one
-        state.on_change()
+            self._counts.start_afresh(demand.id)  # the next plan answers only to what comes after this one
         return True
 
 

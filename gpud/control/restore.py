@@ -10,16 +10,18 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from gpud.config import Settings
-from gpud.control.decide.rows import Row
-from gpud.control.state import State
-from gpud.control.store.backup import DATABASE, IDENTITY, TOKENS
-from gpud.control.store.store import Store
+from gpud.control.decide.rows import Row, WorkerRow
+from gpud.control.store.backup import TOKENS
+from gpud.control.store.revocations import REVOKED, hashes_in, note_revoked, revoked
+from gpud.control.store.store import DATABASE, Store
 from gpud.errors import GpudError, Invalid
-from gpud.tokens import write_private
+from gpud.tokens import IDENTITY, write_private
 
 _FOUNDING = "SELECT created_at FROM clusters WHERE name = 'default'"
 """The same in all copies of one controller's database."""
+_DELETIONS = "SELECT type, subject FROM events WHERE type IN ('key.deleted', 'worker.deleted')"
+_KEPT = f"{DATABASE}.before-restore-"
+_REASON = "it was removed after the backup that was restored"
 _OUTSIDE = {"dismissals": "credential_hash", "coordinators": "ledger"}
 """Tables, with their own column, of what other processes were told. A restore does not take that back."""
 
@@ -47,9 +49,12 @@ def restore(archive: bytes, folder: Path) -> list[str]:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         write_private(draft := Path(scratch, DATABASE), files.pop(DATABASE))
         with contextlib.closing(_open(draft)) as store:
+            note_revoked(folder, hashes_in(files.pop(REVOKED, b"")))
             lines, own = _carry_over(database, store)
+            lines += _remove_again(folder, store)
+            lines.append(f"Valid API keys: {', '.join(store.keys.by_name) or 'none'}.")
         if database.exists():
-            name = time.strftime(f"{DATABASE}.before-restore-%Y%m%dT%H%M%SZ-", time.gmtime())
+            name = time.strftime(f"{_KEPT}%Y%m%dT%H%M%SZ-", time.gmtime())
             kept = Path(tempfile.mkdtemp(prefix=name, dir=folder))
             lines.append(f"The files that were replaced are in {kept}.")
         else:
@@ -73,7 +78,7 @@ def _unpack(archive: bytes) -> dict[str, bytes]:
     try:
         with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
             names = {member.name.removeprefix("./"): member for member in tar if member.isfile()}
-            wanted = [name for name in (DATABASE, IDENTITY, *TOKENS) if name in names]
+            wanted = [name for name in (DATABASE, IDENTITY, REVOKED, *TOKENS) if name in names]
             files = {name: stream.read() for name in wanted if (stream := tar.extractfile(names[name]))}
     except (tarfile.TarError, EOFError, OSError):
         raise Invalid("this is not a whole tar archive; nothing was changed") from None
@@ -99,22 +104,16 @@ def _carry_over(database: Path, store: Store) -> tuple[list[str], bool]:
     try:
         old = _read(database, made_at) if database.exists() else None
     except sqlite3.Error as error:
-        return _unknown(f"The folder's database cannot be read ({error})", store), True
+        return _unknown(f"The folder's database cannot be read ({error})"), True
     if old is None:
-        return _unknown("The folder had no database", store), False
+        return _unknown("The folder had no database"), False
     if (old.founded,) != store.db.execute(_FOUNDING).fetchone():
-        return _unknown("The folder's database was another controller's", store), False
+        return _unknown("The folder's database was another controller's"), False
 
-    keys = [key for key in store.keys if old.has_removed("key", key)]
-    workers = [worker for worker in store.workers if old.has_removed("worker", worker)]
-    state = State(store, Settings(), {}, time.monotonic)
-    with store.transaction(), store.events.because("it was removed after the backup that was restored"):
+    note_revoked(database.parent, [key.key_hash for key in store.keys if old.has_removed("key", key)])
+    with store.transaction():
         # The folder may have been restored before, and then has used the backup's next ids.
         store.db.conn.executemany("UPDATE sqlite_sequence SET seq = max(seq, ?) WHERE name = ?", old.sequences)
-        for key in keys:
-            store.keys.remove(key)
-        for worker in workers:
-            state.remove_worker(worker)
         for table, column in _OUTSIDE.items():
             store.db.conn.executemany(
                 f"INSERT INTO {table} (name, created_at, updated_at, {column}) VALUES (?, ?, ?, ?) "
@@ -122,15 +121,44 @@ def _carry_over(database: Path, store: Store) -> tuple[list[str], bool]:
                 "WHERE updated_at < excluded.updated_at",
                 old.outside[table],
             )
+    store.dismissals.reload()
+    return _delete_workers(store, [worker for worker in store.workers if old.has_removed("worker", worker)]), True
+
+
+def _remove_again(folder: Path, store: Store) -> list[str]:
+    """Removes the keys that the folder lists as revoked, and what a database that was replaced earlier saw deleted."""
+    deleted = _deleted_before_earlier_restores(folder, store.db.execute(_FOUNDING).fetchone())
+    note_revoked(folder, [key.key_hash for key in store.keys if ("key.deleted", key.id) in deleted])
+    hashes = revoked(folder)
+    keys = [key for key in store.keys if key.key_hash in hashes]
+    with store.transaction(), store.events.because(_REASON):
+        for key in keys:
+            store.keys.remove(key)
     lines = [f"API key {key.name} was revoked after the backup, and stays revoked." for key in keys]
-    lines += [f"Worker {worker.name} was deleted after the backup, and stays deleted." for worker in workers]
-    return [*lines, _valid_keys(store)], True
+    return lines + _delete_workers(store, [row for row in store.workers if ("worker.deleted", row.id) in deleted])
+
+
+def _deleted_before_earlier_restores(folder: Path, founded: tuple[str]) -> set[tuple[str, int]]:
+    deleted: set[tuple[str, int]] = set()
+    for database in folder.glob(f"{_KEPT}*/{DATABASE}"):
+        # A damaged database is a common reason for a restore.
+        with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(database)) as db:
+            if db.execute(_FOUNDING).fetchone() == founded:
+                deleted.update(db.execute(_DELETIONS))
+    return deleted
+
+
+def _delete_workers(store: Store, workers: list[WorkerRow]) -> list[str]:
+    with store.transaction(), store.events.because(_REASON):
+        for worker in workers:
+            store.remove_worker(worker)
+    return [f"Worker {worker.name} was deleted after the backup, and stays deleted." for worker in workers]
 
 
 def _read(database: Path, made_at: str) -> _Replaced:
     with contextlib.closing(sqlite3.connect(database)) as db:
         whole = db.execute("SELECT min(id) = 1 OR min(created_at) <= ? FROM events", [made_at]).fetchone() == (1,)
-        deleted = db.execute("SELECT type, subject FROM events WHERE type IN ('key.deleted', 'worker.deleted')")
+        deleted = db.execute(_DELETIONS)
         return _Replaced(
             next(db.execute(_FOUNDING), ("",))[0],
             db.execute("SELECT seq, name FROM sqlite_sequence").fetchall(),
@@ -143,10 +171,6 @@ def _read(database: Path, made_at: str) -> _Replaced:
         )
 
 
-def _unknown(cause: str, store: Store) -> list[str]:
-    advice = "Revoke API keys and delete workers again, if you did so after the backup."
-    return [f"{cause}, so nothing is known of the time since the backup. {advice}", _valid_keys(store)]
-
-
-def _valid_keys(store: Store) -> str:
-    return f"Valid API keys: {', '.join(store.keys.by_name) or 'none'}."
+def _unknown(cause: str) -> list[str]:
+    advice = "Revoke API keys that are listed below, and delete workers, if you did so after the backup."
+    return [f"{cause}, so little is known of the time since the backup. {advice}"]

@@ -10,6 +10,7 @@ from gpud.control.decide.actions import Action
 from gpud.control.decide.reconcile import History
 from gpud.control.decide.rows import InstanceRow, ModelRow, wall_time
 from gpud.control.decide.world import World
+from gpud.control.fleet.targets import Targets
 from gpud.control.fleet.timers import Stopwatches
 from gpud.control.placement import balance
 from gpud.control.placement.allocation import Allocation, Demand, ExpertAssignment, InstancePlacement
@@ -18,6 +19,7 @@ from gpud.control.state import State
 from gpud.control.store.events import Sighting
 from gpud.errors import Unavailable
 from gpud.protocol.records import Cluster, Model
+from gpud.protocol.wire import Credentials
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +40,8 @@ class Pass(NamedTuple):
 class Scheduler:
     """Brings the stored rows in line with what is wanted, a pass at a time, and keeps the timers that this needs."""
 
-    def __init__(self, state: State) -> None:
-        self._state = state
+    def __init__(self, state: State, targets: Targets) -> None:
+        self._state, self._targets = state, targets
         self._instances, self._drains = Stopwatches[int](), Stopwatches[int]()
         self._restarts: dict[int, int] = {}
         self._improved_at = state.clock()
@@ -56,22 +58,23 @@ class Scheduler:
             self._note_worker_states(world)
             return self._apply(reconcile.clean(world, lost, state.liveness.mass_silence))
 
-    def reconcile(self) -> Pass:
+    def reconcile(self, credentials: Credentials, benchmarks: Mapping[int, list[int]]) -> Pass:
+        """The workers' targets pass both arguments on. `benchmarks` is by worker."""
         state, failure = self._state, None
         with state.lock:
             now = state.clock()
             try:
                 with self._transaction():
                     world = self._decide(now)
-                    loaded = state.targets.reliable(world)
+                    loaded = self._targets.reliable(world)
                     if self._place(world, loaded):
                         world = state.world()
                     self._note_states(world)
             except Unavailable as error:
                 world, failure = state.world(), error
-                loaded = state.targets.reliable(world)
+                loaded = self._targets.reliable(world)
             state.liveness.health = {worker: world.health[worker] for worker in world.workers}
-            changed = state.targets.update(world, loaded, state.credentials(), state.benchmarks, now)
+            changed = self._targets.update(world, loaded, credentials, benchmarks, now)
             return Pass(world, changed, failure)
 
     @contextlib.contextmanager
@@ -164,7 +167,7 @@ class Scheduler:
             case actions.AbortDrain(worker, reason):
                 store.workers.change(worker, draining=False, deleting=False, maintenance=False, drain_failure=reason)
             case actions.DeleteWorker(worker):
-                self._state.remove_worker(worker)
+                self._state.store.remove_worker(worker)
             case _:
                 assert_never(action)
 
@@ -210,7 +213,7 @@ class Scheduler:
             self._state.store.instances.change(instance, placement=placement)
 
     def _store_assignment(self, world: World, model: ModelRow, assignment: ExpertAssignment) -> None:
-        self._state.assign(model, world.assignments[model.id], assignment)
+        self._state.store.assign(model, world.assignments[model.id], assignment)
         living = {device: experts for device, experts in assignment.items() if world.alive(device.worker)}
         split = ", ".join(f"{len(experts)} on {world.label(device)}" for device, experts in living.items())
         line = f"experts: {split or 'none'}"
@@ -244,7 +247,7 @@ class Scheduler:
             return self._apply([actions.ReplaceInstances([instance], f"{instance.name} moves to a better device")])
         if assignment := balance.better_assignment(allocation, demand):
             self._say(f"{demand.name}'s experts move to better devices")
-            self._state.assign(world.models[demand.id], world.assignments[demand.id], assignment)
+            self._state.store.assign(world.models[demand.id], world.assignments[demand.id], assignment)
         return bool(assignment)
 
 

@@ -17,6 +17,7 @@ from gpud.control.controller import Controller
 from gpud.control.local_link import LocalLink
 from gpud.errors import GpudError
 from gpud.loop import Loop
+from gpud.protocol.directory import Server
 from gpud.sizes import format_size
 from gpud.tokens import given_token
 from gpud.worker.hardware.address import advertised_host
@@ -38,7 +39,7 @@ class Daemon:
         self._metrics_socket = _listen(*settings.metrics_address) if settings.metrics_address else None
         self.controller = None if settings.join else Controller(settings)
         self.worker = self._build_worker(port) if settings.worker else None
-        self._relay = Relay(self.controller.directory.is_lost) if self.controller else Relay()
+        self._relay = Relay(self._is_lost)
         self._loops = [loop for part in (self.controller, self.worker) if part for loop in part.loops]
         self._loops.append(self._relay.loop)
         metrics = Metrics(self.controller, self.worker, self.loops)
@@ -73,7 +74,10 @@ class Daemon:
             self.controller.stop()
         self._servers[0].finish(1.0)
         if self.controller:
-            self.controller.state.store.close()
+            self.controller.close()
+
+    def _is_lost(self, server: Server) -> bool:
+        return self.controller is not None and self.controller.directory.is_lost(server)
 
     def _build_worker(self, port: int) -> Worker:
         settings = self._settings

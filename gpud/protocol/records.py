@@ -118,6 +118,16 @@ class CreatedKey(Key, kw_only=True):
     key: Annotated[str, Meta(description="Shown only this once")]
 
 
+class Event(Struct):
+    id: int
+    created_at: datetime
+    type: Annotated[str, Meta(description="The record's kind, a dot, and created, changed, state or deleted")]
+    subject: Annotated[int, Meta(description="The record's id")]
+    name: str
+    state: str | None
+    message: str
+
+
 class Copy(Struct):
     worker: str
     device: str

@@ -225,6 +225,8 @@ class Credentials(Struct, frozen=True, kw_only=True):
     """A token's hash -> its role."""
     trusted: list[tuple[str, str]] = []
     """A coordinator's network, and the model that it may ask without a token."""
+    serial: int = 0
+    """Of two sets of `roles`, the one with the higher serial is the newer."""
 
 
 class Target(Struct, frozen=True, kw_only=True):

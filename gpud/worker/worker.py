@@ -21,7 +21,7 @@ from gpud.experts.loader import Loader
 from gpud.loop import Loop
 from gpud.protocol.wire import DeviceInfo, Endpoint, ModelTarget, Status, Target, WorkerInfo
 from gpud.sizes import parse_size
-from gpud.tokens import ensure_token
+from gpud.tokens import IDENTITY, ensure_token
 from gpud.worker.benchmarks import BenchmarkRunner
 from gpud.worker.external.engines import Engines
 from gpud.worker.external.instance import EngineInstance
@@ -47,7 +47,7 @@ class Worker:
         metrics_port: int | None,
     ) -> None:
         """Other machines reach it at `host`, and its HTTP routes at `port`."""
-        identity, boot = ensure_token(settings.folder / "worker.identity"), secrets.token_hex(8)
+        identity, boot = ensure_token(settings.folder / IDENTITY), secrets.token_hex(8)
         encrypted = settings.encrypt_channel and not is_loopback(settings.address[0])
         curve_secret = z85.encode(hashlib.sha256(f"curve {identity}".encode()).digest()) if encrypted else None
         self.sync = Sync(settings, link, self, identity, boot)

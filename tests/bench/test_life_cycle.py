@@ -62,7 +62,7 @@ def test_other_workers_and_other_transitions_are_refused(scene):
     benchmarks.stop("b")
     with pytest.raises(Forbidden):
         benchmarks.update(scene.home, scene.id, DONE)
-    assert (scene.after(1).state, scene.after(1).request_total, scene.pool.state.benchmarks) == ("stopped", None, {})
+    assert (scene.after(1).state, scene.after(1).request_total, scene.benchmarks.queues) == ("stopped", None, {})
 
 
 def test_results_of_an_instance_that_went_in_mid_run_are_dropped(scene):

@@ -20,16 +20,16 @@ def test_no_target_lacks_the_trusted_networks(tmp_path, monkeypatch):
     def stop_during_a_pass(announcer, patience):
         stop(announcer, patience)
         coordinators.observe(pool.state.world())
-        during.append(pool.state.credentials().trusted)
+        during.append(coordinators.trusted)
 
     monkeypatch.setattr(Announcer, "stop", stop_during_a_pass)
     with MotorServer() as motor:
         for set_seconds in (3, 5):
             coordinators.follow([Coordinator(url=motor.url, allow_from=("192.0.2.0/24",), set_seconds=set_seconds)])
-            assert pool.state.credentials().trusted == TRUSTED
+            assert coordinators.trusted == TRUSTED
         assert during == [TRUSTED]
         coordinators.follow([])
-    assert pool.state.credentials().trusted == []
+    assert coordinators.trusted == []
 
 
 @pytest.mark.parametrize(("own", "told"), [("w1", "del"), ("w2", "pause")])

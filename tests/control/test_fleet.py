@@ -47,4 +47,4 @@ def test_tokens_that_are_reported_for_an_outside_engine_are_ignored(pool):
     pool.deploy("m", 4, backend="vllm")
     machine.tokens = {1: {0: 1000}}
     pool.run(3)
-    assert (pool.state.traffic, Rebalancer(pool.state).rebalance("m", False).moves) == ({}, [])
+    assert (pool.traffic.recent(1), Rebalancer(pool.state, pool.traffic).rebalance("m", False).moves) == (None, [])

@@ -1,6 +1,7 @@
 """`gpud restore` brings a backup back, but not the access that was taken away since."""
 
 import io
+import shutil
 import tarfile
 
 import pytest
@@ -10,7 +11,7 @@ from gpud.cli.backup import restore
 from gpud.config import Coordinator
 from gpud.control.coordinators.coordinators import Coordinators
 from gpud.control.decide.rows import KeyRow
-from gpud.control.fleet import maintenance
+from gpud.control.keys import Keys
 from gpud.control.store.backup import ID_LEAP, archive
 from gpud.daemon.daemon import lock_folder
 from gpud.errors import GpudError
@@ -42,7 +43,7 @@ def pool(tmp_path):
     made.backup = archive(tmp_path, with_tokens=True)
     with made.store.transaction():
         made.store.keys.remove(leaked)
-    assert maintenance.delete_worker(made.state, "w2")
+    assert made.maintenance.delete("w2") is None
     (tmp_path / "admin.token").write_text("new")
     yield made
     made.store.close()
@@ -90,7 +91,7 @@ def test_a_deleted_worker_that_still_runs_stays_out_although_it_restarted_after_
     spare.power(True)
     pool.run(2)
     with pool.store.transaction():
-        pool.state.remove_worker(pool.store.workers.named(spare.name))
+        pool.store.remove_worker(pool.store.workers.named(spare.name))
     pool.store.close()
     assert f"Worker {spare.name} was deleted" in put_back(backup, tmp_path)
     pool.restart()
@@ -157,3 +158,48 @@ def test_a_bad_archive_or_a_running_daemon_changes_nothing(pool, tmp_path):
         with pytest.raises(GpudError, match=cause):
             put_back(backup, tmp_path)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize("between", ["an older backup", "another controller's", "a damaged database"])
+def test_no_series_of_restores_revives_a_key(tmp_path, between):
+    (other := tmp_path / "other").mkdir()
+    Pool(other).store.close()
+    pool = Pool(tmp_path, data_dir=str(tmp_path))
+    older, keys = archive(tmp_path, with_tokens=True), Keys(pool.state)
+    keys.create("kept"), keys.create("leaked")
+    newer = archive(tmp_path, with_tokens=True)
+    keys.revoke("leaked")
+    pool.store.close()
+    if between == "a damaged database":
+        (tmp_path / "gpud.db").write_bytes(b"junk" * 1000)
+    else:
+        put_back(older if between == "an older backup" else archive(other, with_tokens=True), tmp_path)
+    for replaced in tmp_path.glob("gpud.db.before-restore-*"):
+        shutil.rmtree(replaced)
+    said = put_back(newer, tmp_path)
+    assert "API key leaked was revoked" in said and "Valid API keys: kept." in said
+
+
+def test_nor_a_key_or_a_worker_of_which_only_a_replaced_database_knows(tmp_path):
+    """Release 0.1.0 kept no list of revoked keys."""
+    pool = Pool(tmp_path)
+    older = archive(tmp_path, with_tokens=True)
+    leaked, _ = add_key(pool, "leaked"), pool.join(10)
+    newer = archive(tmp_path, with_tokens=True)
+    with pool.store.transaction():
+        pool.store.keys.remove(leaked)
+        pool.store.remove_worker(pool.store.workers.named("w1"))
+    pool.store.close()
+    put_back(older, tmp_path)
+    said = put_back(newer, tmp_path)
+    assert "Valid API keys: none." in said and "Worker w1 was deleted" in said
+
+
+def test_a_standby_learns_of_revocations_from_a_backup(tmp_path):
+    pool = Pool(tmp_path, data_dir=str(tmp_path))
+    (keys := Keys(pool.state)).create("leaked")
+    older = archive(tmp_path, with_tokens=False)
+    keys.revoke("leaked")
+    put_back(archive(tmp_path, with_tokens=False), standby := tmp_path / "standby")
+    (standby / "gpud.db").unlink()
+    assert "Valid API keys: none." in put_back(older, standby)

@@ -6,8 +6,7 @@ import re
 import pytest
 
 from gpud.control.decide import reconcile
-from gpud.control.directory import Directory
-from gpud.control.fleet import maintenance
+from gpud.control.fleet.maintenance import Maintenance
 from gpud.control.fleet.timers import FORGIVE_SECONDS
 from gpud.control.rebalancer import Rebalancer
 from gpud.errors import Conflict, Unavailable
@@ -50,7 +49,7 @@ def keeps(pool, copies=1):
 
 
 def resume(pool, name):
-    maintenance.change_worker(pool.state, name, WorkerChange(maintenance=False))
+    pool.maintenance.change(name, WorkerChange(maintenance=False))
 
 
 def test_a_silent_worker_is_not_ready_after_five_beats_and_cleaned_ten_seconds_later(pool, caplog):
@@ -141,14 +140,14 @@ def test_a_pending_model_names_its_selector_and_is_placed_as_soon_as_a_worker_jo
 
 def test_a_worker_in_maintenance_gets_no_work_and_is_not_cleaned_unless_drained(pool):
     first, _ = serving(pool, [90, 30])
-    maintenance.change_worker(pool.state, "w1", WorkerChange(maintenance=True))
+    pool.maintenance.change("w1", WorkerChange(maintenance=True))
     pool.deploy("other", 4)
     pool.run(5)
     first.power(False)
     pool.run(30)
     assert pool.placements() == [("m-0", "w1", "unreachable"), ("other-0", "w2", "running")]
     assert pool.worker("w1").state == "maintenance"
-    maintenance.drain(pool.state, "w1", False)
+    pool.maintenance.drain("w1", False)
     pool.run(3)
     assert (pool.placements()[1], pool.worker("w1").state) == (("m-1", "w2", "running"), "maintenance")
 
@@ -156,7 +155,7 @@ def test_a_worker_in_maintenance_gets_no_work_and_is_not_cleaned_unless_drained(
 def test_a_drain_keeps_serving_and_lets_requests_finish_up_to_the_deadline(pool):
     first, *_ = serving(pool, [30, 20, 20], expert_copies=2)
     first.busy = True
-    maintenance.drain(pool.state, "w1", False)
+    pool.maintenance.drain("w1", False)
     pool.run(119, keeps(pool, 2))
     assert pool.placements() == [("m-0", "w1", "paused"), ("m-1", "w2", "running")]
     assert pool.worker("w1").state_message == "0 experts and 1 instances left"
@@ -164,12 +163,12 @@ def test_a_drain_keeps_serving_and_lets_requests_finish_up_to_the_deadline(pool)
     assert (pool.worker("w1").state, first.used("cpu")) == ("maintenance", 0)
 
 
-@pytest.mark.parametrize("remove", [maintenance.delete_worker, lambda *worker: maintenance.drain(*worker, False)])
+@pytest.mark.parametrize("remove", [Maintenance.delete, lambda *worker: Maintenance.drain(*worker, False)])
 def test_a_drain_below_capacity_is_refused_with_no_change(pool, remove):
     serving(pool, [12, 10])
     before = [list(table) for table in (pool.store.workers, pool.store.assignments, pool.store.instances)]
     with pytest.raises(Conflict, match=r"w1 cannot be drained.* it needs .*MB.* has .*MB free"):
-        remove(pool.state, "w1")
+        remove(pool.maintenance, "w1")
     pool.run(2)
     assert [list(table) for table in (pool.store.workers, pool.store.assignments, pool.store.instances)] == before
 
@@ -185,7 +184,7 @@ def test_a_drain_below_capacity_is_refused_with_no_change(pool, remove):
 )
 def test_a_drain_that_cannot_finish_ends_with_its_reason_while_the_old_copies_serve(pool, fault, cause, seconds):
     _, second = serving(pool, [30, 20])
-    maintenance.drain(pool.state, "w1", False)
+    pool.maintenance.drain("w1", False)
     vars(second).update(fault)
     pool.run(seconds, keeps(pool))
     assert pool.worker("w1").state == "draining"
@@ -200,7 +199,7 @@ def test_a_drain_that_cannot_finish_ends_with_its_reason_while_the_old_copies_se
 
 def test_a_drain_of_experts_alone_ends_when_their_destination_dies(pool):
     _, second = serving(pool, [30, 20], backend="experts")
-    maintenance.drain(pool.state, "w1", False)
+    pool.maintenance.drain("w1", False)
     second.power(False)
     pool.run(37)
     assert pool.worker("w1").state == "ready" and "m has no ready worker" in pool.worker("w1").state_message
@@ -210,28 +209,28 @@ def test_a_drain_of_experts_alone_ends_when_their_destination_dies(pool):
 def test_a_worker_keeps_its_last_copies_through_a_silence_and_a_deletion_in_mid_drain(pool):
     first, second = serving(pool, [30, 20])
     second.speed = 0
-    assert not maintenance.delete_worker(pool.state, "w1")
+    assert pool.maintenance.delete("w1")
     pool.run(8, keeps(pool))
-    assert not maintenance.delete_worker(pool.state, "w1")
+    assert pool.maintenance.delete("w1")
     resume(pool, "w1")
     first.connected = False
     pool.run(7, keeps(pool))
     first.connected = True
     pool.run(2, keeps(pool))
     second.speed = 6
-    assert not maintenance.delete_worker(pool.state, "w1")
+    assert pool.maintenance.delete("w1")
     pool.run(8, keeps(pool))
     assert list(pool.store.workers.by_name) == ["w2"]
 
 
 def test_a_copy_that_was_told_to_go_is_not_relied_on(pool):
     first, second = serving(pool, [30, 20], backend="experts")
-    maintenance.drain(pool.state, "w1", False)
+    pool.maintenance.drain("w1", False)
     while first.target.models:
         pool.run(TICK)
     first.connected, first.speed = False, 0  # it evicts, and its last report still lists every expert
     resume(pool, "w1")
-    maintenance.drain(pool.state, "w2", False)
+    pool.maintenance.drain("w2", False)
     pool.run(4)
     assert (first.used("cpu"), second.used("cpu")) == (0, 12 * MB)
 
@@ -241,7 +240,7 @@ def test_a_rebalance_keeps_both_copies_throughout(pool):
     third = pool.join(14)
     third.speed = 1
     pool.run(1)
-    assert sum(move.experts for move in Rebalancer(pool.state).rebalance("m", False).moves) == 8
+    assert sum(move.experts for move in Rebalancer(pool.state, pool.traffic).rebalance("m", False).moves) == 8
     seen = set()
     pool.run(15, lambda: seen.add(min(pool.copies("m"))))
     assert (seen, [machine.used("cpu") for machine in pool.machines.values()]) == ({2}, [8 * MB] * 3)
@@ -322,7 +321,7 @@ def test_an_instance_that_is_cut_off_from_its_experts_says_so_and_moves(pool):
     pool.run(9)
     assert pool.placements() == [("m-0", "w1", "paused")]
     with pytest.raises(Unavailable, match="m is error: worker w1 cannot reach its experts on w2, although the contr"):
-        Directory(pool.state).servers("m")
+        pool.directory().servers("m")
     pool.run(6)
     assert (pool.placements(), pool.model("m").state) == ([("m-1", "w2", "running")], "ready")
 
@@ -420,9 +419,9 @@ def test_loads_that_keep_failing_go_elsewhere_and_stay_there(pool):
     assert pool.model("m").state == "error"
     pool.run(15)  # its GPU is given up, and then its CPU
     assert (pool.model("m").state, other.used("cpu")) == ("ready", 12 * MB)
-    before = dict(pool.state.targets.current)
+    before = dict(pool.targets.current)
     pool.run(200)
-    assert pool.state.targets.current == before
+    assert pool.targets.current == before
     broken.loads_fail = False
     broken.power(True)
     pool.run(45)
@@ -445,7 +444,7 @@ def test_loads_that_fail_everywhere_are_tried_until_they_work(pool):
 def test_a_drain_passes_over_a_worker_whose_loads_fail(pool):
     _, second, third = serving(pool, [30, 25, 20], backend="experts")
     second.loads_fail = True
-    maintenance.drain(pool.state, "w1", False)
+    pool.maintenance.drain("w1", False)
     pool.run(20)
     assert (pool.worker("w1").state, third.used("cpu")) == ("maintenance", 12 * MB)
 

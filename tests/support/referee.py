@@ -84,7 +84,7 @@ class Referee:
         storm, kept, live, dropped = self._storm, {}, {}, {}
         for row in world.workers.values():
             machine, health = storm.machines[row.name], world.health[row.id]
-            target = storm.state.targets.current.get(row.id, machine.target)
+            target = storm.targets.current.get(row.id, machine.target)
             wanted, received = _wanted(target), _wanted(machine.target)
             if machine.boot == row.boot:
                 held = {key: experts & received.get(key, NONE) for key, experts in machine.held.items()}
@@ -96,7 +96,7 @@ class Referee:
                 was_live = self._live.get((row.boot, key), NONE) & experts
                 dropped[model] = dropped.get(model, NONE) | was_live - staying
                 if world.alive(row.id) and health.status:
-                    routed = storm.state.targets.routes.get(model, {}).get(row.id, NONE)
+                    routed = storm.targets.routes.get(model, {}).get(row.id, NONE)
                     live[row.boot, key] = staying & routed & world.loaded(model).get((row.id, key[1]), NONE)
                 else:
                     live[row.boot, key] = was_live & staying

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import secrets
 import sqlite3
 from collections import Counter
 
@@ -11,22 +12,26 @@ from gpud.checkpoint.external.checkpoint import ExternalCheckpoint
 from gpud.config import Settings
 from gpud.control.decide import views
 from gpud.control.decide.rows import ModelRow, Pinned, WorkerRow
+from gpud.control.directory import directory_of
 from gpud.control.fleet.fleet import Fleet
+from gpud.control.fleet.maintenance import Maintenance
+from gpud.control.fleet.targets import Targets
 from gpud.control.placement.footprint import Footprint
 from gpud.control.scheduler import Scheduler
 from gpud.control.state import State
 from gpud.control.store.migrations import migrations
 from gpud.control.store.store import Store
+from gpud.control.traffic import ExpertTraffic
 from gpud.experts.channel.messages import ExpertReply
-from gpud.protocol.wire import Report
+from gpud.protocol.wire import Credentials, Report
 from tests.support.machine import MB, Machine, introduction
 
 TICK = 0.5
 
 
 def worker_row(name, budgets, **labels):
-    secrets = {"identity_hash": name, "credential_hash": name, "secret": bytes(range(32)), "boot": name}
-    return WorkerRow(name=name, info=introduction(name, budgets), cluster="default", labels=labels, **secrets)
+    identity = {"identity_hash": name, "credential_hash": name, "secret": bytes(range(32)), "boot": name}
+    return WorkerRow(name=name, info=introduction(name, budgets), cluster="default", labels=labels, **identity)
 
 
 def model_row(name, experts, layers=1, **fields):
@@ -67,8 +72,16 @@ class Pool:
             self.store.close()
         self.store = Store(self._file)
         self.store.db.execute("PRAGMA synchronous = OFF")  # thousands of commits, and no power cut to outlast
-        self.state = State(self.store, self.settings, {}, lambda: self.now)
-        self.fleet, self.scheduler = Fleet(self.state, self, self), Scheduler(self.state)
+        self.state = State(self.store, self.settings, lambda: self.now)
+        self.targets, self.traffic = Targets(secrets.token_hex(4)), ExpertTraffic()
+        self.fleet = Fleet(self.state, self.targets, self.traffic, self, self)
+        self.scheduler, self.maintenance = Scheduler(self.state, self.targets), Maintenance(self.state)
+
+    def reconcile(self):
+        return self.scheduler.reconcile(Credentials(guarded=self.settings.guarded), {})
+
+    def directory(self):
+        return directory_of(self.state, self.state.world(), {}, [])
 
     def ask(self, peers, _call):
         return {
@@ -120,7 +133,7 @@ class Pool:
     def decide(self):
         self.fleet.check_heartbeats()
         self.scheduler.clean()
-        self.scheduler.reconcile()
+        self.reconcile()
         self.check_plan()
 
     def check_plan(self):

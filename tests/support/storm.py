@@ -9,7 +9,6 @@ import traceback
 
 from gpud.config import Coordinator
 from gpud.control.coordinators.announcer import Announcer
-from gpud.control.fleet import maintenance
 from gpud.control.models.catalog import Catalog
 from gpud.control.rebalancer import Rebalancer
 from gpud.errors import Conflict, GpudError, Invalid, NotFound, Unauthorized, Unavailable
@@ -38,7 +37,7 @@ class Storm(Pool):
 
     def restart(self):
         super().restart()
-        self.rebalancer, self.catalog = Rebalancer(self.state), Catalog(self.state)
+        self.rebalancer, self.catalog = Rebalancer(self.state, self.traffic), Catalog(self.state)
         self.announcer = Announcer(self.wire, self.store, self.state.clock)
         self.late = []
         """Calls on their way to this process of the controller, and its own probes."""
@@ -102,7 +101,7 @@ class Storm(Pool):
         with contextlib.suppress(Unavailable):
             if self.now % self.settings.settle_seconds == 0:
                 self.rebalancer.watch()
-        self.scheduler.reconcile()
+        self.reconcile()
         self.announcer.observe(self.state.world(), self.state.notes())
         self.announcer.probe()
         self.announcer.send()
@@ -113,7 +112,7 @@ class Storm(Pool):
         still, before = 0, None
         for _ in range(PATIENCE):
             self.run(1)
-            now = self.state.targets.current, self.referee.position
+            now = self.targets.current, self.referee.position
             still, before = still + 1 if now == before else 0, now
             if still > self.settings.settle_seconds and not self.referee.complaint():
                 return
@@ -186,24 +185,24 @@ def change_copies(storm, _machine, model):
 
 
 def relabel(storm, machine, _model):
-    maintenance.change_worker(storm.state, machine.name, WorkerChange(labels={"rack": storm.chance.choice("ab")}))
+    storm.maintenance.change(machine.name, WorkerChange(labels={"rack": storm.chance.choice("ab")}))
 
 
 def drain(storm, machine, _model):
-    maintenance.drain(storm.state, machine.name, False)
+    storm.maintenance.drain(machine.name, False)
 
 
 def hold(storm, machine, _model):
-    maintenance.change_worker(storm.state, machine.name, WorkerChange(maintenance=True))
+    storm.maintenance.change(machine.name, WorkerChange(maintenance=True))
 
 
 def resume_all(storm, _machine, _model):
     for worker in storm.store.workers:
-        maintenance.change_worker(storm.state, worker.name, WorkerChange(maintenance=False))
+        storm.maintenance.change(worker.name, WorkerChange(maintenance=False))
 
 
 def delete_worker(storm, machine, _model):
-    maintenance.delete_worker(storm.state, machine.name)
+    storm.maintenance.delete(machine.name)
 
 
 def rebalance(storm, _machine, model):

@@ -6,7 +6,6 @@ from gpud.api.http.access import bearer_token
 from gpud.api.http.request_limit import RequestLimit
 from gpud.api.http.routing import Routes
 from gpud.control.controller import Controller
-from gpud.control.store.backup import archive
 from gpud.tokens import ADMIN
 
 TAR = "application/x-tar"
@@ -17,7 +16,7 @@ def add_backup(route: Routes, controller: Controller) -> None:
     gate = RequestLimit(2, "backups")
 
     def send() -> flask.Response:
-        data = archive(controller.state.settings.folder, controller.role_of(bearer_token()) == ADMIN)
+        data = controller.backup(with_tokens=controller.role_of(bearer_token()) == ADMIN)
         pieces = (data[start : start + _PIECE] for start in range(0, len(data), _PIECE))  # or waitress spools to disk
         return flask.Response(pieces, content_type=TAR, headers={"Content-Length": str(len(data))})
 

@@ -8,14 +8,13 @@ from gpud.protocol.records import Page, Pagination
 
 
 def add_benchmarks(route: Routes, controller: Controller) -> None:
-    benchmarks, table, lock = controller.benchmarks, controller.benchmarks.table, controller.state.lock
+    benchmarks = controller.benchmarks
 
     @route("GET /api/v1/benchmarks", Page[Benchmark], query=query_of(Benchmark))
     def index() -> Page[Benchmark]:
         """List the benchmarks"""
         asked = read_selection(Benchmark)
-        with lock:
-            items, total = table.page(asked.filters, asked.search, asked.order, asked.start, asked.per_page)
+        items, total = benchmarks.page(asked.filters, asked.search, asked.order, asked.start, asked.per_page)
         return Page(items, Pagination(asked.page, asked.per_page, total))
 
     @route("POST /api/v1/benchmarks", Benchmark, status=201, body=NewBenchmark)
@@ -26,8 +25,7 @@ def add_benchmarks(route: Routes, controller: Controller) -> None:
     @route("GET /api/v1/benchmarks/<name>", WholeBenchmark)
     def show(name: str) -> WholeBenchmark:
         """Show one benchmark, with a record of each request"""
-        with lock:
-            return table.whole(table.named(name))
+        return benchmarks.whole(name)
 
     @route("PATCH /api/v1/benchmarks/<name>", Benchmark, body=BenchmarkChange)
     def change(name: str) -> Benchmark:

@@ -1,6 +1,5 @@
 """/api/v1/events"""
 
-import time
 from typing import Annotated
 
 import flask
@@ -8,8 +7,9 @@ from msgspec import Meta, Struct
 
 from gpud.api.http.request_limit import RequestLimit
 from gpud.api.http.routing import Routes, client_left, read_query, respond
-from gpud.control.store.events import Event, Events
+from gpud.control.inventory import Inventory
 from gpud.errors import Invalid
+from gpud.protocol.records import Event
 
 WATCHERS = 64
 _Count = Annotated[int, Meta(ge=1, le=1000)]
@@ -27,7 +27,7 @@ class EventPage(Struct):
     last_id: Annotated[int, Meta(description="The next request's `after`")]
 
 
-def add_events(route: Routes, events: Events) -> None:
+def add_events(route: Routes, inventory: Inventory) -> None:
     gate = RequestLimit(WATCHERS, "waits for events")
 
     @route("GET /api/v1/events", EventPage, query=EventQuery)
@@ -36,16 +36,10 @@ def add_events(route: Routes, events: Events) -> None:
         query = read_query(EventQuery)
         if query.last and query.after is not None:
             raise Invalid("give `after` or `last`, not both")
-        return gate.through(lambda: _answer(events, query)) if query.wait else _answer(events, query)
+        return gate.through(lambda: _answer(inventory, query)) if query.wait else _answer(inventory, query)
 
 
-def _answer(events: Events, query: EventQuery) -> flask.Response:
-    deadline = time.monotonic() + query.wait
+def _answer(inventory: Inventory, query: EventQuery) -> flask.Response:
     abandoned = client_left()
-    with events.arrived:
-        while True:
-            items = events.last(query.last) if query.last else events.after(query.after, query.limit)
-            if items or (left := deadline - time.monotonic()) <= 0 or abandoned():
-                break
-            events.arrived.wait(min(left, 1.0))
+    items = inventory.events(query.after, query.last, query.limit, query.wait, abandoned)
     return respond(EventPage(items, items[-1].id if items else query.after or 0))

@@ -10,9 +10,8 @@ from prometheus_client import REGISTRY, Counter
 from gpud.api.http.request_limit import RequestLimit
 from gpud.api.http.routing import Routes, read_query
 from gpud.control.controller import Controller
-from gpud.control.metrics import FleetMetrics, TargetGroup
-from gpud.control.state import State
-from gpud.errors import GpudError, NotFound, Unavailable
+from gpud.control.metrics import TargetGroup
+from gpud.errors import GpudError, Unavailable
 from gpud.http import Client
 from gpud.loop import Loop
 from gpud.metrics import loop_families, render
@@ -35,8 +34,8 @@ class Metrics:
         self, controller: Controller | None, worker: Worker | None, loops: Callable[[], Sequence[Loop]]
     ) -> None:
         self._worker, self._all_loops = worker, loops
-        self._fleet = FleetMetrics(controller.state) if controller else None
-        self._tunnel = Tunnel(controller.state) if controller else None
+        self._fleet = controller.metrics if controller else None
+        self._tunnel = Tunnel(controller) if controller else None
         self._node = WorkerMetrics(worker) if worker else None
         self.loops = [*([self._fleet.loop] if self._fleet else []), *(self._node.loops if self._node else [])]
 
@@ -77,18 +76,13 @@ class Metrics:
 class Tunnel:
     """Fetches workers' metrics. It shows the scrape token, since the caller's may be one that no worker should see."""
 
-    def __init__(self, state: State) -> None:
-        self._state = state
-        self._token = read_token(state.settings.folder / f"{SCRAPE}.token")
+    def __init__(self, controller: Controller) -> None:
+        self._inventory = controller.inventory
+        self._token = read_token(controller.settings.folder / f"{SCRAPE}.token")
         self._gate = RequestLimit(TUNNELS, "tunnelled scrapes")
 
     def fetch(self, name: str) -> flask.Response:
-        worker = self._state.store.workers.named(name)
-        if worker.proxy_mode != "tunnel":
-            raise NotFound(f"worker {name} has proxy_mode = {worker.proxy_mode!r}; /metrics/targets has its address")
-        if (health := self._state.liveness.health.get(worker.id)) and health.state == "not_ready":
-            raise Unavailable(f"worker {name} is lost: {health.cause}")
-        client = Client(worker.info.address, self._token, TUNNEL_SECONDS)
+        client = Client(self._inventory.tunnel_address(name), self._token, TUNNEL_SECONDS)
 
         def answer() -> flask.Response:
             try:

@@ -19,10 +19,10 @@ from gpud.api.inference.openai.requests import ChatRequest, CompletionRequest, p
 from gpud.api.inference.passthrough import pass_through
 from gpud.api.inference.relay import Relay, event_stream
 from gpud.control.controller import Controller
-from gpud.control.decide.rows import WorkerRow
 from gpud.engine.generation import Generation
 from gpud.errors import Busy, Invalid, NoLiveCopy, NotFound, Unavailable
 from gpud.protocol import wire
+from gpud.protocol.directory import Server
 from gpud.tokens import INFER
 from gpud.worker.external.instance import EngineInstance
 from gpud.worker.instance import Instance
@@ -95,7 +95,7 @@ class Inference:
             raise Invalid(f"`model` is missing; these are served: {', '.join(names) or 'none'}")
         return names[0]
 
-    def _choose(self, tiers: list[list[WorkerRow]], tried: set[int]) -> WorkerRow | None:
+    def _choose(self, tiers: list[list[Server]], tried: set[int]) -> Server | None:
         """A worker is listed once for each of its instances. Equally busy ones take turns."""
         with self._lock:
             for tier in tiers:
@@ -107,7 +107,7 @@ class Inference:
                     return best
         return None
 
-    def _release(self, server: WorkerRow) -> None:
+    def _release(self, server: Server) -> None:
         with self._lock:
             self._open[server.id] -= 1
 

@@ -12,11 +12,10 @@ from typing import NamedTuple
 import flask
 
 from gpud.api.inference.openai.replies import DONE, error_event
-from gpud.control.decide.rows import WorkerRow
 from gpud.errors import GpudError, Unavailable
 from gpud.http import error_in, open_connection
 from gpud.loop import Loop
-from gpud.tokens import forwarding_token
+from gpud.protocol.directory import Server
 
 _BROKEN = (OSError, http.client.HTTPException)
 
@@ -32,14 +31,13 @@ class Upstream(NamedTuple):
 
 
 class Relay:
-    def __init__(self, is_lost: Callable[[WorkerRow], bool] = lambda _: False) -> None:
+    def __init__(self, is_lost: Callable[[Server], bool] = lambda _: False) -> None:
         self.loop = Loop("relay", self._watch, 5.0)
         self._is_lost = is_lost
         self._calls: dict[socket.socket, Callable[[], bool]] = {}
 
-    def to_worker(self, worker: WorkerRow, path: str, body: bytes, abandoned: Callable[[], bool]) -> flask.Response:
-        address, token = worker.info.address, forwarding_token(worker.secret)
-        upstream = Upstream(f"worker {worker.name}", address, token, _workers_refusal)
+    def to_worker(self, worker: Server, path: str, body: bytes, abandoned: Callable[[], bool]) -> flask.Response:
+        upstream = Upstream(f"worker {worker.name}", worker.address, worker.token, _workers_refusal)
         return self.send(upstream, path, body, lambda: abandoned() or self._is_lost(worker))
 
     def send(self, upstream: Upstream, path: str, body: bytes, give_up: Callable[[], bool]) -> flask.Response:

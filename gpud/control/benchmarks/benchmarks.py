@@ -2,13 +2,13 @@
 
 import contextlib
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from gpud.bench.messages import BenchmarkOrder, Update
 from gpud.bench.profiles import fill_load
-from gpud.bench.records import ACTIVE, RESULTS, Benchmark, BenchmarkChange, BenchmarkState, NewBenchmark
+from gpud.bench.records import ACTIVE, RESULTS, Benchmark, BenchmarkChange, BenchmarkState, NewBenchmark, WholeBenchmark
 from gpud.control.benchmarks.datasets import find_dataset
 from gpud.control.benchmarks.snapshot import resolved_path, take_snapshot
 from gpud.control.benchmarks.table import BenchmarkClaim, BenchmarkTable
@@ -42,6 +42,8 @@ class Benchmarks:
         self._state, self._store = state, state.store
         self._loop = Loop("benchmarks", self.review, 5.0)
         self.loops = [self._loop]
+        self.queues: dict[int, list[int]] = {}
+        """By worker: the ids of the benchmarks that it is to run, in order."""
         self._waiting_since: dict[int, float] = {}
         with contextlib.suppress(OSError):  # a benchmark that needs the folder says that it is missing
             state.settings.datasets_folder.mkdir(exist_ok=True)
@@ -72,6 +74,16 @@ class Benchmarks:
         self._assign()
         self._loop.wake()
         return benchmark
+
+    def page(
+        self, filters: Mapping[str, str], search: str, order: Sequence[tuple[str, bool]], start: int, size: int
+    ) -> tuple[list[Benchmark], int]:
+        with self._state.lock:
+            return self.table.page(filters, search, order, start, size)
+
+    def whole(self, name: str) -> WholeBenchmark:
+        with self._state.lock:
+            return self.table.whole(self.table.named(name))
 
     def change(self, name: str, change: BenchmarkChange) -> Benchmark:
         with self._store.transaction():
@@ -207,7 +219,7 @@ class Benchmarks:
             if wanted and not (matching := [pair for pair in matching if getattr(pair[1], field) == wanted]):
                 raise Invalid(f"{key}: {model.name} has no instance with the {field} {wanted!r}")
         if running := [row for row, record in matching if record.state == "running"]:
-            return min(running, key=lambda row: len(self._state.benchmarks.get(row.placement.device.worker, ())))  # type: ignore[union-attr]
+            return min(running, key=lambda row: len(self.queues.get(row.placement.device.worker, ())))  # type: ignore[union-attr]
         record = matching[0][1] if wish.instance or wish.worker else views.model(world, notes, model)
         cause = record.state_message and f": {record.state_message}"
         raise Conflict(f"a benchmark needs a running instance, and {record.name} is {record.state}{cause}")
@@ -240,8 +252,8 @@ class Benchmarks:
             queues: dict[int, list[int]] = {}
             for claim in self.table.claims():
                 queues.setdefault(claim.worker_id, []).append(claim.benchmark.id)
-            if queues != state.benchmarks:
-                state.benchmarks = queues
+            if queues != self.queues:
+                self.queues = queues
                 state.on_change()
 
 

@@ -16,6 +16,8 @@ class Coordinators:
     def __init__(self, state: State) -> None:
         self._state = state
         self._announcers: list[Announcer] = []
+        self.trusted: list[tuple[str, str]] = []
+        """The coordinators' networks, each with the model that it may ask."""
 
     def loops(self) -> list[Loop]:
         return [loop for announcer in self._announcers for loop in (announcer.sender, announcer.prober)]
@@ -56,4 +58,4 @@ class Coordinators:
         state = self._state
         for announcer in self._announcers:
             announcer.observe(world, state.notes())
-        state.trusted = [(network, a.model) for a in self._announcers if a.model for network in a.settings.allow_from]
+        self.trusted = [(network, a.model) for a in self._announcers if a.model for network in a.settings.allow_from]

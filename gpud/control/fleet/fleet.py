@@ -9,8 +9,9 @@ import msgspec
 
 from gpud.control.decide.liveness import WorkerHealth
 from gpud.control.decide.rows import WorkerRow, wall_time
-from gpud.control.fleet.targets import peer_of
+from gpud.control.fleet.targets import Targets, peer_of
 from gpud.control.state import State
+from gpud.control.traffic import ExpertTraffic
 from gpud.errors import Conflict, Forbidden, Gone, Invalid, Unauthorized
 from gpud.experts.channel import messages
 from gpud.experts.channel.client import Channel
@@ -24,8 +25,10 @@ PEERS_AT_ONCE = 64
 
 
 class Fleet:
-    def __init__(self, state: State, channel: Channel, callers: Executor | None = None) -> None:
-        self._state, self._channel = state, channel
+    def __init__(
+        self, state: State, targets: Targets, traffic: ExpertTraffic, channel: Channel, callers: Executor | None = None
+    ) -> None:
+        self._state, self._targets, self._traffic, self._channel = state, targets, traffic, channel
         self.heartbeats, self.prober = Loop("heartbeats", self.check_heartbeats, 0), Loop("prober", self.probe, 0)
         self.pace()
         # A frozen peer takes a second to give up on, which must not hold up the others.
@@ -47,7 +50,7 @@ class Fleet:
         """A worker may read only the checkpoints of the models that it has a part in."""
         with self._state.lock:
             worker = self.worker_of(credential)
-            target = self._state.targets.current.get(worker.id) if worker else None
+            target = self._targets.current.get(worker.id) if worker else None
         if not target or all(assigned.id != model for assigned in target.models):
             raise Forbidden(f"the model with id {model} is not assigned to this worker")
 
@@ -105,14 +108,14 @@ class Fleet:
             health.status, health.target_version = report.status or health.status, report.target_version
             health.serial, health.heartbeat_at = report.serial, wall_time()
             for model, counts in report.tokens.items():
-                state.count_tokens(model, counts)
+                self._traffic.count(state.store.models.by_id.get(model), counts)
             if report.goodbye:
                 log.info("worker %s has stopped", worker.name)
                 state.liveness.leave(worker.id, now)
             if changed or report.goodbye:
                 state.on_change()
             self.suspect(report.suspects)
-            target = state.targets.current.get(worker.id)
+            target = self._targets.current.get(worker.id)
             fresh = target if target and target.version != report.target_version else None
             return Reply(interval=health.interval, target=fresh)
 
@@ -237,7 +240,7 @@ class Fleet:
         if boot != worker.boot:
             now = state.clock()
             state.liveness.health[worker.id] = WorkerHealth(now, now)
-            state.targets.current.pop(worker.id, None)
+            self._targets.current.pop(worker.id, None)
             log.info("worker %s has started", changed.name)
         return changed
 

@@ -4,6 +4,7 @@ import logging
 
 from msgspec import UNSET
 
+from gpud.control.decide import views
 from gpud.control.decide.rows import WorkerRow
 from gpud.control.decide.world import World
 from gpud.control.placement import balance
@@ -11,47 +12,50 @@ from gpud.control.placement.allocation import Demand, DeviceRef, ExpertAssignmen
 from gpud.control.placement.placement import place
 from gpud.control.state import State
 from gpud.errors import Conflict
-from gpud.protocol.records import Move, Moves, WorkerChange
+from gpud.protocol.records import Move, Moves, Worker, WorkerChange
 
 log = logging.getLogger(__name__)
 
 
-def drain(state: State, name: str, dry_run: bool) -> Moves:
-    with state.store.transaction():
-        worker = state.store.workers.named(name)
-        moves = _drain_moves(state.world(), worker)
-        if not dry_run:
-            state.store.workers.change(worker, draining=True, drain_failure="")
-            log.info("draining worker %s", name)
-    state.on_change()
-    return Moves(moves, dry_run)
+class Maintenance:
+    """The operations on one worker. None of them takes a model's last copies or instances away from a living one."""
 
+    def __init__(self, state: State) -> None:
+        self._state, self._store = state, state.store
 
-def change_worker(state: State, name: str, change: WorkerChange) -> None:
-    fields = change.given()
-    if change.maintenance is not UNSET:
-        fields["drain_failure"] = ""
-    if change.maintenance is False:  # which also calls off a drain
-        fields |= {"draining": False, "deleting": False}
-    with state.store.transaction():
-        if change.cluster is not UNSET:
-            state.check_cluster(change.cluster)
-        state.store.workers.change(state.store.workers.named(name), **fields)
-    state.on_change()
+    def drain(self, name: str, dry_run: bool) -> Moves:
+        with self._store.transaction():
+            worker = self._store.workers.named(name)
+            moves = _drain_moves(self._state.world(), worker)
+            if not dry_run:
+                self._store.workers.change(worker, draining=True, drain_failure="")
+                log.info("draining worker %s", name)
+        return Moves(moves, dry_run)
 
+    def change(self, name: str, change: WorkerChange) -> None:
+        fields = change.given()
+        if change.maintenance is not UNSET:
+            fields["drain_failure"] = ""
+        if change.maintenance is False:  # which also calls off a drain
+            fields |= {"draining": False, "deleting": False}
+        with self._store.transaction():
+            if change.cluster is not UNSET:
+                self._store.check_cluster(change.cluster)
+            self._store.workers.change(self._store.workers.named(name), **fields)
 
-def delete_worker(state: State, name: str) -> bool:
-    """Returns whether it is gone already. A living worker that holds something is drained first."""
-    with state.store.transaction():
-        worker, world = state.store.workers.named(name), state.world()
-        if busy := world.alive(worker.id) and not world.vacant(worker.id):
-            _drain_moves(world, worker)
-            state.store.workers.change(worker, draining=True, deleting=True, drain_failure="")
-        else:
-            state.remove_worker(worker)
-    log.info("draining worker %s, to delete it" if busy else "deleted worker %s", name)
-    state.on_change()
-    return not busy
+    def delete(self, name: str) -> Worker | None:
+        """A living worker that holds something is drained first, and its record is returned."""
+        draining = None
+        with self._store.transaction():
+            worker, world = self._store.workers.named(name), self._state.world()
+            if world.alive(worker.id) and not world.vacant(worker.id):
+                _drain_moves(world, worker)
+                worker = self._store.workers.change(worker, draining=True, deleting=True, drain_failure="")
+                draining = views.worker(world, worker)
+            else:
+                self._store.remove_worker(worker)
+        log.info("draining worker %s, to delete it" if draining else "deleted worker %s", name)
+        return draining
 
 
 def moves_between(world: World, demand: Demand, after: ExpertAssignment) -> list[Move]:

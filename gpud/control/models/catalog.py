@@ -28,10 +28,9 @@ class Catalog:
     def create(self, wish: NewModel) -> ModelRow:
         draft = self._draft(wish)
         with self._state.store.transaction():
-            self._state.check_cluster(draft.row.cluster)
+            self._state.store.check_cluster(draft.row.cluster)
             row = draft.add_to(self._state.store)
         log.info("deploying %s from %s", row.name, row.source)
-        self._state.on_change()
         return row
 
     def ensure(self, text: str) -> None:
@@ -48,7 +47,7 @@ class Catalog:
             0, row.name, row.cluster, row.worker_selector, row.sizing, row.expert_copies, unplaced=instances
         )
         with self._state.lock:
-            self._state.check_cluster(row.cluster)
+            self._state.store.check_cluster(row.cluster)
             world = self._state.world()
             plan = place(list(world.hosts.values()), [*world.demands(), demand._replace(engine=world.engine(row))])
         if 0 in plan.shortfalls:
@@ -76,7 +75,7 @@ class Catalog:
             fields["kv_cache_bytes"] = parse_size(fields["kv_cache_bytes"])
         with store.transaction():
             before = store.models.named(name)
-            self._state.check_cluster(fields.get("cluster", before.cluster))
+            self._state.store.check_cluster(fields.get("cluster", before.cluster))
             if change.env is not UNSET:
                 kept = {key: value for key, value in before.env.items() if change.env.get(key) == HIDDEN}
                 fields["env"] = change.env | kept
@@ -87,18 +86,20 @@ class Catalog:
             if after.pinned and (relaunch or after.sizing != before.sizing):
                 after.sizing.check()
                 self._remove_instances(after)
-        self._state.on_change()
 
     def remove(self, name: str) -> None:
         state = self._state
         with state.store.transaction():
             model = state.store.models.named(name)
             self._remove_instances(model)
-            state.assign(model, state.world().assignments[model.id], {})
+            state.store.assign(model, state.world().assignments[model.id], {})
             state.store.models.remove(model)
-            state.tokens.pop(model.id, None)
         log.info("removed %s", name)
-        state.on_change()
+
+    def delete_instance(self, name: str) -> None:
+        store = self._state.store
+        with store.transaction():
+            store.instances.remove(store.instances.named(name))
 
     def _draft(self, wish: NewModel) -> Draft:
         named = external_source.parse_bundle_source(wish.source)

@@ -79,7 +79,6 @@ class Downloads:
                 save(pinned=draft.row.pinned)
                 if draft.inventory:
                     state.store.checkpoints.add_inventory(model.id, draft.inventory)
-            state.on_change()
         except Exception as error:
             with state.lock:
                 if model.id in state.store.models.by_id:

@@ -7,9 +7,10 @@ import tarfile
 import time
 from pathlib import Path
 
-from gpud.tokens import ADMIN, JOIN, SCRAPE
+from gpud.control.store.revocations import REVOKED
+from gpud.control.store.store import DATABASE
+from gpud.tokens import ADMIN, IDENTITY, JOIN, SCRAPE
 
-DATABASE, IDENTITY = "gpud.db", "worker.identity"
 TOKENS = tuple(f"{role}.token" for role in (ADMIN, JOIN, SCRAPE))
 ID_LEAP = 1_000_000
 """A restored controller must not hand out the ids that the original went on to use: coordinators know them."""
@@ -18,7 +19,7 @@ ID_LEAP = 1_000_000
 def archive(folder: Path, with_tokens: bool) -> bytes:
     """Made in memory, so that it works on a full disk."""
     files = {DATABASE: _snapshot(folder / DATABASE)}
-    for name in (*(TOKENS if with_tokens else ()), IDENTITY):
+    for name in (*(TOKENS if with_tokens else ()), IDENTITY, REVOKED):
         with contextlib.suppress(FileNotFoundError):
             files[name] = (folder / name).read_bytes()
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as tar:

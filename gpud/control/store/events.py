@@ -4,28 +4,17 @@ import contextlib
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from datetime import datetime
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import prometheus_client
-from msgspec import Meta, Struct
 from sqlite_utils import Database
 
 from gpud.control.decide.rows import wall_time
 from gpud.errors import Gone
+from gpud.protocol.records import Event
 
 _EVENTS = prometheus_client.Counter("gpud_events", "Events that were committed", ["type"])
-
-
-class Event(Struct):
-    id: int
-    created_at: datetime
-    type: Annotated[str, Meta(description="The record's kind, a dot, and created, changed, state or deleted")]
-    subject: Annotated[int, Meta(description="The record's id")]
-    name: str
-    state: str | None
-    message: str
 
 
 class Sighting(NamedTuple):
@@ -98,6 +87,11 @@ class Events:
 
     def last(self, count: int) -> list[Event]:
         return self._select("ORDER BY id DESC LIMIT ?", count)[::-1]
+
+    def newest_id(self) -> int:
+        """No later event gets a lower one, also after a restore."""
+        found = self._db.execute("SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'events'")
+        return int(found.fetchone()[0])
 
     def _check(self, position: int) -> None:
         oldest = self._db.execute("SELECT coalesce(min(id), 1) FROM events").fetchone()[0]

@@ -5,7 +5,7 @@ import functools
 import json
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -15,13 +15,17 @@ from sqlite_utils import Database, Migrations
 
 from gpud.control.coordinators.announced import CoordinatorRow
 from gpud.control.decide import rows
+from gpud.control.placement.allocation import ExpertAssignment
 from gpud.control.store.by_name import in_order, with_names
 from gpud.control.store.checkpoints import CheckpointRecords
 from gpud.control.store.events import Events
 from gpud.control.store.migrations import migrations
-from gpud.errors import Conflict, GpudError, NotFound, Unavailable
+from gpud.errors import Conflict, GpudError, Invalid, NotFound, Unavailable
 from gpud.protocol import wire
 
+DATABASE = "gpud.db"
+MOST_DISMISSALS = 1024
+"""Each keeps out one process of a deleted worker. The oldest of so many has long ended."""
 R = TypeVar("R", bound=rows.Row)
 _BOOKKEEPING = {"boot", "credential_hash", "folder", "hot", "instances_made", "info", "pinned"}
 _FAILURES = prometheus_client.Counter("gpud_database_write_failures", "Transactions that the disk did not take")
@@ -32,24 +36,29 @@ class Table(Generic[R]):
 
     def __init__(self, db: Database, noun: str, kind: type[R], events: Events | None = None) -> None:
         self._events = events
-        self._table, self._noun, self._kind = db.table(noun + "s"), noun, kind
+        self._table, self.noun, self._kind = db.table(noun + "s"), noun, kind
         self._nested = {field.encode_name: field.type for field in _fields(kind) if _is_nested(field.type)}
         self.by_id: dict[int, R] = {}
         self.by_name: dict[str, R] = {}
+        self.uncommitted = False
         self.reload()
 
     def __iter__(self) -> Iterator[R]:
         """Oldest first."""
         return iter(list(self.by_id.values()))
 
+    def listed(self) -> list[R]:
+        """Those that have a name in the API, oldest first."""
+        return sorted(self.by_name.values(), key=lambda row: row.id)
+
     def named(self, name: str) -> R:
         if (row := self.by_name.get(name)) is None:
-            raise NotFound(f"there is no {self._noun} named {name!r}")
+            raise NotFound(f"there is no {self.noun} named {name!r}")
         return row
 
     def add(self, row: R) -> R:
         if row.name in self.by_name:
-            raise Conflict(f"a {self._noun} named {row.name!r} already exists")
+            raise Conflict(f"a {self.noun} named {row.name!r} already exists")
         number = self._table.insert(self._columns(row)).last_rowid
         row = self._remember(msgspec.structs.replace(row, id=number))
         self._tell("created", row)
@@ -69,6 +78,7 @@ class Table(Generic[R]):
 
     def remove(self, row: R) -> None:
         self._table.delete(row.id)
+        self.uncommitted = True
         del self.by_id[row.id], self.by_name[row.name]
         self._tell("deleted", row)
 
@@ -84,9 +94,10 @@ class Table(Generic[R]):
 
     def _tell(self, what: str, row: R, message: str = "") -> None:
         if self._events:
-            self._events.add(f"{self._noun}.{what}", row.id, row.name, None, message)
+            self._events.add(f"{self.noun}.{what}", row.id, row.name, None, message)
 
     def _remember(self, row: R) -> R:
+        self.uncommitted = True
         self.by_id[row.id] = self.by_name[row.name] = row
         return row
 
@@ -115,8 +126,19 @@ def _is_nested(kind: msgspec.inspect.Type) -> bool:
 
 
 class Store:
-    def __init__(self, file: Path | Database, steps: Migrations = migrations) -> None:
-        """A database that is open already must have the current schema."""
+    """The controller's tables. They change only inside `transaction`."""
+
+    def __init__(
+        self,
+        file: Path | Database,
+        steps: Migrations = migrations,
+        on_commit: Callable[[set[str]], None] = lambda _: None,
+    ) -> None:
+        """A database that is open already must have the current schema.
+
+        `on_commit` gets the nouns of the tables that a transaction changed, while the lock is still held.
+        """
+        self._on_commit: Callable[[set[str]], None] = lambda _: None
         self.lock = threading.RLock()
         """Held for every use of the store, and of the controller's other state."""
         self.db = db = file if isinstance(file, Database) else _open(file, steps)
@@ -133,6 +155,7 @@ class Store:
         if "default" not in self.clusters.by_name:
             with self.transaction():
                 self.clusters.add(rows.ClusterRow(name="default", provider="bare-metal"))
+        self._on_commit = on_commit
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
@@ -152,7 +175,44 @@ class Store:
                     raise Unavailable(f"the database cannot be written, so nothing was changed: {error}") from None
                 raise
             if not self.db.conn.in_transaction:
-                self.events.committed()
+                self._committed()
+
+    def check_cluster(self, name: str) -> None:
+        if name not in self.clusters.by_name:
+            raise Invalid(f"cluster: there is no cluster named {name!r}")
+
+    def assign(self, model: rows.ModelRow, before: ExpertAssignment, after: ExpertAssignment) -> None:
+        table = self.assignments
+        for device in sorted(before.keys() | after.keys()):
+            name = f"{model.id}/{device.worker}/{device.name}"
+            if device not in after:
+                table.remove(table.named(name))
+            elif device not in before:
+                table.add(rows.AssignmentRow(name=name, model=model.id, device=device, experts=after[device]))
+            else:
+                table.change(table.named(name), experts=after[device])
+
+    def remove_worker(self, worker: rows.WorkerRow) -> None:
+        """With its instances and experts. Its present process may not join again."""
+        for instance in self.instances:
+            if instance.placement and instance.placement.device.worker == worker.id:
+                self.instances.remove(instance)
+        for assignment in self.assignments:
+            if assignment.device.worker == worker.id:
+                self.assignments.remove(assignment)
+        self.workers.remove(worker)
+        if worker.boot not in self.dismissals.by_name:
+            self.dismissals.add(rows.DismissalRow(name=worker.boot, credential_hash=worker.credential_hash))
+        for oldest in list(self.dismissals)[:-MOST_DISMISSALS]:
+            self.dismissals.remove(oldest)
+
+    def _committed(self) -> None:
+        self.events.committed()
+        changed = [table for table in vars(self).values() if isinstance(table, Table) and table.uncommitted]
+        for table in changed:
+            table.uncommitted = False
+        if changed:
+            self._on_commit({table.noun for table in changed})
 
     def close(self) -> None:
         with self.lock:

@@ -1,0 +1,62 @@
+"""All that a request needs to know of the pool: who may call, and which workers answer for each model."""
+
+from msgspec import Struct
+
+from gpud.errors import Invalid, NotFound, Unavailable
+from gpud.tokens import token_hash
+
+
+class Server(Struct, frozen=True, kw_only=True):
+    """A worker to which requests can be passed on."""
+
+    id: int
+    name: str
+    address: str
+    token: str
+
+
+class DirectoryEntry(Struct, frozen=True, kw_only=True):
+    """One model. A worker is listed once for each of its instances."""
+
+    created: int
+    generates: bool = True
+    """False for the `experts` backend."""
+    running: tuple[Server, ...] = ()
+    doubtful: tuple[Server, ...] = ()
+    """Those that may well answer: they have missed a ping, or not reported since the controller started."""
+    outage: str = ""
+    """Why there is neither."""
+
+
+class Directory(Struct, frozen=True, kw_only=True):
+    """One moment of the pool. The controller replaces it whole, so a request reads it without a lock."""
+
+    models: dict[str, DirectoryEntry] = {}
+    awaited: frozenset[int] = frozenset()
+    """The workers whose answers are still worth waiting for."""
+    roles: dict[str, str] = {}
+    """A token's hash -> its role."""
+    trusted: list[tuple[str, str]] = []
+    """A coordinator's network, and the model that it may ask without a token."""
+
+    def role_of(self, token: str) -> str | None:
+        return self.roles.get(token_hash(token))
+
+    def is_lost(self, server: Server) -> bool:
+        return server.id not in self.awaited
+
+    def served_models(self) -> dict[str, int]:
+        """The names that the OpenAI routes take, with their times of creation."""
+        return {name: entry.created for name, entry in self.models.items() if entry.generates}
+
+    def servers(self, name: str) -> list[list[Server]]:
+        """The workers to try for a request, in tiers."""
+        entry = self.models.get(name)
+        if entry is None:
+            served = ", ".join(self.served_models()) or "none"
+            raise NotFound(f"there is no model named {name!r}; these are served: {served}")
+        if not entry.generates:
+            raise Invalid(f"{name} has the experts backend, which serves only the forward route")
+        if entry.outage:
+            raise Unavailable(entry.outage)
+        return [list(entry.running), list(entry.doubtful)]
