@@ -3,6 +3,7 @@
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,7 +17,7 @@ from gpud.device.interface import CpuOptions
 from gpud.errors import NoLiveCopy
 from gpud.experts import router
 from gpud.experts.channel import client as calling
-from gpud.experts.channel import messages, server
+from gpud.experts.channel import lanes, messages, patience, server
 from gpud.experts.channel.client import Channel, context
 from gpud.experts.channel.messages import ExpertCall, ExpertReply
 from gpud.experts.router import Router
@@ -61,9 +62,9 @@ def net():
         key = messages.pair_key(secret, messages.CONTROLLER)
         return Peer(id=len(servers), name=f"w{len(servers)}", boot="boot", endpoint=endpoint, key=key)
 
-    def route(routes, store=None, fingerprint="print"):
+    def route(routes, store=None, fingerprint="print", heal_seconds=0.1):
         channel.set_peers(routes)
-        made = Router(1, fingerprint, store or store_of([]), channel, heal_seconds=0.1)
+        made = Router(1, fingerprint, store or store_of([]), channel, heal_seconds)
         made.set_routes(routes)
         return made
 
@@ -122,6 +123,7 @@ def test_a_hung_call_is_made_elsewhere_and_its_late_reply_counts_for_nothing(net
     monkeypatch.setattr(LocalWork, "add_to", hang_once)
     monkeypatch.setattr(server, "INLINE_BYTES", 0)  # so that pings are answered meanwhile
     monkeypatch.setattr(router, "_PATIENCE_SECONDS", 1.5 * calling.PING_PATIENCE)
+    monkeypatch.setattr(patience, "FIXED_SECONDS", 2 * calling.PING_PATIENCE)
     routed = net.route({slow: ALL, spare: ALL})
     try:
         check(routed)
@@ -132,6 +134,87 @@ def test_a_hung_call_is_made_elsewhere_and_its_late_reply_counts_for_nothing(net
     net.channel.loop.start()
     wait_for(lambda: not net.channel.lost)
     check(routed, copies=2)
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """Each large call needs a permit before it computes."""
+    gate, plain = SimpleNamespace(permits=threading.Semaphore(0), entered=[]), LocalWork.add_to
+
+    def gated(share, total):
+        if share.tasks and len(total) > messages.SMALL_TOKENS:
+            gate.entered.append(len(total))
+            gate.permits.acquire()
+        plain(share, total)
+
+    monkeypatch.setattr(LocalWork, "add_to", gated)
+    monkeypatch.setattr(server, "INLINE_BYTES", 0)
+    yield gate
+    gate.permits.release(1000)
+
+
+def waiting(served):
+    return sum(map(len, served._large_calls._waiting.copy().values()))
+
+
+def large_call(peer, **fields):
+    return raw_call(peer, frame(*(np.tile(array, (60, 1)) for array in (X, IDS, WEIGHTS)), tokens=300, **fields))
+
+
+def test_a_call_that_waits_its_turn_for_longer_than_its_patience_is_no_hang(net, gate, monkeypatch):
+    peer, pings, renew = net.serve(ALL), [], lanes.Lane.renew
+    monkeypatch.setattr(patience, "FIXED_SECONDS", 3600)
+    monkeypatch.setattr(lanes.Lane, "renew", lambda *arguments: pings.append(time.monotonic()) or renew(*arguments))
+    call = ExpertCall(protocol=PROTOCOL, model=1, fingerprint="print", row=1, tokens=300, top_k=2, patience=1.5)
+    arrays = [np.tile(array, (60, 1)) for array in (X, IDS, WEIGHTS)]
+    with ThreadPoolExecutor() as callers:
+        ahead = [callers.submit(large_call, peer, patience=0) for _ in range(lanes.THREADS)]  # which is not believed
+        wait_for(lambda: len(gate.entered) == lanes.THREADS)
+        last = callers.submit(lambda: net.channel.send({peer: (call, arrays)}).wait()[peer])
+        wait_for(lambda: last.done() or (pings and pings[-1] - pings[0] > 1.2 * call.patience))
+        gate.permits.release(3)
+        assert not last.result().answer.error and not any(reply.result().error for reply in ahead)
+
+
+def test_a_flood_of_large_calls_queues_within_a_bound_and_holds_up_no_small_call_or_other_caller(
+    net, gate, monkeypatch
+):
+    monkeypatch.setattr(lanes, "MAX_BYTES", 1)
+    monkeypatch.setattr(patience, "FIXED_SECONDS", 3600)
+    monkeypatch.setattr(router, "_PATIENCE_SECONDS", 3600)
+    peer, refusals, backoff = net.serve(ALL), [], calling.backoff
+    monkeypatch.setattr(calling, "backoff", lambda *arguments: refusals.append(1) or backoff(1, 0.02, 1))
+    routed = net.route({peer: ALL})
+    with ThreadPoolExecutor(20) as callers:
+        try:
+            flood = [callers.submit(check, routed, 100) for _ in range(12)]
+            wait_for(lambda: len(gate.entered) == lanes.THREADS and refusals and waiting(net.servers[0]) == 1)
+            check(routed)
+            other = callers.submit(large_call, peer, caller=7)
+            wait_for(lambda: waiting(net.servers[0]) == 2)
+            gate.permits.release(2)
+            wait_for(lambda: len(gate.entered) == lanes.THREADS + 2)
+            assert 300 in gate.entered
+        finally:
+            gate.permits.release(1000)
+        assert [call.result() for call in flood] == [None] * 12 and not other.result().error
+    assert not net.channel.lost
+
+
+@pytest.mark.slow
+def test_the_only_copy_is_waited_for_while_its_worker_stands_still(net, monkeypatch):
+    peer, moving, receive = net.serve(ALL), threading.Event(), server.ChannelServer._receive
+    monkeypatch.setattr(server.ChannelServer, "_receive", lambda *arguments: moving.wait() and receive(*arguments))
+    routed = net.route({peer: ALL}, heal_seconds=60)
+    net.channel.loop.start()
+    with ThreadPoolExecutor() as callers:
+        call = callers.submit(check, routed)
+        try:
+            wait_for(lambda: peer in net.channel.lost)
+        finally:
+            moving.set()
+        call.result()
+    assert not net.channel.lost
 
 
 def test_a_pause_of_the_caller_is_not_blamed_on_the_peer(net, monkeypatch):

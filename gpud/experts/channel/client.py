@@ -2,11 +2,12 @@
 
 ZeroMQ notices a killed peer but not a frozen or hung one, and would replay queued calls to a restarted one. So a link
 carries one call at a time and is closed at its first failure, a slow peer is pinged over a second link, and only
-an answer revives a peer.
+an answer revives a peer. A peer that is only busy says so, in reply to the ping or the call, and is waited for.
 """
 
 import functools
 import logging
+import math
 import os
 import secrets
 import threading
@@ -21,7 +22,7 @@ import zmq
 from gpud.errors import GpudError
 from gpud.experts.channel import messages
 from gpud.experts.channel.messages import ExpertCall, ExpertReply
-from gpud.loop import Loop
+from gpud.loop import Loop, backoff, show_life
 from gpud.protocol.wire import Peer
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,8 @@ PING_AFTER = 0.1
 PING_PATIENCE = 1.0
 SPIN_SECONDS = 0.001
 IDLE_LINKS = 8
+LARGE_FLIGHTS = 8
+"""More than these wait in the calling process, where they take no memory for copies of their arrays."""
 _POLL_SECONDS, _LONGEST_TURN = 0.02, 0.1
 _BROKEN = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 _READABLE = int(zmq.POLLIN)
@@ -107,14 +110,23 @@ class _Link:
 
 @dataclass
 class _Pending:
+    """A call that has no answer yet. Its times are in seconds that the flight has waited."""
+
     link: _Link
-    patience: float
+    call: ExpertCall
+    arrays: Sequence[np.ndarray]
+    queued_at: float = 0.0
+    """When the peer last said that the call waits its turn. Patience counts from then."""
+    refusals: int = 0
+    resend_at: float = math.inf
     ping: _Link | None = None
     heard_at: float = 0.0
     """When the peer last answered a ping, or when the ping that it owes was sent."""
 
 
 class Channel:
+    """A process's links to the workers that it calls, and its own view of which of them are lost."""
+
     def __init__(self, on_loss: Callable[[], None] = lambda: None, on_miss: Callable[[], None] = lambda: None) -> None:
         """`on_miss` hears of each answer that an expert is not held, which shows that the routes are stale."""
         self.caller = messages.CONTROLLER
@@ -124,6 +136,7 @@ class Channel:
         self._on_loss, self._on_miss = on_loss, on_miss
         self._lock = threading.Lock()
         self._idle: dict[Peer, list[_Link]] = {}
+        self._large_flights = threading.Semaphore(LARGE_FLIGHTS)
 
     def set_peers(self, peers: Collection[Peer]) -> None:
         """Links are kept open only to these."""
@@ -194,9 +207,15 @@ class Flight:
         self._eager = any(call.kind == "experts" for call, _ in calls.values())
         self._pending: list[_Pending] = []
         self._outcomes: dict[Peer, CallOutcome] = {}
+        self._large = any(call.tokens > messages.SMALL_TOKENS for call, _ in calls.values())
+        while self._large and not channel._large_flights.acquire(timeout=1):
+            show_life()
         for peer, (call, arrays) in calls.items():
+            if self._large and (cause := channel.lost.get(peer)):  # while this flight waited
+                self._outcomes[peer] = CallOutcome(ExpertReply(error=cause))
+                continue
             try:
-                self._pending.append(_Pending(channel._borrow(peer, call, arrays), call.patience))
+                self._pending.append(_Pending(channel._borrow(peer, call, arrays), call, arrays))
             except zmq.ZMQError as error:
                 self._outcomes[peer] = CallOutcome(
                     ExpertReply(error=f"cannot send to {peer.endpoint.address}: {error}")
@@ -208,6 +227,8 @@ class Flight:
         finally:
             for pending in self._pending[:]:  # after Ctrl-C in a client
                 self._finish(pending, CallOutcome(ExpertReply(error="the call was interrupted")))
+            if self._large:
+                self._channel._large_flights.release()
         return self._outcomes
 
     def _collect(self) -> None:
@@ -222,26 +243,47 @@ class Flight:
             for pending in self._pending[:]:
                 try:
                     if pending.link.socket in ready:
-                        self._finish(pending, pending.link.receive())
+                        self._receive(pending, waited)
                     else:
                         self._watch(pending, ready, waited)
                 except (GpudError, zmq.ZMQError) as error:
                     self._finish(pending, CallOutcome(ExpertReply(error=str(error))))
 
+    def _receive(self, pending: _Pending, waited: float) -> None:
+        outcome = pending.link.receive()
+        if outcome.answer.busy:
+            pending.refusals += 1
+            pending.resend_at = pending.queued_at = waited + backoff(pending.refusals, 0.05, 1.0)
+        else:
+            self._finish(pending, outcome)
+
     def _watch(self, pending: _Pending, ready: Collection[object], waited: float) -> None:
         if pending.link.monitor in ready:
             raise GpudError(f"the connection to {pending.link.peer.endpoint.address} failed")
-        if waited > pending.patience:
-            raise GpudError(f"no answer in {pending.patience:.1f} s")
+        if waited > pending.queued_at + pending.call.patience:
+            raise GpudError(f"no answer in {pending.call.patience:.1f} s")
+        if waited >= pending.resend_at:
+            pending.link.send(pending.call, pending.arrays)
+            pending.resend_at = math.inf
+        if pending.call.patience > PING_PATIENCE:
+            self._keep_pinging(pending, ready, waited)
+
+    def _keep_pinging(self, pending: _Pending, ready: Collection[object], waited: float) -> None:
         if pending.ping and pending.ping.socket in ready:
-            if error := pending.ping.receive().answer.error:
-                raise GpudError(error)
+            reply = pending.ping.receive().answer
+            if reply.error:
+                raise GpudError(reply.error)
+            if reply.queued:
+                pending.queued_at = waited
+            show_life()
             self._channel._give_back(pending.ping)
             pending.ping, pending.heard_at = None, waited
         elif pending.ping and waited - pending.heard_at > PING_PATIENCE:
             raise GpudError(f"no answer to a ping in {PING_PATIENCE:g} s")
-        elif not pending.ping and pending.patience > PING_PATIENCE and waited - pending.heard_at > PING_AFTER:
-            pending.ping, pending.heard_at = self._channel._borrow(pending.link.peer, messages.call("ping")), waited
+        elif not pending.ping and waited - pending.heard_at > PING_AFTER:
+            ping = messages.call("ping")
+            ping.about = pending.link.nonce
+            pending.ping, pending.heard_at = self._channel._borrow(pending.link.peer, ping), waited
 
     def _finish(self, pending: _Pending, outcome: CallOutcome) -> None:
         self._pending.remove(pending)

@@ -13,6 +13,8 @@ from gpud.errors import Invalid, Unauthorized
 from gpud.protocol.wire import PROTOCOL
 
 MAX_TOKENS = 2048
+SMALL_TOKENS = 256
+"""No decoding step has more. A call of up to so many never waits behind a larger one."""
 MAX_BYTES = 256 * 2**20
 CONTROLLER = 0
 """The caller id of the controller."""
@@ -32,7 +34,13 @@ class ExpertCall(Struct, kw_only=True, omit_defaults=True):
     tokens: Annotated[int, Meta(ge=0, le=MAX_TOKENS)] = 0
     top_k: Annotated[int, Meta(ge=0, le=4096)] = 0
     patience: Annotated[float, Meta(ge=0)] = 1.0
-    """Seconds after which the caller gives up."""
+    """Seconds after which the caller gives up, not counting the time that the call is known to wait its turn."""
+    about: int = 0
+    """Of a ping: the nonce of the call that its sender waits for."""
+
+    @property
+    def large(self) -> bool:
+        return self.tokens > SMALL_TOKENS or self.kind == "digests"
 
 
 class ExpertReply(Struct, kw_only=True, omit_defaults=True):
@@ -41,6 +49,10 @@ class ExpertReply(Struct, kw_only=True, omit_defaults=True):
     nonce: int = 0
     boot: str = ""
     error: str = ""
+    busy: bool = False
+    """With an `error`: there was no room to queue the call, which may be sent again."""
+    queued: bool = False
+    """To a ping: the call that it is about waits its turn."""
     missing: list[int] = []
     digests: dict[str, dict[int, str]] = {}
 

@@ -3,10 +3,9 @@
 import collections
 import logging
 import os
-import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import zmq
@@ -14,7 +13,9 @@ import zmq
 from gpud.errors import Forbidden, GpudError, Invalid, Unauthorized, describe
 from gpud.experts.channel import messages
 from gpud.experts.channel.client import context, readable
+from gpud.experts.channel.lanes import Lane, QueuedCall
 from gpud.experts.channel.messages import ExpertCall, ExpertReply
+from gpud.experts.channel.patience import call_seconds
 from gpud.experts.store import ExpertStore, LocalWork
 from gpud.loop import Loop
 from gpud.protocol.wire import Target, check_protocol
@@ -23,12 +24,23 @@ from gpud.tokens import ADMIN, INFER
 log = logging.getLogger(__name__)
 
 INLINE_BYTES = 128 * 2**20
-"""A call that reads fewer weights is done on the socket's thread, as a hand-over would cost a tenth of its time."""
+"""A call that reads fewer weights is done on the socket's thread, as a hand-over would cost a tenth of its time.
+
+But not while other messages wait, so that a ping is never behind more than one such call.
+"""
 
 Result = tuple[ExpertReply, list[np.ndarray]]
 
 
+class _Computation(NamedTuple):
+    work: Callable[[], Result]
+    patience: float
+    quick: bool
+
+
 class ChannelServer:
+    """Computes this worker's experts for others, and answers their pings meanwhile."""
+
     def __init__(
         self, host: str, port: int, curve_secret: bytes | None, boot: str, on_nudge: Callable[[], None]
     ) -> None:
@@ -39,13 +51,13 @@ class ChannelServer:
         self._keys: Mapping[int, bytes] | None = {}
         self._decoding = False
         """The last call was a small one for experts, so the next layer's is about to come."""
-        self._pool = ThreadPoolExecutor(2, "experts")
-        self._deadlines: dict[object, float] = {}
+        self._small_calls, self._large_calls = Lane("small-calls"), Lane("large-calls")
         self._finished: collections.deque[list[bytes]] = collections.deque()
         self._doorbell = os.eventfd(0, os.EFD_CLOEXEC)
         self._socket = context().socket(zmq.ROUTER)
         self._socket.ipv6 = ":" in host
         self._socket.rcvhwm = 2  # a link carries one call at a time; by default a stranger could park 1,000 here
+        self._socket.sndhwm = 4  # and as many replies that it never reads
         if curve_secret:
             self._socket.curve_secretkey, self._socket.curve_server = curve_secret, True
         try:
@@ -65,7 +77,8 @@ class ChannelServer:
         os.eventfd_write(self._doorbell, 1)
         if self.loop.stop():
             self._socket.close()
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._small_calls.stop()
+        self._large_calls.stop()
 
     def _serve(self) -> float:
         eager, self._decoding = self._decoding, False
@@ -86,40 +99,52 @@ class ChannelServer:
     def _receive(self, sender: bytes, frame: bytes) -> None:
         try:
             call, payload = messages.unpack(frame, ExpertCall)
-            check_protocol(call.protocol)
-            key = b"" if self._keys is None else self._keys.get(call.caller)
-            if key is None:
-                who = "the client's token" if call.caller < 0 else f"worker {call.caller}"
-                raise Unauthorized(f"{who} is not among this worker's callers")
+            key = self._key_of(call)
+            lane = self._large_calls if call.large else self._small_calls
+            if call.kind in ("experts", "digests") and not lane.has_room(call.caller, len(frame)):
+                self._send(sender, messages.pack(ExpertReply(error="its queue of calls is full", busy=True), (), b""))
+                return
             messages.check_signature(frame, key)
             if call.caller < 0 and call.kind not in ("experts", "ping"):
                 raise Forbidden(f"a client may only call experts and ping, not send `{call.kind}`")
-            work, quick = self._plan(call, payload)
+            plan = self._plan(call, payload)
         except GpudError as error:
             self._send(sender, messages.pack(ExpertReply(error=str(error)), (), b""))
             return
-        if quick:
-            self._decoding = call.kind == "experts"
-            self._send(sender, self._perform(work, call, key))
+        if isinstance(plan, ExpertReply):
+            self._send(sender, self._pack(plan, [], call, key))
+        elif plan.quick and not readable([self._socket], 0, eager=False):
+            self._decoding = True
+            self._send(sender, self._perform(plan.work, call, key))
         else:
-            self._deadlines[work] = time.monotonic() + call.patience
-            self._pool.submit(self._perform_aside, sender, work, call, key)
+            perform = partial(self._perform_aside, sender, plan.work, call, key)
+            lane.add(QueuedCall(call.caller, call.nonce, len(frame), plan.patience, perform))
 
-    def _plan(self, call: ExpertCall, payload: memoryview) -> tuple[Callable[[], Result], bool]:
-        """Check a call. Returns its work, and whether that is quick."""
+    def _key_of(self, call: ExpertCall) -> bytes:
+        check_protocol(call.protocol)
+        key = b"" if self._keys is None else self._keys.get(call.caller)
+        if key is None:
+            who = "the client's token" if call.caller < 0 else f"worker {call.caller}"
+            raise Unauthorized(f"{who} is not among this worker's callers")
+        return key
+
+    def _plan(self, call: ExpertCall, payload: memoryview) -> _Computation | ExpertReply:
+        """Check a call. Returns what is to be computed, or the reply if nothing is."""
         if call.kind == "nudge":
             self._on_nudge()
         if call.kind in ("nudge", "ping"):
-            if min(self._deadlines.copy().values(), default=np.inf) < time.monotonic():
+            lanes = self._small_calls, self._large_calls
+            if any(lane.hangs for lane in lanes):
                 raise GpudError("a computation on it is past its deadline")
-            return lambda: (ExpertReply(), []), True
+            renewed = [lane.renew(call.caller, call.about) for lane in lanes]
+            return ExpertReply(queued=any(renewed))
         store = self.stores.get((call.model, call.fingerprint))
-        if store and call.row >= len(store.spec.moe_layers):
+        if store is None:
+            return ExpertReply() if call.kind == "digests" else ExpertReply(missing=[-1])
+        if call.row >= len(store.spec.moe_layers):
             raise Invalid(f"malformed channel message: there is no MoE layer number {call.row}")
         if call.kind == "digests":
-            return lambda: (ExpertReply(digests=store.digests(call.row) if store else {}), []), False
-        if store is None:
-            return lambda: (ExpertReply(missing=[-1]), []), True
+            return _Computation(lambda: (ExpertReply(digests=store.digests(call.row)), []), call.patience, quick=False)
         x, ids, weights = messages.call_arrays(call, payload, store.spec.hidden)
         if call.top_k > store.spec.top_k:
             raise Invalid(f"malformed channel message: a token may name at most {store.spec.top_k} experts")
@@ -127,25 +152,26 @@ class ChannelServer:
             raise Invalid("malformed channel message: an expert id is out of range")
         share = store.compute(call.row, x, ids, weights)
         if share.rest is not None and (missing := np.unique(share.rest[share.rest >= 0]).tolist()):
-            return lambda: (ExpertReply(missing=missing), []), True
-        return partial(_sum, share), ids.size * store.expert_bytes <= INLINE_BYTES
+            return ExpertReply(missing=missing)
+        # Not the call's own patience, with which a client could make this worker look hung.
+        patience = call_seconds(store, call.tokens, call.top_k)
+        return _Computation(partial(_sum, share), patience, quick=ids.size * store.expert_bytes <= INLINE_BYTES)
 
     def _perform(self, work: Callable[[], Result], call: ExpertCall, key: bytes) -> bytes:
         try:
-            answer, arrays = work()
+            reply, arrays = work()
         except Exception as error:
             log.exception("a channel call failed")
-            answer, arrays = ExpertReply(error=describe(error)), []
-        answer.nonce, answer.boot = call.nonce, self._boot
-        return messages.pack(answer, arrays, key)
+            reply, arrays = ExpertReply(error=describe(error)), []
+        return self._pack(reply, arrays, call, key)
 
     def _perform_aside(self, sender: bytes, work: Callable[[], Result], call: ExpertCall, key: bytes) -> None:
-        try:
-            if time.monotonic() < self._deadlines[work]:
-                self._finished.append([sender, self._perform(work, call, key)])
-                os.eventfd_write(self._doorbell, 1)
-        finally:  # a deadline that stayed would fail every ping for good
-            del self._deadlines[work]
+        self._finished.append([sender, self._perform(work, call, key)])
+        os.eventfd_write(self._doorbell, 1)
+
+    def _pack(self, reply: ExpertReply, arrays: list[np.ndarray], call: ExpertCall, key: bytes) -> bytes:
+        reply.nonce, reply.boot = call.nonce, self._boot
+        return messages.pack(reply, arrays, key)
 
 
 def _sum(share: LocalWork) -> Result:
