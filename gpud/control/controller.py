@@ -39,9 +39,8 @@ class Controller:
 
     def __init__(self, settings: Settings) -> None:
         store = Store(settings.folder / DATABASE, on_commit=self._on_commit)
-        self.state = self._state = state = State(store, settings, time.monotonic, self._wake)
+        self._state = state = State(store, settings, time.monotonic, self._wake)
         targets, traffic = Targets(secrets.token_hex(4)), ExpertTraffic()
-        state.tokens = traffic
         channel = Channel(lambda: self.fleet.suspect(peer.id for peer in channel.lost))
         self.keys = Keys(state)
         self.clusters = Clusters(store)

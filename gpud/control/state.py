@@ -8,7 +8,6 @@ from gpud.control.decide.views import Download, Notes
 from gpud.control.decide.world import World
 from gpud.control.fleet.timers import FailingDevices
 from gpud.control.store.store import Store
-from gpud.control.traffic import ExpertTraffic
 
 
 class State:
@@ -29,7 +28,6 @@ class State:
         self.shortfalls: dict[int, str] = {}
         self.failing = FailingDevices()
         """Both written by `Scheduler`."""
-        self.tokens = ExpertTraffic()
         self.downloads: dict[int, Download] = {}
         """Written by `Downloads`."""
 

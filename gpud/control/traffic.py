@@ -32,8 +32,6 @@ class ExpertTraffic:
         with self._lock:
             return self._totals.get(model, Counter()).copy()
 
-    get = totals
-
     def recent(self, model: int) -> np.ndarray | None:
         """[experts], since the last `start_afresh`, and fading."""
         with self._lock:

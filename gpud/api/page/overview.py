@@ -13,9 +13,8 @@ from msgspec import Meta, Struct
 from gpud import __version__
 from gpud.api.http.routing import PUBLIC, Routes
 from gpud.control.controller import Controller
-from gpud.control.decide import views
 from gpud.control.decide.copies import copy_sets
-from gpud.control.state import State
+from gpud.control.inventory import Inventory
 from gpud.protocol import records, wire
 from gpud.protocol.expert_set import ExpertSet
 
@@ -47,46 +46,44 @@ class ExpertMap(Struct):
 
 
 def add_overview(route: Routes, controller: Controller) -> None:
-    state, replies = controller.state, SharedReplies(time.monotonic, time.thread_time)
+    inventory, replies = controller.inventory, SharedReplies(time.monotonic, time.thread_time)
 
     @route("GET /static/guard.json", Guard, roles=[PUBLIC])
     def guard() -> Guard:
         """Whether the status page must ask for a token"""
-        return Guard(state.settings.guarded)
+        return Guard(controller.settings.guarded)
 
     @route("GET /api/v1/overview", Overview, also={304: None})
     def overview() -> flask.Response:
         """Show all workers, models and instances. In a large fleet this may be a few seconds old"""
-        return replies.get("", lambda: _overview(state)).response(flask.request)
+        return replies.get("", lambda: _overview(inventory)).response(flask.request)
 
     @route("GET /api/v1/models/<name>/map", ExpertMap, also={304: None})
     def expert_map(name: str) -> flask.Response:
         """Show a model's experts, with their copies, in a compact form"""
-        return replies.get(name, lambda: _expert_map(state, name)).response(flask.request)
+        return replies.get(name, lambda: _expert_map(inventory, name)).response(flask.request)
 
 
-def _overview(state: State) -> Overview:
-    with state.lock:
-        store, world, notes = state.store, state.world(), state.notes()
-        workers = [views.worker(world, row) for row in store.workers]
-        models = [views.model(world, notes, row) for row in store.models]
-        instances = [views.instance(world, notes, row) for row in store.instances]
+def _overview(inventory: Inventory) -> Overview:
+    with inventory.moment() as world:
+        workers = inventory.all_in(world, records.Worker)
+        models = inventory.all_in(world, records.Model)
+        instances = inventory.all_in(world, records.Instance)
     for worker in workers:
         if worker.state == "ready":
             worker.heartbeat_at = None  # or no two replies would be the same
     return Overview(__version__, workers, models, instances)
 
 
-def _expert_map(state: State, name: str) -> ExpertMap:
-    with state.lock:
-        model = state.store.models.named(name)
+def _expert_map(inventory: Inventory, name: str) -> ExpertMap:
+    with inventory.model_moment(name) as (world, model, counts):
         if model.pinned is None:
             return ExpertMap([], [], [])
-        footprint, counts = model.pinned.footprint, state.tokens.get(model.id)
+        footprint = model.pinned.footprint
         tokens = [counts[number] for number in range(footprint.experts)] if counts else [0] * footprint.experts
         copies = [
             CopyRuns(copy.worker, copy.device, copy.state, list(ExpertSet(members.bits ^ members.bits << 1)))
-            for copy, members in copy_sets(state.world(), model)
+            for copy, members in copy_sets(world, model)
         ]
     return ExpertMap(list(footprint.expert_layers), tokens, copies)
 
