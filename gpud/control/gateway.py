@@ -59,7 +59,11 @@ class Gateway:
 
     def forward(self, name: str, layer: int, x: ArrayLike, ids: ArrayLike, weights: ArrayLike) -> np.ndarray:
         model, row = self._find(name, layer)
-        total, counts = checked_forward(self._router(model), row, x, ids, weights)
+        self._state.forwarding.append(model.id)
+        try:
+            total, counts = checked_forward(self._router(model), row, x, ids, weights)
+        finally:
+            self._state.forwarding.remove(model.id)
         self._traffic.count(model, dict(enumerate(counts.tolist(), row * len(counts))))
         return total
 

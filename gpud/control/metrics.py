@@ -4,13 +4,14 @@ import copy
 import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator
+from itertools import filterfalse
 
 from msgspec import Struct
 from prometheus_client.core import Metric
 
 from gpud import __version__
 from gpud.control.decide import views
-from gpud.control.decide.rows import ClusterRow, ModelRow, WorkerRow
+from gpud.control.decide.rows import ClusterRow, ModelRow, WorkerRow, is_removed
 from gpud.control.decide.world import World
 from gpud.control.state import State
 from gpud.loop import Loop
@@ -148,7 +149,7 @@ def _models(world: World, notes: views.Notes, places: dict[str, Labels]) -> Iter
     uncovered = MetricFamily(
         "gpud_model_experts_without_live_copy", "Experts of a model that no living worker has loaded"
     )
-    for row in world.models.values():
+    for row in filterfalse(is_removed, world.models.values()):
         record, labels = views.model(world, notes, row), places[row.cluster] | _model_labels(row)
         runtime = {"runtime": row.backend, "runtime_version": _runtime_version(world, row)}
         source = "huggingface" if row.repository else "local"
@@ -176,7 +177,7 @@ def _instances(world: World, notes: views.Notes, places: dict[str, Labels]) -> I
         "gpud_model_instance_last_restart_timestamp_seconds", "When it last restarted, or 0 if never"
     )
     for model in world.models.values():
-        for row in world.instances[model.id]:
+        for row in filterfalse(is_removed, world.instances[model.id]):
             labels = places[model.cluster] | _model_labels(model) | {"model_instance_name": row.name}
             placement = _worker_labels(world.workers[row.placement.device.worker]) if row.placement else {}
             status.add(1, labels | placement, state=views.instance_state(world, notes, row)[0])

@@ -115,9 +115,13 @@ class Scheduler:
 
         self._note_worker_states(world)
         store.events.note_states("cluster", sightings(views.cluster(world, row) for row in store.clusters))
-        instances = {row.id: Sighting(row.name, *views.instance_state(world, notes, row)) for row in store.instances}
+        instances = {
+            row.id: Sighting(row.name, *views.instance_state(world, notes, row)) for row in store.instances.listed()
+        }
         store.events.note_states("instance", instances)
-        for model in store.events.note_states("model", sightings(views.model(world, notes, r) for r in store.models)):
+        for model in store.events.note_states(
+            "model", sightings(views.model(world, notes, r) for r in store.models.listed())
+        ):
             if model.state not in ("pending", "loading"):
                 self._say(": ".join(filter(None, [f"{model.name} is {model.state}", model.message])))
 
@@ -129,7 +133,9 @@ class Scheduler:
         unproven = {i.id for i in instances if not world.runs(i) or ages[i.id] < reconcile.STABLE_SECONDS}
         self._restarts = {number: count for number, count in self._restarts.items() if number in unproven}
         drains = {w.id: reconcile.drain_progress(world, w.id, shortfalls) for w in world.workers.values() if w.draining}
-        return History(ages, self._restarts, self._drains.read(drains, now, earliest), shortfalls)
+        return History(
+            ages, self._restarts, self._drains.read(drains, now, earliest), shortfalls, self._state.forwarding
+        )
 
     def _apply(self, found: Iterable[Action]) -> bool:
         """Returns whether there was anything to do."""
@@ -162,6 +168,8 @@ class Scheduler:
                 self._restarts[instance.id] = self._restarts.get(instance.id, 0) + 1
             case actions.RescheduleInstance():
                 self._reschedule(action)
+            case actions.DeleteModel(model):
+                store.remove_model(model)
             case actions.CompleteDrain(worker):
                 store.workers.change(worker, draining=False, maintenance=True)
             case actions.AbortDrain(worker, reason):
@@ -220,7 +228,8 @@ class Scheduler:
         if causes := reconcile.causes_of_healing(world, model.id, assignment):
             line += f", as {' and '.join(causes)}"
         self._say(f"{model.name}'s {line}")
-        self._state.store.events.add("model.changed", model.id, model.name, None, line)
+        if not model.removed:
+            self._state.store.events.add("model.changed", model.id, model.name, None, line)
 
     def _improve(self, world: World, now: float) -> bool:
         """Now and then, move one settled model to a clearly better place among the workers that have stayed healthy."""

@@ -30,6 +30,8 @@ class State:
         """Both written by `Scheduler`."""
         self.downloads: dict[int, Download] = {}
         """Written by `Downloads`."""
+        self.forwarding: list[int] = []
+        """The model of each `forward` call in progress. Written by `Gateway`, which takes no lock for it."""
 
     def world(self) -> World:
         store = self.store
@@ -38,4 +40,8 @@ class State:
         )
 
     def notes(self) -> Notes:
-        return Notes(self.shortfalls, self.downloads, self.settings.worker and len(self.store.workers.by_id) == 1)
+        store = self.store
+        alone = self.settings.worker and len(store.workers.by_id) == 1
+        leaving = (row for row in store.instances if row.retiring or row.outdated)
+        memory_comes_free = any(leaving) or any(row.removed for row in store.models)
+        return Notes(self.shortfalls, self.downloads, alone and not memory_comes_free)

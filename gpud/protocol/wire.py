@@ -215,6 +215,8 @@ class ModelTarget(Struct, frozen=True, kw_only=True):
     routes: dict[int, ExpertSet] = {}
     """What the other workers can serve, by their ids."""
     engine: EngineTarget | None = None
+    removed: bool = False
+    """It only finishes its requests, and another model may have its name."""
 
 
 class Credentials(Struct, frozen=True, kw_only=True):

@@ -121,7 +121,7 @@ class Worker:
 
     def served_models(self) -> list[str]:
         self.check_joined()
-        return [model.name for model in self.target.models if model.instances]
+        return [model.name for model in self.target.models if model.instances and not model.removed]
 
     def instance_of(self, name: str, only: str = "") -> Instance | EngineInstance:
         """The least busy one that serves, or the one named `only`."""
@@ -147,7 +147,7 @@ class Worker:
 
     def engine_log(self, name: str) -> EngineLog:
         if found := [instance.log for _, instance in self._engines.all if instance.target.name == name]:
-            return found[0]
+            return found[-1]  # a removed model's instance may have the same name
         raise NotFound(f"worker {self.introduction.name} runs no outside engine named {name!r}")
 
     def batchers(self) -> list[Loop]:

@@ -33,6 +33,8 @@ class Referee:
                 return f"worker {row.name} is {state}"
             if world.health[row.id].status != storm.machines[row.name].status():
                 return f"the controller is wrong about what worker {row.name} holds"
+        if any(row.removed for row in [*storm.store.models, *storm.store.instances]):
+            return "something that was removed is still there"
         instances = storm.instances()
         for row in storm.store.models:
             if world.loaded(row.id) != world.assignments[row.id]:
@@ -124,6 +126,6 @@ class Referee:
                 del self._replayed[record]
         shown = {("cluster", row.id): views.cluster(world, row).state for row in store.clusters}
         shown |= {("worker", row.id): views.worker_state(world, row)[0] for row in store.workers}
-        shown |= {("model", row.id): views.model(world, notes, row).state for row in store.models}
-        shown |= {("instance", row.id): views.instance_state(world, notes, row)[0] for row in store.instances}
+        shown |= {("model", row.id): views.model(world, notes, row).state for row in store.models.listed()}
+        shown |= {("instance", row.id): views.instance_state(world, notes, row)[0] for row in store.instances.listed()}
         assert self._replayed == shown, f"the events give {self._replayed}, and the API {shown}"

@@ -164,7 +164,7 @@ class Pool:
 
     def instances(self):
         world, notes = self.state.world(), self.state.notes()
-        return [views.instance(world, notes, row) for row in self.store.instances]
+        return [views.instance(world, notes, row) for row in self.store.instances.listed()]
 
     def placements(self):
         return [(instance.name, instance.worker, instance.state) for instance in self.instances()]

@@ -97,7 +97,7 @@ def _models(route: Routes, controller: Controller) -> None:
     @route("DELETE /api/v1/models/<name>", status=204)
     def delete(name: str) -> None:
         """Remove a model. Its open requests finish, and its files stay"""
-        catalog.remove(name)
+        catalog.wait_until_freed(catalog.remove(name))
 
     @route("GET /api/v1/models/<name>/experts", records.Experts)
     def experts(name: str) -> records.Experts:

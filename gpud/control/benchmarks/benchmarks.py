@@ -189,7 +189,7 @@ class Benchmarks:
             return "error", f"worker {worker.name} restarted during the run"
         if worker.id in given_up:
             return "error", lost
-        if not (instance and instance.placement and instance.placement.device.worker == worker.id):
+        if not (instance and instance.placement and instance.placement.device.worker == worker.id) or instance.removed:
             return "error", lost or f"instance {benchmark.instance} was removed"
         if claim.attempt not in (None, instance.restart_count):
             return "error", f"instance {instance.name} restarted during the run"
@@ -214,7 +214,7 @@ class Benchmarks:
             raise Invalid(f"model: {model.name} has the experts backend, which generates no text")
         if wish.cluster not in (None, model.cluster):
             raise Invalid(f"cluster: {model.name} is in cluster {model.cluster}, not {wish.cluster}")
-        matching = [(row, views.instance(world, notes, row)) for row in world.instances[model.id]]
+        matching = [(row, views.instance(world, notes, row)) for row in world.instances[model.id] if not row.removed]
         for key, field, wanted in (("instance", "name", wish.instance), ("worker", "worker", wish.worker)):
             if wanted and not (matching := [pair for pair in matching if getattr(pair[1], field) == wanted]):
                 raise Invalid(f"{key}: {model.name} has no instance with the {field} {wanted!r}")

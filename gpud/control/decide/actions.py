@@ -64,6 +64,14 @@ class RescheduleInstance:
 
 
 @dataclass(frozen=True)
+class DeleteModel:
+    """One that was removed, and has no request left. Its experts are freed."""
+
+    model: ModelRow
+    reason: str
+
+
+@dataclass(frozen=True)
 class CompleteDrain:
     """The worker goes into maintenance."""
 
@@ -95,6 +103,7 @@ Action = (
     | KeepInstance
     | RestartInstance
     | RescheduleInstance
+    | DeleteModel
     | CompleteDrain
     | AbortDrain
     | DeleteWorker

@@ -10,6 +10,7 @@ from gpud.control.decide.actions import (
     CompleteDrain,
     CreateInstance,
     DeleteInstances,
+    DeleteModel,
     DeleteWorker,
     KeepInstance,
     ReplaceInstances,
@@ -44,6 +45,8 @@ class History(NamedTuple):
     """By draining worker: the seconds since its `drain_progress` changed."""
     shortfalls: Mapping[int, str]
     """By model, from the last placement."""
+    forwarding: Collection[int]
+    """The models with a `forward` call in progress."""
 
 
 def clean(world: World, past_grace: Collection[int], mass_silence: bool) -> Iterator[Action]:
@@ -64,8 +67,11 @@ def clean(world: World, past_grace: Collection[int], mass_silence: bool) -> Iter
 
 def reconcile(world: World, history: History, settings: Settings) -> Iterator[Action]:
     for model in world.models.values():
-        if model.pinned:
+        if model.removed and not world.instances[model.id] and model.id not in history.forwarding:
+            yield DeleteModel(model, f"{model.name} has no request left, and its memory is freed")
+        elif model.pinned:
             yield from _count(world, model, model.id in history.shortfalls)
+            yield from _make_way(world, model, history)
             if move := _next_move(world, model, history, settings):
                 yield move
             else:
@@ -155,12 +161,28 @@ def _count(world: World, model: ModelRow, short: bool) -> Iterator[Action]:
             yield RetireInstance(instance, f"{instance.name} retires, as its replacement runs")
 
 
+def _make_way(world: World, model: ModelRow, history: History) -> Iterator[Action]:
+    """Where the replacements of outdated instances fit only in their memory, those retire first, one at a time."""
+    instances = world.instances[model.id]
+    outdated = [instance for instance in instances if instance.outdated and world.runs(instance)]
+    if not (outdated and model.id in history.shortfalls and any(instance.placement is None for instance in instances)):
+        return
+    for instance in (instance for instance in instances if instance.placement):
+        if instance.retiring or not (instance.outdated or world.runs(instance)):
+            return  # the last swap is not over
+    demand = world.demand(model)
+    if not _fits(world, demand) and _fits(world, demand._replace(outgoing=[])):
+        yield RetireInstance(outdated[0], f"{outdated[0].name} retires, as its replacement needs its memory")
+
+
 def _tend(world: World, instance: InstanceRow, history: History, drain_seconds: float) -> Iterator[Action]:
     """Delete an instance that cannot or need not go on, or restart one that has failed."""
     if instance.placement is None:
         return
     worker, devices = instance.placement.device.worker, instance.placement.devices
     if not world.alive(worker):
+        if instance.removed and world.health[worker].state == "not_ready":
+            yield DeleteInstances([instance], f"{instance.name} has lost its last requests with its worker")
         return
     report = world.report(instance)
     if cause := _device_fault(world, instance.id, devices):
@@ -172,6 +194,8 @@ def _tend(world: World, instance: InstanceRow, history: History, drain_seconds: 
         elif history.ages[instance.id] >= drain_seconds:
             cause = f"its requests outlasted {drain_seconds:g} s"
             yield DeleteInstances([instance], f"{instance.name} is deleted, as {cause}")
+    elif instance.outdated and not (world.runs(instance) or world.unheard([worker])):
+        yield RetireInstance(instance, f"{instance.name} retires, as it does not run and its settings are outdated")
     elif report and report.state == "starting":
         if name := _stranded_on(world, devices, history.shortfalls):
             cause = f"{name}'s last copies cannot leave its device"
@@ -238,7 +262,11 @@ def _has_other_place(world: World, demand: Demand, move: RescheduleInstance) -> 
     assert move.instance.placement
     others = list(demand.placements)
     others.remove(move.instance.placement)
-    demand = demand._replace(placements=others, failing=[*demand.failing, *move.avoid])
+    return _fits(world, demand._replace(placements=others, failing=[*demand.failing, *move.avoid]))
+
+
+def _fits(world: World, demand: Demand) -> bool:
+    """Whether one more instance would have a place, with this in place of its model's demand."""
     demands = [demand if other.id == demand.id else other for other in world.demands()]
     return place_instance(Allocation(world.hosts.values(), demands), demand, 1) is not None
 

@@ -77,6 +77,8 @@ class ModelRow(Row, frozen=True, kw_only=True):
     instances_made: int = 0
     hot: list[ExpertSet] | None = None
     """See `Demand.hot`."""
+    removed: bool = False
+    """See `is_removed`."""
 
     @property
     def outside(self) -> bool:
@@ -100,6 +102,10 @@ class InstanceRow(Row, frozen=True, kw_only=True):
     """A better seat is to be had. It serves until its replacement does."""
     retiring: bool = False
     """It takes no new request, and goes when it is idle."""
+    outdated: bool = False
+    """It runs with settings that its model no longer has. It serves until it is replaced."""
+    removed: bool = False
+    """See `is_removed`."""
     restart_count: int = 0
     last_restart_at: datetime | None = None
 
@@ -121,3 +127,8 @@ class DismissalRow(Row, frozen=True, kw_only=True):
 
     credential_hash: str = ""
     """Good only for being told so."""
+
+
+def is_removed(row: Row) -> bool:
+    """Such a row stays only until its open requests have ended. It is gone from the API, and its name is free."""
+    return isinstance(row, ModelRow | InstanceRow) and row.removed

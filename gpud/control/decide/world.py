@@ -160,7 +160,8 @@ class World:
         welcome = host.cluster == model.cluster and model.worker_selector.items() <= host.labels.items()
         if engine := self.engine(model):
             welcome &= host.id in engine.specs
-        return instance.moving or instance.retiring or worker.draining or not (welcome or worker.maintenance)
+        marked = instance.moving or instance.retiring or instance.outdated
+        return marked or worker.draining or not (welcome or worker.maintenance)
 
     def engine(self, model: ModelRow) -> ExternalNeeds | None:
         if model.id not in self._engines and model.pinned and (bundle := model.pinned.bundle):
@@ -177,7 +178,7 @@ class World:
             model.cluster,
             model.worker_selector,
             model.sizing,
-            model.expert_copies if model.replicas or instances else 0,
+            model.expert_copies if model.replicas or instances or model.removed else 0,
             self.assignments[model.id],
             self.loaded(model.id),
             [instance.placement for instance in instances if instance.placement and not self.outgoing(instance)],

@@ -156,6 +156,7 @@ def _model_targets(
         worker: ModelTarget(
             id=model.id,
             name=model.name,
+            removed=model.removed,
             fingerprint=model.pinned.fingerprint,
             folder=model.folder,
             experts=experts[worker],

@@ -2,12 +2,13 @@
 
 import logging
 
-from msgspec import UNSET
+from msgspec import UNSET, structs
 
 from gpud.checkpoint import source
 from gpud.checkpoint.external import source as external_source
 from gpud.control.decide import backends
-from gpud.control.decide.rows import ModelRow
+from gpud.control.decide.changes import check_fit, needs_new_instances
+from gpud.control.decide.rows import InstanceRow, ModelRow
 from gpud.control.models.pinning import Draft, pin_source
 from gpud.control.placement.allocation import Demand
 from gpud.control.placement.placement import place
@@ -20,8 +21,12 @@ from gpud.sizes import parse_size
 
 log = logging.getLogger(__name__)
 
+FREEING_SECONDS = 1.0
+
 
 class Catalog:
+    """The operations on models and instances. They store what is wanted, and the scheduler brings that about."""
+
     def __init__(self, state: State) -> None:
         self._state = state
 
@@ -35,7 +40,7 @@ class Catalog:
 
     def ensure(self, text: str) -> None:
         """Deploy a source, unless some model already has it."""
-        if all(model.source != str(source.parse_source(text)) for model in self._state.store.models):
+        if all(model.source != str(source.parse_source(text)) for model in self._state.store.models.listed()):
             self.create(NewModel(source=text))
 
     def preview(self, wish: NewModel) -> Split:
@@ -69,37 +74,56 @@ class Catalog:
         return Split(row.name, portions)
 
     def change(self, name: str, change: ModelChange) -> None:
+        """Raises, with nothing changed, if the model would lose what it has."""
         store = self._state.store
         fields = change.given()
         if fields.get("kv_cache_bytes") is not None:
             fields["kv_cache_bytes"] = parse_size(fields["kv_cache_bytes"])
         with store.transaction():
             before = store.models.named(name)
-            self._state.store.check_cluster(fields.get("cluster", before.cluster))
             if change.env is not UNSET:
                 kept = {key: value for key, value in before.env.items() if change.env.get(key) == HIDDEN}
                 fields["env"] = change.env | kept
-            after = store.models.change(before, **fields)
-            relaunch = (after.backend_parameters, after.env) != (before.backend_parameters, before.env)
-            if relaunch or after.expert_copies != before.expert_copies:
-                check_backend(self._state, after)
-            if after.pinned and (relaunch or after.sizing != before.sizing):
-                after.sizing.check()
-                self._remove_instances(after)
+            after = structs.replace(before, **fields)
+            self._check_change(before, after)
+            store.models.change(before, **fields)
+            if needs_new_instances(before, after):
+                for instance in self._instances_of(before):
+                    if instance.placement:
+                        store.instances.change(instance, outdated=True)
 
-    def remove(self, name: str) -> None:
-        state = self._state
-        with state.store.transaction():
-            model = state.store.models.named(name)
-            self._remove_instances(model)
-            state.store.assign(model, state.world().assignments[model.id], {})
-            state.store.models.remove(model)
-        log.info("removed %s", name)
-
-    def delete_instance(self, name: str) -> None:
+    def remove(self, name: str) -> ModelRow:
+        """Its name is free at once. Its instances and experts stay until their open requests have ended."""
         store = self._state.store
         with store.transaction():
-            store.instances.remove(store.instances.named(name))
+            model = store.models.named(name)
+            for instance in self._instances_of(model):
+                self._remove_instance(instance)
+            store.models.change(model, replicas=0, removed=True)
+        log.info("removed %s", name)
+        return model
+
+    def wait_until_freed(self, removed: ModelRow) -> None:
+        """Just long enough for an idle model, so that a deploy that comes next is placed in its memory."""
+        store = self._state.store
+        with store.committed:
+            store.committed.wait_for(lambda: removed.id not in store.models.by_id, FREEING_SECONDS)
+
+    def delete_instance(self, name: str) -> None:
+        with self._state.store.transaction():
+            self._remove_instance(self._state.store.instances.named(name))
+
+    def _check_change(self, before: ModelRow, after: ModelRow) -> None:
+        state = self._state
+        state.store.check_cluster(after.cluster)
+        backend_fields = ("backend_parameters", "env", "expert_copies")
+        if any(getattr(before, field) != getattr(after, field) for field in backend_fields):
+            check_backend(state, after)
+        if after.pinned and after.sizing != before.sizing:
+            after.sizing.check()
+        world = state.world()
+        world.models[after.id] = after
+        check_fit(world, before)
 
     def _draft(self, wish: NewModel) -> Draft:
         named = external_source.parse_bundle_source(wish.source)
@@ -120,10 +144,14 @@ class Catalog:
         )
         return pin_source(row, named, check_backend(self._state, row), wish.dry_run)
 
-    def _remove_instances(self, model: ModelRow) -> None:
-        for instance in self._state.store.instances:
-            if instance.model == model.id:
-                self._state.store.instances.remove(instance)
+    def _instances_of(self, model: ModelRow) -> list[InstanceRow]:
+        return [instance for instance in self._state.store.instances if instance.model == model.id]
+
+    def _remove_instance(self, instance: InstanceRow) -> None:
+        if instance.placement:
+            self._state.store.instances.change(instance, retiring=True, removed=True)
+        else:
+            self._state.store.instances.remove(instance)
 
 
 def check_backend(state: State, model: ModelRow) -> set[Format]:

@@ -100,3 +100,9 @@ def placements_by_name(db: Database) -> None:
     db.execute("ALTER TABLE shares RENAME COLUMN slot TO device")
     for number, text in db.execute("SELECT id, device FROM shares").fetchall():
         db.execute("UPDATE shares SET device = ? WHERE id = ?", [json.dumps(device(*json.loads(text))), number])
+
+
+@migrations(name="005_graceful_changes")
+def graceful_changes(db: Database) -> None:
+    for table, column in (("models", "removed"), ("instances", "removed"), ("instances", "outdated")):
+        db.execute(f"ALTER TABLE {table} ADD COLUMN {column} INTEGER NOT NULL DEFAULT 0")

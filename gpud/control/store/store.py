@@ -44,7 +44,7 @@ class Table(Generic[R]):
         self.reload()
 
     def __iter__(self) -> Iterator[R]:
-        """Oldest first."""
+        """Oldest first, and also those that were removed but still finish their requests."""
         return iter(list(self.by_id.values()))
 
     def listed(self) -> list[R]:
@@ -70,6 +70,9 @@ class Table(Generic[R]):
             return row
         changed = msgspec.structs.replace(row, updated_at=rows.wall_time(), **fields)
         self._table.update(row.id, self._columns(changed))
+        if rows.is_removed(changed) and not rows.is_removed(row):
+            self._tell("deleted", row)
+            del self.by_name[row.name]
         if shown := [_mention(name, value) for name, value in fields.items() if name not in _BOOKKEEPING]:
             self._tell("changed", changed, ", ".join(shown))
         if changed.name != row.name:
@@ -77,9 +80,12 @@ class Table(Generic[R]):
         return self._remember(changed)
 
     def remove(self, row: R) -> None:
+        row = self.by_id[row.id]
         self._table.delete(row.id)
         self.uncommitted = True
-        del self.by_id[row.id], self.by_name[row.name]
+        del self.by_id[row.id]
+        if not rows.is_removed(row):
+            del self.by_name[row.name]
         self._tell("deleted", row)
 
     def reload(self) -> None:
@@ -89,22 +95,31 @@ class Table(Generic[R]):
             values = columns | {
                 key: in_order(json.loads(columns[key]), kind) for key, kind in self._nested.items() if columns[key]
             }
+            if values.get("removed"):
+                values["name"] = values["name"].rpartition("#")[0]
             found.append(msgspec.convert(values, self._kind, strict=False, dec_hook=wire.decode_expert_set))
-        self.by_id, self.by_name = {row.id: row for row in found}, {row.name: row for row in found}
+        self.by_id, self.by_name = (
+            {row.id: row for row in found},
+            {row.name: row for row in found if not rows.is_removed(row)},
+        )
 
     def _tell(self, what: str, row: R, message: str = "") -> None:
-        if self._events:
+        if self._events and not rows.is_removed(row):
             self._events.add(f"{self.noun}.{what}", row.id, row.name, None, message)
 
     def _remember(self, row: R) -> R:
         self.uncommitted = True
-        self.by_id[row.id] = self.by_name[row.name] = row
+        self.by_id[row.id] = row
+        if not rows.is_removed(row):
+            self.by_name[row.name] = row
         return row
 
     def _columns(self, row: R) -> dict[str, Any]:
         fields = {field.encode_name: with_names(getattr(row, field.name)) for field in _fields(self._kind)}
         columns: dict[str, Any] = json.loads(wire.encode(fields))
         del columns["id"]
+        if rows.is_removed(row):
+            columns["name"] += f"#{row.id}"  # the column is unique, and another row may take the name
         return columns
 
 
@@ -141,6 +156,8 @@ class Store:
         self._on_commit: Callable[[set[str]], None] = lambda _: None
         self.lock = threading.RLock()
         """Held for every use of the store, and of the controller's other state."""
+        self.committed = threading.Condition(self.lock)
+        """Notified when rows have changed."""
         self.db = db = file if isinstance(file, Database) else _open(file, steps)
         self.events = events = Events(db, self.lock)
         self.clusters = Table(db, "cluster", rows.ClusterRow, events)
@@ -192,6 +209,13 @@ class Store:
             else:
                 table.change(table.named(name), experts=after[device])
 
+    def remove_model(self, model: rows.ModelRow) -> None:
+        """With its experts. It must have no instance left."""
+        for assignment in self.assignments:
+            if assignment.model == model.id:
+                self.assignments.remove(assignment)
+        self.models.remove(model)
+
     def remove_worker(self, worker: rows.WorkerRow) -> None:
         """With its instances and experts. Its present process may not join again."""
         for instance in self.instances:
@@ -212,6 +236,7 @@ class Store:
         for table in changed:
             table.uncommitted = False
         if changed:
+            self.committed.notify_all()
             self._on_commit({table.noun for table in changed})
 
     def close(self) -> None:
