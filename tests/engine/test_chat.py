@@ -42,8 +42,8 @@ def calls(body):
         ),
         (
             "<|im_middle|>",
-            "{{ m.tool_call_id }}{{ m.content }}" + calls("{{ ' ' + c.id }}"),
-            "Q;f functions.f:0f functions.f:1;functions.f:0r1;functions.f:1r2;",
+            "{{ m.tool_call_id }}{{ m.content }}" + calls("{{ ' ' + c.id }}({{ c.function.arguments.a }})"),
+            "Q;f functions.f:0(1)f functions.f:1(2);functions.f:0r1;functions.f:1r2;",
         ),
         (
             "<|channel|>",
@@ -83,7 +83,8 @@ def test_deepseek_is_told_of_tools_in_a_system_message():
 
 def test_reasoning_effort_sets_what_the_template_has():
     def prompt(source, effort, **variables):
-        return Chat(source, {}).prompt(Conversation(ASKED, effort=effort, variables=variables))[0]
+        chat = Chat("{{ messages[0].content }}" + source, {})
+        return chat.prompt(Conversation(ASKED, effort=effort, variables=variables))[0].removeprefix("Q")
 
     assert [prompt("{{ enable_thinking }}", effort) for effort in (None, "none", "high")] == ["", "False", "True"]
     assert prompt("{{ thinking }}", "low", thinking="mine") == "mine"
@@ -95,8 +96,106 @@ def test_reasoning_effort_sets_what_the_template_has():
 
 
 def test_a_forced_call_closes_the_reasoning_that_the_template_opened():
-    chat = Chat("{{ tools | length }}<think>\n\n", {})
-    prompt, expectation = chat.prompt(Conversation(ASKED, FUNCTIONS))
-    assert (prompt, expectation.begun, expectation.one_call) == ("1<think>\n", "<think>", False)
-    prompt, expectation = chat.prompt(Conversation(ASKED, FUNCTIONS, must_call="f"))
-    assert prompt == '1<think>\n</think><tool_call>\n{"name": "f", "arguments":' and expectation.one_call
+    chat = Chat("{{ messages[0].content }}{{ tools[0].function.name }}<think>\n\n", {})
+    prompt, spec = chat.prompt(Conversation(ASKED, FUNCTIONS))
+    assert (prompt, spec.begun, spec.one_call) == ("Qf<think>\n", "<think>", False)
+    prompt, spec = chat.prompt(Conversation(ASKED, FUNCTIONS, must_call="f"))
+    assert prompt == 'Qf<think>\n</think><tool_call>\n{"name": "f", "arguments":' and spec.one_call
+
+
+def said(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+PLAIN = "{{ m.role }}:{{ m.content }}"
+FIRST_SYSTEM = "{% if m.role != 'system' or loop.first %}" + PLAIN + "{% endif %}"
+ARGUMENTS = calls("{{ c.function.arguments }}")
+TWO_SYSTEMS = [said("system", "A"), *ASKED, said("system", "B")]
+WORDS = [*ASKED, said("assistant", "Wait.", tool_calls=CALLS[:1]), HISTORY[3]]
+
+
+@pytest.mark.parametrize(
+    ("body", "messages", "prompt"),
+    [
+        (PLAIN, TWO_SYSTEMS, "system:A;user:Q;system:B;"),
+        (FIRST_SYSTEM, TWO_SYSTEMS, "system:A\n\nB;user:Q;"),
+        (FIRST_SYSTEM, [*ASKED, said("system", "Q")], "system:Q;user:Q;"),
+        (
+            "{{ raise_exception('first') if m.role == 'system' and not loop.first }}" + PLAIN,
+            TWO_SYSTEMS,
+            "system:A\n\nB;user:Q;",
+        ),
+        ("{{ m.content if m.role == 'user' }}", TWO_SYSTEMS, "A\n\nB\n\nQ;"),
+        ("{{ m.name }}>{{ m.content }}", [said("user", "Q", name="Ann")], "Ann>Q;"),
+        (PLAIN, [said("user", "Q", name="Ann")], "user:Ann: Q;"),
+        ("{{ m.content if loop.last }}", [*ASKED, said("user", "R")], "Q\n\nR;"),
+        ("{{ m.content if not m.tool_calls }}" + ARGUMENTS, WORDS, "Q;Wait.;f{'a': 1};r1;"),
+        (
+            "{{ m.content }}{{ m.tool_calls[0].function.values() | join if m.tool_calls }}",
+            HISTORY,
+            "Q;f{'a': 1};r1;f{'a': 2};r2;",
+        ),
+        ("{{ m.content | trim | tojson }}", [said("user", ' "Q" ')], '"\\"Q\\"";'),
+        ("{{ m.content.split('</think>')[-1] }}", [*ASKED, said("assistant", "<think>Hm</think>A")], "Q;A;"),
+    ],
+)
+def test_a_conversation_is_reworded_only_where_the_template_would_leave_some_out(body, messages, prompt):
+    before = repr(messages)
+    assert each(body).prompt(Conversation(messages))[0] == prompt
+    assert repr(messages) == before
+
+
+@pytest.mark.parametrize(
+    ("body", "messages", "error"),
+    [
+        ("{{ m.content if m.role != 'assistant' }}", [*TWO_SYSTEMS, said("assistant", "Q")], r"\[3\].* assistant"),
+        ("{{ m.content[:20] }}", [said("user", "Q" * 30)], r"messages\[0\].*`content`"),
+        ("{{ m.content }}" + calls(""), WORDS, r"messages\[1\].*`tool_calls`"),
+        (
+            "{{ raise_exception('alternate') if loop.index > 3 }}{{ m.content if not m.tool_calls }}" + ARGUMENTS,
+            WORDS,
+            r"messages\[1\].*`content` beside `tool_calls`",
+        ),
+        ("{{ raise_exception('no system') if m.role == 'system' }}", TWO_SYSTEMS, "refuses these messages: no system"),
+    ],
+)
+def test_what_no_rewording_brings_into_the_prompt_is_refused_by_name(body, messages, error):
+    with pytest.raises(Invalid, match=error):
+        each(body).prompt(Conversation(messages))
+
+
+def test_a_tool_that_is_left_out_is_refused_by_name():
+    with pytest.raises(Invalid, match="leaves out second"):
+        each("{{ m.content }}{{ tools[0] }}").prompt(Conversation(ASKED, [*FUNCTIONS, {"name": "second"}]))
+
+
+def test_descriptions_that_are_left_out_go_into_the_system_message():
+    chat = each(FIRST_SYSTEM + "{{ tools[0].function.name if loop.last }}")
+    prompt, _ = chat.prompt(Conversation(TWO_SYSTEMS, [{"name": "f", "description": "Adds."}]))
+    assert prompt == "system:A\n\nB\n\nWhat the tools do:\nf: Adds.;user:Qf;"
+
+
+TYPESCRIPT = """{{ messages[0].content }}
+{%- for tool in tools %} {{ '//' + tool.function.description }} {{ tool.function.name }}(
+{%- for key, p in tool.function.parameters.properties.items() %}{{ key }}: {{ p.type + '' }}{{ p.enum | join('|') }}
+{{- ' = ' + p.default if p.default is defined }}{% endfor %}){% endfor %}"""
+
+
+@pytest.mark.parametrize(
+    ("schema", "laid_out", "is_spelt_out"),
+    [
+        ({"type": "string", "title": "Speed"}, "string", False),
+        ({"type": "integer", "enum": [1, 2], "default": 2}, "integer1|2 = 2", False),
+        ({"type": "integer", "maximum": 3}, "integer", True),
+        ({"type": "object", "properties": {"inner": {}}}, "object", True),
+        ({"type": ["string", "null"], "enum": ["low", None], "default": None}, "any", True),
+        ({"oneOf": [{"type": "string"}, {"type": "integer"}], "default": "0"}, "any", True),
+        (True, "any", True),
+    ],
+)
+def test_any_schema_reaches_the_prompt(schema, laid_out, is_spelt_out):
+    functions = [{"name": "fan", "parameters": {"properties": {"speed": schema}}}, {"name": "now"}]
+    prompt, spec = Chat(TYPESCRIPT, {}).prompt(Conversation(ASKED, functions))
+    assert f" fan(speed: {laid_out}) //" in prompt and prompt.endswith(" now()")
+    assert ('arguments: {"type": "object", "required": [], "properties": {"speed": ' in prompt) == is_spelt_out
+    assert spec.schemas["fan"] == {"properties": {"speed": schema}}

@@ -1,12 +1,13 @@
 """A chat template is a stranger's program."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
-from gpud.engine.text.template import Template
-from gpud.errors import Invalid
+from gpud.engine.text.template import PROCESSES, Template
+from gpud.errors import Invalid, Unavailable
 from tests.support.daemons import wait_for
 
 LOOP = "{% for _ in range(99999) %}"
@@ -47,8 +48,30 @@ def test_one_process_serves_a_template_comes_back_and_goes_with_it():
     (first,) = set(psutil.Process().children()) - others
     first.kill()
     wait_for(lambda: first.status() == psutil.STATUS_ZOMBIE)
-    assert template.reads("a") and not template.reads("tools")
+    assert template.render({"a": "b"}) == "b" and template.reads("a") and not template.reads("tools")
     (second,) = set(psutil.Process().children()) - others
     del template
     gc.collect()
     assert not second.is_running()
+
+
+def test_one_callers_slow_prompts_take_one_process_and_do_not_hold_up_anothers():
+    others = set(psutil.Process().children())
+    template = Template("{% if slow %}" + LOOP * 3 + "{% endfor %}" * 3 + "{% endif %}fine", seconds=600)
+
+    def processes():
+        return set(psutil.Process().children()) - others
+
+    assert template.render({}, "hog") == "fine"
+    (hogs,) = processes()
+    idle_time = hogs.cpu_times().user
+    with ThreadPoolExecutor(PROCESSES + 1) as pool:
+        try:
+            slow = pool.submit(template.render, {"slow": True}, "hog")
+            wait_for(lambda: hogs.cpu_times().user > idle_time + 0.02)
+            queued = [pool.submit(template.render, {}, "hog") for _ in range(PROCESSES)]
+            assert template.render({}, "other") == "fine"
+            assert len(processes()) == 2 and not any(future.done() for future in [slow, *queued])
+        finally:
+            hogs.kill()
+    assert isinstance(slow.exception(), Unavailable) and {future.result() for future in queued} == {"fine"}

@@ -1,4 +1,4 @@
-"""Text, and the transcript that streams it."""
+"""The tokenizer, and the detokenizer that streams its text."""
 
 import itertools
 import json
@@ -25,14 +25,14 @@ def test_the_text_does_not_depend_on_how_tokens_cut_it(text, stops, data):
     raw = text.encode()
     cuts = sorted({0, len(raw)} | data.draw(st.sets(st.integers(0, len(raw)))))
     pieces = [raw[start:end] for start, end in itertools.pairwise(cuts)]
-    transcript = Detokenizer(lambda tokens: b"".join(pieces[n] for n in tokens).decode(errors="replace"), [], stops)
+    detokenizer = Detokenizer(lambda tokens: b"".join(pieces[n] for n in tokens).decode(errors="replace"), [], stops)
     written = ""
     for n in range(len(pieces)):
-        written += transcript.add(n, last=n == len(pieces) - 1)
-        if transcript.stopped:
+        written += detokenizer.add(n, last=n == len(pieces) - 1)
+        if detokenizer.stopped:
             break
     found = [(text.index(stop) + len(stop), text.index(stop)) for stop in stops if stop in text]
-    assert (written, transcript.stopped) == (text[: min(found)[1]] if found else text, bool(found))
+    assert (written, detokenizer.stopped) == (text[: min(found)[1]] if found else text, bool(found))
 
 
 @pytest.mark.parametrize("prompt", ["▁a", "<0xE2> <0x82> <0xAC> <0xE2> <0x82> <0xAC>"])
@@ -42,8 +42,8 @@ def test_sentencepiece_keeps_the_space_after_the_prompt(prompt):
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
     text = Tokenizer({"tokenizer.json": tokenizer.to_str()}, ())
-    transcript = Detokenizer(text.decode, [vocabulary[piece] for piece in prompt.split()], ())
-    assert [transcript.add(token, last=False) for token in (0, 1, 2, 3, 0)] == [" a", "", "", "€", " a"]
+    detokenizer = Detokenizer(text.decode, [vocabulary[piece] for piece in prompt.split()], ())
+    assert [detokenizer.add(token, last=False) for token in (0, 1, 2, 3, 0)] == [" a", "", "", "€", " a"]
     assert b"".join(map(text.token_bytes, range(4))) == " a€".encode()
 
 
@@ -85,3 +85,24 @@ def test_a_template_runs_in_a_sandbox_and_its_failure_is_explained(template, cau
     text = Tokenizer(TOKENIZER | {"tokenizer_config.json": json.dumps({"chat_template": template})}, ())
     with pytest.raises(Invalid, match=cause):
         text.chat().render([], {})
+
+
+@pytest.mark.parametrize("pieces", [[b"\xff"] * 500, [b"\xe2", *[b"\x82\xac\xe2"] * 500, b"\x82\xac"]])
+def test_tokens_that_never_end_a_character_are_decoded_a_few_at_a_time(pieces):
+    def decode(tokens):
+        assert len(tokens) < 50
+        return b"".join(pieces[n] for n in tokens).decode(errors="replace")
+
+    detokenizer = Detokenizer(decode, [], ())
+    texts = [detokenizer.add(n, last=n == len(pieces) - 1) for n in range(len(pieces))]
+    assert "".join(texts) == b"".join(pieces).decode(errors="replace")
+
+
+def test_a_huge_text_is_judged_by_small_pieces_of_its_start(monkeypatch):
+    tokenizer, sizes = Tokenizer(TOKENIZER, ()), []
+    encode = tokenizer._encode
+    monkeypatch.setattr(
+        tokenizer, "_encode", lambda text, **options: sizes.append(len(text)) or encode(text, **options)
+    )
+    assert tokenizer.is_far_longer("a" * 10**7, 20_000) and max(sizes) < 20_000 and sum(sizes) < 60_000
+    assert not tokenizer.is_far_longer("<|end|>" * 1000, 1000)

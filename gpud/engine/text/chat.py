@@ -1,20 +1,18 @@
-"""From a conversation to a prompt, in the shapes that the checkpoint's template takes. What it omits is refused."""
+"""From a conversation to a prompt that holds all of it. What the template would leave out is reworded, or refused."""
 
 import functools
-import itertools
 import json
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from gpud.engine.text.chat_formats import Format
+from gpud.engine.text.history import CallShape, Function, Message, one_call_each, rename_calls, results_in_order
+from gpud.engine.text.omissions import MarkedCopy, Omission
 from gpud.engine.text.output_parser import OutputSpec
-from gpud.engine.text.template import Template
+from gpud.engine.text.rewrites import ORIGIN, REWRITES, Fault, Rewrite, Wording
+from gpud.engine.text.template import INPUT_BYTES, Template, TemplateFailed
 from gpud.errors import Invalid
-
-Message = dict[str, Any]
-"""As transformers has it: `content` is text, a call's `arguments` are a dict, and there may be `reasoning_content`."""
 
 T = TypeVar("T")
 _SWITCHES = ("enable_thinking", "thinking")
@@ -22,8 +20,10 @@ _SWITCHES = ("enable_thinking", "thinking")
 
 @dataclass(frozen=True)
 class Conversation:
+    """What a caller asks a chat model, in no API's terms."""
+
     messages: Sequence[Message]
-    functions: Sequence[dict[str, Any]] = ()
+    functions: Sequence[Function] = ()
     must_call: str | bool = False
     """A function's name, or True for any."""
     parallel_calls: bool = True
@@ -31,44 +31,84 @@ class Conversation:
     variables: Mapping[str, Any] = field(default_factory=dict)
 
 
-class _Shape(NamedTuple):
-    """How a template takes an earlier call."""
-
-    arguments_as_text: bool
-    null_content: bool
-
-
 class Chat:
+    """Makes prompts with one chat template, and knows the markup of the answers that follow them."""
+
     def __init__(self, source: str, special_tokens: Mapping[str, Any]) -> None:
         self._template = Template(source)
         self._format = Format.of(source)
         self._defaults = {**special_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
 
-    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        return self._template.render({**self._defaults, **variables, "messages": messages})
+    def render(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], caller: str = "", most_bytes: int = INPUT_BYTES
+    ) -> str:
+        """Just what transformers would give."""
+        return self._template.render({**self._defaults, **variables, "messages": messages}, caller, most_bytes)
 
-    def prompt(self, conversation: Conversation) -> tuple[str, OutputSpec]:
-        messages, functions = self._history(conversation.messages), conversation.functions
-        row, variables = self._format.calls, self._effort(conversation.effort)
-        tools = [{"type": "function", "function": _with_defaults(f, row.function_defaults)} for f in functions]
-        if tools and self._template.reads("tools"):
-            variables["tools"] = tools
-        elif tools and row.instructions:
+    def prompt(self, conversation: Conversation, caller: str = "") -> tuple[str, OutputSpec]:
+        """`caller` is an opaque id of the key that asks. Callers do not wait for each other's prompts."""
+        prompt = self._whole_prompt(conversation, caller)
+        thinking, must_call = self._format.thinking, conversation.must_call
+        begun = thinking.opener if prompt[-256:].rstrip().endswith(thinking.opener) else ""
+        forced = ""
+        if must_call:
+            name = must_call if isinstance(must_call, str) else None
+            forced = (thinking.closer if begun else "") + self._format.call_start(name)
+        schemas = {function["name"]: function.get("parameters") for function in conversation.functions} or None
+        one_call = isinstance(must_call, str) or not conversation.parallel_calls
+        return prompt + forced, OutputSpec(self._format, schemas, begun + forced, one_call)
+
+    def _whole_prompt(self, conversation: Conversation, caller: str) -> str:
+        """The conversation is rewritten only for as long as the template fails on it, or leaves some of it out."""
+        variables = self._effort(conversation.effort) | dict(conversation.variables)
+        messages = [message | {ORIGIN: place} for place, message in enumerate(conversation.messages)]
+        wording: Wording | None = Wording(list(results_in_order(messages)), list(conversation.functions))
+        untried, error = list(REWRITES), None
+        while wording:
+            faults: Sequence[tuple[Fault, int]]
+            try:
+                prompt = self._render(wording.messages, wording.functions, variables, caller, INPUT_BYTES)
+            except TemplateFailed as failure:
+                faults = [("refusal" if failure.on_purpose else "crash", 0)]
+                error = error or failure  # a later failure is a rewrite's, and would only puzzle the caller
+            else:
+                omissions = self._omissions(wording, variables, caller)
+                if not omissions:
+                    return prompt
+                faults, error = omissions, _left_out(wording, omissions)
+            wording = _rewritten(wording, faults, untried)
+        assert error
+        raise error
+
+    def _omissions(self, wording: Wording, variables: Mapping[str, Any], caller: str) -> list[Omission]:
+        copy = MarkedCopy(wording.messages, wording.functions, wording.spelt_out)
+        try:
+            prompt = self._render(copy.messages, copy.functions, variables, caller, 2 * INPUT_BYTES)
+        except TemplateFailed as failure:
+            raise Invalid(
+                f"messages: nothing shows that they all reach the prompt. On a marked copy, {failure}"
+            ) from None
+        return copy.missing_from(prompt)
+
+    def _render(
+        self,
+        given: Sequence[Message],
+        functions: Sequence[Function],
+        variables: Mapping[str, Any],
+        caller: str,
+        most_bytes: int,
+    ) -> str:
+        messages, row = self._shaped(given), self._format.calls
+        if functions and self._template.reads("tools"):
+            tools = [{"type": "function", "function": _with_defaults(f, row.function_defaults)} for f in functions]
+            variables = {"tools": tools, **variables}
+        elif functions and row.instructions:
             listed = "\n".join(json.dumps(function, ensure_ascii=False) for function in functions)
             text = f"## Tools\nThese tools are available:\n{listed}\n\n{row.instructions}"
-            messages.append({"role": "system", "content": text})
-            messages.sort(key=lambda message: message["role"] != "system")  # as these templates do
-        elif tools:
+            messages = _with_system_text(messages, text)
+        elif functions:
             raise Invalid("`tools` is not supported: this model's chat template does not read them")
-        prompt = self.render(messages, variables | dict(conversation.variables))
-
-        thinking, forced = self._format.thinking, ""
-        begun = thinking.opener if prompt[-256:].rstrip().endswith(thinking.opener) else ""
-        if name := conversation.must_call:
-            forced = (thinking.closer if begun else "") + self._format.call_start(None if name is True else name)
-        schemas = {function["name"]: function.get("parameters") for function in functions} or None
-        one_call = isinstance(conversation.must_call, str) or not conversation.parallel_calls
-        return prompt + forced, OutputSpec(self._format, schemas, begun + forced, one_call)
+        return self.render(messages, variables, caller, most_bytes)
 
     def _effort(self, effort: str | None) -> dict[str, Any]:
         if effort is None:
@@ -82,13 +122,14 @@ class Chat:
             raise Invalid("`reasoning_effort` is not supported: this model's chat template has no such setting")
         return variables
 
-    def _history(self, given: Sequence[Message]) -> list[Message]:
+    def _shaped(self, given: Sequence[Message]) -> list[Message]:
+        """Copies, with calls, results and reasoning as this template takes them."""
         row = self._format.calls
-        messages = [dict(message) for message in _results_in_order(given)]
+        messages = [{key: value for key, value in message.items() if key != ORIGIN} for message in given]
         if row.id:
-            _rename_calls(messages, row.id)
+            rename_calls(messages, row.id)
         shaped: list[Message] = []
-        for message in _in_turns(messages) if row.one_per_message else messages:
+        for message in one_call_each(messages) if row.one_per_message else messages:
             # A template that has one place for the words before a call refuses both.
             reasoning = message.pop("reasoning_content", None)
             if reasoning and not (row.one_per_message and message["content"]):
@@ -101,23 +142,25 @@ class Chat:
         return shaped
 
     def _with_calls(self, message: Message) -> list[Message]:
-        if shape := self._shape:
-            return _shaped(message, shape)
-        if not (marker := self._format.calls.listed_after):
+        if self._call_shape:
+            return self._call_shape.apply(message)
+        marker = self._format.calls.listed_after
+        if not marker:
             raise Invalid("messages: `tool_calls` is not supported: this model's chat template leaves them out")
         calls = json.dumps([call["function"] for call in message.pop("tool_calls")], ensure_ascii=False)
         return [message | {"content": message["content"] + marker + calls}]
 
     @functools.cached_property
-    def _shape(self) -> _Shape | None:
+    def _call_shape(self) -> CallShape | None:
         """Found by trial, because it differs even between the releases of one model."""
-        shapes = itertools.starmap(_Shape, [(False, False), (True, False), (False, True), (True, True)])
-        return self._first_shown({shape: _shaped(_SAMPLE_CALL, shape) for shape in shapes}, "sample_function")
+        shapes = [CallShape(as_text, null) for null in (False, True) for as_text in (False, True)]
+        trials = {shape: [*shape.apply(_SAMPLE_CALL), _SAMPLE_RESULT] for shape in shapes}
+        return self._first_shown(trials, "sample_function")
 
     @functools.cached_property
     def _result_role(self) -> str | None:
         """Granite 3.0 knows a result only as `tool_response`."""
-        call = _shaped(_SAMPLE_CALL, self._shape or _Shape(False, False))
+        call = (self._call_shape or CallShape()).apply(_SAMPLE_CALL)
         trials = {role: [*call, _SAMPLE_RESULT | {"role": role}] for role in ("tool", "tool_response")}
         return self._first_shown(trials, _SAMPLE_RESULT["content"])
 
@@ -140,62 +183,43 @@ _SAMPLE_CALL: Message = {
         {"id": "123456789", "type": "function", "function": {"name": "sample_function", "arguments": {"key": 1}}}
     ],
 }
-_SAMPLE_RESULT: Message = {"content": "sample_result", "tool_call_id": "123456789"}
+_SAMPLE_RESULT: Message = {"role": "tool", "content": "sample_result", "tool_call_id": "123456789"}
 
 
-def _with_defaults(function: dict[str, Any], defaults: Mapping[str, str]) -> dict[str, Any]:
+def _with_defaults(function: Function, defaults: Mapping[str, str]) -> Function:
     return function | {key: value for key, value in defaults.items() if key not in function}
 
 
-def _shaped(message: Message, shape: _Shape) -> list[Message]:
-    def as_text(call: dict[str, Any]) -> dict[str, Any]:
-        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-        return call | {"function": call["function"] | {"arguments": arguments}}
-
-    if shape.arguments_as_text:
-        message = message | {"tool_calls": list(map(as_text, message["tool_calls"]))}
-    if not shape.null_content:
-        return [message]
-    words = [{"role": "assistant", "content": message["content"]}] if message["content"] else []
-    return [*words, message | {"content": None}]
+def _with_system_text(messages: list[Message], text: str) -> list[Message]:
+    """At the end of the last system message, because some of these templates show no other."""
+    for place in reversed(range(len(messages))):
+        if messages[place]["role"] == "system":
+            longer = messages[place] | {"content": f"{messages[place]['content']}\n\n{text}"}
+            return [*messages[:place], longer, *messages[place + 1 :]]
+    return [{"role": "system", "content": text}, *messages]
 
 
-def _results_in_order(messages: Sequence[Message]) -> Iterator[Message]:
-    """Most templates write no ids, so that only its place says which call a result answers."""
-    places: dict[str | None, int] = {}
-    for are_results, group in itertools.groupby(messages, key=lambda message: message["role"] == "tool"):
-        run = list(group)
-        if are_results:
-            run.sort(key=lambda result: places.get(result.get("tool_call_id"), len(places)))
-        places = {call["id"]: place for place, call in enumerate(run[-1].get("tool_calls", ()))}
-        yield from run
+def _rewritten(wording: Wording, faults: Sequence[tuple[Fault, int]], untried: list[Rewrite]) -> Wording | None:
+    """By the first of `untried` that fits a fault and changes something. That one is taken off the list."""
+    for rewrite in untried:
+        places = {place for fault, place in faults if fault in rewrite.faults}
+        rewritten = rewrite.apply(wording, places) if places else wording
+        if rewritten != wording:
+            untried.remove(rewrite)
+            return rewritten
+    return None
 
 
-def _rename_calls(messages: list[Message], form: str) -> None:
-    """They are numbered through the conversation."""
-    ids, numbers = {}, itertools.count()
-    for message in messages:
-        if calls := message.get("tool_calls"):
-            message["tool_calls"] = []
-            for call in calls:
-                ids[call["id"]] = form.format(name=call["function"]["name"], number=next(numbers))
-                message["tool_calls"].append(call | {"id": ids[call["id"]]})
-        if message.get("tool_call_id") in ids:
-            message["tool_call_id"] = ids[message["tool_call_id"]]
-
-
-def _in_turns(messages: list[Message]) -> Iterator[Message]:
-    """Each call in a message of its own, just before its result."""
-    waiting: deque[Message] = deque()
-    for message in messages:
-        while waiting:
-            call = waiting.popleft()
-            yield call
-            if message["role"] == "tool" and message.get("tool_call_id", "") == call["tool_calls"][0]["id"]:
-                break
-        if not (calls := message.get("tool_calls")):
-            yield message
-            continue
-        waiting.append(message | {"tool_calls": calls[:1]})
-        waiting += ({"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:])
-    yield from waiting
+def _left_out(wording: Wording, omissions: Sequence[Omission]) -> Invalid:
+    # These are the least of it: they can be reworded wherever the text around them comes through.
+    kind, place = min(omissions, key=lambda omission: omission.kind in ("name", "description", "schema"))
+    if kind in ("function", "description", "schema"):
+        return Invalid(
+            f"tools: this model's chat template leaves out {wording.functions[place]['name']}, or part of it"
+        )
+    message = wording.messages[place]
+    part = {"words": "`content` beside `tool_calls`", "name": "`name`", "call": "`tool_calls`"}.get(kind, "`content`")
+    return Invalid(
+        f"messages[{message[ORIGIN]}]: this model's chat template leaves out this {message['role']} message's {part}. "
+        "Remove it, or move it to another message"
+    )

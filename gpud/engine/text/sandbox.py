@@ -3,8 +3,8 @@
 Jinja's sandbox keeps a template away from Python's objects, but not from time or memory, and one call of a string
 method can take any amount of either. So the operating system sets those limits.
 
-Each line on standard input is JSON, and gets a line back: {"result"} or {"error"}. The first holds the template's
-source, and its result is the names that the template reads. Each later one holds variables, and its result is a prompt.
+Each line on standard input is JSON, and gets a line back: {"result"}, or {"error", "cause"}. The first holds the
+template's source, and its result is the names that it reads. Each later one holds variables, and gives a prompt.
 """
 
 import functools
@@ -26,6 +26,8 @@ class Refusal(Exception):
 
 
 class Renderer:
+    """Compiles the first line that it is given, and renders each later one."""
+
     def __init__(self, most_characters: int) -> None:
         self._most_characters = most_characters
         self._template: jinja2.Template | None = None
@@ -36,12 +38,12 @@ class Renderer:
             result = self._render(self._template, given) if self._template else self._compile(given)
             return msgspec.json.encode({"result": result})
         except Refusal as refusal:
-            error = f"refuses these messages: {refusal}"
+            cause, error = "refusal", f"refuses these messages: {refusal}"
         except MemoryError:
-            error = "ran out of memory on these messages"
+            cause, error = "limit", "ran out of memory on these messages"
         except Exception as failure:  # a template can fail in any way that Python can
-            error = f"failed on these messages: {failure}"
-        return msgspec.json.encode({"error": error[:1000].encode(errors="replace").decode()})
+            cause, error = "crash", f"failed on these messages: {failure}"
+        return msgspec.json.encode({"error": error[:1000].encode(errors="replace").decode(), "cause": cause})
 
     def _compile(self, source: str) -> list[str]:
         environment = ImmutableSandboxedEnvironment(
@@ -60,7 +62,8 @@ class Renderer:
         parts, length = [], 0
         for part in template.generate(variables):
             parts.append(part)
-            if (length := length + len(part)) > self._most_characters:
+            length += len(part)
+            if length > self._most_characters:
                 raise ValueError(f"it wrote more than {self._most_characters} characters")
         return "".join(parts)
 

@@ -10,10 +10,14 @@ import tokenizers
 from gpud.checkpoint.generation_config import parse_defaults
 from gpud.checkpoint.text_files import parse_object
 from gpud.engine.text.chat import Chat
+from gpud.engine.text.turns import Turns
 from gpud.errors import BadCheckpoint, Invalid
 
 T = TypeVar("T")
 REPLACEMENT = "\ufffd"
+_SHORT_TEXT = 2**14
+"""Characters. Tokenising takes over a hundred times a text's size in memory, so longer texts take turns."""
+_LONG_TEXTS = Turns(2)
 
 
 class Tokenizer:
@@ -43,10 +47,29 @@ class Tokenizer:
         )
         self._chats = {name: Chat(sources[name], special) for name in ("default", "tool_use") if sources.get(name)}
         listed = self.defaults.eos_token_id
-        named = self.token_id(eos) if isinstance(eos := special.get("eos_token"), str) else None
+        eos = special.get("eos_token")
+        named = self.token_id(eos) if isinstance(eos, str) else None
         self.eos_tokens = frozenset([*eos_tokens, *(listed if isinstance(listed, list) else [listed]), named]) - {None}
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True, caller: str = "") -> list[int]:
+        if len(text) <= _SHORT_TEXT:
+            return self._encode(text, add_special_tokens)
+        with _LONG_TEXTS.take(caller):
+            return self._encode(text, add_special_tokens)
+
+    def is_far_longer(self, text: str, tokens: int, caller: str = "") -> bool:
+        """Whether a text plainly has over twice so many tokens. It counts in pieces, which take little memory."""
+        if len(text) <= 4 * tokens:
+            return False
+        count = 0
+        with _LONG_TEXTS.take(caller):
+            for start in range(0, len(text), _SHORT_TEXT):
+                count += len(self._encode(text[start : start + _SHORT_TEXT], add_special_tokens=False))
+                if count > 2 * tokens:
+                    return True
+        return False
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch call is the one that lets go of the interpreter lock.
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
@@ -73,9 +96,9 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """A token may be a part of a character."""
-        if (known := self._bytes.get(token)) is None:
-            known = self._bytes[token] = self._spell(token)
-        return known
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(token)
+        return self._bytes[token]
 
     def _spell(self, token: int) -> bytes:
         piece = self._tokenizer.id_to_token(token) or ""
@@ -87,9 +110,10 @@ class Tokenizer:
         return piece.replace("▁", " ").encode() if piece.startswith("▁") else text.encode()
 
     def chat(self, with_tools: bool = False) -> Chat:
-        if not (chat := (self._chats.get("tool_use") if with_tools else None) or self._chats.get("default")):
+        name = "tool_use" if with_tools and "tool_use" in self._chats else "default"
+        if name not in self._chats:
             raise Invalid("this checkpoint has no chat template; use /v1/completions")
-        return chat
+        return self._chats[name]
 
 
 Text = Tokenizer
