@@ -117,7 +117,7 @@ class Generation:
         if not self._answers:
             return Delta(step.choice, Parts(content=text), step.pick, offset, finish)
         answer = self._answers[step.choice]
-        parts = answer.add(text, last=finish is not None)
+        parts = answer.add(text, finish is not None, cut_short=step.finish != "stop" or transcript.stopped)
         called = answer.over or (finish == "stop" and answer.calls)
         return Delta(step.choice, parts, step.pick, offset, "tool_calls" if called else finish)
 
@@ -129,13 +129,9 @@ class Generation:
 def _tokens(engine: Engine, order: GenerationRequest, prompt: str | list[int]) -> list[int]:
     limit = f"this model's context is {engine.context} tokens"
     if isinstance(prompt, str):
-        # Tokenising takes a hundred times a text's size in memory, so a huge one is judged by its start.
-        size = 16 * engine.context
-        while size < len(prompt):
-            if len(engine.text.encode(prompt[:size])) > 2 * engine.context:
-                raise Invalid(f"the prompt has more than {2 * engine.context} tokens, but {limit}")
-            size *= 2
-        prompt = engine.text.encode(prompt, order.add_special_tokens)
+        if engine.text.is_far_longer(prompt, engine.context, order.caller):
+            raise Invalid(f"the prompt has more than {2 * engine.context} tokens, but {limit}")
+        prompt = engine.text.encode(prompt, order.add_special_tokens, order.caller)
     if not prompt:
         raise Invalid("prompt is empty")
     if len(prompt) + (order.max_tokens or 1) > engine.context:

@@ -63,7 +63,8 @@ class Chat:
         variables = self._effort(conversation.effort) | dict(conversation.variables)
         messages = [message | {ORIGIN: place} for place, message in enumerate(conversation.messages)]
         wording: Wording | None = Wording(list(results_in_order(messages)), list(conversation.functions))
-        untried, error = list(REWRITES), None
+        untried = list(REWRITES)
+        error: Invalid | None = None
         while wording:
             faults: Sequence[tuple[Fault, int]]
             try:

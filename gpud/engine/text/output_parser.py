@@ -70,8 +70,8 @@ class OutputParser:
     def over(self) -> bool:
         return self._spec.one_call and self.calls > 0
 
-    def add(self, text: str, last: bool) -> Parts:
-        events = self.feed(text, last, cut_short=True)
+    def add(self, text: str, last: bool, cut_short: bool) -> Parts:
+        events = self.feed(text, last, cut_short)
         reasoning = "".join(event.text for event in events if isinstance(event, Reasoning))
         content = "".join(event.text for event in events if isinstance(event, Content))
         return Parts(reasoning, content, [event for event in events if isinstance(event, ToolCall)])
