@@ -65,6 +65,7 @@ def test_what_takes_nothing_away_may_wait_for_room():
     pool.run(2)
     assert [state for _, _, state in pool.placements()] == ["running", "pending"]
     change(pool, replicas=0)
+    pool.run(3)
     change(pool, replicas=1, worker_selector={"rack": "b"}, kv_cache_bytes=10 * MB)
     pool.run(3)
     assert pool.model("m").state == "pending"

@@ -17,5 +17,5 @@ def all_routes():
         controller = Controller(settings := Settings(data_dir=folder, worker=False))
         app = build_app(settings, controller, None, Relay(), Metrics(controller, None, list), list)
         controller.stop()
-        controller.state.store.close()
+        controller.close()
     return [(method, rule.rule) for rule in app.url_map.iter_rules() for method in rule.methods - {"HEAD"}]
