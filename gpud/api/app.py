@@ -17,7 +17,7 @@ from gpud.api.admin.events import add_events
 from gpud.api.admin.logs import add_logs
 from gpud.api.admin.metrics import Metrics
 from gpud.api.admin.resources import add_resources
-from gpud.api.exchange import add_exchange
+from gpud.api.exchange import add_exchange, add_peer_keys
 from gpud.api.http.access import Access
 from gpud.api.http.openapi import describe_api
 from gpud.api.http.request_limit import RequestLimit
@@ -72,6 +72,8 @@ def build_app(
         add_backup(route, controller)
         add_forward(route, controller.gateway, gate)
         add_exchange(route, controller)
+    elif worker:
+        add_peer_keys(route, worker)
     return route.app
 
 

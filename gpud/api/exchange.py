@@ -11,9 +11,18 @@ from gpud.bench.messages import BenchmarkOrder, Update
 from gpud.control.benchmarks.datasets import read_pieces
 from gpud.control.controller import Controller
 from gpud.protocol import wire
+from gpud.protocol.seals import KEYS_PATH, to_pass_on
 from gpud.tokens import JOIN, WORKER
+from gpud.worker.worker import Worker
 
 TRANSFERS = 16
+
+
+def add_peer_keys(route: Routes, worker: Worker) -> None:
+    @route(f"GET {KEYS_PATH}", roles=[WORKER])
+    def keys() -> wire.Credentials:
+        worker.check_joined()
+        return to_pass_on(worker.target.credentials)
 
 
 def add_exchange(route: Routes, controller: Controller) -> None:

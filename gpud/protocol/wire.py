@@ -229,6 +229,12 @@ class Credentials(Struct, frozen=True, kw_only=True):
     """A coordinator's network, and the model that it may ask without a token."""
     serial: int = 0
     """Of two sets of `roles`, the one with the higher serial is the newer."""
+    own: list[str] = []
+    """The hashes among `roles` that are valid only at this worker."""
+    neighbours: list[str] = []
+    """The addresses of the workers that it asks for newer keys while the controller is away."""
+    seals: dict[int, str] = {}
+    """By worker: the controller's proof that these keys and this serial are its own. See seals.py."""
 
 
 class Target(Struct, frozen=True, kw_only=True):

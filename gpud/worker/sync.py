@@ -11,15 +11,17 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from gpud.config import Settings
-from gpud.errors import Conflict, Forbidden, Gone, GpudError, Invalid, NotFound, Unauthorized
+from gpud.errors import Conflict, Forbidden, Gone, GpudError, Invalid, NotFound, Unauthorized, describe
 from gpud.loop import Loop, backoff
 from gpud.protocol import wire
 from gpud.protocol.wire import Enrolment, Reply, Report, Status, Target, WorkerInfo
 from gpud.tokens import read_token, write_private
 from gpud.worker.link import Link
+from gpud.worker.peer_keys import ask_neighbours, with_newest_keys
 
 log = logging.getLogger(__name__)
 
+LONGEST_KEY_WAIT = 10.0
 _REFUSALS = (Conflict, Forbidden, Invalid, NotFound, Unauthorized)
 
 
@@ -37,8 +39,11 @@ class Follower(Protocol):
 
 
 class Sync:
+    """Reports to the controller and fetches the target. While the controller is away, it stands in for that."""
+
     def __init__(self, settings: Settings, link: Link, follower: Follower, identity: str, boot: str) -> None:
         self.loop = Loop("sync", self._step, settings.heartbeat_seconds)
+        self.key_loop = Loop("peer-keys", self._ask_for_keys, LONGEST_KEY_WAIT)
         self.admitted = threading.Event()
         """Set once there is a target, from the controller or from disk."""
         self.on_refusal: Callable[[GpudError], None] = lambda _: None
@@ -48,13 +53,18 @@ class Sync:
         self._credential_path, self._target_path = settings.folder / "worker.token", settings.folder / "target.json"
         self._known: Status | None = None
         """The status that the controller has. None also makes the worker introduce itself."""
-        self._received, self._serials = "", itertools.count(1)
+        self._serials = itertools.count(1)
+        self._target: Target | None = None
+        self._saved: Target | None = None
+        self._target_lock = threading.RLock()
+        self._save_failure, self._key_rounds = "", 0
         self._failures, self._failure = 0, ""
         if self._credential_path.exists():
             link.credential = read_token(self._credential_path)
 
     def stop(self) -> None:
         """A worker that stops with its own controller says no goodbye, so that its placement outlasts the restart."""
+        self.key_loop.stop(0)
         self.loop.stop()
         if self._remote and self._known:
             with contextlib.suppress(GpudError):
@@ -64,7 +74,9 @@ class Sync:
         try:
             reply = self._exchange()
         except Gone as error:
-            self._target_path.unlink(missing_ok=True)
+            with self._target_lock:
+                self._target = None
+                self._target_path.unlink(missing_ok=True)
             self._follower.set_target(replace(self._follower.target, models=[], peers=[], callers=[]))
             return self._fail(error)
         except GpudError as error:
@@ -80,12 +92,9 @@ class Sync:
         if reply.resend:
             self._known = None
             return 0.01
-        if reply.target and reply.target.version != self._received:
-            self._received = reply.target.version
-            self._follower.set_target(reply.target)
-            self.admitted.set()
-            if self._remote:
-                write_private(self._target_path, wire.encode(reply.target))
+        if reply.target and reply.target != self._target:
+            self._adopt(reply.target)
+        self._save()
         return reply.interval if self.admitted.is_set() else 0.05  # without a target it admits no nudge
 
     def _exchange(self) -> Reply:
@@ -112,15 +121,51 @@ class Sync:
         self._known = status
         return reply
 
-    def _resume(self) -> None:
-        """Serve on the stored target while the controller is away."""
-        with contextlib.suppress(OSError, Invalid):
-            self._follower.set_target(wire.decode(self._target_path.read_bytes(), Target))
+    def _adopt(self, target: Target) -> None:
+        with self._target_lock:
+            self._target = target
+            self._follower.set_target(target)
             self.admitted.set()
+
+    def _save(self) -> None:
+        """A write that fails costs no heartbeat, and is tried again after the next."""
+        with self._target_lock:
+            if not self._remote or self._target is None or self._target is self._saved:
+                return
+            try:
+                write_private(self._target_path, wire.encode(self._target))
+                self._saved, self._save_failure = self._target, ""
+            except OSError as error:
+                if describe(error) != self._save_failure:
+                    log.error("cannot store the target, which a restart without the controller needs: %s", error)
+                self._save_failure = describe(error)
+
+    def _resume(self) -> None:
+        """Serve on the stored target while the controller is away. Keys may have been revoked since it was stored."""
+        with contextlib.suppress(OSError, Invalid):
+            self._saved = stored = wire.decode(self._target_path.read_bytes(), Target)
+            self._adopt(with_newest_keys(stored, ask_neighbours(stored)))
+            self._save()
+
+    def _ask_for_keys(self) -> float | None:
+        """For as long as the controller is away, since a neighbour with newer keys may start or return later."""
+        if not self._failures or (asked_with := self._target) is None:
+            return None
+        newest = with_newest_keys(asked_with, ask_neighbours(asked_with))
+        with self._target_lock:
+            if self._target is asked_with and newest is not asked_with:
+                log.info("took newer keys from another worker")
+                self._adopt(newest)
+            self._save()
+        self._key_rounds += 1
+        return backoff(self._key_rounds, 0.25, LONGEST_KEY_WAIT)
 
     def _fail(self, error: GpudError) -> float:
         if str(error) != self._failure:
             log.warning("no exchange with the controller: %s", error)
         self._failures, self._failure = self._failures + 1, str(error)
+        if self._failures == 1:
+            self._key_rounds = 0
+            self.key_loop.wake()
         # Never so long that a controller that has just restarted would give this worker up.
         return backoff(self._failures, 0.1, 1.5 * self._interval) * random.uniform(0.7, 1)

@@ -91,6 +91,7 @@ class Worker:
         self._engines = Engines(self._context, devices)
         self._benchmarks = BenchmarkRunner(settings, link, port)
         self.loops = [self._server.loop, self._follower, loader.loop, channel.loop, self.sync.loop]
+        self.loops.append(self.sync.key_loop)
         self.loops += self._benchmarks.loops
 
     def set_target(self, target: Target) -> None:

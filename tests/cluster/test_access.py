@@ -12,7 +12,7 @@ import psutil
 import pytest
 import requests
 
-from gpud.control.fleet.targets import logs_token
+from gpud.control.fleet.credentials import logs_token
 from gpud.tokens import forwarding_token
 from tests.support.daemons import Daemons, wait_for
 from tests.support.engines import FAKE, write_config, write_gguf

@@ -3,7 +3,7 @@ import threading
 from types import SimpleNamespace
 
 from gpud.config import Settings
-from gpud.protocol.wire import Reply, Status, Target
+from gpud.protocol.wire import Reply, Status, Target, decode
 from gpud.worker.link import HttpLink
 from gpud.worker.sync import Sync
 
@@ -45,3 +45,16 @@ def test_a_controller_that_closes_each_connection_is_tried_with_backoff(tmp_path
         waits = [sync._step() for _ in range(6)]
     assert all(0.7 * most <= wait <= most for wait, most in zip(waits, (0.1, 0.2, 0.4, 0.8, 1.5, 1.5), strict=True))
     assert caplog.text.count("closed connection") == 1
+
+
+def test_a_target_that_could_not_be_stored_is_stored_after_a_later_heartbeat(tmp_path):
+    target = Target(version="new")
+    replies = iter([Reply(interval=1, target=target), Reply(interval=1)])
+    link, follower = SimpleNamespace(exchange=lambda _: next(replies)), follower_with(Status)
+    follower.set_target = lambda _: None
+    sync = Sync(Settings(data_dir=str(tmp_path), join="http://controller.invalid"), link, follower, "identity", "boot")
+    (obstacle := tmp_path / "target.json").mkdir()
+    assert sync._step() == 1
+    obstacle.rmdir()
+    sync._step()
+    assert decode((tmp_path / "target.json").read_bytes(), Target) == target

@@ -4,7 +4,7 @@ from msgspec.structs import asdict
 
 from gpud.api.http.routing import Routes, read_query
 from gpud.control.controller import Controller
-from gpud.control.fleet.targets import LOGS, logs_token
+from gpud.control.fleet.credentials import LOGS, logs_token
 from gpud.errors import GpudError, Unavailable
 from gpud.http import Client
 from gpud.protocol import wire

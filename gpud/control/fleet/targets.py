@@ -3,7 +3,6 @@
 A move takes three steps: the new copy is loaded, the routes leave the old one, and the old one leaves its target.
 """
 
-import hmac
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -12,25 +11,19 @@ from msgspec.structs import replace
 from gpud.control.decide.routes import ModelRoutes, route
 from gpud.control.decide.rows import InstanceRow, ModelRow, WorkerRow
 from gpud.control.decide.world import World
+from gpud.control.fleet.credentials import credentials_by_worker
 from gpud.control.placement.allocation import DeviceRef, ExpertAssignment
 from gpud.experts.channel.messages import pair_key
 from gpud.protocol.expert_set import NONE, ExpertSet
 from gpud.protocol.wire import Credentials, EngineTarget, InstanceTarget, ModelTarget, Peer, Target
-from gpud.tokens import INFER, forwarding_token, token_hash
 
 ACK_SECONDS = 5.0
-LOGS = "logs"
-"""The role in which the controller reads a worker's engine logs, which no API key may do."""
 
 
 def peer_of(worker: WorkerRow, caller: int, guarded: bool) -> Peer:
     key = pair_key(_channel_secret(worker, guarded), caller)
     endpoint, speeds = worker.info.endpoint, (d.speed for d in worker.info.devices if not d.failure)
     return Peer(id=worker.id, name=worker.name, boot=worker.boot, endpoint=endpoint, key=key, speed=max([1, *speeds]))
-
-
-def logs_token(worker: WorkerRow) -> str:
-    return hmac.digest(worker.secret, LOGS.encode(), "sha256").hex()
 
 
 class Targets:
@@ -41,6 +34,8 @@ class Targets:
         self.routes: dict[int, dict[int, ExpertSet]] = {}
         """By model and worker."""
         self._epoch, self._serial = epoch, 0
+        self._credentials: dict[int, Credentials] = {}
+        self._credentials_from: tuple[Credentials, list[WorkerRow]] | None = None
         self._rerouted_at: dict[int, float] = {}
         self._evicting: dict[tuple[int, DeviceRef], ExpertSet] = {}
         """By model and device: told to go by a target that is not acknowledged, so reports of these may be stale."""
@@ -78,13 +73,13 @@ class Targets:
                 callers[other].add(worker.id)
 
         lost = {model: {s.worker for s in world.assignments[model] if not world.alive(s.worker)} for model in routings}
+        by_worker = self._credentials_by_worker(credentials, list(world.workers.values()))
         before, self.current, changed = self.current, {}, []
         for worker in world.workers.values():
             if world.health[worker.id].status is None:
                 continue  # until it says what it holds, nobody knows what it must keep
             old = before.get(worker.id)
             guarded = credentials.guarded
-            own = {token_hash(forwarding_token(worker.secret)): INFER, token_hash(logs_token(worker)): LOGS}
             target = Target(
                 version=old.version if old else "",
                 worker_id=worker.id,
@@ -93,7 +88,7 @@ class Targets:
                 lost=sorted({other for part in models[worker.id] for other in lost[part.id]}),
                 callers=sorted(callers[worker.id] - {worker.id}),
                 channel_secret=_channel_secret(worker, guarded),
-                credentials=replace(credentials, roles=credentials.roles | own),
+                credentials=by_worker[worker.id],
                 benchmarks=benchmarks.get(worker.id, []),
             )
             if target != old:
@@ -108,6 +103,12 @@ class Targets:
         """By model: the loaded copies, less those that their workers have been told to drop."""
         self._evicting = {key: gone for key, gone in self._evicting.items() if self._behind(world, key[1].worker)}
         return {model.id: self._reliable(world, model.id) for model in world.models.values() if model.pinned}
+
+    def _credentials_by_worker(self, shared: Credentials, workers: list[WorkerRow]) -> dict[int, Credentials]:
+        """Kept from pass to pass, since they take several hashes for each worker."""
+        if (shared, workers) != self._credentials_from:
+            self._credentials, self._credentials_from = credentials_by_worker(shared, workers), (shared, workers)
+        return self._credentials
 
     def _reliable(self, world: World, model: int) -> ExpertAssignment:
         reliable = {}
