@@ -4,32 +4,19 @@
 
 import json
 import re
-import shutil
-from urllib.parse import urlsplit
 
 import ml_dtypes
 import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from safetensors.numpy import load_file, save
 
 from gpud.api.page.overview import CORE_SHARE, SharedReplies
 from tests.support.checkpoints import altered
 from tests.support.cluster import ALL, EXPERTS, HEAD, MODEL, Pool, fault
-from tests.support.daemons import CHECKPOINTS, Daemons, expected, wait_for
+from tests.support.daemons import CHECKPOINTS, expected, wait_for
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>&amp;"
-PATIENCE_MS = 120_000
-expect.set_options(timeout=PATIENCE_MS)
-
-
-@pytest.fixture(scope="module")
-def guarded(tmp_path_factory):
-    with Daemons(tmp_path_factory.mktemp("guarded")) as made:
-        daemon = made.start(require_token=True)
-        daemon.token = (daemon.folder / "admin.token").read_text().strip()
-        daemon.deploy(MODEL, max_context=256)
-        yield daemon
 
 
 def test_the_files_are_public_and_the_data_is_not(guarded):
@@ -101,97 +88,18 @@ def test_a_reply_is_shared_for_a_time_that_grows_with_its_cost():
     assert replies.get("a", build).body == b"3\n"
 
 
-class Tab:
-    """Notes what the page asks for, and whatever it says on the console."""
-
-    def __init__(self, browser, daemon, **options):
-        self.daemon, self.page = daemon, browser.new_context(**options).new_page()
-        self.complaints, self.requests = [], []
-        self.page.set_default_timeout(PATIENCE_MS)
-        self.page.on("console", lambda message: self.complaints.append(message.text))
-        self.page.on("pageerror", lambda error: self.complaints.append(str(error)))
-        self.page.on("request", lambda request: self.requests.append(request.url))
-        self.page.goto(daemon.url)
-
-    def __call__(self, selector, text=None):
-        return self.page.locator(selector, has_text=text)
-
-    def sign_in(self, token=None):
-        self("#token").fill(token or self.daemon.token)
-        self("#token").press("Enter")
-        return self
-
-    def say(self, text):
-        self("#message").fill(text)
-        self("#message").press("Enter")
-
-    def forgive(self, *causes):
-        """The browser itself logs each request that fails."""
-        self.complaints[:] = [text for text in self.complaints if not any(cause in text for cause in causes)]
-
-    def pixels(self, colour):
-        """How many of the map's pixels have this colour of the theme."""
-        return self("#map").evaluate(
-            """(canvas, name) => {
-                const hex = getComputedStyle(canvas).getPropertyValue(name).slice(1);
-                const copy = new OffscreenCanvas(canvas.width, canvas.height || 1).getContext("2d");
-                copy.drawImage(canvas, 0, 0);
-                const { data } = copy.getImageData(0, 0, copy.canvas.width, copy.canvas.height);
-                const wanted = parseInt(hex + "ff", 16), view = new DataView(data.buffer);
-                return new Uint32Array(data.buffer).filter((_, n) => view.getUint32(4 * n) === wanted).length;
-            }""",
-            f"--{colour}",
-        )
-
-    def set_hidden(self, hidden):
-        """A headless browser hides no tab by itself."""
-        self.page.evaluate(
-            """hidden => {
-                Object.defineProperty(document, "hidden", { value: hidden, configurable: true });
-                document.dispatchEvent(new Event("visibilitychange"));
-            }""",
-            hidden,
-        )
-
-    def fits(self):
-        return self.page.evaluate(
-            "[document.documentElement, ...document.querySelectorAll('.scroll')]"
-            ".every(element => element.scrollWidth <= element.clientWidth)"
-        )
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert path, "these tests need chromium on PATH"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens tabs. Each must end with a clean console, and have asked only its daemon, with no token in a URL."""
-    tabs = []
-
-    def open_tab(daemon, **options):
-        tabs.append(Tab(browser, daemon, **options))
-        return tabs[-1]
-
-    yield open_tab
-    for tab in tabs:
-        tab.page.context.close()
-        assert tab.complaints == []
-        assert {urlsplit(url).netloc for url in tab.requests} == {urlsplit(tab.daemon.url).netloc}
-        assert not any(tab.daemon.token and tab.daemon.token in url for url in tab.requests)
-
-
 @pytest.mark.slow
 def test_the_page_asks_for_the_admin_token(guarded, visit):
     tab = visit(guarded)
     expect(tab("#token")).to_be_focused()
     assert tab.complaints == [] and not tab("#pool").is_visible()
     scrape = (guarded.folder / "scrape.token").read_text()
-    for token, refusal in (("wrong", "not valid"), ("pâté ☃", "ASCII"), (scrape, "needs the admin token")):
+    for token, refusal in (
+        ("wrong", "not valid"),
+        ("pâté ☃", "ASCII"),
+        ("x" * 300_000, "too long"),
+        (scrape, "needs the admin token"),
+    ):
         tab.sign_in(token)
         expect(tab("#refusal")).to_contain_text(refusal)
     tab.forgive("401", "403")
@@ -222,10 +130,10 @@ def test_loading_and_a_killed_worker_show(daemons, visit):
     assert tab.pixels("loss") == 0
 
     shelf.kill()
-    expect(tab("#workers tbody tr").first).to_contain_text(re.compile("^shelf(not_ready|unreachable)"))
+    expect(tab("#workers tbody tr").first).to_contain_text(re.compile("^shelf.*(not_ready|unreachable)"))
     expect(tab("#map-legend")).to_contain_text(f"{EXPERTS} experts with no live copy")
     expect(tab("#events li", "worker shelf").first).to_contain_text(re.compile("not_ready|unreachable"))
-    expect(tab.page).to_have_title("1 worker lost · gpud")
+    expect(tab.page).to_have_title("1 model down · gpud")
     assert tab.pixels("loss") > 0
 
     pool.controller.kill()
@@ -285,8 +193,8 @@ def test_markup_stays_text(guarded, visit, tmp_path):
     guarded.call("PATCH", "/api/v1/workers/solo", {"labels": {MARKUP: MARKUP}})
     tab = visit(guarded, viewport={"width": 360, "height": 740}).sign_in()
     guarded.deploy(folder, "pending", name="marked", worker_selector={"rack": MARKUP})
-    expect(tab("#workers tbody .note")).to_have_text(f"{MARKUP}={MARKUP}")
-    expect(tab("#models th", "marked")).to_have_attribute("title", str(folder))
+    expect(tab("#workers tbody th .note").last).to_have_text(f"{MARKUP}={MARKUP}")
+    expect(tab("#models th", "marked")).to_contain_text(str(folder))
     assert tab("main img").count() == tab("main b", "bold").count() == 0 and tab.fits()
     guarded.call("DELETE", "/api/v1/models/marked")
     expect(tab("#models tbody tr")).to_have_count(1)
@@ -361,15 +269,21 @@ def test_a_thousand_workers_are_paged_with_the_lost_ones_first(guarded, visit):
     overview["workers"][777] |= {"name": MARKUP, "state": "not_ready", "state_message": MARKUP}
     tab = visit(guarded)
     tab.page.route("**/overview", lambda route: route.fulfill(json=overview))
-    names = tab.sign_in()("#workers tbody th")
+    names = tab.sign_in()("#workers .name")
     expect(names).to_have_text([MARKUP, *(f"w{n}" for n in range(9))])
     expect(tab("#workers .state .note")).to_have_text(MARKUP)
-    expect(tab(".devices").first).to_have_text("7 × H100" + "140.0 / 560.0 GB" + "cuda:3 failed: it is missing")
+    expect(tab(".devices").first).to_contain_text("– / 560.0 GB")
+    expect(tab(".devices").last).to_have_text("7 × H100" + "140.0 / 560.0 GB" + "cuda:3 failed: it is missing")
     expect(tab("#summary dd").first).to_have_text("999 / 1,000")
     tab("#workers button", "Next").click()
     expect(tab("#workers .pager span")).to_have_text("11–20 of 1,000")
     tab("#worker-filter").fill("W12 ready")
     expect(tab("#workers .pager span")).to_have_text("1–10 of 11")
+    tab("#workers button", "Next").press("Enter")
+    expect(tab("#workers .pager span")).to_have_text("11–11 of 11")
+    expect(tab("#workers button", "Next")).to_be_focused()
+    tab("#workers summary", "Each device").press("Enter")
+    expect(tab("#workers .more .note").last).to_have_text("cuda:7: 20.0 / 80.0 GB", use_inner_text=True)
     tab(".fleet [data-name=w500]").click()
     expect(names).to_have_count(1)
 
@@ -395,7 +309,7 @@ def test_benchmarks_are_charted_with_their_stored_results(guarded, visit):
         result = guarded.wait_state("benchmarks", name, "completed")
         stored.append([name, [result[f"time_to_first_token_{part}"] for part in ("mean", "p50", "p95", "p99")]])
     wait_for(lambda: charted() == stored, explain=charted)
-    expect(tab("#benchmarks tbody th").first).to_have_attribute("title", MARKUP)
+    expect(tab("#benchmark-list tbody th").first).to_contain_text(MARKUP)
     tab("#benchmarks").get_by_role("checkbox", name="short").uncheck()
     wait_for(lambda: charted() == stored[1:], explain=charted)
     for order in (["long", "short"], ["short", "long"]):

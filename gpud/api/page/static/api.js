@@ -16,12 +16,21 @@ export class Refusal extends Error {
   }
 }
 
+/** Stands for the browser's own words, such as "Failed to fetch". */
+const failWith = (message) => (cause) => {
+  throw new Error(message, { cause });
+};
+
+export const NO_ANSWER = "no answer from the daemon";
+const BROKE_OFF = "the answer broke off";
+
 export async function request(path, { headers, ...options }) {
   const authorization = token.get() && { Authorization: `Bearer ${token.get()}` };
-  const response = await fetch(path, { cache: "no-store", headers: { ...authorization, ...headers }, ...options });
+  const settings = { cache: "no-store", headers: { ...authorization, ...headers }, ...options };
+  const response = await fetch(path, settings).catch(failWith(NO_ANSWER));
   if (response.status < 400) return response;
   const body = await response.json().catch(() => null); // a proxy's errors are not JSON
-  throw new Refusal(response.status, body?.error?.message ?? `HTTP ${response.status}`);
+  throw new Refusal(response.status, body?.error?.message ?? `${NO_ANSWER} (HTTP ${response.status})`);
 }
 
 // A frozen daemon must not look live.
@@ -48,7 +57,9 @@ export function changes() {
 export async function* streamed(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
-  for (let chunk; !(chunk = await reader.read()).done;) {
+  while (true) {
+    const chunk = await reader.read().catch(failWith(BROKE_OFF));
+    if (chunk.done) throw new Error(BROKE_OFF);
     const lines = (rest + chunk.value).split("\n");
     rest = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data:"))) {
@@ -57,5 +68,4 @@ export async function* streamed(response) {
       yield JSON.parse(data);
     }
   }
-  throw new Error("the answer broke off");
 }

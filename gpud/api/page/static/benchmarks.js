@@ -19,10 +19,11 @@ const RESULTS = [
 ];
 
 const search = byId("benchmark-search");
-const query = { page: 1, per_page: 8, sort_by: "-created_at", search: "" };
-/** By id: `{benchmark, colour}`. It outlives paging and searching, and follows the newest results until it is touched. */
+const NEWEST = { page: 1, per_page: 8, sort_by: "-created_at", search: "" };
+const query = { ...NEWEST };
+/** By id: `{benchmark, colour}`. Whatever the table shows, it follows the newest results until a box is ticked. */
 const compared = new Map();
-let touched = false;
+let chosen = false;
 let listing = null;
 
 const fieldOf = (sort) => sort.replace(/^-/, "");
@@ -30,25 +31,45 @@ const hasResults = (benchmark) => benchmark.request_successful > 0;
 const isActive = (benchmark) => ["pending", "queued", "running"].includes(benchmark.state);
 
 export const benchmarkPoll = new Poll(async (signal) => {
-  const reply = await get("api/v1/benchmarks", query, signal);
+  const reply = await list(query, signal);
   const last = lastPage(reply.pagination.total, query.per_page);
   if (query.page > last) {
     query.page = last;
     return 0;
   }
+  const wanted = await (chosen ? stillThere : newestResults)(reply.items, signal);
+  signal.throwIfAborted();
   listing = reply;
-  if (!touched) {
-    compared.clear();
-    listing.items.filter(hasResults).slice(0, FIRST_COMPARED).reverse().forEach(tick);
-  }
-  for (const benchmark of listing.items)
+  for (const id of compared.keys()) if (!wanted.some((benchmark) => benchmark.id === id)) compared.delete(id);
+  for (const benchmark of wanted) {
     if (compared.has(benchmark.id)) compared.get(benchmark.id).benchmark = benchmark;
+    else tick(benchmark);
+  }
   draw();
-  return listing.items.some(isActive) ? 2 : 30;
+  return [...listing.items, ...wanted].some(isActive) ? 2 : 30;
 });
 
+const list = (query, signal) => get("api/v1/benchmarks", query, signal);
+
+async function newestResults(listed, signal) {
+  const showsNewest = Object.keys(NEWEST).every((key) => query[key] === NEWEST[key]);
+  const newest = showsNewest ? listed : (await list(NEWEST, signal)).items;
+  return newest.filter(hasResults).slice(0, FIRST_COMPARED).reverse();
+}
+
+/** The compared benchmarks as they are now, less those that were deleted. */
+async function stillThere(listed, signal) {
+  async function refresh({ benchmark }) {
+    const isSame = (item) => item.id === benchmark.id;
+    if (listed.some(isSame)) return listed.find(isSame);
+    const { items, pagination } = await list({ search: benchmark.name }, signal);
+    const sawAll = items.length === pagination.total;
+    return items.find(isSame) ?? (sawAll ? null : benchmark);
+  }
+  return (await Promise.all([...compared.values()].map(refresh))).filter(Boolean);
+}
+
 function ask(changes) {
-  touched ||= compared.size > 0;
   Object.assign(query, { page: 1 }, changes);
   benchmarkPoll.restart();
 }
@@ -63,9 +84,10 @@ function tick(benchmark) {
 }
 
 function onTick(benchmark) {
-  touched = true;
+  chosen = true;
   tick(benchmark);
   draw();
+  benchmarkPoll.restart(); // a step that is under way would undo this
 }
 
 function draw() {
@@ -106,7 +128,7 @@ function row(benchmark) {
   return h(
     "tr",
     { key: id },
-    h("th", { scope: "row", title: benchmark.description }, h("label", {}, box, name), note(setup(benchmark))),
+    h("th", { scope: "row" }, h("label", {}, box, name), note(benchmark.description), note(setup(benchmark))),
     h(
       "td.state",
       {},

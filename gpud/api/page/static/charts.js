@@ -3,7 +3,7 @@
 import { byId, h, render } from "./dom.js";
 import { figure } from "./format.js";
 import { onThemeChange, themeColour, variable } from "./palette.js";
-import { swatch } from "./widgets.js";
+import { disclosure, swatch } from "./widgets.js";
 
 const spread = (field) =>
   Object.fromEntries(["mean", "p50", "p95", "p99"].map((label) => [label, `${field}_${label}`]));
@@ -33,8 +33,18 @@ export function compare(compared, drop) {
       h("div", {}, h("canvas", { role: "img", "aria-label": inWords(unit, fields) })),
     ),
   );
-  render(panel, h("div.legend", {}, legend), figures);
+  render(panel, h("div.legend", {}, legend), figures, disclosure("The charts as figures", CHARTS.map(inFigures)));
   draw();
+}
+
+function inFigures([title, unit, fields]) {
+  const headings = Object.keys(fields).map((label) => h("th.number", {}, label));
+  const rows = entries.map(({ benchmark }) => {
+    const cell = ([label, field]) => h("td.number", { "data-label": label }, figure(benchmark[field]));
+    return h("tr", {}, h("th", { scope: "row" }, benchmark.name), Object.entries(fields).map(cell));
+  });
+  const head = h("thead", {}, h("tr", {}, h("th", {}), headings));
+  return h("table", {}, h("caption", {}, `${title}, ${unit}`), head, h("tbody", {}, rows));
 }
 
 function inWords(unit, fields) {

@@ -11,7 +11,18 @@ export function h(selector, props, ...children) {
 
 const drawn = new WeakMap();
 
+/** If the focused element moves it keeps the focus. If it goes, its panel gets it, so that Tab goes on from there. */
 export function render(parent, ...children) {
+  const focused = document.activeElement;
+  const panel = focused?.closest(".panel");
+  update(parent, children);
+  if (!panel || (document.activeElement === focused && !focused.disabled)) return;
+  if (focused.isConnected && !focused.disabled) return focused.focus({ preventScroll: true });
+  panel.tabIndex = -1;
+  panel.focus({ preventScroll: true });
+}
+
+function update(parent, children) {
   const views = children.flat(Infinity).filter((view) => view || view === 0);
   const old = new Map([...parent.childNodes].map((node) => [drawn.get(node)?.identity, node]));
   const nodes = views.map((view, index) => {
@@ -20,7 +31,7 @@ export function render(parent, ...children) {
     old.delete(identity);
     if (view.tag) {
       assign(node, drawn.get(node)?.props ?? {}, view.props);
-      render(node, view.children);
+      update(node, view.children);
     } else if (node.data !== String(view)) {
       node.data = view;
     }

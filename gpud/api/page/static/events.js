@@ -39,7 +39,7 @@ function row({ id, created_at, type, name, state, message }) {
   return h(
     "li",
     { key: id },
-    h("time.faint", { datetime: created_at, title: new Date(created_at).toLocaleString() }, moment(created_at)),
+    h("time.faint", { datetime: created_at }, moment(created_at)),
     h("span", {}, h("span.faint", {}, kind), " ", name),
     verb === "state" ? badge(state) : badge(verb ?? "", "idle"),
     note(message),

@@ -26,6 +26,7 @@ const [canvas, choice] = [byId("map"), byId("map-model")];
 const changedMap = changes();
 let colours = new Map();
 let wantedCopies = new Map();
+let latest = null;
 let map = null;
 let grid = null;
 let mode = "Worker";
@@ -39,8 +40,8 @@ export const mapPoll = new Poll(async (signal) => {
     if (error.status !== 404) throw error; // just removed, as the next overview will say
   });
   if (reply?.layers.length) {
-    map = { name, ...unpack(reply) };
-    draw();
+    latest = { name, ...reply };
+    show();
   }
   return 3;
 });
@@ -56,6 +57,14 @@ export function offerMaps({ models, workers }) {
   byId("experts").hidden = !choice.value;
   if (choice.value !== before) return choose();
   mapPoll.wake();
+  if (latest && map.wanted !== wantedOf(latest.name)) show();
+  else draw();
+}
+
+const wantedOf = (name) => wantedCopies.get(name) ?? 1;
+
+function show() {
+  map = unpack(latest, wantedOf(latest.name));
   draw();
 }
 
@@ -67,7 +76,13 @@ function choose() {
 const isLoaded = (copy) => copy.state === "loaded";
 const isLost = (copy) => copy.state === "lost" || copy.state === "failed";
 
-function unpack({ layers, tokens, copies }) {
+/** Lost copies are a loss only while the expert has fewer live ones than are wanted. */
+function unreplaced(copies, wanted) {
+  const live = new Set(copies.filter(isLoaded).map((copy) => copy.worker)).size;
+  return live < wanted ? copies : copies.filter((copy) => !isLost(copy));
+}
+
+function unpack({ name, layers, tokens, copies }, wanted) {
   const columns = tokens.length / layers.length;
   const means = layers.map((_, row) => sum(tokens.slice(row * columns, (row + 1) * columns), Number) / columns);
   const experts = tokens.map((tokens, n) => ({
@@ -75,28 +90,29 @@ function unpack({ layers, tokens, copies }) {
     share: tokens / (means[Math.floor(n / columns)] || 1),
     copies: [],
   }));
-  const held = new Map();
   for (const copy of copies) {
-    copy.members = copy.edges.flatMap((start, n) => (n % 2 ? [] : experts.slice(start, copy.edges[n + 1])));
-    held.set(copy.worker, (held.get(copy.worker) ?? 0) + copy.members.length);
+    const members = copy.edges.flatMap((start, n) => (n % 2 ? [] : experts.slice(start, copy.edges[n + 1])));
+    for (const expert of members) expert.copies.push(copy);
   }
+  for (const expert of experts) expert.copies = unreplaced(expert.copies, wanted);
+  const shown = experts.flatMap((expert) => expert.copies);
+  const held = new Map([...Map.groupBy(shown, (copy) => copy.worker)].map(([worker, own]) => [worker, own.length]));
   // The largest holders come first, which keeps each of them in one plane as far as possible.
-  for (const copy of copies.sort((a, b) => held.get(b.worker) - held.get(a.worker))) {
-    for (const expert of copy.members) expert.copies.push(copy);
-  }
+  for (const expert of experts) expert.copies.sort((a, b) => held.get(b.worker) - held.get(a.worker));
   // A model that is stopped, not placed yet or loading for the first time has lost nothing.
   const isMissing = (own) => (own.length ? own.some(isLost) && !own.some(isLoaded) : copies.length > 0);
   for (const expert of experts) expert.missing = isMissing(expert.copies);
-  const tally = (test) => sum(copies.filter(test), (copy) => copy.members.length);
+  const lost = shown.filter(isLost).length;
+  const loading = shown.filter((copy) => copy.state === "loading").length;
   const missing = experts.filter((expert) => expert.missing).length;
-  return { layers, columns, experts, held, missing, lost: tally(isLost), loading: tally((c) => c.state === "loading") };
+  return { name, wanted, layers, columns, experts, held, missing, lost, loading };
 }
 
 /** From 0 to 1, by the logarithm of the expert's share of its layer's tokens. An even share is in the middle. */
 const heat = (share) => Math.min(Math.max(0.5 + Math.log(share) / Math.log(HEAT_RANGE) / 2, 0), 1);
 
 /** By worker, a plane shows one copy of each expert. The last one shows all the rest, as stripes. */
-const planes = () => (mode === "Worker" ? Math.min(wantedCopies.get(map.name) ?? 1, MOST_PLANES) : 1);
+const planes = () => (mode === "Worker" ? Math.min(map.wanted, MOST_PLANES) : 1);
 
 function look(number, plane) {
   const { copies: all, missing, tokens, share } = map.experts[number];

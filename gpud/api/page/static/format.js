@@ -20,15 +20,17 @@ const UNITS = ["B", "kB", "MB", "GB", "TB", "PB", "EB"];
 /** Both in the budget's unit, which is decimal, as on the command line. */
 export function memory(used, budget) {
   const power = Math.floor(Math.log10(budget || 1) / 3);
-  const scaled = (bytes) => (bytes / 1000 ** power).toFixed(power && (budget < 10 * 1000 ** power ? 2 : 1));
+  const decimals = power && (budget < 10 * 1000 ** power ? 2 : 1);
+  const scaled = (bytes) => (bytes == null ? "–" : (bytes / 1000 ** power).toFixed(decimals));
   return `${scaled(used)} / ${scaled(budget)} ${UNITS[power]}`;
 }
 
 const TIME = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
 const DAY = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric" });
 
-/** The time of day, or the date if that is not today. */
+/** The time of day, after the date if that is not today. */
 export function moment(stamp) {
   const date = new Date(stamp);
-  return (date.toDateString() === new Date().toDateString() ? TIME : DAY).format(date);
+  const today = date.toDateString() === new Date().toDateString();
+  return today ? TIME.format(date) : `${DAY.format(date)} ${TIME.format(date)}`;
 }

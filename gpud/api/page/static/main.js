@@ -1,6 +1,6 @@
 // Asks for the token if there is need, and keeps the panels fed while the tab is visible.
 
-import { changes, get, Refusal, token } from "./api.js";
+import { changes, get, NO_ANSWER, Refusal, token } from "./api.js";
 import { benchmarkPoll } from "./benchmarks.js";
 import { offerChat } from "./chat.js";
 import { byId, render } from "./dom.js";
@@ -13,6 +13,9 @@ import { showSummary, troubleOf } from "./summary.js";
 import { badge } from "./widgets.js";
 import { showWorkers } from "./workers.js";
 
+const LONGEST_TOKEN = 4096;
+const HEADERS_TOO_LARGE = 431;
+
 const changedOverview = changes();
 let guard = null;
 let heardAt = null;
@@ -24,7 +27,6 @@ const overviewPoll = new Poll(async (signal) => {
   const overview = await changedOverview("api/v1/overview", signal);
   heardAt = Date.now();
   byId("pool").hidden = false;
-  byId("sign-out").hidden = !guard.guarded;
   if (overview) {
     render(byId("version"), overview.version);
     trouble = troubleOf(overview);
@@ -49,9 +51,10 @@ function follow(wanted) {
 
 function showConnection() {
   const failure = overviewPoll.failure ?? followers.find((poll) => poll.failure)?.failure;
-  const cause = failure instanceof Refusal ? failure.message : "no answer from the daemon";
+  const cause = failure instanceof Refusal ? failure.message : NO_ANSWER;
   const since = overviewPoll.failure && heardAt ? `; as of ${moment(heardAt)}` : "";
   render(byId("connection"), failure ? badge(cause + since, "bad") : badge("live", "good"));
+  byId("sign-out").hidden = !token.get(); // also when nothing answers, for the token may be the cause
   byId("pool").classList.toggle("stale", Boolean(overviewPoll.failure));
   document.title = [overviewPoll.failure ? "no answer" : trouble, "gpud"].filter(Boolean).join(" · ");
 }
@@ -82,6 +85,7 @@ overviewPoll.addEventListener("outcome", () => {
   if (failure) guard = null; // the daemon may come back with other settings
   if (failure?.status === 401) askForToken(failure.message);
   else if (failure?.status === 403 && token.get()) askForToken(`${failure.message}; this page needs the admin token`);
+  else if (failure?.status === HEADERS_TOO_LARGE && token.get()) askForToken("that is too long to be a token");
   else showConnection();
 });
 
@@ -89,6 +93,7 @@ byId("sign-in").onsubmit = (event) => {
   event.preventDefault();
   const given = byId("token").value.trim();
   byId("token").value = "";
+  if (given.length > LONGEST_TOKEN) return askForToken("that is too long to be a token");
   if (!/^[!-~]+$/.test(given)) return askForToken("a token is one word of ASCII characters");
   token.set(given);
   byId("sign-in").hidden = true;

@@ -2,9 +2,10 @@
 
 import { byId, h, render } from "./dom.js";
 import { count, percent, plural } from "./format.js";
-import { badge, bar, code, empty, note, table, toneOf } from "./widgets.js";
+import { badge, bar, code, disclosure, empty, note, stateOf, table, toneOf } from "./widgets.js";
 
 const MOST_INSTANCES = 4;
+const EXAMPLE = "gpud deploy ibm-granite/granite-3.1-1b-a400m-instruct";
 
 export function showModels({ models, instances }) {
   const byModel = Map.groupBy(instances, (instance) => instance.model);
@@ -13,19 +14,20 @@ export function showModels({ models, instances }) {
     byId("model-list"),
     rows.length
       ? table(["Name", "State", "Instances", h("th.number", {}, "Experts")], rows)
-      : empty("No model is deployed. ", code("gpud deploy SOURCE"), " adds one."),
+      : empty("No model is deployed. To try a small one (2.7 GB), run ", code(EXAMPLE)),
   );
 }
 
 function row(model, instances) {
-  const { name, state, progress } = model;
-  const loading = state === "loading" || (state === "degraded" && progress < 1);
+  const { name, progress } = model;
+  const state = stateOf(model);
+  const loading = state === "loading" || (["degraded", "down"].includes(state) && progress > 0 && progress < 1);
   const facts = [model.backend, model.cluster !== "default" && model.cluster];
   if (model.expert_copies > 1) facts.push(`${model.expert_copies} copies of each expert`);
   return h(
     "tr",
-    { key: name },
-    h("th", { scope: "row", title: model.source }, name, note(facts.filter(Boolean).join(" · "))),
+    { key: name, class: toneOf(state) === "bad" ? "lost" : null },
+    h("th", { scope: "row" }, h("span.name", {}, name), note(facts.filter(Boolean).join(" · ")), note(model.source)),
     h(
       "td.state",
       {},
@@ -33,33 +35,36 @@ function row(model, instances) {
       loading && [h("span.faint", {}, ` ${percent(progress)}`), bar("progressbar", `Loading ${name}`, progress)],
       note(model.state_message),
     ),
-    h("td.wide", {}, seats(instances)),
+    h("td.wide", {}, instanceList(model, instances)),
     h("td.number.experts", {}, model.expert_layers.length ? count(model.experts.loaded) : "–"),
   );
 }
 
-function seats(instances) {
+function instanceList(model, instances) {
   const running = (instance) => instance.state === "running";
-  const shown = instances.toSorted((a, b) => running(a) - running(b)).slice(0, MOST_INSTANCES);
-  const rest = instances.length - shown.length;
-  return [shown.map(seat), note(rest > 0 && `and ${count(rest)} more`), !shown.length && h("span.faint", {}, "–")];
+  const lines = instances.toSorted((a, b) => running(a) - running(b)).map((instance) => line(model, instance));
+  if (!lines.length) return h("span.faint", {}, "–");
+  const rest = lines.slice(MOST_INSTANCES);
+  return [lines.slice(0, MOST_INSTANCES), rest.length > 0 && disclosure(`and ${count(rest.length)} more`, rest)];
 }
 
-function seat(instance) {
+function line(model, instance) {
   const place = [instance.worker ?? "not placed", instance.device].filter(Boolean).join("/");
   const facts = [
+    instance.name,
     instance.state !== "running" && instance.state,
     instance.max_context && `context ${count(instance.max_context)}`,
     instance.restart_count && plural(instance.restart_count, "restart"),
   ];
   return h(
     "div",
-    { key: instance.id, title: `${instance.name}: ${instance.state_message || instance.state}` },
+    { key: instance.id },
     badge(place, toneOf(instance.state)),
     h(
       "span.faint",
       {},
       facts.filter(Boolean).map((fact) => ` · ${fact}`),
     ),
+    note(!model.state_message.includes(instance.state_message) && instance.state_message),
   );
 }

@@ -10,5 +10,16 @@ export const onThemeChange = (redraw) => dark.addEventListener("change", redraw)
 export const series = (index) => `series-${index % SERIES}`;
 export const variable = (name) => `var(--${name})`;
 
-/** By name. The API lists workers in the order that they joined, so a new one changes nobody's colour. */
-export const workerColours = (workers) => new Map(workers.map((worker, index) => [worker.name, series(index)]));
+let coloursById = new Map();
+
+/** By name. A worker keeps its colour whoever comes or goes. Its id picks it, or else the next free one. */
+export function workerColours(workers) {
+  coloursById = new Map(workers.map(({ id }) => [id, coloursById.get(id)]));
+  const taken = new Set(coloursById.values());
+  for (const { id } of workers.filter(({ id }) => !coloursById.get(id))) {
+    const choices = Array.from({ length: SERIES }, (_, step) => series(id - 1 + SERIES + step));
+    coloursById.set(id, choices.find((colour) => !taken.has(colour)) ?? choices[0]);
+    taken.add(coloursById.get(id));
+  }
+  return new Map(workers.map(({ id, name }) => [name, coloursById.get(id)]));
+}

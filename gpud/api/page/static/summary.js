@@ -2,13 +2,15 @@
 
 import { byId, h, render } from "./dom.js";
 import { count, memory, plural, sum } from "./format.js";
-import { toneOf } from "./widgets.js";
+import { stateOf, toneOf } from "./widgets.js";
 
 const inState = (records, ...states) => records.filter((record) => states.includes(record.state));
-const inTone = (records, tone) => records.filter((record) => toneOf(record.state) === tone);
+const inTone = (records, tone) => records.filter((record) => toneOf(stateOf(record)) === tone);
 
 /** A few words for the tab's title, or none. */
 export function troubleOf({ workers, models }) {
+  const down = models.filter((model) => model.outage);
+  if (down.length) return `${plural(down.length, "model")} down`;
   const [lost, failed] = [inTone(workers, "bad").length, inTone(models, "bad").length];
   return lost ? `${plural(lost, "worker")} lost` : failed ? `${plural(failed, "model")} in error` : "";
 }

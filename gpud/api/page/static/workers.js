@@ -3,7 +3,7 @@
 import { byId, h, render } from "./dom.js";
 import { count, memory, moment, sum } from "./format.js";
 import { variable, workerColours } from "./palette.js";
-import { badge, bar, code, empty, lastPage, note, pager, swatch, table, toneOf } from "./widgets.js";
+import { badge, bar, code, disclosure, empty, lastPage, note, pager, swatch, table, toneOf } from "./widgets.js";
 
 const PAGE_SIZE = 10;
 const byName = new Intl.Collator(undefined, { numeric: true }).compare;
@@ -32,8 +32,8 @@ function draw() {
   const rows = found.slice((page - 1) * PAGE_SIZE, page * PAGE_SIZE).map((w) => row(w, variable(colours.get(w.name))));
   const nothing = workers.length
     ? "No worker matches."
-    : ["No worker has joined. ", code("gpud serve --join URL"), " adds one."];
-  filter.hidden = workers.length <= PAGE_SIZE && !filter.value;
+    : ["No worker has joined. ", code("gpud serve --join URL"), " on a machine adds one."];
+  filter.hidden = workers.length <= PAGE_SIZE && !filter.value && document.activeElement !== filter;
   render(
     byId("worker-list"),
     workers.length > PAGE_SIZE && fleet(new Set(found)),
@@ -43,6 +43,7 @@ function draw() {
 }
 
 const labels = (worker) => Object.entries(worker.labels).map(([name, value]) => `${name}=${value}`);
+const isLost = (worker) => toneOf(worker.state) === "bad";
 const ailing = (worker) => worker.experts.failed > 0 || worker.devices.some((device) => device.state === "failed");
 
 function matches(worker, words) {
@@ -52,7 +53,9 @@ function matches(worker, words) {
 }
 
 function urgency(worker) {
-  return toneOf(worker.state) === "bad" ? 3 : ailing(worker) ? 2 : worker.state === "ready" ? 0 : 1;
+  if (isLost(worker)) return 3;
+  if (ailing(worker)) return 2;
+  return worker.state === "ready" ? 0 : 1;
 }
 
 /** A square for each worker. The filter reaches the same ones from the keyboard. */
@@ -73,17 +76,18 @@ function fleet(found) {
 }
 
 function row(worker, colour) {
-  const { loaded, loading, failed } = worker.experts;
-  const lost = toneOf(worker.state) === "bad";
+  const lost = isLost(worker);
+  const { loaded, loading, failed } = lost ? {} : worker.experts;
   const facts = [worker.cluster !== "default" && worker.cluster, ...labels(worker)].filter(Boolean);
   return h(
     "tr",
     { key: worker.name, class: lost ? "lost" : null, "--colour": colour },
     h(
       "th",
-      { scope: "row", title: `${worker.address} · ${worker.version}` },
+      { scope: "row" },
       swatch(),
-      worker.name,
+      h("span.name", {}, worker.name),
+      note(`${worker.address} · gpud ${worker.version}`),
       note(facts.join(" · ")),
     ),
     h(
@@ -93,7 +97,7 @@ function row(worker, colour) {
       lost && worker.heartbeat_at && h("span.faint", {}, ` last beat ${moment(worker.heartbeat_at)}`),
       note(worker.state_message),
     ),
-    h("td.wide", {}, h("div.devices", {}, devices(worker))),
+    h("td.wide", {}, h("div.devices", {}, devices(worker)), eachDevice(worker)),
     h(
       "td.number.experts",
       {},
@@ -113,12 +117,26 @@ function devices(worker) {
   ];
 }
 
+/** Nothing is known of a lost worker's memory but its size. */
+function memoryOf(worker, devices) {
+  const used = isLost(worker) ? null : sum(devices, (device) => device.used_bytes);
+  const budget = sum(devices, (device) => device.budget_bytes);
+  return memory(used, budget);
+}
+
+function eachDevice(worker) {
+  const ready = worker.devices.filter((device) => device.state === "ready");
+  const sharesALine = new Set(ready.map((device) => device.product)).size < ready.length;
+  const notes = ready.map((device) => note(`${device.name}: ${memoryOf(worker, [device])}`));
+  return sharesALine && disclosure("Each device", notes);
+}
+
 function line(worker, alike) {
   const [{ name, product }] = alike;
-  const total = memory(...["used_bytes", "budget_bytes"].map((field) => sum(alike, (device) => device[field])));
   const title = h("span", {}, alike.length > 1 ? `${alike.length} ×` : name, " ", h("span.faint", {}, product));
-  const bars = alike.map(({ name, used_bytes, budget_bytes }) =>
-    bar("meter", `${worker.name}/${name}: ${memory(used_bytes, budget_bytes)}`, used_bytes / budget_bytes),
-  );
-  return [h("div.caption", {}, title, h("span", {}, total)), h("div.bars", {}, bars)];
+  const bars = alike.map((device) => {
+    const share = isLost(worker) ? 0 : device.used_bytes / device.budget_bytes;
+    return bar("meter", `${worker.name}/${device.name}: ${memoryOf(worker, [device])}`, share);
+  });
+  return [h("div.caption", {}, title, h("span", {}, memoryOf(worker, alike))), h("div.bars", {}, bars)];
 }
