@@ -77,3 +77,16 @@ def test_logits_that_are_not_finite_are_an_error(value, place):
     logits[place] = value
     with pytest.raises(GpudError, match="not finite"):
         sampler().pick(logits)
+
+
+def test_choices_share_a_prompts_penalties_but_not_each_others():
+    logits, first = np.float32([4, 3, 2, 1]), sampler([0], temperature=0, repetition_penalty=100)
+    choices = [first.fork(np.random.default_rng()) for _ in range(2)]
+    assert [choice.pick(logits).token for _ in range(2) for choice in choices] == [1, 1, 2, 2]
+
+
+@pytest.mark.parametrize("top_k", [200, 300])
+def test_of_equal_tokens_top_k_keeps_the_lower(top_k):
+    logits, one = np.zeros(1000, np.float32), sampler(top_k=top_k, temperature=100)
+    logits[-1] = 1
+    assert {one.pick(logits).token for _ in range(4000)} == {*range(top_k - 1), 999}

@@ -1,0 +1,37 @@
+"""What an instance's steps may take, so that they stay within the memory that was claimed for it."""
+
+import math
+
+from gpud.checkpoint.manifest import Manifest
+from gpud.device.interface import LOGIT_ROWS, PAGE_TOKENS, kv_token_bytes
+from gpud.engine.model.decoder import Limits
+from gpud.protocol.wire import InstanceTarget
+
+_SHARED_CPU_TOKENS = 64
+"""A whole step of prompts takes a CPU seconds, which is too long for another caller to wait."""
+
+
+def instance_limits(target: InstanceTarget, manifest: Manifest, max_batch: int) -> Limits:
+    spec = manifest.spec
+    page_bytes = PAGE_TOKENS * kv_token_bytes(spec)
+    step_bytes = target.claim_bytes - manifest.dense_bytes - target.kv_pages * page_bytes
+    step_tokens, sequences = _fit_step(step_bytes, target.step_tokens, max_batch, row_bytes=4 * spec.vocab)
+    limits = Limits(target.context, target.kv_pages, step_tokens, sequences)
+    if target.device != "cpu":
+        return limits
+    # Host memory is taken page by page, so prompts that are over may keep only a small share of it.
+    weights = manifest.dense_bytes + spec.expert_count * manifest.expert_bytes
+    return limits._replace(idle_pages=max(weights / 25, 64e6) / page_bytes, shared_prompt_tokens=_SHARED_CPU_TOKENS)
+
+
+def _fit_step(step_bytes: int, tokens: int, sequences: int, row_bytes: int) -> tuple[int, int]:
+    """A step's tokens and sequences.
+
+    `step_bytes` are for `tokens` and for LOGIT_ROWS rows of logits, since the controller does not know `max_batch`.
+    Further rows take the place of up to half of the tokens.
+    """
+    if sequences <= LOGIT_ROWS:
+        return tokens, sequences
+    tokens_per_row = row_bytes * tokens / (step_bytes - LOGIT_ROWS * row_bytes)
+    extra_rows = min(sequences - LOGIT_ROWS, int(tokens // 2 / tokens_per_row))
+    return tokens - math.ceil(extra_rows * tokens_per_row), LOGIT_ROWS + extra_rows
