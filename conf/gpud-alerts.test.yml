@@ -99,7 +99,7 @@ tests:
   - name: GpudRequestsRefused
     interval: 1m
     input_series:
-      - {series: 'gpud_http_responses_total{route="POST /v1/completions", code="429"}', values: 0+10x40}
+      - {series: 'gpud_http_responses_total{method="POST", route="/v1/completions", code="429"}', values: 0+10x40}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 30m
@@ -202,7 +202,7 @@ tests:
       - {series: 'gpud_model_instance_restarts_total', values: 8x20 9x20}
       - {series: 'gpud_request_failures_total{model_name="m"}', values: 0+1x40}
       - {series: 'gpud_requests_total{model_name="m"}', values: 0+100x40}
-      - {series: 'gpud_http_responses_total{route="POST /v1/completions", code="400"}', values: 0+10x40}
+      - {series: 'gpud_http_responses_total{method="POST", route="/v1/completions", code="400"}', values: 0+10x40}
       - {series: 'gpud_queue_length', values: 4x20 0 4x20}
       - {series: 'gpud_coordinator_up', values: 1x40}
       - {series: 'gpud_coordinator_queue_age_seconds', values: 1x40}

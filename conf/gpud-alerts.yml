@@ -77,8 +77,8 @@ groups:
 
       - alert: GpudRequestsRefused
         expr: >-
-          sum by (instance) (rate(gpud_http_responses_total{route=~"POST /v1/.*", code=~"429|5.."}[5m]))
-          / sum by (instance) (rate(gpud_http_responses_total{route=~"POST /v1/.*"}[5m])) > 0.05
+          sum by (instance) (rate(gpud_http_responses_total{method="POST", route=~"/v1/.*", code=~"429|5.."}[5m]))
+          / sum by (instance) (rate(gpud_http_responses_total{method="POST", route=~"/v1/.*"}[5m])) > 0.05
         for: 5m
         labels: {severity: warning}
         annotations:

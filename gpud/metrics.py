@@ -23,6 +23,11 @@ class MetricFamily(Metric):
         return self
 
 
+def one_word(text: str) -> str:
+    """For gpud's own label values. A coordinator of generation 1 drops a whole scrape for one space in a series."""
+    return "_".join(text.split())
+
+
 def render(families: Iterable[Metric]) -> bytes:
     """In Prometheus's text format."""
 
@@ -40,7 +45,7 @@ def loop_families(loops: Iterable[Loop]) -> Iterator[Metric]:
     stalled = MetricFamily("gpud_loop_stalled", "1 while a thread is so overdue that /healthz fails")
     by_name: dict[str, list[Loop]] = {}
     for loop in loops:
-        by_name.setdefault(loop.name, []).append(loop)
+        by_name.setdefault(one_word(loop.name), []).append(loop)
     for name, alike in by_name.items():
         errors.add(sum(loop.errors for loop in alike), loop=name)
         oldest = min(loop.progress_at for loop in alike)

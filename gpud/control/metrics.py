@@ -15,7 +15,7 @@ from gpud.control.decide.rows import ClusterRow, ModelRow, WorkerRow, is_removed
 from gpud.control.decide.world import World
 from gpud.control.state import State
 from gpud.loop import Loop
-from gpud.metrics import MetricFamily, render
+from gpud.metrics import MetricFamily, one_word, render
 from gpud.protocol.wire import ProxyMode
 
 REFRESH_SECONDS = 3.0
@@ -151,7 +151,7 @@ def _models(world: World, notes: views.Notes, places: dict[str, Labels]) -> Iter
     )
     for row in filterfalse(is_removed, world.models.values()):
         record, labels = views.model(world, notes, row), places[row.cluster] | _model_labels(row)
-        runtime = {"runtime": row.backend, "runtime_version": _runtime_version(world, row)}
+        runtime = {"runtime": row.backend, "runtime_version": one_word(_runtime_version(world, row))}
         source = "huggingface" if row.repository else "local"
         info.add(1, labels | runtime, source=source, source_key=row.repository or row.source)
         status.add(1, labels, state=record.state)

@@ -7,7 +7,7 @@ from prometheus_client.core import Metric
 
 from gpud.device.interface import PAGE_TOKENS
 from gpud.engine.meter import Meter
-from gpud.metrics import MetricFamily
+from gpud.metrics import MetricFamily, one_word
 from gpud.protocol.wire import ModelTarget
 from gpud.worker.hardware.gpu_watch import GpuWatch
 from gpud.worker.worker import Worker
@@ -50,7 +50,7 @@ class WorkerMetrics:
         up = MetricFamily("gpud_gpu_up", "1 while the driver answers for a GPU")
         figures = {name: MetricFamily(f"gpud_gpu_{name}", meaning) for name, meaning in _GPU_FIGURES.items()}
         for gpu in self._gpus:
-            labels = own | {"device": gpu.name, "uuid": gpu.uuid, "product": gpu.product}
+            labels = own | {"device": gpu.name, "uuid": gpu.uuid, "product": one_word(gpu.product)}
             reading = self._watch.reading(gpu.uuid)
             up.add(reading is not None, labels)
             for name, value in (reading or {}).items():

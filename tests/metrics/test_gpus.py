@@ -42,13 +42,16 @@ def hung(monkeypatch):
 
 def test_a_hung_gpu_holds_up_neither_the_scrape_nor_the_loop_nor_the_other_gpus(hung, caplog):
     uuids = ["GPU-hung", "GPU-lost", "GPU-fine"]
-    devices = [DeviceInfo(name=f"cuda:{n}", uuid=uuid, budget_bytes=1) for n, uuid in enumerate(uuids)]
+    devices = [
+        DeviceInfo(name=f"cuda:{n}", uuid=uuid, product="NVIDIA H100", budget_bytes=1) for n, uuid in enumerate(uuids)
+    ]
     introduction = SimpleNamespace(name="w", devices=devices)
     worker = SimpleNamespace(introduction=introduction, target=Target(), status=Status, decoders=list, meters=list)
     metrics = WorkerMetrics(worker)
 
     def readings():
         found = samples(render(metrics.collect()).decode())
+        assert {s.labels["product"] for s in found if "uuid" in s.labels} == {"NVIDIA_H100"}
         return {(s.labels["uuid"], s.name.removeprefix("gpud_gpu_")): s.value for s in found if "uuid" in s.labels}
 
     (loop,) = metrics.loops

@@ -7,6 +7,7 @@ import requests
 
 from gpud import __version__
 from tests.support.cluster import EXPERT_BYTES, EXPERTS, GREEDY, MODEL, fault, metric, samples, series
+from tests.support.coordinator import unreadable_metrics
 from tests.support.daemons import CHECKPOINTS, wait_for
 
 
@@ -32,12 +33,19 @@ def test_the_controller_shows_the_fleet(pool):
     }
     assert metric(controller, "gpud_model_instance_status", worker_name="head", state="running") == 1
     assert metric(controller, "gpud_worker_experts", worker_name="far", state="loaded") == EXPERTS
-    assert metric(controller, "gpud_http_responses_total", route="POST /api/v1/models", code="201") >= 1
+    assert metric(controller, "gpud_http_responses_total", method="POST", route="/api/v1/models", code="201") >= 1
     far = pool.workers["far"]
     assert metric(far, "gpud_expert_load_bytes_total", device="cpu") == EXPERTS * EXPERT_BYTES
     assert metric(far, "gpud_device_used_bytes", worker_name="far", device="cpu") == EXPERTS * EXPERT_BYTES
     assert metric(far, "gpud_expert_load_seconds_total") > 0
     assert 0 < metric(far, "gpud_node_memory_available_bytes") <= metric(far, "gpud_node_memory_total_bytes")
+
+
+def test_a_coordinator_of_generation_1_can_read_every_line(pool):
+    pool.controller.check_greedy(MODEL, GREEDY)
+    assert pool.controller.get("/no such route").status_code == 404
+    for daemon in (pool.controller, *pool.workers.values()):
+        assert unreadable_metrics(daemon.get("/metrics").text.replace(str(CHECKPOINTS), "")) == []
 
 
 def test_a_request_is_counted_where_its_instance_runs(pool):

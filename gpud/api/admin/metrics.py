@@ -19,7 +19,7 @@ from gpud.tokens import SCRAPE, read_token
 from gpud.worker.metrics import WorkerMetrics
 from gpud.worker.worker import Worker
 
-RESPONSES = Counter("gpud_http_responses", "HTTP responses, by route and status", ["route", "code"])
+RESPONSES = Counter("gpud_http_responses", "HTTP responses, by route and status", ["method", "route", "code"])
 
 TUNNELS, TUNNEL_SECONDS = 12, 5.0
 
@@ -101,5 +101,6 @@ def _exposition(text: bytes) -> flask.Response:
 
 
 def _count(response: flask.Response) -> flask.Response:
-    RESPONSES.labels(flask.request.endpoint or "unknown", response.status_code).inc()
+    method, _, route = (flask.request.endpoint or "unknown").rpartition(" ")
+    RESPONSES.labels(method, route, response.status_code).inc()
     return response
