@@ -111,7 +111,7 @@ class Controller:
     def _reconcile(self) -> float:
         began = time.thread_time()
         with self._state.lock:
-            credentials = self.keys.credentials(self.coordinators.trusted)
+            credentials = self.keys.credentials(self.coordinators.trusted, self.coordinators.models)
             world, changed, failure = self._scheduler.reconcile(credentials, self.benchmarks.queues)
             self.coordinators.observe(world)
             self._publish(world)

@@ -41,13 +41,19 @@ class Keys:
             roles[token_hash(forwarding_token(own.secret))] = INFER
         return roles
 
-    def credentials(self, trusted: list[tuple[str, str]]) -> Credentials:
+    def credentials(self, trusted: list[tuple[str, str]], coordinated: list[str]) -> Credentials:
         """What the workers are told. Needs the state's lock."""
         roles = self._roles_everywhere()
         if roles != self._shared:
             # Each change of a key is an event, and event ids rise through restarts and restores, unlike a clock.
             self._shared, self._serial = roles, self._store.events.newest_id()
-        return Credentials(guarded=self._state.settings.guarded, roles=roles, trusted=trusted, serial=self._serial)
+        return Credentials(
+            guarded=self._state.settings.guarded,
+            roles=roles,
+            trusted=trusted,
+            coordinated=coordinated,
+            serial=self._serial,
+        )
 
     def _roles_everywhere(self) -> dict[str, str]:
         return {self.files[ADMIN]: ADMIN, self.files[SCRAPE]: SCRAPE} | {

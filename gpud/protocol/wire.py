@@ -133,6 +133,8 @@ class InstanceReport(Struct, frozen=True, kw_only=True):
     message: str = ""
     idle: bool = False
     """Asked to retire, and has no request left."""
+    streaming: bool = False
+    """A coordinator is passing on one of its streams."""
     version: str = ""
     command: list[str] = []
     port: int | None = None
@@ -227,6 +229,8 @@ class Credentials(Struct, frozen=True, kw_only=True):
     """A token's hash -> its role."""
     trusted: list[tuple[str, str]] = []
     """A coordinator's network, and the model that it may ask without a token."""
+    coordinated: list[str] = []
+    """The models that a coordinator follows."""
     serial: int = 0
     """Of two sets of `roles`, the one with the higher serial is the newer."""
     own: list[str] = []

@@ -22,6 +22,7 @@ from gpud.errors import GpudError, Unavailable, describe
 from gpud.experts.budget import Budget, Claim
 from gpud.experts.router import Router
 from gpud.protocol.wire import InstanceReport, InstanceTarget
+from gpud.worker.open_requests import OpenRequests
 
 log = logging.getLogger(__name__)
 
@@ -45,11 +46,11 @@ class Instance:
     def __init__(self, target: InstanceTarget, max_batch: int, on_change: Callable[[], None]) -> None:
         self.target = target
         self.engine: Engine | None = None
-        self.requests = 0
+        self.requests = OpenRequests(lambda: self.target, on_change)
         self._max_batch = max_batch
         self._on_change = on_change
         self._lock = threading.Lock()
-        self._stopped = threading.Event()
+        self._stopped = self.requests.stopped
         self._decoder: _ClaimedDecoder | None = None
         self._tally: np.ndarray | int = 0
         self._doing, self._failure = "starting", ""
@@ -71,29 +72,27 @@ class Instance:
     def report(self) -> InstanceReport:
         engine, failure = self.engine, self._failure
         state: Literal["starting", "running", "error"] = "error" if failure else "running" if engine else "starting"
-        with self._lock:
-            idle = self.target.retiring and not self.requests
         message = failure or ("" if engine else self._doing)
-        return InstanceReport(id=self.target.id, attempt=self.target.attempt, state=state, message=message, idle=idle)
+        return InstanceReport(
+            id=self.target.id,
+            attempt=self.target.attempt,
+            state=state,
+            message=message,
+            idle=self.requests.idle,
+            streaming=self.requests.streaming,
+        )
 
     @property
     def serving(self) -> bool:
         return self.report().state == "running" and not self.target.retiring
 
     @contextlib.contextmanager
-    def serve(self) -> Iterator[Engine]:
-        """For the length of one request, which a retiring instance waits for."""
-        with self._lock:
-            if (engine := self.engine) is None or self.target.retiring:
+    def serve(self, late: bool = False) -> Iterator[Engine]:
+        """For the length of one request. See `OpenRequests.admit`."""
+        with self.requests.admit(late):
+            if (engine := self.engine) is None:
                 raise Unavailable(f"instance {self.target.name} is stopping")
-            self.requests += 1
-        try:
             yield engine
-        finally:
-            with self._lock:
-                self.requests -= 1
-            if self.target.retiring:
-                self._on_change()
 
     def new_tokens(self) -> dict[int, int]:
         """Tokens routed to each expert since the last call."""

@@ -130,13 +130,19 @@ class Worker:
         every: list[tuple[ModelTarget, Instance | EngineInstance]] = [*self.decoders(), *self._engines.all]
         own = [instance for model, instance in every if model.name == name and only in ("", instance.target.name)]
         if serving := [instance for instance in own if instance.serving]:
-            return min(serving, key=lambda instance: instance.requests)
+            return min(serving, key=lambda instance: instance.requests.count)
         numbers = {i.id for model in self.target.models if model.name == name for i in model.instances}
         if not numbers:
             raise NotFound(f"worker {self.introduction.name} has no instance of a model named {name!r}")
         messages = (report.message for report in self.status().instances if report.id in numbers)
         cause = next(filter(None, messages), "it is stopping")
         raise Unavailable(f"{name} does not run on worker {self.introduction.name} at present: {cause}")
+
+    def announced(self, name: str) -> Instance | EngineInstance | None:
+        """The one for a coordinator's request: the least busy, and a retiring one only if no other runs."""
+        every: list[tuple[ModelTarget, Instance | EngineInstance]] = [*self.decoders(), *self._engines.all]
+        running = [each for model, each in every if model.name == name and each.report().state == "running"]
+        return min(running, key=lambda instance: (instance.target.retiring, instance.requests.count), default=None)
 
     def decoders(self) -> list[tuple[ModelTarget, Instance]]:
         """The instances of the builtin backend."""

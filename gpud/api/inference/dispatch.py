@@ -6,6 +6,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import flask
@@ -14,6 +15,7 @@ from msgspec import Struct
 from gpud.api.http.openapi import EVENTS
 from gpud.api.http.request_limit import RequestLimit
 from gpud.api.http.routing import Routes, client_left, read_json, respond
+from gpud.api.inference.coordinator import answer_coordinator, is_coordinator
 from gpud.api.inference.openai.replies import Completion, Writer
 from gpud.api.inference.openai.requests import ChatRequest, CompletionRequest, parse_request
 from gpud.api.inference.passthrough import pass_through
@@ -66,6 +68,11 @@ class Inference:
         # Only the instance checks the rest, since an outside engine has rules of its own.
         fields["model"], only = name, flask.request.headers.get(INSTANCE_HEADER, "")
         abandoned = client_left()
+        # A coordinator has chosen this worker, and cuts whatever passes through here when that instance goes.
+        if self._worker and is_coordinator(self._worker.target, name) and (own := self._worker.announced(name)):
+            late = own.target.retiring
+            answer = partial(self._ask, own, kind, fields, abandoned, late)
+            return answer_coordinator(own.requests, late, answer, abandoned)
         if not self._controller or (only and self._worker):
             return self._answer_here(kind, fields, abandoned, only)
         tried: set[int] = set()
@@ -115,16 +122,25 @@ class Inference:
         self, kind: type[Request], fields: dict[str, Any], abandoned: Callable[[], bool], only: str = ""
     ) -> flask.Response:
         assert self._worker
-        instance = self._worker.instance_of(fields["model"], only)
+        return self._ask(self._worker.instance_of(fields["model"], only), kind, fields, abandoned)
+
+    def _ask(
+        self,
+        instance: Instance | EngineInstance,
+        kind: type[Request],
+        fields: dict[str, Any],
+        abandoned: Callable[[], bool],
+        late: bool = False,
+    ) -> flask.Response:
         if isinstance(instance, EngineInstance):
             return pass_through(self._relay, instance, flask.request.path, _encoded(fields), abandoned)
-        return self._generate(instance, fields["model"], parse_request(fields, kind), abandoned)  # type: ignore[type-var]
+        return self._generate(instance, fields["model"], parse_request(fields, kind), abandoned, late)  # type: ignore[type-var]
 
     def _generate(
-        self, instance: Instance, name: str, request: Request, abandoned: Callable[[], bool]
+        self, instance: Instance, name: str, request: Request, abandoned: Callable[[], bool], late: bool
     ) -> flask.Response:
         with contextlib.ExitStack() as stack:
-            engine = stack.enter_context(instance.serve())
+            engine = stack.enter_context(instance.serve(late))
             order = request.order(engine.text)
             generation = stack.enter_context(contextlib.closing(Generation(engine, order)))
             writer, pieces = Writer(name, request, order, engine.text, generation), generation.pieces(abandoned)

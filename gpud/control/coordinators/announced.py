@@ -1,7 +1,7 @@
 """What a coordinator has been told, and what to tell it next. Pure.
 
-A coordinator ignores `add` and `set` of an id that it knows, and its `set` passes paused ids by. So nothing but this
-ledger can get an id out of a pause, and no `add` or `set` here names an id that may be paused.
+A coordinator ignores `add` and `set` of an id that it knows, and in earlier versions its `set` passes paused ids by.
+So only this record can get an id out of a pause, and no `add` or `set` here names an id that may be paused.
 """
 
 from collections.abc import Mapping
@@ -14,8 +14,13 @@ from gpud.control.decide.rows import Row
 
 GRAVES = 64
 
+SightState = Literal["active", "paused", "unchanged"]
+"""An `unchanged` instance stays as it was told, or untold."""
+
 
 class Entry(Struct, frozen=True, array_like=True):
+    """An instance as a coordinator knows it."""
+
     id: int
     name: str
     model: str
@@ -23,6 +28,8 @@ class Entry(Struct, frozen=True, array_like=True):
 
 
 class Announcement(Struct, frozen=True, array_like=True):
+    """One message."""
+
     event: Literal["add", "del", "pause", "resume", "set"]
     entries: list[Entry]
 
@@ -31,7 +38,7 @@ class Sight(NamedTuple):
     """An instance at present. One that neither serves nor is paused is left out."""
 
     entry: Entry
-    state: Literal["active", "paused", "unknown"]
+    state: SightState
 
 
 class Told(Struct, frozen=True, array_like=True):
@@ -41,6 +48,8 @@ class Told(Struct, frozen=True, array_like=True):
 
 
 class AnnouncementRecord(Struct, frozen=True):
+    """What one coordinator has been told. It is stored, so that it outlasts a restart."""
+
     model: str = ""
     told: dict[int, Told] = {}
     """As it will be once the outbox is sent."""
@@ -61,7 +70,7 @@ def advance(record: AnnouncementRecord, sights: Mapping[int, Sight]) -> Announce
     told, gone, added, paused, resumed = {}, [], [], [], []
     for number, old in record.told.items():
         sight = sights.get(number)
-        if sight is None or sight.entry != old.entry:
+        if sight is None or sight.entry.address != old.entry.address or sight.entry.model != old.entry.model:
             gone.append(old)
         elif sight.state == "paused" and not old.paused:
             paused.append(old.entry)
@@ -75,8 +84,11 @@ def advance(record: AnnouncementRecord, sights: Mapping[int, Sight]) -> Announce
     graves = [*(entry for entry in record.graves if entry not in buried), *buried]
     for number, sight in sights.items():
         if number not in told and sight.state == "active":
-            added.append(sight.entry)
-            told[number] = Told(sight.entry, ever_paused=any(entry.id == number for entry in graves))
+            new = sight.entry
+            if any(other.entry.name == new.name for other in told.values()):  # later versions would evict that one
+                new = replace(new, name=f"{new.name}.{number}")
+            added.append(new)
+            told[number] = Told(new, ever_paused=any(entry.id == number for entry in graves))
     outbox = _messages(
         Announcement("del", [old.entry for old in gone]),
         Announcement("del", buried),  # an `add` that came late may have left a second copy

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from gpud.config import Coordinator
-from gpud.control.coordinators.announcer import Announcer, sights_of
+from gpud.control.coordinators.announcer import Announcer
 from gpud.control.coordinators.motor import TIMEOUT, Motor
+from gpud.control.coordinators.sights import sights_of
 from gpud.control.decide.liveness import WorkerHealth
 from gpud.control.decide.world import World
 from gpud.control.state import State
@@ -13,23 +14,27 @@ from gpud.loop import Loop
 
 
 class Coordinators:
+    """Runs an `Announcer` for each coordinator, and knows what the workers must be told about them."""
+
     def __init__(self, state: State) -> None:
         self._state = state
         self._announcers: list[Announcer] = []
         self.trusted: list[tuple[str, str]] = []
         """The coordinators' networks, each with the model that it may ask."""
+        self.models: list[str] = []
+        """The names of those that a coordinator follows."""
 
     def loops(self) -> list[Loop]:
         return [loop for announcer in self._announcers for loop in (announcer.sender, announcer.prober)]
 
     def follow(self, wanted: Sequence[Coordinator]) -> None:
         """Changes nothing if a key cannot be read."""
-        state, lines = self._state, [Motor.of(settings) for settings in wanted]
-        kept = [announcer for announcer in self._announcers if announcer.line in lines]
+        state, motors = self._state, [Motor.of(settings) for settings in wanted]
+        kept = [announcer for announcer in self._announcers if announcer.motor in motors]
         for announcer in self._announcers:
             if announcer not in kept:
                 announcer.stop(2 * TIMEOUT)  # its successor must not overtake it
-        new = [Announcer(line, state.store, state.clock) for line in lines if all(line != a.line for a in kept)]
+        new = [Announcer(motor, state.store, state.clock) for motor in motors if all(motor != a.motor for a in kept)]
         for announcer in new:
             announcer.start()
         # No target may go out without the trusted networks, or the workers would refuse a coordinator's requests.
@@ -44,8 +49,7 @@ class Coordinators:
         with state.lock:
             world, notes, now = state.world(), state.notes(), state.clock()
             world.health = {**world.health, worker: WorkerHealth(now, now, "not_ready")}
-            models = [(a, state.store.models.by_name.get(a.model)) for a in self._announcers]
-            last = {announcer: sights_of(world, notes, model) for announcer, model in models if model}
+            last = {announcer: sights_of(world, notes, announcer.model) for announcer in self._announcers}
         with ThreadPoolExecutor() as pool:
             list(pool.map(Announcer.send_last, last, last.values()))
 
@@ -58,4 +62,5 @@ class Coordinators:
         state = self._state
         for announcer in self._announcers:
             announcer.observe(world, state.notes())
+        self.models = sorted({announcer.model for announcer in self._announcers if announcer.model})
         self.trusted = [(network, a.model) for a in self._announcers if a.model for network in a.settings.allow_from]

@@ -9,7 +9,7 @@ import requests
 
 from gpud.config import Coordinator, base_url
 from gpud.control.coordinators.announced import Announcement, Entry
-from gpud.errors import Invalid, Unavailable
+from gpud.errors import Conflict, Invalid, Unavailable
 from gpud.http import direct_session
 from gpud.tokens import given_token
 
@@ -18,6 +18,8 @@ TIMEOUT = 2.0
 
 @dataclass(frozen=True)
 class Motor:
+    """The client for one coordinator. Two are equal if their settings and keys are."""
+
     settings: Coordinator
     url: str
     headers: dict[str, str] = field(repr=False)
@@ -34,7 +36,7 @@ class Motor:
         raise Unavailable("its /readiness does not answer like a coordinator's")
 
     def send(self, message: Announcement) -> None:
-        """Raises Invalid where sending the same again is of no use."""
+        """Raises Invalid or Conflict where sending the same again is of no use."""
         event = message.event
         if self.settings.generation == 1 and event == "resume":  # an `add` follows each
             return
@@ -63,6 +65,8 @@ class Motor:
             raise Unavailable(f"it does not answer ({type(error).__name__})") from None
         if reply.status_code in (400, 422):
             raise Invalid(f"it refuses this ({reply.text[:200]!r}); is its generation {self.settings.generation}?")
+        if reply.status_code == 409:
+            raise Conflict(f"it has another instance under one of these ids ({reply.text[:200]!r})")
         if reply.status_code != 200:
             raise Unavailable(f"it answers with HTTP {reply.status_code}")
         return reply

@@ -24,6 +24,7 @@ from gpud.worker.external.files import EngineFiles
 from gpud.worker.external.log import EngineLog, Secrets
 from gpud.worker.external.process import EngineProcess, Launch, plan_launch
 from gpud.worker.model import WorkerContext
+from gpud.worker.open_requests import OpenRequests
 from gpud.worker.weights.read_watch import HANG_SECONDS
 
 log = logging.getLogger(__name__)
@@ -61,11 +62,11 @@ class EngineInstance:
         self.failures: int = max(before.failures + 1 if before else 0, target.attempt)
         """Of the runs before this one."""
         self.failed_at = math.inf
-        self.requests = 0
+        self.requests = OpenRequests(lambda: self.target, context.on_change)
         self.ended = threading.Event()
         self._model, self._context = model, context
         self._lock = threading.Lock()
-        self._stopped, self._woken = threading.Event(), threading.Event()
+        self._stopped, self._woken = self.requests.stopped, threading.Event()
         self._endpoint: EngineEndpoint | None = None
         self._doing, self._failure, self._version = "starting", "", ""
         self._command: list[str] = []
@@ -82,7 +83,7 @@ class EngineInstance:
 
     def report(self) -> InstanceReport:
         with self._lock:
-            endpoint, failure, idle = self._endpoint, self._failure, self.target.retiring and not self.requests
+            endpoint, failure = self._endpoint, self._failure
         if not (endpoint or failure) and self._files_hang:
             failure = _HANG
         state: Literal["starting", "running", "error"] = "error" if failure else "running" if endpoint else "starting"
@@ -91,7 +92,8 @@ class EngineInstance:
             attempt=self.target.attempt,
             state=state,
             message=failure or ("" if endpoint else self._doing),
-            idle=idle,
+            idle=self.requests.idle,
+            streaming=self.requests.streaming,
             version=self._version,
             command=self._command,
             port=self._port,
@@ -102,19 +104,12 @@ class EngineInstance:
         return self._endpoint is not None and not self.target.retiring
 
     @contextlib.contextmanager
-    def serve(self) -> Iterator[EngineEndpoint]:
-        """For the length of one request, which a retiring instance waits for."""
-        with self._lock:
-            if (endpoint := self._endpoint) is None or self.target.retiring or self._stopped.is_set():
+    def serve(self, late: bool = False) -> Iterator[EngineEndpoint]:
+        """For the length of one request. See `OpenRequests.admit`."""
+        with self.requests.admit(late):
+            if (endpoint := self._endpoint) is None:
                 raise Unavailable(f"instance {self.target.name} is stopping")
-            self.requests += 1
-        try:
             yield endpoint
-        finally:
-            with self._lock:
-                self.requests -= 1
-            if self.target.retiring:
-                self._context.on_change()
 
     def _run(self, files: EngineFiles, devices: Mapping[str, DeviceInfo]) -> None:
         claims: list[Claim] = []
