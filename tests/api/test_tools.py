@@ -29,7 +29,7 @@ WORDS = [
 FIRST, END = 160, 258
 TEMPLATE = """{# <|im_middle|> #}{{ tools | tojson }}
 {% for m in messages %}{{ m.reasoning_content }}{{ m.content }}{{ m.tool_call_id }}
-{%- for call in m.tool_calls %}{{ call.function.name }}({{ call.function.arguments.city }}){% endfor %};
+{%- for call in m.tool_calls %}{{ call.function.name }}({{ call.function.arguments.values() | join }}){% endfor %};
 {%- endfor %}<think>"""
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("get", "now")]
 ASKED = [{"role": "user", "content": "Q"}]
@@ -104,6 +104,22 @@ def test_the_choice_of_tools(ask):
 def test_a_call_that_is_cut_short_is_content(ask):
     assert summary(ask(max_tokens=8)) == ("Hm.", "Wait." + "".join(WORDS[4:8]), [], "length")
     assert summary(ask(max_tokens=9)) == ("Hm.", "Wait.", [GET], "length")
+
+
+def test_an_answer_that_stops_on_a_call_inside_its_reasoning_gives_the_call(ask):
+    words = [WORDS[0], *WORDS[4:9]]
+    assert summary(ask(words)) == ("Hm.", "", [GET], "tool_calls")
+    assert summary(ask(words[:-1])) == ("Hm.", "", [GET], "tool_calls")
+    assert summary(ask(words, max_tokens=len(words))) == ("".join(words), "", [], "length")
+
+
+@pytest.mark.parametrize("arguments", ['{"city": "Os', "[1]"])
+def test_a_conversation_goes_on_after_a_malformed_call(ask, arguments):
+    call = {"id": "1", "type": "function", "function": {"name": "get", "arguments": arguments}}
+    result = {"role": "tool", "tool_call_id": "1", "content": "Try again."}
+    answer = ask(WORDS[2:3], messages=[*ASKED, {"role": "assistant", "tool_calls": [call]}, result])
+    tokenizer = Tokenizer.from_file(str(CHECKPOINTS / "mixtral" / "tokenizer.json"))
+    assert f"get({arguments});Try again." in tokenizer.decode(answer.prompt_token_ids)
 
 
 def test_the_chat_command_dims_reasoning_and_keeps_it_out_of_a_pipe(ask, served):
