@@ -181,6 +181,7 @@ def test_markers_in_arguments_and_calls_in_reasoning_are_text():
         ({"$ref": "#/properties/a"}, "1", 1),
         ({"type": "array"}, '[1, {"b": null}]', [1, {"b": None}]),
         (True, "1.5", 1.5),
+        ({"type": "integer"}, "None", None),
         ({"type": "integer"}, '"3"', 3),
         ({"type": "object"}, "{'b': True}", {"b": True}),
         ({"enum": ["low"]}, '"low"', "low"),

@@ -1,5 +1,6 @@
 """Reads JSON as models write it: with Python's quotes and words, bare keys, a trailing comma or a raw line break."""
 
+import contextlib
 import json
 import re
 from typing import Any
@@ -37,11 +38,11 @@ def read_value(text: str, start: int = 0, close_brackets: bool = False) -> tuple
 
     With `close_brackets`, a text that ends on a closing bracket gets those that are still missing.
     """
-    try:
-        return _DECODER.raw_decode(text, start)
-    except ValueError:
-        mended, end = _mend(text, start, close_brackets)
-        return _DECODER.decode(mended), end
+    if start == 0:  # further in, each failure would cost a pass over all that came before
+        with contextlib.suppress(ValueError):
+            return _DECODER.raw_decode(text)
+    mended, end = _mend(text, start, close_brackets)
+    return _DECODER.decode(mended), end
 
 
 def read_whole(text: str) -> Any:

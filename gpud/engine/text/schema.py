@@ -43,13 +43,15 @@ class Schema:
         for spelling in (text, text.strip(), text.strip().strip("\"'")):
             if spelling in self._constants:
                 return spelling
-        if self._types and "string" not in self._types:
-            return self.fit(text)
+        if "string" not in self._types:
+            fitted = self.fit(text)
+            if not isinstance(fitted, str):
+                return fitted
         try:
             value = loose_json.read_whole(text)
         except ValueError:
             return text
-        if isinstance(value, str) or (self._types and not self._allows(value)):
+        if isinstance(value, str) or ("string" in self._types and not self._allows(value)):
             return text
         return self.fit(value) if _is_finite(value) else text
 
