@@ -174,6 +174,16 @@ def test_the_checkpoint_sets_the_defaults(served, complete, tmp_path):
     served.call("DELETE", "/api/v1/models/tuned")
 
 
+def test_the_checkpoint_sets_the_penalties_and_the_total_length(served, complete, tmp_path):
+    defaults = {"top_k": 1, "frequency_penalty": -2, "max_length": 30, "skip_special_tokens": False}
+    served.deploy(altered(tmp_path / "own", files={"generation_config.json": defaults}), max_context=40)
+    own = complete(model="own", prompt=[1] * 5)[0]["token_ids"]
+    assert own == complete(model="own", prompt=[1] * 5, frequency_penalty=-2, max_tokens=25)[0]["token_ids"]
+    assert own != complete(model="own", prompt=[1] * 5, frequency_penalty=0)[0]["token_ids"]
+    assert complete(model="own", logit_bias={END: 100}, max_tokens=1)[0]["text"] == "<|end|>"
+    served.call("DELETE", "/api/v1/models/own")
+
+
 def test_a_full_queue_answers_429_and_clients_that_leave_free_their_places(served):
     # Minutes of work, were nobody to leave. Each choice fills the KV cache, so they take turns.
     endless = {"model": "mixtral", "prompt": "x", "n": 128, "max_tokens": 4000, "ignore_eos": True}
