@@ -110,7 +110,7 @@ class Gateway:
     def verify(self, name: str, layer: int) -> Verdict:
         model, row = self._find(name, layer)
         assert model.pinned
-        experts, size = model.pinned.footprint.layer_experts, model.pinned.footprint.expert_bytes
+        experts, size = model.pinned.footprint.layer_experts, model.pinned.footprint.expert_sizes[row]
         with self._state.lock:
             peers = {self._peer(device.worker) for device in self._state.world().loaded(model.id)}
         which = {"model": model.id, "fingerprint": model.pinned.fingerprint, "row": row}

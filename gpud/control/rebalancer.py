@@ -95,7 +95,7 @@ class Rebalancer:
             now = self._facts(state.world(), model)[0]
             if (now.hosts, now.free, now.assignments) != (allocation.hosts, allocation.free, allocation.assignments):
                 return False
-            loads = sum(count for _, target, count in balance.transfers(demand.assignment, assignment) if target)
+            loads = sum(len(move.experts) for move in balance.transfers(demand.assignment, assignment) if move.target)
             if assignment != demand.assignment:
                 line = f"rebalancing by {'bytes' if hot is None else 'traffic'} loads {loads} experts"
                 state.store.assign(model, dict(demand.assignment), assignment)
@@ -109,4 +109,4 @@ class Rebalancer:
 
 def _is_quick(allocation: Allocation, demand: Demand) -> bool:
     """Its experts take less time than a message, so spreading each layer would slow a single stream down."""
-    return demand.expert_bytes < MESSAGE_SECONDS * min(map(allocation.speed, demand.assignment))
+    return demand.footprint.largest_expert < MESSAGE_SECONDS * min(map(allocation.speed, demand.assignment))

@@ -203,7 +203,7 @@ class Scheduler:
         plan = place(hosts, [demand._replace(loaded=loaded[demand.id]) for demand in world.demands()])
         for model, shortfall in plan.shortfalls.items():
             if model not in state.shortfalls and any(host.availability == "up" for host in hosts):
-                self._say(shortfall, logging.WARNING)
+                self._say(shortfall.message, logging.WARNING)
         state.shortfalls = plan.shortfalls
         for number, placement in plan.placements.items():
             self._store_placement(world, state.store.instances.by_id[number], placement)

@@ -7,6 +7,7 @@ from gpud.control.decide.liveness import Liveness
 from gpud.control.decide.views import Download, Notes
 from gpud.control.decide.world import World
 from gpud.control.fleet.timers import FailingDevices
+from gpud.control.placement.shortfall import Shortfall
 from gpud.control.store.store import Store
 
 
@@ -25,7 +26,7 @@ class State:
         """Asks for a pass of the scheduler. A commit does so by itself, so this is for facts that are no rows."""
         self.liveness = Liveness(settings, store.workers.by_id, clock())
         """Written by `Fleet`."""
-        self.shortfalls: dict[int, str] = {}
+        self.shortfalls: dict[int, Shortfall] = {}
         self.failing = FailingDevices()
         """Both written by `Scheduler`."""
         self.downloads: dict[int, Download] = {}

@@ -27,7 +27,7 @@ THREADS = 8
 
 
 def placement_seconds() -> float:
-    footprint = Footprint(tuple(range(3, 61)), 256, 44_040_192, 17 * 10**9, 500_000, 70_272, 163_840)
+    footprint = Footprint(tuple(range(3, 61)), 256, (44_040_192,) * 58, 17 * 10**9, 500_000, 70_272, 163_840)
     budgets = [{"cuda:0": random.randrange(8, 24) * 10**9} for _ in range(98)] + [{"cuda:0": 80 * 10**9}] * 2
     hosts = [Host(n, f"w{n}", "default", {}, "up", budget) for n, budget in enumerate(budgets, 1)]
     began = time.perf_counter()

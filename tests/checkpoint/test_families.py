@@ -113,8 +113,8 @@ def test_a_published_model_is_resident_at_its_stored_size(name, gigabytes, kv_to
     assert manifest.backends == ["builtin", "experts"], manifest.spec.refusal
     stored, footprint = sum(tensor.span.size for tensor in tensors.values()), measure(manifest)
     assert round(stored / 1e9) == gigabytes
-    assert stored <= manifest.dense_bytes + footprint.experts * footprint.expert_bytes <= 1.005 * stored
-    assert footprint.expert_bytes == manifest.spec.expert.size and footprint.kv_token_bytes == kv_token_bytes
+    assert stored <= manifest.dense_bytes + footprint.layer_experts * sum(footprint.expert_sizes) <= 1.005 * stored
+    assert set(footprint.expert_sizes) == {manifest.spec.expert.size} and footprint.kv_token_bytes == kv_token_bytes
 
 
 def test_the_manual_lists_each_family_with_its_formats_and_backends():

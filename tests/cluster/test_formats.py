@@ -19,7 +19,7 @@ from tests.support.daemons import CHECKPOINTS, expected
 )
 def test_a_checkpoint_spread_over_workers_matches_its_reference(daemons, name):
     footprint, pool = measure(read_manifest(CHECKPOINTS / name)), Pool(daemons)
-    half = (footprint.experts // 2 + 1) * footprint.expert_bytes
+    half = (footprint.experts // 2 + 1) * footprint.largest_expert
     instance = Sizing(footprint, CONTEXT).instance_memory("cpu", CONTEXT).claim_bytes
     pool.join(
         **{worker: {"devices": f"cpu={size}"} for worker, size in {"head": instance, "a": half, "b": half}.items()}

@@ -12,7 +12,7 @@ from tests.support.daemons import CHECKPOINTS, expected
 @pytest.mark.parametrize("name", ["qwen3_moe_fp8", "gpt_oss_mxfp4"])
 def test_every_sum_is_right_while_quantised_copies_load_and_move(daemons, name):
     footprint, pool = measure(read_manifest(CHECKPOINTS / name)), Pool(daemons)
-    controller, room = pool.controller, (footprint.experts // 2 + 1) * footprint.expert_bytes
+    controller, room = pool.controller, (footprint.experts // 2 + 1) * footprint.largest_expert
     pool.join(**{worker: {"devices": f"cpu={room}"} for worker in "abc"})
     pool.deploy(source=name, backend="experts")
     with Traffic(lambda: controller.check_forward(MODEL, expected(name)["forward"])) as traffic:

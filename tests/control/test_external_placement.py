@@ -14,7 +14,7 @@ from tests.control.test_placement import MB, carry_out, demand, generate, host
 
 
 def engine(weights, workers=(1,), gpus=(0, 1, 2, 4), replicas=1, kv_heads=8, context=4096, max_context=None):
-    sizing = Sizing(Footprint((), 0, 0, weights * MB, 0, 1000, context), max_context)
+    sizing = Sizing(Footprint((), 0, (), weights * MB, 0, 1000, context), max_context)
     specs = dict.fromkeys(workers, BackendSpec(gpus=gpus, overhead_bytes=MB))
     unplaced = list(range(9000, 9000 + replicas))
     return Demand(90, "e", "default", {}, sizing, 1, unplaced=unplaced, engine=ExternalNeeds("vllm", specs, kv_heads))
@@ -56,10 +56,10 @@ def test_replicas_keep_apart_and_leave_room_for_each_other():
 
 def test_a_shortfall_names_the_bytes_or_the_backend():
     hosts = [host(1, 500, [20, 20]), host(2, 500, [900])]
-    shortfall = place(hosts, [engine(50, gpus=(1, 2))]).shortfalls[90]
+    shortfall = place(hosts, [engine(50, gpus=(1, 2))]).shortfalls[90].message
     assert "needs 26.1 MB on each of 2 GPUs, where worker w1 has 20.0 MB free" in shortfall
-    assert "offers the vllm backend" in place(hosts, [engine(1, gpus=(4,))]).shortfalls[90]
-    assert "offers the vllm backend" in place(hosts, [engine(1, workers=())]).shortfalls[90]
+    assert "offers the vllm backend" in place(hosts, [engine(1, gpus=(4,))]).shortfalls[90].message
+    assert "offers the vllm backend" in place(hosts, [engine(1, workers=())]).shortfalls[90].message
 
 
 def test_experts_make_way_on_every_gpu_of_a_seat():
@@ -80,7 +80,7 @@ def test_engines_and_experts_never_exceed_a_budget():
         plan, after = carry_out(hosts, [*demands, wish])
         used = Counter()
         for d in after:
-            used.update({device: len(experts) * d.expert_bytes for device, experts in d.assignment.items()})
+            used.update({device: d.footprint.bytes_of(experts) for device, experts in d.assignment.items()})
             for placement in d.placements:
                 used.update(dict.fromkeys(placement.devices, placement.memory.claim_bytes))
         by_id = {h.id: h for h in hosts}

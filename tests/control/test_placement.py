@@ -17,7 +17,7 @@ SEEDS = range(400)
 
 def sizing(experts, expert_bytes=MB, context=256):
     """With a context of 256, an instance takes 2.56 MB."""
-    return Sizing(Footprint((0,), experts, expert_bytes, 0, 0, 10_000, context))
+    return Sizing(Footprint((0,), experts, (expert_bytes,), 0, 0, 10_000, context))
 
 
 def host(number, cpu=0, gpus=(), availability="up", cluster="default", **labels):
@@ -79,7 +79,7 @@ def check(hosts, demands):
         for placement in d.placements:
             used[placement.device] += placement.memory.claim_bytes
         for device, experts in d.assignment.items():
-            used[device] += len(experts) * d.expert_bytes
+            used[device] += sum(d.footprint.expert_sizes[n // d.footprint.layer_experts] for n in experts)
         assert set(
             Counter((device.worker, n) for device, experts in d.assignment.items() for n in experts).values()
         ) <= {1}
@@ -184,7 +184,7 @@ def test_instances_and_first_copies_displace_spare_copies_and_no_more_of_them_th
     assert Counter(copies(old)) == {1: 13, 2: 7}
     plan, after = carry_out(hosts, [old, new, demand(3, 8)])
     assert after[:2] == [old, new]
-    assert plan.shortfalls[3].startswith(
+    assert plan.shortfalls[3].message.startswith(
         "m3 does not fit in memory: it needs 8.00 MB for experts; cluster default has 7.44 MB free"
     )
 
@@ -214,7 +214,7 @@ def test_one_device_else_one_box_else_few_workers(hosts, placement, split):
     assert (list(counts({placed.placements[0].device: NONE})), counts(placed.assignment)) == ([placement], split)
 
 
-def test_replicas_sit_apart():
+def test_replicas_keep_apart():
     _, (placed,) = carry_out([host(1, 99, [99]), host(2, 9), host(3, 9)], [demand(1, 4, replicas=3)])
     assert [placement.device for placement in placed.placements] == [(1, "cuda:0"), (2, "cpu"), (3, "cpu")]
 
@@ -229,7 +229,7 @@ def test_the_automatic_context_shrinks_to_what_fits(budget, context):
 def test_a_context_that_was_asked_for_does_not_shrink():
     model = demand(1, 40, replicas=1, context=8192)
     plan = place([host(1, 100)], [model._replace(sizing=model.sizing._replace(max_context=8192))])
-    assert plan.placements == {} and "lower max_context" in plan.shortfalls[1]
+    assert plan.placements == {} and "lower max_context" in plan.shortfalls[1].message
 
 
 def improve(hosts, demands):
@@ -267,7 +267,9 @@ def test_rebalancing_keeps_full_budgets_and_copies_is_idempotent_and_is_not_move
         )
         check(hosts, demands)
         assert copies(demands[0]) == copies(before), seed
-        assert sum(n for *_, n in balance.transfers(before.assignment, assignment)) == loads(before, demands[0]), seed
+        assert sum(len(move.experts) for move in balance.transfers(before.assignment, assignment)) == loads(
+            before, demands[0]
+        ), seed
         allocation = Allocation(hosts, demands)
         assert balance.spread(allocation, demands[0]) == assignment, seed
         if assignment != before.assignment and not before.unplaced:

@@ -21,10 +21,10 @@ class Scene(Pool):
             self.join(**machine).speed = 1000
         self.deploy("m", LAYERS * EXPERTS, layers=LAYERS, **{"backend": "experts"} | fields)
         self.run(5)
-        self.rebalancer = Rebalancer(self.state)
+        self.rebalancer = Rebalancer(self.state, self.traffic)
 
     def send(self, load):
-        self.state.count_tokens(1, dict(enumerate(load.ravel().tolist())))
+        self.traffic.count(self.store.models.by_id[1], dict(enumerate(load.ravel().tolist())))
 
     def rebalance(self, load):
         """Returns how many copies were loaded. No expert is ever without one."""
@@ -70,7 +70,7 @@ def test_eight_workers_are_evened_out_and_follow_a_change_of_text_with_few_moves
     scene.restart()
     scene.run(40)
     assert scene.copies("m") == held, "the extra copies are no surplus"
-    assert Rebalancer(scene.state).rebalance("m", False).moves == []
+    assert Rebalancer(scene.state, scene.traffic).rebalance("m", False).moves == []
 
 
 def test_it_rebalances_by_itself_and_then_steady_noisy_load_moves_nothing(tmp_path):

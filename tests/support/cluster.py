@@ -15,9 +15,9 @@ MODEL = "qwen3_moe"
 CONTEXT = 128
 GREEDY, FORWARD = expected(MODEL)["greedy"], expected(MODEL)["forward"]
 _FOOTPRINT = measure(read_manifest(CHECKPOINTS / MODEL))
-EXPERTS, EXPERT_BYTES = _FOOTPRINT.experts, _FOOTPRINT.expert_bytes
+EXPERTS, EXPERT_BYTES = _FOOTPRINT.experts, _FOOTPRINT.largest_expert
 INSTANCE_BYTES = Sizing(_FOOTPRINT, CONTEXT).instance_memory("cpu", CONTEXT).claim_bytes
-assert INSTANCE_BYTES > (EXPERTS + 1) * EXPERT_BYTES, "a worker with room for the experts must seat no instance"
+assert INSTANCE_BYTES > (EXPERTS + 1) * EXPERT_BYTES, "a worker with room for the experts must take no instance"
 
 # Workers with room for an instance alone, for all experts, or for both.
 HEAD, ALL = {"instances": 1}, {"experts": EXPERTS + 1}

@@ -38,10 +38,12 @@ def model_row(name, experts, layers=1, **fields):
     """An expert takes 1 MB, and an instance 2.56 MB. Under `vllm`, each instance has the experts' bytes as well."""
     defaults = {"backend": "builtin", "replicas": 1, "expert_copies": 1, "worker_selector": {}}
     defaults |= {"restart_on_error": True, "max_context": None, "kv_cache_bytes": None, "cluster": "default"}
-    pinned = Pinned("f", {"shard": (1, 2)}, Footprint(tuple(range(layers)), experts // layers, MB, 0, 0, 10_000, 256))
+    pinned = Pinned(
+        "f", {"shard": (1, 2)}, Footprint(tuple(range(layers)), experts // layers, (MB,) * layers, 0, 0, 10_000, 256)
+    )
     if fields.get("backend") == "vllm":
         bundle = ExternalCheckpoint("safetensors", "", experts * MB, 2, 10_000, 256)
-        pinned = Pinned("f", pinned.stamps, Footprint((), 0, 0, experts * MB, 0, 10_000, 256), bundle)
+        pinned = Pinned("f", pinned.stamps, Footprint((), 0, (), experts * MB, 0, 10_000, 256), bundle)
     return ModelRow(name=name, source=name, **defaults | {"folder": name, "pinned": pinned} | fields)
 
 

@@ -21,7 +21,8 @@ from gpud.control.decide.actions import (
 from gpud.control.decide.rows import InstanceRow, ModelRow
 from gpud.control.decide.world import World
 from gpud.control.placement.allocation import Allocation, Demand, DeviceRef, ExpertAssignment
-from gpud.control.placement.placement import place_instance
+from gpud.control.placement.instances import place_instance
+from gpud.control.placement.shortfall import Shortfall
 from gpud.loop import backoff
 from gpud.protocol.expert_set import NONE, ExpertSet
 from gpud.protocol.wire import FIRST_RESTART, LONGEST_RESTART, Status
@@ -43,7 +44,7 @@ class History(NamedTuple):
     """By instance: since it last ran for `STABLE_SECONDS`."""
     stalls: Mapping[int, float]
     """By draining worker: the seconds since its `drain_progress` changed."""
-    shortfalls: Mapping[int, str]
+    shortfalls: Mapping[int, Shortfall]
     """By model, from the last placement."""
     forwarding: Collection[int]
     """The models with a `forward` call in progress."""
@@ -112,7 +113,7 @@ def causes_of_healing(world: World, model: int, after: ExpertAssignment) -> list
     return sorted(causes)
 
 
-def drain_progress(world: World, worker: int, shortfalls: Mapping[int, str]) -> tuple[int, ...]:
+def drain_progress(world: World, worker: int, shortfalls: Mapping[int, Shortfall]) -> tuple[int, ...]:
     """Changes when something leaves the worker, and when an obstacle comes or goes."""
     status = world.health[worker].status or Status()
     experts = sum(len(expert_status.loaded) for expert_status in status.holdings)
@@ -120,14 +121,14 @@ def drain_progress(world: World, worker: int, shortfalls: Mapping[int, str]) -> 
     return experts, serving, any(_obstacles(world, worker, shortfalls))
 
 
-def _obstacles(world: World, worker: int, shortfalls: Mapping[int, str]) -> Iterator[str]:
+def _obstacles(world: World, worker: int, shortfalls: Mapping[int, Shortfall]) -> Iterator[str]:
     """What keeps a draining worker's experts and instances from going elsewhere."""
     waiting = {instance.model for instance in world.instances_on(worker) if not instance.retiring}
     for model in world.models.values():
         here = ExpertSet.union(experts for device, experts in world.loaded(model.id).items() if device.worker == worker)
         assigned = any(device.worker == worker for device in world.assignments[model.id])
         if model.id in shortfalls and (here or assigned or model.id in waiting):
-            yield shortfalls[model.id]
+            yield shortfalls[model.id].message
         for device, expert_status in world.expert_statuses[model.id].items():
             if expert_status.failed & here and world.alive(device.worker):
                 name = world.workers[device.worker].name

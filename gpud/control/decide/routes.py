@@ -34,11 +34,11 @@ def _keep_spare_copies(world: World, handovers: Mapping[int, Handover], needed: 
     if not waiting:
         return
     free = Allocation(world.hosts.values(), world.demands()).free
-    sizes = {model: world.models[model].sizing.footprint.expert_bytes for model in needed}
+    footprints = {model: world.models[model].sizing.footprint for model in needed}
     for model, spare in waiting.items():
         for device, experts in spare.items():
-            taken = sum(len(needed[other].get(device, NONE)) * size for other, size in sizes.items())
-            if staying := experts.first(max(free.get(device, 0) - taken, 0) // sizes[model]):
+            taken = sum(footprints[other].bytes_of(kept.get(device, NONE)) for other, kept in needed.items())
+            if staying := footprints[model].take(experts, free.get(device, 0) - taken):
                 needed[model][device] = needed[model].get(device, NONE) | staying
 
 

@@ -8,6 +8,7 @@ from gpud.control.decide.copies import copy_sets
 from gpud.control.decide.rows import ClusterRow, InstanceRow, ModelRow, Row, WorkerRow
 from gpud.control.decide.world import World
 from gpud.control.placement.allocation import coverage
+from gpud.control.placement.shortfall import Shortfall
 from gpud.protocol import records
 from gpud.protocol.expert_set import NONE, ExpertSet
 from gpud.protocol.wire import ExpertStatus, Status
@@ -23,7 +24,7 @@ class Download(NamedTuple):
 class Notes(NamedTuple):
     """What a model's state needs beside the world. Both are by model."""
 
-    shortfalls: Mapping[int, str]
+    shortfalls: Mapping[int, Shortfall]
     downloads: Mapping[int, Download]
     alone: bool
     """The daemon's own worker is the only one, so a model that does not fit has nothing to wait for."""
@@ -87,7 +88,7 @@ def worker(world: World, row: WorkerRow) -> records.Worker:
 
 def instance_state(world: World, notes: Notes, row: InstanceRow) -> tuple[records.InstanceState, str]:
     if row.placement is None:
-        return "pending", notes.shortfalls.get(row.model, "waiting to be placed")
+        return "pending", str(notes.shortfalls.get(row.model, "waiting to be placed"))
     host = world.workers[row.placement.device.worker]
     if not world.alive(host.id):
         return "unreachable", f"worker {host.name} is lost: {world.health[host.id].cause}"
@@ -182,7 +183,7 @@ def _model_state(
     failures += filter(None, (world.cut_off(instance) for instance in world.instances[row.id] if world.runs(instance)))
     waits = [message for state, message in instances if state != "running"]
     running = sum(state == "running" for state, _ in instances)
-    if row.outside:
+    if not count:
         progress = min(running / row.replicas, 1.0)
 
     if len(levels[0]) == count and (running or row.backend == "experts"):
@@ -196,10 +197,10 @@ def _model_state(
     if failures:
         return "error", failures[0], progress
     if shortfall:
-        return "error" if notes.alone and "does not fit" in shortfall else "pending", shortfall, progress
+        return "error" if notes.alone and shortfall.lacks == "memory" else "pending", shortfall.message, progress
     if instances and all(state == "unreachable" for state, _ in instances):
         return "pending", instances[0][1], progress
-    if not (assignment or (row.outside and any(instance.placement for instance in world.instances[row.id]))):
+    if not (assignment or (not count and any(instance.placement for instance in world.instances[row.id]))):
         return "pending", "waiting to be placed", 0.0
     return "loading", f"{len(levels[0])} of {count} experts loaded" if arriving else next(iter(waits), ""), progress
 

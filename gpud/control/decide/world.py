@@ -197,7 +197,7 @@ class World:
         """Whether the model has what it was given and nothing of it fails, so that it may be moved for the better."""
         if demand.unplaced or demand.outgoing or demand.failing or not demand.copies:
             return False
-        if demand.engine:
+        if not demand.everything:
             return all(map(self.runs, self.instances[demand.id]))
         return bool(demand.assignment) and allocation.counted(demand) == demand.loaded
 

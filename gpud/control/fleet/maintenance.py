@@ -60,8 +60,10 @@ class Maintenance:
 
 def moves_between(world: World, demand: Demand, after: ExpertAssignment) -> list[Move]:
     return [
-        Move(demand.name, _label(world, source), _label(world, target), count, count * demand.expert_bytes)
-        for source, target, count in balance.transfers(demand.assignment, after)
+        Move(
+            demand.name, _label(world, source), _label(world, target), len(experts), demand.footprint.bytes_of(experts)
+        )
+        for source, target, experts in balance.transfers(demand.assignment, after)
     ]
 
 

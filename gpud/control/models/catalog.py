@@ -56,21 +56,22 @@ class Catalog:
             world = self._state.world()
             plan = place(list(world.hosts.values()), [*world.demands(), demand._replace(engine=world.engine(row))])
         if 0 in plan.shortfalls:
-            raise Conflict(plan.shortfalls[0])
-        portions, placements = [], [plan.placements[n] for n in instances]
-        for device in sorted(
-            plan.assignments[0].keys() | {device for placement in placements for device in placement.devices}
-        ):
-            count, rooms = (
-                len(plan.assignments[0].get(device, NONE)),
-                [placement.memory for placement in placements if device in placement.devices],
+            raise Conflict(plan.shortfalls[0].message)
+        assignment, placements = plan.assignments[0], [plan.placements[n] for n in instances]
+        portions = []
+        for device in sorted(assignment.keys() | {device for placement in placements for device in placement.devices}):
+            experts = assignment.get(device, NONE)
+            memories = [placement.memory for placement in placements if device in placement.devices]
+            portion = Portion(
+                worker=world.hosts[device.worker].name,
+                device=device.name,
+                experts=len(experts),
+                expert_bytes=demand.footprint.bytes_of(experts),
+                instances=len(memories),
+                instance_bytes=sum(memory.claim_bytes for memory in memories),
+                max_context=min((memory.context for memory in memories), default=None),
             )
-            claims, context = (
-                sum(room.claim_bytes for room in rooms),
-                min((room.context for room in rooms), default=None),
-            )
-            name = world.hosts[device.worker].name
-            portions.append(Portion(name, device.name, count, count * demand.expert_bytes, len(rooms), claims, context))
+            portions.append(portion)
         return Split(row.name, portions)
 
     def change(self, name: str, change: ModelChange) -> None:

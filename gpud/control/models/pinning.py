@@ -84,7 +84,7 @@ def pin_external(row: ModelRow, folder: Path, choice: str, formats: Collection[F
     footprint = Footprint(
         expert_layers=(),
         layer_experts=0,
-        expert_bytes=0,
+        expert_sizes=(),
         fixed_bytes=bundle.weight_bytes,
         step_token_bytes=0,
         kv_token_bytes=bundle.kv_token_bytes,

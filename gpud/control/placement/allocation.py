@@ -1,10 +1,11 @@
 """The pool's memory with what is assigned to it, and the small moves from which placement is made."""
 
 import copy
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from gpud.control.placement.footprint import InstanceMemory, Sizing
+from gpud.control.placement.footprint import Footprint, InstanceMemory, Sizing
 from gpud.protocol.expert_set import NONE, ExpertSet
 from gpud.protocol.wire import BackendSpec
 
@@ -13,6 +14,8 @@ Availability = Literal["up", "cordoned", "draining", "lost"]
 
 
 class DeviceRef(NamedTuple):
+    """One device of one worker."""
+
     worker: int
     name: str
 
@@ -22,6 +25,8 @@ class DeviceRef(NamedTuple):
 
 
 class Host(NamedTuple):
+    """A worker, as placement sees it."""
+
     id: int
     name: str
     cluster: str
@@ -39,7 +44,7 @@ class InstancePlacement(NamedTuple):
     device: DeviceRef
     memory: InstanceMemory
     others: tuple[str, ...] = ()
-    """An outside engine's further GPUs on that worker. It takes the same room on each."""
+    """An outside engine's further GPUs on that worker. It takes the same memory on each."""
 
     @property
     def devices(self) -> list[DeviceRef]:
@@ -73,7 +78,7 @@ class Demand(NamedTuple):
     outgoing: Sequence[InstancePlacement] = ()
     """Of instances that are being replaced. They only take memory."""
     unplaced: Sequence[int] = ()
-    """Ids of the instances that need a seat."""
+    """Ids of the instances that need a placement."""
     engine: ExternalNeeds | None = None
     """With one, the model has no experts."""
     hot: Sequence[ExpertSet] | None = None
@@ -84,22 +89,28 @@ class Demand(NamedTuple):
     """The workers that cannot reach some of its experts. They are a last resort for an instance."""
 
     @property
-    def everything(self) -> ExpertSet:
-        return ExpertSet.below(self.sizing.footprint.experts)
+    def footprint(self) -> Footprint:
+        return self.sizing.footprint
 
     @property
-    def expert_bytes(self) -> int:
-        return self.sizing.footprint.expert_bytes
+    def everything(self) -> ExpertSet:
+        return ExpertSet.below(self.footprint.experts)
+
+    @property
+    def is_new(self) -> bool:
+        """Whether none of its experts has a place yet."""
+        return not self.assignment
 
     def avoids(self, device: DeviceRef) -> bool:
         """Whether an instance is not expected to serve there."""
         return device in self.failing or device.worker in self.cut_off
 
     def allows(self, host: Host) -> bool:
-        offered = self.engine is None or host.id in self.engine.specs
-        return offered and host.cluster == self.cluster and self.selector.items() <= host.labels.items()
+        has_backend = self.engine is None or host.id in self.engine.specs
+        return has_backend and host.cluster == self.cluster and self.selector.items() <= host.labels.items()
 
     def availability(self, host: Host, device: str | None = None) -> Availability:
+        """A worker that the model may no longer use is draining, as far as the model goes."""
         if host.availability == "lost" or (device and device not in host.budgets):
             return "lost"
         return host.availability if self.allows(host) or host.availability == "cordoned" else "draining"
@@ -144,7 +155,20 @@ def coverage(sets: Iterable[ExpertSet], depth: int) -> list[ExpertSet]:
     return levels
 
 
+class _WorkerRank(NamedTuple):
+    """Of a worker for more of a model's experts. The least is the best."""
+
+    first_instance: int
+    """The number of the model's first instance there. Workers with none come after all that have one."""
+    minus_gpu_bytes: int
+    is_unused: bool
+    minus_bytes: int
+    worker: int
+
+
 class Allocation:
+    """Who has which bytes of each device, while a plan is being made. An idea is tried on a `fork`."""
+
     def __init__(self, hosts: Iterable[Host], demands: Iterable[Demand]) -> None:
         self.hosts = {host.id: host for host in hosts}
         self.demands = {demand.id: demand for demand in demands}
@@ -173,11 +197,34 @@ class Allocation:
         self._claim(placement)
 
     def assign(self, demand: Demand, device: DeviceRef, experts: ExpertSet) -> None:
-        assignment = self.assignments[demand.id]
-        self._spend(device, (len(experts) - len(assignment.get(device, NONE))) * demand.expert_bytes)
+        assignment, size = self.assignments[demand.id], demand.footprint.bytes_of
+        self._spend(device, size(experts) - size(assignment.get(device, NONE)))
         assignment[device] = experts
         if not experts:
             del assignment[device]
+
+    def add(self, demand: Demand, device: DeviceRef, experts: ExpertSet) -> None:
+        if experts:
+            self.assign(demand, device, self.held(demand, device) | experts)
+
+    def drop(self, demand: Demand, device: DeviceRef, experts: ExpertSet) -> None:
+        if experts:
+            self.assign(demand, device, self.held(demand, device) - experts)
+
+    def move(self, demand: Demand, experts: ExpertSet, source: DeviceRef, target: DeviceRef) -> None:
+        self.drop(demand, source, experts)
+        self.add(demand, target, experts)
+
+    def movable(self, demand: Demand, experts: ExpertSet, source: DeviceRef, target: DeviceRef) -> ExpertSet:
+        """Those that may go from one device to the other, since no worker may have an expert twice."""
+        return experts if source.worker == target.worker else experts - self.on_worker(demand, target.worker)
+
+    def replicas_by_worker(self, demand: Demand) -> Counter[int]:
+        return Counter(placement.device.worker for placement in self.placements[demand.id])
+
+    def bytes_by_device(self, demand: Demand) -> dict[DeviceRef, int]:
+        """What the model's experts take, on the devices that have any."""
+        return {device: demand.footprint.bytes_of(held) for device, held in self.assignments[demand.id].items()}
 
     def held(self, demand: Demand, device: DeviceRef) -> ExpertSet:
         return self.assignments[demand.id].get(device, NONE)
@@ -192,75 +239,88 @@ class Allocation:
         return demand.availability(self.hosts[device.worker], device.name)
 
     def counted(self, demand: Demand) -> ExpertAssignment:
-        return {
-            s: experts
-            for s, experts in self.assignments[demand.id].items()
-            if self.availability(demand, s) in ("up", "cordoned")
-        }
+        """The copies that are there to stay."""
+        assignment = self.assignments[demand.id].items()
+        return {device: held for device, held in assignment if self.availability(demand, device) in ("up", "cordoned")}
 
     def covered(self, demand: Demand, copies: int) -> ExpertSet:
         """The experts that have at least so many copies."""
         return coverage(self.counted(demand).values(), copies)[-1]
 
+    def lacking(self, demand: Demand, copies: int = 1) -> ExpertSet:
+        """The experts that have fewer."""
+        return demand.everything - self.covered(demand, copies)
+
     def living(self, demand: Demand) -> ExpertSet:
-        """The experts with a copy, if only on a worker that is leaving."""
-        return ExpertSet.union(
-            e for s, e in self.assignments[demand.id].items() if self.availability(demand, s) != "lost"
-        )
+        """The experts with a copy, if only on a worker that is draining."""
+        assignment = self.assignments[demand.id].items()
+        return ExpertSet.union(held for device, held in assignment if self.availability(demand, device) != "lost")
 
     def open_devices(self, demand: Demand) -> list[DeviceRef]:
-        """Where the model may get more, best first: its instances' boxes, then as few other workers as can be."""
+        """Where the model may get more, best first: its instances' workers, then as few others as can be."""
         homes = [placement.device for placement in self.placements[demand.id]]
-        boxes = {device.worker: n for n, device in reversed(list(enumerate(homes)))}
-        ranks: dict[DeviceRef, tuple[int | str, ...]] = {}
+        first_instances = {device.worker: n for n, device in reversed(list(enumerate(homes)))}
+        own, home_devices = self.bytes_by_device(demand), set(homes)
+        by_rank = {}
         for host in self.hosts.values():
-            if demand.availability(host) == "up":
-                devices = [DeviceRef(host.id, name) for name in host.budgets]
-                room = {s: self.free[s] + len(self.held(demand, s)) * demand.expert_bytes for s in devices}
-                used = any(self.held(demand, device) for device in devices)
-                box = (
-                    boxes.get(host.id, len(homes)),
-                    -sum(room[s] for s in devices if s.gpu),
-                    not used,
-                    -sum(room.values()),
-                )
-                ranks |= {s: (*box, host.id, not s.gpu, s not in homes, -room[s], s.name) for s in devices}
-        return sorted(ranks, key=ranks.__getitem__)
+            if demand.availability(host) != "up":
+                continue
+            devices = [DeviceRef(host.id, name) for name in host.budgets]
+            size = {device: self.free[device] + own.get(device, 0) for device in devices}
+            rank = _WorkerRank(
+                first_instance=first_instances.get(host.id, len(homes)),
+                minus_gpu_bytes=-sum(size[device] for device in devices if device.gpu),
+                is_unused=own.keys().isdisjoint(devices),
+                minus_bytes=-sum(size.values()),
+                worker=host.id,
+            )
+            # GPUs before the CPU, an instance's own device first, and then the largest.
+            by_rank[rank] = sorted(devices, key=lambda d: (not d.gpu, d not in home_devices, -size[d], d.name))
+        return [device for rank in sorted(by_rank) for device in by_rank[rank]]
 
-    def spare_bytes(self) -> dict[DeviceRef, int]:
-        """For each device, about how much dropping its spare copies would free."""
-        spare = dict.fromkeys(self.free, 0)
+    def usable_bytes(self, pushing: bool, own: Demand | None = None) -> dict[DeviceRef, int]:
+        """For each device, about what an instance can have once the spare copies there and `own`'s experts have gone.
+
+        If `pushing`, every expert makes way.
+        """
+        usable = dict(self.free)
         for demand in self.demands.values():
-            twice = self.covered(demand, 2)
+            all_yield = pushing or (own is not None and demand.id == own.id)
+            yielding = demand.everything if all_yield else self.covered(demand, 2)
             for device, experts in self.assignments[demand.id].items():
-                spare[device] += len(experts & twice) * demand.expert_bytes
-        return spare
+                usable[device] += demand.footprint.bytes_of(experts & yielding)
+        return usable
 
     def obtainable(self, devices: Collection[DeviceRef]) -> int:
         """The bytes that these devices have together, once all their spare copies are dropped."""
         total = sum(self.free[device] for device in devices)
         for demand in self.demands.values():
-            counted = self.counted(demand)
-            inside = [counted.pop(device, NONE) for device in devices]
-            firsts = ExpertSet.union(inside) - ExpertSet.union(counted.values())
-            total += (sum(map(len, inside)) - len(firsts)) * demand.expert_bytes
+            elsewhere = self.counted(demand)
+            inside = [elsewhere.pop(device) for device in devices if device in elsewhere]
+            first_copies = ExpertSet.union(inside) - ExpertSet.union(elsewhere.values())
+            total += sum(map(demand.footprint.bytes_of, inside)) - demand.footprint.bytes_of(first_copies)
         return total
 
     def clear(
-        self, device: DeviceRef, size: int, demands: Iterable[Demand], which: Literal["hot", "spare", "all"]
+        self, device: DeviceRef, size: int, demands: Collection[Demand], which: Literal["hot", "spare", "all"]
     ) -> None:
         """Drop copies of those models from a device until `size` bytes are free there, if that can be.
 
-        `spare` copies are those beyond the first, and `hot` ones those beyond what the model asks for.
+        `spare` copies are those beyond the first, and `hot` ones those beyond what the model asks for. They go first.
         """
         if which != "hot":
-            self.clear(device, size, demands := list(demands), "hot")
+            self.clear(device, size, demands, "hot")
         for demand in demands:
-            if self.free[device] < size and (held := self.held(demand, device)) and (demand.hot or which != "hot"):
-                kept = {"hot": demand.copies, "spare": 1, "all": 0}[which]
-                candidates = held & self.covered(demand, kept + 1) if kept else held
-                keep = len(candidates) + (self.free[device] - size) // demand.expert_bytes
-                self.assign(demand, device, held - candidates | candidates.first(max(keep, 0)))
+            lack, candidates = size - self.free[device], self.held(demand, device)
+            if lack <= 0:
+                return
+            if not candidates or (which == "hot" and not demand.hot):
+                continue
+            if which != "all":
+                copies_to_keep = demand.copies if which == "hot" else 1
+                candidates &= self.covered(demand, copies_to_keep + 1)
+            kept = demand.footprint.take(candidates, demand.footprint.bytes_of(candidates) - lack)
+            self.drop(demand, device, candidates - kept)
 
     def _claim(self, placement: InstancePlacement) -> None:
         for device in placement.devices:

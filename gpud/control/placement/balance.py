@@ -1,52 +1,85 @@
-"""Changes to a placement that already works. Pure."""
+"""Improvements to a placement that already works."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from gpud.control.placement.allocation import Allocation, Demand, DeviceRef, ExpertAssignment
+from gpud.control.placement.allocation import Allocation, Demand, DeviceRef, ExpertAssignment, InstancePlacement
+from gpud.control.placement.experts import fill
 from gpud.control.placement.footprint import USEFUL_CONTEXT
-from gpud.control.placement.placement import fill, place_instance
+from gpud.control.placement.instances import place_instance
 from gpud.protocol.expert_set import NONE, ExpertSet
+
+_CLEAR_GAIN = 50
+"""Experts move only if more than one in so many then gets onto a GPU."""
+
+
+class Transfer(NamedTuple):
+    """None stands for copies that are new, or gone."""
+
+    source: DeviceRef | None
+    target: DeviceRef | None
+    experts: ExpertSet
+
+
+class _Drawbacks(NamedTuple):
+    """Of an instance's placement. The least is the best."""
+
+    replicas_beside: int
+    is_cpu: bool
+
+
+class _Merit(NamedTuple):
+    """Of an assignment of experts. The greatest is the best."""
+
+    whole_workers: int
+    bytes_on_gpus: int
 
 
 def instance_to_move(allocation: Allocation, demand: Demand) -> int | None:
-    """Which of the model's seats to give up, if there is one apart from the other replicas, or on a GPU."""
+    """The index of a placement to give up, if there is one further from the other replicas, or on a GPU."""
     placements = allocation.placements[demand.id]
-    workers = [placement.device.worker for placement in placements]
-    for n, placement in reversed(list(enumerate(placements))):
-        now = (workers.count(placement.device.worker) - 1, not placement.device.gpu)
-        if now == (0, False) or allocation.availability(demand, placement.device) != "up":
+    for index, old in reversed(list(enumerate(placements))):
+        others = placements[:index] + placements[index + 1 :]
+        drawbacks = _drawbacks(old, others)
+        if not any(drawbacks) or allocation.availability(demand, old.device) != "up":
             continue
         trial = allocation.fork()
-        trial.placements[demand.id] = placements[:n] + placements[n + 1 :]
+        trial.placements[demand.id] = others  # the old one keeps its memory, as it serves until the new one does
         # Placement's own choice, or the replacement could land somewhere no better, again and again.
-        if placed := place_instance(trial, demand, 1):
-            best = placed[1]
-            then = ((workers[:n] + workers[n + 1 :]).count(best.device.worker), not best.device.gpu)
-            if then < now and best.memory.context >= min(placement.memory.context, USEFUL_CONTEXT):
-                return n
+        if found := place_instance(trial, demand, waiting=1):
+            _, new = found
+            if _drawbacks(new, others) < drawbacks and new.memory.context >= min(old.memory.context, USEFUL_CONTEXT):
+                return index
     return None
+
+
+def _drawbacks(placement: InstancePlacement, others: Sequence[InstancePlacement]) -> _Drawbacks:
+    beside = sum(other.device.worker == placement.device.worker for other in others)
+    return _Drawbacks(replicas_beside=beside, is_cpu=not placement.device.gpu)
 
 
 def better_assignment(allocation: Allocation, demand: Demand) -> ExpertAssignment | None:
     """A fresh placement of the experts, if that gathers them beside an instance, or puts clearly more on GPUs."""
-
-    def merit(placed: Allocation) -> tuple[int, int]:
-        return len(whole_boxes(placed, demand)), _on_gpus(placed, demand)
-
-    boxes, on_gpus = merit(allocation)
-    if demand.hot is not None:  # what goes on the GPUs is then for the traffic to say
-        on_gpus = len(demand.everything)
-    bar, homes = (
-        (boxes, on_gpus + len(demand.everything) // 50),
-        {placement.device.worker for placement in allocation.placements[demand.id]},
-    )
-    if bar >= (min(len(homes), demand.copies), len(demand.everything)):
+    footprint, now = demand.footprint, _merit(allocation, demand)
+    weights = footprint.bytes_of(demand.everything)
+    on_gpus = now.bytes_on_gpus if demand.hot is None else weights  # or it is for the traffic to say what goes there
+    bar = _Merit(now.whole_workers, on_gpus + footprint.experts // _CLEAR_GAIN * footprint.largest_expert)
+    ideal = _Merit(min(len(allocation.replicas_by_worker(demand)), demand.copies), weights)
+    if bar >= ideal:
         return None
     # Judged without regard to what is loaded, or a rebalance could change the verdict and be undone.
-    if (fresh := _afresh(allocation, demand._replace(loaded={}))) is None or merit(fresh) <= bar:
+    fresh = _afresh(allocation, demand._replace(loaded={}))
+    if fresh is None or _merit(fresh, demand) <= bar:
         return None
-    cheap = _afresh(allocation, demand)
-    return (cheap if cheap and merit(cheap) >= merit(fresh) else fresh).assignments[demand.id]
+    fewer_loads = _afresh(allocation, demand)
+    if fewer_loads and _merit(fewer_loads, demand) >= _merit(fresh, demand):
+        return fewer_loads.assignments[demand.id]
+    return fresh.assignments[demand.id]
+
+
+def _merit(allocation: Allocation, demand: Demand) -> _Merit:
+    on_gpus = ExpertSet.union(experts for device, experts in allocation.counted(demand).items() if device.gpu)
+    return _Merit(len(whole_workers(allocation, demand)), demand.footprint.bytes_of(on_gpus))
 
 
 def _afresh(allocation: Allocation, demand: Demand) -> Allocation | None:
@@ -56,72 +89,75 @@ def _afresh(allocation: Allocation, demand: Demand) -> Allocation | None:
         trial.assign(demand, device, NONE)
     for copies in range(1, demand.copies + 1):
         fill(trial, demand, copies)
-    if any(len(trial.covered(demand, n + 1)) < len(allocation.covered(demand, n + 1)) for n in range(demand.copies)):
-        return None
+    for copies in range(1, demand.copies + 1):
+        if len(trial.covered(demand, copies)) < len(allocation.covered(demand, copies)):
+            return None
     for device, new in trial.assignments[demand.id].items():
         old = allocation.held(demand, device)
-        if new - old and old - new and trial.free[device] < demand.expert_bytes:
-            return None  # full devices that trade experts could each wait for the other to let go
+        if new - old and old - new and trial.free[device] < demand.footprint.largest_expert:
+            return None  # it could end in a swap deadlock
     return trial
 
 
 def spread(allocation: Allocation, demand: Demand) -> ExpertAssignment:
-    """Even out the experts over the GPUs, and over the hosts' memory, in proportion to the room on each.
+    """Even out the experts' bytes over the GPUs, and over the hosts' memory, in proportion to what each can take.
 
-    A box that has an instance and every expert keeps them: nothing is faster than that.
+    A worker that has an instance and every expert keeps them: nothing is faster than that.
     """
-    allocation, before = allocation.fork(), None
-    while (
-        allocation.assignments[demand.id] != before
-    ):  # one move can allow another, as no worker may have an expert twice
-        before = dict(allocation.assignments[demand.id])
-        _even_out(allocation, demand)
-    return allocation.assignments[demand.id]
+    trial = allocation.fork()
+    before: ExpertAssignment = {}
+    while trial.assignments[demand.id] != before:  # one move can allow another, as no worker may have an expert twice
+        before, whole = dict(trial.assignments[demand.id]), whole_workers(trial, demand)
+        for gpu in (True, False):
+            devices = [d for d in trial.open_devices(demand) if d.gpu == gpu and d.worker not in whole]
+            _even_out(trial, demand, devices)
+    return trial.assignments[demand.id]
 
 
-def _even_out(allocation: Allocation, demand: Demand) -> None:
-    size, whole = demand.expert_bytes, whole_boxes(allocation, demand)
-    for gpu in (True, False):
-        devices = [
-            device for device in allocation.open_devices(demand) if device.gpu == gpu and device.worker not in whole
-        ]
-        held = {device: len(allocation.held(demand, device)) for device in devices}
-        room = {
-            device: min(held[device] + max(allocation.free[device] // size - 1, 0), len(demand.everything))
-            for device in devices
-        }
-        total, capacity = sum(held.values()), sum(room.values()) or 1
-        quota = {device: -(-total * room[device] // capacity) for device in devices}
-        for giver in (device for device in devices if held[device] > quota[device]):
-            for taker in devices:
-                given, has = allocation.held(demand, giver), allocation.held(demand, taker)
-                movable = given if taker.worker == giver.worker else given - allocation.on_worker(demand, taker.worker)
-                count = max(min(len(given) - quota[giver], quota[taker] - len(has), len(movable)), 0)
-                moved = movable - movable.first(len(movable) - count)
-                allocation.assign(demand, giver, given - moved)
-                allocation.assign(demand, taker, has | moved)
+def _even_out(allocation: Allocation, demand: Demand, devices: list[DeviceRef]) -> None:
+    footprint, quota = demand.footprint, _quotas(allocation, demand, devices)
+
+    def excess(device: DeviceRef) -> int:
+        return footprint.bytes_of(allocation.held(demand, device)) - quota[device]
+
+    givers = [device for device in devices if excess(device) > 0]
+    for giver in givers:
+        for taker in devices:
+            size = min(excess(giver), -excess(taker))
+            if size > 0:
+                movable = allocation.movable(demand, allocation.held(demand, giver), giver, taker)
+                kept = footprint.take_at_least(movable, footprint.bytes_of(movable) - size)
+                allocation.move(demand, movable - kept, giver, taker)
 
 
-def transfers(
-    before: Mapping[DeviceRef, ExpertSet], after: Mapping[DeviceRef, ExpertSet]
-) -> Iterator[tuple[DeviceRef | None, DeviceRef | None, int]]:
-    """(from, to, how many experts). None stands for a copy that is new, or gone."""
+def _quotas(allocation: Allocation, demand: Demand, devices: list[DeviceRef]) -> dict[DeviceRef, int]:
+    """Each device's fair part of the bytes that they hold together, rounded up to whole experts."""
+    unit, weights = demand.footprint.largest_expert, demand.footprint.bytes_of(demand.everything)
+    held = {device: demand.footprint.bytes_of(allocation.held(demand, device)) for device in devices}
+    capacity = {}
+    for device in devices:
+        experts = (held[device] + allocation.free[device]) // unit - 1  # the memory for moving one stays free
+        capacity[device] = min(max(experts * unit, held[device]), weights)
+    total, pooled = sum(held.values()), sum(capacity.values()) or 1
+    return {device: min(-(-total * size // (pooled * unit)) * unit, size) for device, size in capacity.items()}
+
+
+def transfers(before: Mapping[DeviceRef, ExpertSet], after: Mapping[DeviceRef, ExpertSet]) -> Iterator[Transfer]:
+    """What turns one assignment into another."""
     dropped = {device: experts - after.get(device, NONE) for device, experts in before.items()}
     for target, experts in after.items():
         added = experts - before.get(target, NONE)
         for source in dropped:
             if moved := added & dropped[source]:
-                yield source, target, len(moved)
-                added, dropped[source] = added - moved, dropped[source] - moved
+                yield Transfer(source, target, moved)
+                added -= moved
+                dropped[source] -= moved
         if added:
-            yield None, target, len(added)
-    yield from ((source, None, len(experts)) for source, experts in dropped.items() if experts)
+            yield Transfer(None, target, added)
+    yield from (Transfer(source, None, experts) for source, experts in dropped.items() if experts)
 
 
-def whole_boxes(allocation: Allocation, demand: Demand) -> set[int]:
-    boxes = {placement.device.worker for placement in allocation.placements[demand.id]}
-    return {worker for worker in boxes if allocation.on_worker(demand, worker) == demand.everything}
-
-
-def _on_gpus(allocation: Allocation, demand: Demand) -> int:
-    return len(ExpertSet.union(experts for device, experts in allocation.counted(demand).items() if device.gpu))
+def whole_workers(allocation: Allocation, demand: Demand) -> set[int]:
+    """Those with an instance and every expert, which never call another."""
+    homes = allocation.replicas_by_worker(demand)
+    return {worker for worker in homes if allocation.on_worker(demand, worker) == demand.everything}

@@ -1,6 +1,8 @@
 """How much memory a model's experts and instances take."""
 
 from bisect import bisect_right
+from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -8,20 +10,23 @@ from msgspec import Struct
 from gpud.checkpoint.architecture import Architecture
 from gpud.checkpoint.manifest import Manifest
 from gpud.checkpoint.spec import ModelSpec
-from gpud.device.interface import PAGE_TOKENS, kv_token_bytes
+from gpud.device.interface import LOGIT_ROWS, PAGE_TOKENS, kv_token_bytes
 from gpud.errors import Invalid
+from gpud.protocol.expert_set import NONE, ExpertSet
 from gpud.sizes import format_size
 
 SMALLEST_CONTEXT = 256
 USEFUL_CONTEXT = 4096
 """An automatic context gives way to spare copies and later models down to this, and to first copies below it."""
-_LOGIT_ROWS = 64
 
 
-class Footprint(Struct, frozen=True):
+class Footprint(Struct, frozen=True, dict=True):
+    """A model's sizes in memory: all that placement knows of its checkpoint. It may have no experts."""
+
     expert_layers: tuple[int, ...]
     layer_experts: int
-    expert_bytes: int
+    expert_sizes: tuple[int, ...]
+    """The bytes of one expert, for each of `expert_layers`."""
     fixed_bytes: int
     """An instance's dense weights and logits."""
     step_token_bytes: int
@@ -31,6 +36,54 @@ class Footprint(Struct, frozen=True):
     @property
     def experts(self) -> int:
         return len(self.expert_layers) * self.layer_experts
+
+    @cached_property
+    def largest_expert(self) -> int:
+        return max(self.expert_sizes, default=0)
+
+    @cached_property
+    def smallest_expert(self) -> int:
+        return min(self.expert_sizes, default=0)
+
+    def bytes_of(self, experts: ExpertSet) -> int:
+        if self.smallest_expert == self.largest_expert:
+            return len(experts) * self.largest_expert
+        return sum(size * len(experts & members) for size, members in self._by_size.items())
+
+    def largest_of(self, experts: ExpertSet) -> int:
+        return max((size for size, members in self._by_size.items() if experts & members), default=0)
+
+    def take(self, experts: ExpertSet, budget: int) -> ExpertSet:
+        """Those that fit in so many bytes. The lowest numbers go first, which keeps a layer's experts together."""
+        taken = NONE
+        for size, members in self._runs:
+            if budget < self.smallest_expert:
+                break
+            part = (experts & members).first(budget // size)
+            taken |= part
+            budget -= len(part) * size
+        return taken
+
+    def take_at_least(self, experts: ExpertSet, size: int) -> ExpertSet:
+        """Those that make up so many bytes, with less than one expert over. All, if they are too few."""
+        return self.take(experts, size + self.largest_expert - 1) if size > 0 else NONE
+
+    @cached_property
+    def _runs(self) -> list[tuple[int, ExpertSet]]:
+        """Each stretch of layers with one size, and its experts."""
+        runs, start = [], 0
+        for size, layers in groupby(self.expert_sizes):
+            end = start + len(list(layers)) * self.layer_experts
+            runs.append((size, ExpertSet.below(end) - ExpertSet.below(start)))
+            start = end
+        return runs
+
+    @cached_property
+    def _by_size(self) -> dict[int, ExpertSet]:
+        by_size: dict[int, ExpertSet] = {}
+        for size, members in self._runs:
+            by_size[size] = by_size.get(size, NONE) | members
+        return by_size
 
 
 class InstanceMemory(NamedTuple):
@@ -80,8 +133,8 @@ def measure(manifest: Manifest) -> Footprint:
     return Footprint(
         expert_layers=spec.moe_layers,
         layer_experts=spec.experts,
-        expert_bytes=manifest.expert_bytes,
-        fixed_bytes=manifest.dense_bytes + 4 * _LOGIT_ROWS * spec.vocab if model else 0,
+        expert_sizes=tuple(manifest.weight(f"expert.{n * spec.experts}").size for n in range(len(spec.moe_layers))),
+        fixed_bytes=manifest.dense_bytes + 4 * LOGIT_ROWS * spec.vocab if model else 0,
         step_token_bytes=_step_token_bytes(spec, model) if model else 0,
         kv_token_bytes=kv_token_bytes(spec) if model else 1,
         max_context=spec.max_context,

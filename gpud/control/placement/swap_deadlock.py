@@ -1,4 +1,8 @@
-"""Full devices that trade last copies each wait for another to let go. Pure."""
+"""Finds and cancels swaps that can never begin.
+
+A last copy is dropped only once its replacement is loaded. So two full devices that are to swap experts each wait for
+the other to load first, and neither has the memory to. The same goes for longer rings.
+"""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -7,8 +11,8 @@ from gpud.control.placement.allocation import Allocation, Demand, DeviceRef, Han
 from gpud.protocol.expert_set import NONE, ExpertSet
 
 
-class _Trade(NamedTuple):
-    """One model's on one device."""
+class _Swap(NamedTuple):
+    """One model's part on one device."""
 
     demand: Demand
     coming: ExpertSet
@@ -17,44 +21,49 @@ class _Trade(NamedTuple):
 
 
 def cancel_blocked_swaps(allocation: Allocation) -> Allocation:
-    """With the trades undone that could never begin."""
-    trades = _trades(allocation)
-    stuck = {device for device, own in trades.items() if _is_jammed(allocation.free[device], own)}
-    while stuck and (relieved := _relieved(trades, stuck)):
-        stuck -= relieved
-    if not stuck:
+    """With the deadlocked devices assigned what they hold, unless that no longer fits."""
+    swaps = _swaps(allocation)
+    deadlocked = {device for device, own in swaps.items() if _is_blocked(allocation.free[device], own)}
+    while deadlocked and (relieved := _relieved(swaps, deadlocked)):
+        deadlocked -= relieved
+    if not deadlocked:
         return allocation
     trial = allocation.fork()
-    undone = [(device, trade) for device in sorted(stuck) for trade in trades[device]]
-    for device, (demand, coming, _) in undone:
-        trial.assign(demand, device, trial.held(demand, device) - coming)
-    for device, (demand, _, going) in undone:
-        trial.assign(demand, device, trial.held(demand, device) | going - trial.on_worker(demand, device.worker))
-    return trial if all(trial.free[device] >= 0 for device in stuck) else allocation
+    cancelled = [(device, swap) for device in sorted(deadlocked) for swap in swaps[device]]
+    for device, swap in cancelled:
+        trial.drop(swap.demand, device, swap.coming)
+    for device, swap in cancelled:
+        trial.add(swap.demand, device, swap.going - trial.on_worker(swap.demand, device.worker))
+    return trial if all(trial.free[device] >= 0 for device in deadlocked) else allocation
 
 
-def _trades(allocation: Allocation) -> dict[DeviceRef, list[_Trade]]:
-    trades = defaultdict(list)
-    for demand in (demand for demand in allocation.demands.values() if demand.copies and demand.assignment):
+def _swaps(allocation: Allocation) -> dict[DeviceRef, list[_Swap]]:
+    swaps = defaultdict(list)
+    for demand in allocation.demands.values():
+        if not demand.copies or demand.is_new or allocation.assignments[demand.id] == demand.loaded:
+            continue
         handover = Handover(allocation.assignments[demand.id], demand.loaded)
         coming, going = handover.arriving(), handover.last_copies()
         for device in coming.keys() | going.keys():
             if allocation.availability(demand, device) != "lost":
-                trades[device].append(_Trade(demand, coming.get(device, NONE), going.get(device, NONE)))
-    return trades
+                swaps[device].append(_Swap(demand, coming.get(device, NONE), going.get(device, NONE)))
+    return swaps
 
 
-def _is_jammed(free: int, trades: list[_Trade]) -> bool:
-    """Whether it has something to load, and no room for that until a last copy goes."""
-    room = free + sum((len(coming) - len(going)) * demand.expert_bytes for demand, coming, going in trades)
-    sizes = [demand.expert_bytes for demand, coming, _ in trades if coming]
-    return bool(sizes) and room < min(sizes)
+def _is_blocked(free_afterwards: int, swaps: list[_Swap]) -> bool:
+    """Whether a device has something to load, and may lack the memory for that until a last copy goes."""
+    free_now = free_afterwards
+    for demand, coming, going in swaps:
+        free_now += demand.footprint.bytes_of(coming) - demand.footprint.bytes_of(going)
+    # A worker chooses the order of its loads, so a model's next one may be its largest.
+    next_loads = [demand.footprint.largest_of(coming) for demand, coming, _ in swaps if coming]
+    return bool(next_loads) and free_now < min(next_loads)
 
 
-def _relieved(trades: dict[DeviceRef, list[_Trade]], stuck: set[DeviceRef]) -> set[DeviceRef]:
-    """Those with a last copy that some other device can load."""
+def _relieved(swaps: dict[DeviceRef, list[_Swap]], blocked: set[DeviceRef]) -> set[DeviceRef]:
+    """The blocked devices with a last copy that one which is not blocked will load."""
     loadable: dict[int, ExpertSet] = defaultdict(ExpertSet)
-    for device in trades.keys() - stuck:
-        for demand, coming, _ in trades[device]:
-            loadable[demand.id] |= coming
-    return {device for device in stuck if any(going & loadable[demand.id] for demand, _, going in trades[device])}
+    for device in swaps.keys() - blocked:
+        for swap in swaps[device]:
+            loadable[swap.demand.id] |= swap.coming
+    return {device for device in blocked if any(swap.going & loadable[swap.demand.id] for swap in swaps[device])}

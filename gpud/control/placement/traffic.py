@@ -1,4 +1,4 @@
-"""Placement by traffic. Pure: tokens per expert in, and each device's experts out, with few moves.
+"""Placement by traffic: tokens per expert in, and each device's experts out, with few moves.
 
 A layer waits for its slowest device, so each is evened out by itself. A device's time is its tokens over its speed.
 """
@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpud.control.placement.allocation import Allocation, Demand, DeviceRef, ExpertAssignment, coverage
-from gpud.control.placement.balance import whole_boxes
-from gpud.protocol.expert_set import NONE, ExpertSet
+from gpud.control.placement.balance import whole_workers
+from gpud.protocol.expert_set import ExpertSet
 
 GOOD, GOAL = 0.96, 0.975
 """Balance, the mean time over the highest. A layer that is `GOOD` is left alone, so noise moves nothing."""
@@ -20,6 +20,8 @@ _PARTNERS = 8
 
 
 class Outlook(NamedTuple):
+    """A model's experts as the traffic would have them."""
+
     assignment: ExpertAssignment
     hot: list[ExpertSet]
     """Item n has the experts with more than n copies beyond those that were asked for."""
@@ -45,39 +47,60 @@ class _Devices(NamedTuple):
 
 def plan(allocation: Allocation, demand: Demand, tokens: np.ndarray) -> Outlook | None:
     """`tokens` is [experts]. None if the devices are too full to give each layer its share."""
-    devices, whole = allocation.open_devices(demand), whole_boxes(allocation, demand)
-    # A box with an instance and every expert keeps them, and chooses only which go on its GPUs.
+    devices, whole = allocation.open_devices(demand), whole_workers(allocation, demand)
+    # A worker with an instance and every expert keeps them, and chooses only which go on its GPUs.
     groups = [[device for device in devices if device.worker == worker] for worker in sorted(whole)] or [devices]
     assignment, before, after = dict(allocation.assignments[demand.id]), 0.0, 0.0
     for group in groups:
         holders = [device for device in group if allocation.held(demand, device)]
-        if not holders or (whole and (len(holders) == 1 or all(device.gpu for device in holders))):
+        nothing_to_choose = whole and (len(holders) == 1 or all(device.gpu for device in holders))
+        if not holders or nothing_to_choose:
             continue
-        members, layers = _devices(allocation, demand, group), len(demand.sizing.footprint.expert_layers)
-        load = tokens.reshape(layers, -1) / max(tokens.mean(), 1e-9)
-        held = np.stack([allocation.held(demand, device).mask(len(tokens)) for device in group], -1).reshape(
-            *load.shape, -1
-        )
-        needed = np.minimum(held.sum(-1), demand.copies)
-        # Room for moving one expert stays free, or full devices could each wait for another to let go.
-        rooms = held.sum((0, 1)) + [allocation.free[device] // demand.expert_bytes - 1 for device in group]
-        before += members.times(held, load).sum(1).max(1).sum()
-        for layer, room in enumerate(_quotas(np.maximum(rooms, 0), held.sum(1), needed.sum(1))):
-            if not _Layer(members, held[layer], load[layer], needed[layer], room).even_out():
-                return None
-        after += members.times(held, load).sum(1).max(1).sum()
-        assignment |= {device: ExpertSet.of(np.flatnonzero(held[..., n]).tolist()) for n, device in enumerate(group)}
+        evened = _even_out_group(allocation, demand, group, tokens)
+        if evened is None:
+            return None
+        assignment |= evened.assignment
+        before += evened.time_before
+        after += evened.time_after
     if before < WORTHWHILE * after:
         assignment, after = dict(allocation.assignments[demand.id]), before
-    counted = (
-        experts
-        for device, experts in assignment.items()
-        if allocation.availability(demand, device) in ("up", "cordoned")
-    )
-    hot = [level for level in coverage(counted, demand.copies + len(devices))[demand.copies :] if level]
+    staying = [device for device in assignment if allocation.availability(demand, device) in ("up", "cordoned")]
+    levels = coverage((assignment[device] for device in staying), demand.copies + len(devices))
     return Outlook(
-        {device: held for device, held in assignment.items() if held != NONE}, hot, before / after if after else 1.0
+        assignment={device: held for device, held in assignment.items() if held},
+        hot=[level for level in levels[demand.copies :] if level],
+        gain=before / after if after else 1.0,
     )
+
+
+class _EvenedGroup(NamedTuple):
+    assignment: ExpertAssignment
+    time_before: float
+    time_after: float
+
+
+def _even_out_group(
+    allocation: Allocation, demand: Demand, group: Sequence[DeviceRef], tokens: np.ndarray
+) -> _EvenedGroup | None:
+    """L layers of E experts, over the group's D devices."""
+    devices, sizes = _devices(allocation, demand, group), np.array(demand.footprint.expert_sizes)
+    load = tokens.reshape(len(sizes), -1) / max(tokens.mean(), 1e-9)  # [L, E]
+    masks = [allocation.held(demand, device).mask(len(tokens)) for device in group]
+    held = np.stack(masks, -1).reshape(*load.shape, -1)  # bool [L, E, D]
+    needed = np.minimum(held.sum(-1), demand.copies)  # [L, E]
+
+    def time() -> float:
+        return float(devices.times(held, load).sum(1).max(1) @ (sizes / sizes.max()))
+
+    before = time()
+    # The memory for moving one expert stays free, or the moves could end in a swap deadlock.
+    budgets = sizes @ held.sum(1) + [allocation.free[device] - sizes.max() for device in group]
+    for layer, quota in enumerate(_quotas(np.maximum(budgets, 0), sizes, held.sum(1), needed.sum(1))):
+        fits = _Layer(devices, held[layer], load[layer], needed[layer], quota).even_out()
+        if not fits:
+            return None
+    assignment = {device: ExpertSet.of(np.flatnonzero(held[..., n]).tolist()) for n, device in enumerate(group)}
+    return _EvenedGroup(assignment, before, time())
 
 
 def _devices(allocation: Allocation, demand: Demand, devices: Sequence[DeviceRef]) -> _Devices:
@@ -87,32 +110,47 @@ def _devices(allocation: Allocation, demand: Demand, devices: Sequence[DeviceRef
     return _Devices(workers, speeds / speeds.mean(), np.array([homes.count(w) / max(len(homes), 1) for w in workers]))
 
 
-def _quotas(rooms: np.ndarray, counts: np.ndarray, needs: np.ndarray) -> np.ndarray:
-    """Share each device's rooms [D] among the layers, which hold counts [L, D] and need [L] in all. Returns [L, D]."""
-    quotas = np.tile(rooms // len(counts), (len(counts), 1))
-    for device, odd in enumerate(rooms % len(counts)):
+def _quotas(budgets: np.ndarray, sizes: np.ndarray, counts: np.ndarray, needs: np.ndarray) -> np.ndarray:
+    """Divide each device's bytes [D] among the layers. Returns how many experts each may have there, [L, D].
+
+    The layers' experts take sizes [L] bytes. They have counts [L, D] copies at present, and need [L] in all.
+    """
+    quotas = np.tile(budgets // sizes.sum(), (len(sizes), 1))
+    for device, left in enumerate(budgets % sizes.sum()):
+        # One more for the layers that are short, then for those that use it already, then for the tightest.
         slack = quotas.sum(1) - needs
-        order = np.lexsort((slack, counts[:, device] <= quotas[:, device], np.minimum(slack, 0)))
-        quotas[order[:odd], device] += 1
+        for layer in np.lexsort((slack, counts[:, device] <= quotas[:, device], np.minimum(slack, 0))):
+            if sizes[layer] <= left:
+                quotas[layer, device] += 1
+                left -= sizes[layer]
     return quotas
 
 
 class _Layer:
+    """Evens out one layer, by trades between its slowest device and the others."""
+
     def __init__(
-        self, devices: _Devices, held: np.ndarray, load: np.ndarray, needed: np.ndarray, room: np.ndarray
+        self, devices: _Devices, held: np.ndarray, load: np.ndarray, needed: np.ndarray, quota: np.ndarray
     ) -> None:
-        """bool held [E, D] is changed in place. An expert keeps needed [E] copies, and a device has room [D]."""
-        self._devices, self._held, self._load, self._needed, self._room = devices, held, load, needed, room
+        """bool held [E, D] is changed in place. An expert keeps needed [E] copies, and a device may have quota [D]."""
+        self._devices, self._held, self._load, self._needed, self._quota = devices, held, load, needed, quota
         # A hot expert may end with fewer copies. One stays put, so that the others need not wait for a replacement.
         self._pinned = (held.cumsum(1) == 1) & held & (held.sum(1) > needed)[:, None]
 
     def even_out(self) -> bool:
-        if not self._fit():
+        """Returns whether the layer's copies fit within the quotas."""
+        fits = self._fit()
+        if not fits:
             return False
         ideal, goal = self._load[self._needed > 0].sum() / self._devices.speed.sum(), GOOD
-        while goal * (times := self._times()).max() > ideal and self._relieve(times):
+        while True:
+            times = self._times()
+            if goal * times.max() <= ideal:
+                return True
+            improved = self._relieve(times)
+            if not improved:
+                return True
             goal = GOAL
-        return True
 
     def _times(self) -> np.ndarray:
         times: np.ndarray = self._devices.times(self._held, self._load).sum(0)
@@ -120,25 +158,26 @@ class _Layer:
 
     def _barred(self, experts: np.ndarray, device: int, leaving: int = -1) -> np.ndarray:
         """Which of the experts have a copy on that device's worker, other than on `leaving`."""
-        beside = (self._devices.worker == self._devices.worker[device]) & (np.arange(len(self._room)) != leaving)
+        beside = (self._devices.worker == self._devices.worker[device]) & (np.arange(len(self._quota)) != leaving)
         barred: np.ndarray = self._held[experts][:, beside].any(1)
         return barred
 
     def _fit(self) -> bool:
-        """Take from each device what is beyond its room. The busiest of those go first, to the idlest device."""
+        """Take from each device what is beyond its quota. The busiest of those go first, to the idlest device."""
         held, load = self._held, self._load
-        for device in np.flatnonzero(held.sum(0) > self._room):
+        for device in np.flatnonzero(held.sum(0) > self._quota):
             mine = np.flatnonzero(held[:, device])
             fastest = self._devices.speed[device] > 2 * np.median(self._devices.speed)
             last = (held[mine].sum(1) <= self._needed[mine]) | self._pinned[mine, device]
             order = np.lexsort((load[mine] if fastest else -load[mine], last))
-            held[mine[order[: len(mine) - self._room[device]]], device] = False
+            held[mine[order[: len(mine) - self._quota[device]]], device] = False
         short = self._needed - held.sum(1)
         for expert in sorted(np.repeat(np.arange(len(load)), np.maximum(short, 0)), key=lambda e: -load[e]):
             apart = ~np.isin(self._devices.worker, self._devices.worker[held[expert]])
             spare = held & ~self._pinned & (held.sum(1) > self._needed)[:, None]
-            roomy = held.sum(0) < self._room
-            if not (options := np.flatnonzero(apart & roomy if (apart & roomy).any() else apart & spare.any(0))).size:
+            roomy = held.sum(0) < self._quota
+            options = np.flatnonzero(apart & roomy if (apart & roomy).any() else apart & spare.any(0))
+            if not options.size:
                 return False
             device = options[(self._times() + load[expert] / self._devices.speed)[options].argmin()]
             if not roomy[device]:
@@ -163,7 +202,7 @@ class _Layer:
         ours, theirs = self._changes(a, b), self._changes(b, a)
         counts, speed = self._held.sum(0), self._devices.speed
         growth = ours.growth[:, None] + theirs.growth[None, :, ::-1]
-        fits = (growth <= (self._room - counts)[[a, b]]).all(-1)
+        fits = (growth <= (self._quota - counts)[[a, b]]).all(-1)
         one, other = np.nonzero(fits & ((ours.expert[:, None] != theirs.expert) | (theirs.expert < 0)))
         after = np.square(np.square((times + ours.times[one] + theirs.times[other]) / times[a]))
         # Convex, and least when all times are equal.

@@ -106,3 +106,12 @@ def placements_by_name(db: Database) -> None:
 def graceful_changes(db: Database) -> None:
     for table, column in (("models", "removed"), ("instances", "removed"), ("instances", "outdated")):
         db.execute(f"ALTER TABLE {table} ADD COLUMN {column} INTEGER NOT NULL DEFAULT 0")
+
+
+@migrations(name="006_expert_sizes")
+def expert_sizes(db: Database) -> None:
+    for number, text in db.execute("SELECT id, pinned FROM models WHERE pinned IS NOT NULL").fetchall():
+        pinned = json.loads(text)
+        footprint = pinned["footprint"]
+        footprint["expert_sizes"] = [footprint.pop("expert_bytes")] * len(footprint["expert_layers"])
+        db.execute("UPDATE models SET pinned = ? WHERE id = ?", [json.dumps(pinned), number])
