@@ -19,9 +19,9 @@ def divide(total: int, demands: Mapping[Holder, int]) -> dict[Holder, int]:
 def can_take(needed: int, free: int, own: int, others: Collection[int]) -> bool:
     """Whether one who holds `own` may take what it lacks from those who hold the most.
 
-    Only what they hold beyond an equal share, and beyond what the taker will then have, counts. So they have no right
-    to take it back.
+    Up to an equal share, it may take whatever others hold beyond theirs. Past that, only from those who would still
+    hold clearly more than it does: they have no right to take it back, and near equals do not preempt each other.
     """
     equal_share = (free + own + sum(others)) // (len(others) + 1)
-    level = max(equal_share, own + needed)
+    level = equal_share if own + needed <= equal_share else own + 2 * needed - 1
     return free + sum(held - level for held in others if held > level) >= needed

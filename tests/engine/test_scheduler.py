@@ -132,6 +132,14 @@ def test_a_lone_callers_equal_requests_run_in_order():
     assert order == groups and rig.prefilled == 40 * 200
 
 
+def test_a_lone_callers_like_requests_do_not_preempt_each_other_for_pages():
+    rig, lengths = Rig(pages=100), [330, 330, 330, 290, 290] * 6
+    for length in lengths:
+        rig.add("", length, 20)
+    rig.finish()
+    assert rig.prefilled == sum(lengths)
+
+
 def test_the_common_start_of_a_burst_of_prompts_is_computed_about_once():
     rig = Rig()
     for _ in range(40):
