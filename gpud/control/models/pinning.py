@@ -15,7 +15,7 @@ from gpud.checkpoint.manifest import derive_manifest
 from gpud.control.decide.rows import ModelRow, Pinned
 from gpud.control.placement.footprint import Footprint, measure
 from gpud.control.store.store import Store
-from gpud.engine.text.tokenizer import Text
+from gpud.engine.text.tokenizer import Tokenizer
 from gpud.errors import BadCheckpoint
 from gpud.protocol.wire import Format
 
@@ -60,7 +60,7 @@ def pin_own(row: ModelRow, folder: Path) -> Draft:
         manifest = derive_manifest(inventory)
     if row.backend == "builtin":
         manifest.check_decoder()
-        Text(manifest.texts, ())  # so that a broken tokenizer is refused now, and not on a worker later
+        Tokenizer(manifest.texts, ())  # so that a broken tokenizer is refused now, and not on a worker later
     row = structs.replace(
         row, folder=str(folder), pinned=Pinned(manifest.fingerprint, manifest.stamps, measure(manifest))
     )
