@@ -92,7 +92,7 @@ def download_config(repository: Repository, builtin: bool = False) -> Path:
             folder = Path(hub_or_cache(repository, fetch)).parent
         except errors.RemoteEntryNotFoundError:
             raise BadCheckpoint(missing_config(list_repo_files(repository.id, revision=repository.revision))) from None
-    spec = parse_spec(read_file(folder / "config.json"))
+    spec = parse_spec(read_file(folder / "config.json"), generation_config="{}")  # which is checked once it is here
     if builtin:
         spec.check_decoder()
     return folder
