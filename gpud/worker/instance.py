@@ -11,10 +11,10 @@ import numpy as np
 
 from gpud.checkpoint.manifest import Manifest
 from gpud.device.batch import Run
-from gpud.device.interface import PAGE_TOKENS, Device, kv_token_bytes
+from gpud.device.interface import Device
 from gpud.engine.batcher import Batcher
 from gpud.engine.generation import Engine
-from gpud.engine.model.decoder import Decoder, Limits
+from gpud.engine.model.decoder import Decoder
 from gpud.engine.model.weights import Locate, load_dense
 from gpud.engine.sampling.sampler import Logits, compile_kernels
 from gpud.engine.text.tokenizer import Tokenizer
@@ -22,12 +22,10 @@ from gpud.errors import GpudError, Unavailable, describe
 from gpud.experts.budget import Budget, Claim
 from gpud.experts.router import Router
 from gpud.protocol.wire import InstanceReport, InstanceTarget
+from gpud.worker.limits import instance_limits
 from gpud.worker.open_requests import OpenRequests
 
 log = logging.getLogger(__name__)
-
-_SHARED_CPU_TOKENS = 64
-"""A whole step of prompts takes a CPU seconds, which is too long for another caller to wait."""
 
 
 class _ClaimedDecoder(NamedTuple):
@@ -107,7 +105,7 @@ class Instance:
     ) -> None:
         began = time.monotonic()
         try:
-            limits = self._limits(manifest)
+            limits = instance_limits(self.target, manifest, self._max_batch)
             claim = budget.await_claim(self.target.claim_bytes, self.target.device, self._stopped, self._tell)
             text = Tokenizer(manifest.texts, manifest.spec.eos_tokens)
             self._tell("compiling kernels")
@@ -138,17 +136,6 @@ class Instance:
     def _fail(self, cause: str) -> None:
         self._failure, self._decoder = cause, None
         self._on_change()
-
-    def _limits(self, manifest: Manifest) -> Limits:
-        target = self.target
-        limits = Limits(target.context, target.kv_pages, target.step_tokens, self._max_batch)
-        if target.device != "cpu":
-            return limits
-        # Host memory is taken page by page, so prompts that are over may keep only a small share of it.
-        spec = manifest.spec
-        weights = manifest.dense_bytes + spec.expert_count * manifest.expert_bytes
-        page = PAGE_TOKENS * kv_token_bytes(spec)
-        return limits._replace(idle_pages=max(weights / 25, 64e6) / page, shared_prompt_tokens=_SHARED_CPU_TOKENS)
 
     def _tell(self, doing: str) -> None:
         self._doing = doing
