@@ -4,6 +4,7 @@ import io
 import itertools
 import json
 import os
+import shutil
 from pathlib import Path
 
 from gpud.errors import Invalid
@@ -11,11 +12,18 @@ from gpud.sizes import format_size
 
 MAX_TEXT_BYTES = 100_000_000
 _PIECE = 2**18
+_RESERVE_SHARE, _MOST_RESERVE = 0.05, 5 * 10**9
 
 
 def user_path(text: str) -> Path:
     """`~` as in a shell, where an unknown user's name stays as it is."""
     return Path(os.path.expanduser(text))
+
+
+def spare_bytes(folder: Path) -> int:
+    """What weights may take of a disk: its free space, less a reserve for databases and logs. It may be negative."""
+    usage = shutil.disk_usage(folder)
+    return usage.free - min(int(usage.total * _RESERVE_SHARE), _MOST_RESERVE)
 
 
 def read_text(path: Path) -> str:

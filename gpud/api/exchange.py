@@ -47,14 +47,14 @@ def add_exchange(route: Routes, controller: Controller) -> None:
 
     @route("GET /api/v1/checkpoints/<int:model>/digests/<name>", roles=[WORKER])
     def digest(model: int, name: str) -> flask.Response:
-        return transfer(model, lambda: respond(checkpoints.digest(model, name)))
+        return transfer(model, lambda: respond(controller.hashes.digest(model, name)))
 
     @route("GET /api/v1/checkpoints/<int:model>/weights/<name>", roles=[WORKER])
     def weight(model: int, name: str) -> flask.Response:
         def send() -> flask.Response:
-            found = checkpoints.weight(model, name)
-            headers = {"Content-Length": str(found.size), wire.DIGEST_HEADER: checkpoints.digest(model, name)}
-            return flask.Response(found.chunks(), headers=headers, content_type="application/octet-stream")
+            extent, digest = controller.hashes.weight(model, name)
+            headers = {"Content-Length": str(extent.size), wire.DIGEST_HEADER: digest}
+            return flask.Response(extent.chunks(), headers=headers, content_type="application/octet-stream")
 
         return transfer(model, send)
 

@@ -19,6 +19,7 @@ from gpud.control.metrics import FleetMetrics
 from gpud.control.models.catalog import Catalog
 from gpud.control.models.checkpoints import Checkpoints
 from gpud.control.models.downloads import Downloads
+from gpud.control.models.hashes import Hashes
 from gpud.control.rebalancer import Rebalancer
 from gpud.control.scheduler import Scheduler
 from gpud.control.state import State
@@ -48,9 +49,10 @@ class Controller:
         self.maintenance = Maintenance(state)
         self.catalog = Catalog(state)
         self.checkpoints = Checkpoints(state)
+        self.hashes = Hashes(store, self.checkpoints)
         self._downloads = Downloads(state)
         self.gateway = Gateway(
-            state, targets, traffic, self.checkpoints, channel, self.fleet.suspect, self.keys.files[ADMIN]
+            state, targets, traffic, self.checkpoints, self.hashes, channel, self.fleet.suspect, self.keys.files[ADMIN]
         )
         self.rebalancer = Rebalancer(state, traffic)
         self._scheduler = Scheduler(state, targets)
@@ -62,6 +64,7 @@ class Controller:
         self.benchmarks = Benchmarks(state)
         self.loops = [self._reconciler, self._cleaner, self.fleet.heartbeats, self.fleet.prober]
         self.loops += [self._downloads.loop, channel.loop, self.rebalancer.loop, *self.benchmarks.loops]
+        self.loops.append(self.hashes.loop)
         self.directory = Directory()
         """Replaced, never changed."""
         self._publish(state.world())
@@ -125,6 +128,5 @@ class Controller:
         return 0.05 if changed else max(self._reconciler.interval, 20 * spent)
 
     def _clean(self) -> None:
-        self.checkpoints.forget_removed()
         if self._scheduler.clean():
             self._reconciler.wake()

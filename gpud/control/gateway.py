@@ -11,6 +11,8 @@ from gpud.checkpoint.source import Repository
 from gpud.control.decide.rows import ModelRow
 from gpud.control.fleet.targets import Targets, peer_of
 from gpud.control.models.checkpoints import Checkpoints
+from gpud.control.models.hashes import Hashes
+from gpud.control.models.verification import ResidentCopy, Verifier
 from gpud.control.state import State
 from gpud.control.traffic import ExpertTraffic
 from gpud.errors import Conflict, Unavailable
@@ -32,12 +34,14 @@ class Gateway:
         targets: Targets,
         traffic: ExpertTraffic,
         checkpoints: Checkpoints,
+        hashes: Hashes,
         channel: Channel,
         suspect: Callable[[Iterable[int]], None],
         admin_hash: str,
     ) -> None:
         self._state, self._checkpoints, self._channel, self._suspect = state, checkpoints, channel, suspect
         self._targets, self._traffic, self._admin_hash = targets, traffic, admin_hash
+        self._verifier = Verifier(checkpoints, hashes)
         self._routers: dict[int, Router] = {}
         self._origins: dict[int, Origin] = {}
 
@@ -115,18 +119,13 @@ class Gateway:
             peers = {self._peer(device.worker) for device in self._state.world().loaded(model.id)}
         which = {"model": model.id, "fingerprint": model.pinned.fingerprint, "row": row}
         call = ExpertCall(protocol=PROTOCOL, kind="digests", patience=30 + experts * size / 50e6, **which)  # type: ignore[arg-type]
-        checked, faults = 0, []
+        copies, faults = [], []
         for peer, answer in self._channel.ask(peers, call).items():
             if answer.error:
                 faults.append(f"worker {peer.name} could not be asked about layer {layer}: {answer.error}")
-            for name, digests in answer.digests.items():
-                for index, digest in digests.items():
-                    checked += 1
-                    if digest != self._checkpoints.digest(model.id, f"expert.{row * experts + index}"):
-                        faults.append(
-                            f"layer {layer}, expert {index} on {peer.name}/{name} differs from the checkpoint"
-                        )
-        return Verdict(checked, faults)
+            for device, digests in answer.digests.items():
+                copies += [ResidentCopy(index, f"{peer.name}/{device}", digest) for index, digest in digests.items()]
+        return Verdict(len(copies), faults + self._verifier.faults(model, row, copies))
 
     def _find(self, name: str, layer: int) -> tuple[ModelRow, int]:
         model = self._serving(name)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from gpud.bench.messages import BenchmarkOrder, Update
+from gpud.checkpoint.extent import copy_checked
 from gpud.checkpoint.inventory import Inventory
-from gpud.checkpoint.layout import copy_checked
 from gpud.control.benchmarks.datasets import read_pieces
 from gpud.control.controller import Controller
 from gpud.protocol.wire import Admission, Enrolment, Reply, Report
@@ -16,11 +16,8 @@ class LocalLink:
 
     def __init__(self, controller: Controller) -> None:
         self.credential = ""
-        self._fleet, self._checkpoints, self._benchmarks = (
-            controller.fleet,
-            controller.checkpoints,
-            controller.benchmarks,
-        )
+        self._fleet, self._benchmarks = controller.fleet, controller.benchmarks
+        self._checkpoints, self._hashes = controller.checkpoints, controller.hashes
 
     def enrol(self, enrolment: Enrolment) -> Admission:
         return self._fleet.enrol(enrolment)
@@ -31,11 +28,15 @@ class LocalLink:
     def inventory(self, model: int) -> Inventory:
         return self._checkpoints.inventory(model)
 
-    def digest(self, model: int, weight: str) -> str:
-        return self._checkpoints.digest(model, weight)
+    def needs_check(self, model: int, weight: str) -> bool:
+        return self._hashes.is_recorded(model, weight)
 
-    def fetch(self, model: int, weight: str, into: BinaryIO) -> str:
-        return copy_checked(weight, self._checkpoints.weight(model, weight).chunks(), self.digest(model, weight), into)
+    def digest(self, model: int, weight: str) -> str:
+        return self._hashes.digest(model, weight)
+
+    def fetch(self, model: int, weight: str, into: BinaryIO) -> None:
+        extent, digest = self._hashes.weight(model, weight)
+        copy_checked(weight, extent.chunks(), digest, into)
 
     def take_benchmarks(self, benchmarks: list[int]) -> None:
         self._benchmarks.take(self._fleet.worker_of(self.credential), benchmarks)

@@ -9,8 +9,8 @@ from typing import BinaryIO, Protocol
 import requests
 
 from gpud.bench.messages import BenchmarkOrder, Update
+from gpud.checkpoint.extent import copy_checked
 from gpud.checkpoint.inventory import Inventory
-from gpud.checkpoint.layout import copy_checked
 from gpud.errors import Busy
 from gpud.http import Client, Unreachable
 from gpud.protocol import wire
@@ -32,11 +32,14 @@ class Link(Protocol):
 
     def inventory(self, model: int) -> Inventory: ...
 
-    def digest(self, model: int, weight: str) -> str:
-        """SHA-256, in hex."""
+    def needs_check(self, model: int, weight: str) -> bool:
+        """False if its hash has yet to be taken, from the very file that this worker is about to read."""
 
-    def fetch(self, model: int, weight: str, into: BinaryIO) -> str:
-        """Write its bytes. Returns the digest, which they must match."""
+    def digest(self, model: int, weight: str) -> str:
+        """The SHA-256 of its bytes in the files, as recorded after the deploy."""
+
+    def fetch(self, model: int, weight: str, into: BinaryIO) -> None:
+        """Write its bytes. Raises WrongBytes unless they have that hash."""
 
     def take_benchmarks(self, benchmarks: list[int]) -> None: ...
 
@@ -73,13 +76,16 @@ class HttpLink:
     def inventory(self, model: int) -> Inventory:
         return wire.decode(self._get(f"checkpoints/{model}/inventory").content, Inventory)
 
+    def needs_check(self, model: int, weight: str) -> bool:
+        return True
+
     def digest(self, model: int, weight: str) -> str:
         with self._fetches:
             return wire.decode(self._get(f"checkpoints/{model}/digests/{weight}").content, str)
 
-    def fetch(self, model: int, weight: str, into: BinaryIO) -> str:
+    def fetch(self, model: int, weight: str, into: BinaryIO) -> None:
         with self._transfer(f"checkpoints/{model}/weights/{weight}", weight) as response:
-            return copy_checked(weight, response.iter_content(2**20), response.headers[wire.DIGEST_HEADER], into)
+            copy_checked(weight, response.iter_content(2**20), response.headers[wire.DIGEST_HEADER], into)
 
     def take_benchmarks(self, benchmarks: list[int]) -> None:
         self._post("runs", benchmarks)

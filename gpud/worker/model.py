@@ -20,7 +20,7 @@ from gpud.experts.loader import FIRST_RETRY, LONGEST_RETRY, ExpertLoad, Loader
 from gpud.experts.router import Router
 from gpud.experts.store import ExpertStore
 from gpud.loop import backoff
-from gpud.protocol.expert_set import NONE
+from gpud.protocol.expert_set import NONE, ExpertSet
 from gpud.protocol.wire import ExpertStatus, InstanceReport, ModelTarget, Peer
 from gpud.worker.instance import Instance
 from gpud.worker.link import Link
@@ -58,6 +58,8 @@ class HeldModel:
         self._context, self._saved = context, saved
         self._checkpoint: Checkpoint | None = None
         self._failure = ""
+        self._wrong_experts = NONE
+        """Found wrong as they were loaded, and not yet evicted."""
         self._closed = threading.Event()
         self._warm: set[str] = set()
         self._warming = {name: threading.Lock() for name in context.budgets}
@@ -74,10 +76,10 @@ class HeldModel:
             store = ExpertStore(manifest.spec, manifest.dtype)
             self.router = Router(target.id, target.fingerprint, store, context.channel, context.settings.heal_seconds)
         self.router.set_routes({peers[worker]: experts for worker, experts in target.routes.items()}, lost)
+        self._drop_wrong_copies(self._checkpoint, self.router.store)
         self._follow_instances(self._checkpoint, self.router)
         if first or target.experts != before.experts:
-            wanted = {device: experts for device, experts in target.experts.items() if device in context.budgets}
-            context.loader.want(self.router.store, wanted, partial(self._job, self._checkpoint, self.router.store))
+            self._want(self._checkpoint, self.router.store, target.experts)
 
     def close(self, reason: str) -> None:
         self._closed.set()
@@ -85,7 +87,8 @@ class HeldModel:
             instance.stop(reason)
         if self.router and self._checkpoint:
             self.router.close()
-            self._context.loader.want(self.router.store, {}, partial(self._job, self._checkpoint, self.router.store))
+            self._checkpoint.close()
+            self._want(self._checkpoint, self.router.store, {})
 
     def holdings(self) -> list[ExpertStatus]:
         model = self.target.id
@@ -126,6 +129,25 @@ class HeldModel:
 
     def _hangs(self, device: str) -> bool:
         return (self.target.id, device) in self._context.reads.hung
+
+    def _want(self, checkpoint: Checkpoint, store: ExpertStore, experts: Mapping[str, ExpertSet]) -> None:
+        wanted = {device: numbers for device, numbers in experts.items() if device in self._context.budgets}
+        self._context.loader.want(store, wanted, partial(self._job, checkpoint, store))
+
+    def _drop_wrong_copies(self, checkpoint: Checkpoint, store: ExpertStore) -> None:
+        """They are loaded again, from sound bytes if those can be had. If not, that load fails with the reason."""
+        names = checkpoint.take_wrong()
+        experts = {name for name in names if name.startswith("expert.")}
+        if dense := names - experts:
+            for instance in self.instances.values():
+                instance.stop(f"instance {instance.target.name} had loaded a damaged copy of the weight {min(dense)}")
+            self.instances = {}
+        # One may be found wrong a moment before its load ends, so it is remembered until it is there to evict.
+        self._wrong_experts |= ExpertSet.of(int(name.removeprefix("expert.")) for name in experts)
+        if resident := self._wrong_experts & ExpertSet.union(store.loaded().values()):
+            self._wrong_experts -= resident
+            self._want(checkpoint, store, {device: held - resident for device, held in self.target.experts.items()})
+            self._want(checkpoint, store, self.target.experts)
 
     def _follow_instances(self, checkpoint: Checkpoint, router: Router) -> None:
         context, kept = self._context, {}

@@ -10,8 +10,8 @@ import msgspec
 from msgspec import Struct
 
 from gpud.checkpoint import gguf_header
+from gpud.checkpoint.extent import Extent
 from gpud.checkpoint.inventory import Stamps, stamp_of
-from gpud.checkpoint.layout import Weight
 from gpud.checkpoint.shards import Span, read_tensors
 from gpud.checkpoint.text_files import parse_object, read_file
 from gpud.errors import BadCheckpoint
@@ -96,11 +96,11 @@ def fingerprint(stamps: Stamps) -> str:
     return hashlib.sha256(msgspec.json.encode(stamps, order="sorted")).hexdigest()[:32]
 
 
-def pieces(stamps: Stamps) -> Iterator[tuple[str, str, Weight]]:
+def pieces(stamps: Stamps) -> Iterator[tuple[str, str, Extent]]:
     """Each one's name on the wire, its file, and its bytes."""
     for number, (file, (size, _)) in enumerate(sorted(stamps.items())):
         for n, span in enumerate(Span(file, 0, size).pieces(PIECE_BYTES)):
-            yield f"file.{number}.{n}", file, Weight((span,), "U8", (span.size,))
+            yield f"file.{number}.{n}", file, Extent((span,))
 
 
 def _part(name: str, number: int) -> str:

@@ -1,6 +1,7 @@
 """What the controller stores. States are not among it: they follow from these rows and the workers' reports."""
 
 from datetime import UTC, datetime
+from pathlib import Path
 
 from msgspec import Struct, field
 
@@ -84,6 +85,11 @@ class ModelRow(Row, frozen=True, kw_only=True):
     def outside(self) -> bool:
         """Whether an outside engine serves it."""
         return self.backend not in OWN_BACKENDS
+
+    @property
+    def path(self) -> Path:
+        assert self.folder
+        return Path(self.folder)
 
     @property
     def wanted_instances(self) -> int:

@@ -1,15 +1,15 @@
-"""Hands out the deployed models' manifests, weights and hashes."""
+"""Hands out the deployed models' manifests, and knows where their weights are."""
 
 import logging
 import threading
-from pathlib import Path
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpud.checkpoint.extent import Extent
 from gpud.checkpoint.external.checkpoint import pieces
 from gpud.checkpoint.inventory import Inventory, changed_shard, errors_in, read_inventory, stamp_of
-from gpud.checkpoint.layout import Weight
 from gpud.checkpoint.manifest import Manifest, derive_manifest
 from gpud.control.decide.rows import ModelRow
 from gpud.control.placement.footprint import measure
@@ -31,7 +31,6 @@ class Checkpoints:
         self._state = state
         self._deployed: dict[int, _Deployed] = {}
         self._adopting = threading.Lock()
-        self._digests: dict[int, dict[str, str]] = {}
         for model in state.store.models:
             if packed := state.store.checkpoints.inventory(model.id):
                 try:
@@ -40,9 +39,14 @@ class Checkpoints:
                     log.error("%s: %s", model.name, error)
 
     def forget_removed(self) -> None:
-        for notes in (self._deployed, self._digests):
-            for number in set(notes) - self._state.store.models.by_id.keys():
-                del notes[number]
+        for number in self._deployed.copy().keys() - self._state.store.models.by_id.keys():
+            del self._deployed[number]
+
+    def model(self, number: int) -> ModelRow:
+        model = self._state.store.models.by_id.get(number)
+        if model is None or model.pinned is None:
+            raise NotFound(f"there is no model with id {number} and a complete checkpoint")
+        return model
 
     def manifest(self, model: ModelRow) -> Manifest:
         """What the checkpoint was, whatever has become of its files since."""
@@ -50,25 +54,32 @@ class Checkpoints:
 
     def inventory(self, number: int) -> Inventory:
         """Refuses a checkpoint whose weights are no longer those that were deployed."""
-        return self._as_deployed(self._unchanged(number)).inventory
+        model = self.model(number)
+        assert model.pinned
+        self.check_unchanged(model, model.pinned.stamps)
+        return self._as_deployed(model).inventory
 
-    def weight(self, number: int, name: str) -> Weight:
-        """For an outside engine, a piece of a file."""
-        model = self._unchanged(number)
-        assert model.pinned and model.folder
+    def extents(self, model: ModelRow) -> dict[str, Extent]:
+        """Of all its weights, by name. An outside engine's are the pieces of its files."""
+        assert model.pinned
+        if model.outside:
+            return {name: extent for name, _, extent in pieces(model.pinned.stamps)}
+        manifest = self.manifest(model)
+        names = [*manifest.layout.dense, *(f"expert.{number}" for number in range(manifest.spec.expert_count))]
+        return {name: Extent(manifest.weight(name).spans) for name in names}
+
+    def extent(self, model: ModelRow, name: str) -> Extent:
         if not model.outside:
-            return self.manifest(model).weight(name).under(Path(model.folder))
-        if not (found := [weight for key, _, weight in pieces(model.pinned.stamps) if key == name]):
+            return Extent(self.manifest(model).weight(name).spans)
+        if (extent := self.extents(model).get(name)) is None:
             raise NotFound(f"the checkpoint has no piece named {name!r}")
-        return found[0].under(Path(model.folder))
+        return extent
 
-    def digest(self, number: int, name: str) -> str:
-        weight, digests = self.weight(number, name), self._digests.setdefault(number, {})
-        if name not in digests:
-            digest = weight.sha256()
-            self._unchanged(number)  # it may have been written meanwhile
-            digests[name] = digest
-        return digests[name]
+    def check_unchanged(self, model: ModelRow, files: Iterable[str]) -> None:
+        """By their sizes and times."""
+        assert model.pinned
+        if shard := changed_shard(model.path, {file: model.pinned.stamps[file] for file in files}):
+            raise changed_on_disk(model, shard)
 
     def _as_deployed(self, model: ModelRow) -> _Deployed:
         if deployed := self._deployed.get(model.id):
@@ -79,14 +90,13 @@ class Checkpoints:
                 return self._deployed.get(model.id) or self._open(model, packed)
             packed = _inventory_of_0_1_0(model).pack()
             with store.transaction():
-                store.checkpoints.add_inventory(self._row(model.id).id, packed)
+                store.checkpoints.add_inventory(self.model(model.id).id, packed)
             deployed = self._open(model, packed)
             self._measure_again(model, deployed)
             return deployed
 
     def _open(self, model: ModelRow, packed: bytes) -> _Deployed:
-        assert model.folder
-        with errors_in(Path(model.folder)):
+        with errors_in(model.path):
             inventory = Inventory.unpack(packed)
             self._deployed[model.id] = deployed = _Deployed(inventory, derive_manifest(inventory))
         return deployed
@@ -98,46 +108,32 @@ class Checkpoints:
         if footprint == model.pinned.footprint:
             return
         with store.transaction():
-            model = store.models.change(self._row(model.id), pinned=replace(model.pinned, footprint=footprint))
+            model = store.models.change(self.model(model.id), pinned=replace(model.pinned, footprint=footprint))
             for instance in store.instances:
                 if instance.model == model.id and (old := instance.placement):
                     memory = model.sizing.instance_memory(old.device.name, old.memory.context)
                     store.instances.change(instance, placement=old._replace(memory=memory))
-        self._state.on_change()
-
-    def _unchanged(self, number: int) -> ModelRow:
-        model = self._row(number)
-        assert model.pinned and model.folder
-        if shard := changed_shard(Path(model.folder), model.pinned.stamps):
-            raise _changed(model, shard)
-        return model
-
-    def _row(self, number: int) -> ModelRow:
-        model = self._state.store.models.by_id.get(number)
-        if model is None or model.pinned is None:
-            raise NotFound(f"there is no model with id {number} and a complete checkpoint")
-        return model
 
 
 def _inventory_of_0_1_0(model: ModelRow) -> Inventory:
     """That release stored no inventory, and a fingerprint that only it could take. So the files' times must vouch."""
-    assert model.pinned and model.folder
-    folder, stamps = Path(model.folder), model.pinned.stamps
+    assert model.pinned
+    folder, stamps = model.path, model.pinned.stamps
     if shard := changed_shard(folder, stamps):
-        raise _changed(model, shard)
+        raise changed_on_disk(model, shard)
     inventory = read_inventory(folder)
     if inventory.stamps != stamps:
-        raise _changed(model, "its list of shards")
+        raise changed_on_disk(model, "its list of shards")
     deployed_at = model.updated_at if model.repository else model.created_at
     latest = max(deployed_at.timestamp() * 1e9, *(written for _, written in stamps.values()))
     with errors_in(folder):
         _, config_written = stamp_of(folder / "config.json")
     if config_written > latest:
-        raise _changed(model, "config.json has a later modification time")
+        raise changed_on_disk(model, "config.json has a later modification time")
     return replace(inventory, fingerprint=model.pinned.fingerprint)
 
 
-def _changed(model: ModelRow, what: str) -> BadCheckpoint:
+def changed_on_disk(model: ModelRow, what: str) -> BadCheckpoint:
     return BadCheckpoint(
         f"the checkpoint in {model.folder} has changed on disk since {model.name} was deployed ({what}); "
         "put it back as it was, or remove the model and deploy it again"

@@ -32,7 +32,9 @@ class Engines:
         context, before, kept = self._context, {each.instance.target.id: each for each in self.all}, []
         self._files = {
             _key(model): self._files.get(_key(model))
-            or EngineFiles(model, context.link, self._copies / _key(model), context.settings.local_weights)
+            or EngineFiles(
+                model, context.link, context.cache, self._copies / _key(model), context.settings.local_weights
+            )
             for model in models
         }
         for model in models:

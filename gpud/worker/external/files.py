@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -13,14 +12,15 @@ from gpud.errors import BadCheckpoint
 from gpud.protocol.wire import ModelTarget
 from gpud.sizes import format_size
 from gpud.worker.link import Link
+from gpud.worker.weights.cache import WeightCache
 
 
 class EngineFiles:
-    def __init__(self, target: ModelTarget, link: Link, copies: Path, local: bool) -> None:
+    def __init__(self, target: ModelTarget, link: Link, cache: WeightCache, copies: Path, local: bool) -> None:
         """`copies` is a folder for this model alone. `local` allows this machine's own files."""
         assert target.engine
         self._model, self._stamps, self._entry = target.id, target.engine.files, target.engine.entry
-        self._link, self._copies = link, copies
+        self._link, self._cache, self._copies = link, cache, copies
         self._own = Path(target.folder) if local else None
         self._lock = threading.Lock()
 
@@ -52,9 +52,9 @@ class EngineFiles:
         done, total, draft = 0, sum(self._stamps[file][0] for file in files), self._copies / ".draft"
         self._copies.mkdir(parents=True, exist_ok=True)
         draft.unlink(missing_ok=True)
-        if (free := shutil.disk_usage(self._copies).free) < total:
+        if (spare := self._cache.make_room(total)) < total:
             raise BadCheckpoint(
-                f"the model needs {format_size(total)} in {self._copies}, which has {format_size(free)}"
+                f"the model needs {format_size(total)} in {self._copies}, which has {format_size(spare)} to spare"
             )
         for file in sorted(files):
             with draft.open("wb") as stream:

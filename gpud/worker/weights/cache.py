@@ -1,6 +1,8 @@
-"""Weights fetched from the controller, kept on disk up to a limit. The least recently used go first."""
+"""Weights fetched from the controller, kept on disk. The least recently used go first."""
 
 import contextlib
+import hashlib
+import re
 import secrets
 import threading
 from collections import Counter, OrderedDict
@@ -8,75 +10,84 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from gpud.checkpoint.layout import Weight
-from gpud.checkpoint.shards import Span
-from gpud.errors import BadCheckpoint
+from gpud.files import spare_bytes
 
-Fetch = Callable[[BinaryIO], str]
-"""Writes a weight's bytes, and returns their SHA-256."""
+Fetch = Callable[[BinaryIO], None]
+"""Writes a weight's bytes. Raises unless they have the hash that was asked for."""
+_NAME = re.compile(r"(.*@)?(?P<sha256>[0-9a-f]{64})")
+"""Release 0.1.0 put the model and the weight before the hash."""
 
 
 class WeightCache:
-    """A file is named KEY@SHA256, so that it can be checked when the controller is away."""
+    """A file is named by its SHA-256, so any model with the same weight finds it, and it can always be checked.
+
+    It keeps within its limit, and out of the last of the disk's space. Only files in use outlast either.
+    """
 
     def __init__(self, folder: Path, limit: int) -> None:
         self._folder, self._limit = folder, limit
         self._lock = threading.Lock()
-        self._files: OrderedDict[str, Span] = OrderedDict()
+        self._sizes: OrderedDict[str, int] = OrderedDict()
         self._readers: Counter[str] = Counter()
-        self._size = 0
+        self._total = 0
         folder.mkdir(exist_ok=True)
         for path in sorted(folder.iterdir(), key=lambda path: path.stat().st_mtime):
-            if "@" in path.name:
-                self._enter(path.name.partition("@")[0], Span(str(path), 0, path.stat().st_size))
+            if match := _NAME.fullmatch(path.name):
+                self._enter(match["sha256"], path)
             elif path.name.startswith("draft-"):
                 path.unlink()
-        self._shrink()
+        self.make_room(0)
 
     @contextlib.contextmanager
-    def use(self, key: str, like: Weight, fetch: Fetch) -> Iterator[Weight]:
-        """The weight, checked against its hash. It stays on disk while the context is open, even past the limit."""
+    def use(self, sha256: str, size: int, fetch: Fetch) -> Iterator[Path]:
+        """The file, checked against its hash. It stays on disk while the context is open."""
         with self._lock:
-            self._readers[key] += 1
-            if span := self._files.get(key):
-                self._files.move_to_end(key)
+            self._readers[sha256] += 1
+            known = sha256 in self._sizes
+            if known:
+                self._sizes.move_to_end(sha256)
         try:
-            if not (span and _sound(Weight((span,), like.dtype, like.shape))):
-                span = self._download(key, like.size, fetch)
-            yield Weight((span,), like.dtype, like.shape)
+            if not (known and _sound(self._folder / sha256)):
+                self.make_room(size)
+                self._download(sha256, fetch)
+            yield self._folder / sha256
         finally:
             with self._lock:
-                self._readers -= Counter([key])
-                self._shrink()
+                self._readers -= Counter([sha256])
+            self.make_room(0)
 
-    def _shrink(self) -> None:
-        while self._size > self._limit and (old := next((k for k in self._files if k not in self._readers), None)):
-            self._size -= (evicted := self._files.pop(old)).size
-            Path(evicted.file).unlink(missing_ok=True)
+    def make_room(self, size: int) -> int:
+        """Evict until the disk can spare `size` bytes, or nothing is left to evict. Returns what it can spare."""
+        with self._lock:
+            spare = spare_bytes(self._folder)
+            while self._total > self._limit or spare < size:
+                oldest = next((sha256 for sha256 in self._sizes if sha256 not in self._readers), None)
+                if oldest is None:
+                    break
+                (self._folder / oldest).unlink(missing_ok=True)
+                freed = self._sizes.pop(oldest)
+                self._total, spare = self._total - freed, spare + freed
+            return max(spare, 0)
 
-    def _download(self, key: str, size: int, fetch: Fetch) -> Span:
+    def _download(self, sha256: str, fetch: Fetch) -> None:
         draft = self._folder / f"draft-{secrets.token_hex(8)}"
         try:
             with draft.open("wb") as stream:
-                digest = fetch(stream)
-            span = Span(str(draft.replace(self._folder / f"{key}@{digest}")), 0, size)
+                fetch(stream)
+            with self._lock:
+                self._enter(sha256, draft)
         finally:
             draft.unlink(missing_ok=True)
-        with self._lock:
-            self._enter(key, span)
-        return span
 
-    def _enter(self, key: str, span: Span) -> None:
-        if old := self._files.pop(key, None):
-            self._size -= old.size
-            if old.file != span.file:
-                Path(old.file).unlink(missing_ok=True)
-        self._files[key] = span
-        self._size += span.size
+    def _enter(self, sha256: str, file: Path) -> None:
+        size = file.replace(self._folder / sha256).stat().st_size
+        self._total += size - self._sizes.pop(sha256, 0)
+        self._sizes[sha256] = size
 
 
-def _sound(weight: Weight) -> bool:
+def _sound(path: Path) -> bool:
     try:
-        return weight.spans[0].file.endswith("@" + weight.sha256())
-    except (OSError, BadCheckpoint):
+        with path.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest() == path.name
+    except OSError:
         return False

@@ -1,11 +1,16 @@
 """A worker's weights: from its own disk if the same checkpoint is there, else from the controller."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 
+from msgspec.structs import replace
+
+from gpud.checkpoint.extent import Extent, WrongBytes
 from gpud.checkpoint.inventory import Inventory, changed_shard
 from gpud.checkpoint.layout import Weight
 from gpud.checkpoint.manifest import derive_manifest
@@ -13,22 +18,42 @@ from gpud.device.interface import Array, Device
 from gpud.errors import BadCheckpoint, GpudError
 from gpud.protocol.wire import ModelTarget
 from gpud.worker.link import Link
+from gpud.worker.weights.audit import Audit
 from gpud.worker.weights.cache import WeightCache
 from gpud.worker.weights.saved import SavedCheckpoint
+
+log = logging.getLogger(__name__)
 
 TRUST_SECONDS = 0.02
 """In a run of reads from one file, the check after one also serves as the check before the next."""
 
 
 class Checkpoint:
+    """Finds one model's weights for a worker, and holds each to the hash that the controller recorded for it.
+
+    A file with the size and time that it had at the deploy is read at once, and hashed afterwards. Any other is hashed
+    first.
+    """
+
     def __init__(
         self, target: ModelTarget, link: Link, cache: WeightCache, saved: SavedCheckpoint | None, local: bool
     ) -> None:
         """`saved` is for a start without the controller. `local` allows this machine's own files."""
-        self._model, self._link, self._cache = target.id, link, cache
+        self._target, self._link, self._cache, self._saved = target, link, cache, saved
         self._folder = Path(target.folder) if local else None
+        self.manifest = derive_manifest(self._inventory())
+        self._hashes = saved.hashes() if saved else {}
         self._trusted_until: dict[str, float] = {}
-        self.manifest = derive_manifest(self._inventory(target, saved))
+        self._audit = Audit(self._check_own)
+        self._distrusted: set[str] = set()
+        self._wrong: SimpleQueue[str] = SimpleQueue()
+
+    def close(self) -> None:
+        self._audit.close()
+
+    def take_wrong(self) -> set[str]:
+        """The weights that have turned out since the last call to be wrong as they were loaded."""
+        return {self._wrong.get() for _ in range(self._wrong.qsize())}
 
     def load_experts(self, device: Device, numbers: Sequence[int]) -> list[Array]:
         with self.locate(*(f"expert.{number}" for number in numbers)) as weights:
@@ -36,19 +61,24 @@ class Checkpoint:
 
     @contextlib.contextmanager
     def locate(self, *names: str) -> Iterator[list[Weight]]:
-        weights = {name: self.manifest.weight(name) for name in names}
-        stamps = {span.file: self.manifest.stamps[span.file] for weight in weights.values() for span in weight.spans}
+        """The weights, in files on this machine that stay there while the context is open."""
+        weights = [self.manifest.weight(name) for name in names]
+        stamps = {span.file: self.manifest.stamps[span.file] for weight in weights for span in weight.spans}
         just_seen = all(time.monotonic() < self._trusted_until.get(file, 0) for file in stamps)
-        if self._folder and (just_seen or not changed_shard(self._folder, stamps)):
-            yield [weight.under(self._folder) for weight in weights.values()]
-            if shard := changed_shard(self._folder, stamps):
-                raise BadCheckpoint(f"{self._folder / shard} changed on disk while it was being read")
+        folder = self._folder if self._distrusted.isdisjoint(names) else None
+        if folder and (just_seen or not changed_shard(folder, stamps)):
+            unchecked = [name for name in names if self._link.needs_check(self._target.id, name)]
+            yield [weight.under(folder) for weight in weights]
+            if shard := changed_shard(folder, stamps):
+                raise BadCheckpoint(f"{folder / shard} changed on disk while it was being read")
             self._trusted_until |= dict.fromkeys(stamps, time.monotonic() + TRUST_SECONDS)
+            self._audit.add(unchecked)
         else:
             with contextlib.ExitStack() as stack:
-                yield [stack.enter_context(self._by_hash(name, weight)) for name, weight in weights.items()]
+                yield [stack.enter_context(self._by_hash(name)) for name in names]
 
-    def _inventory(self, target: ModelTarget, saved: SavedCheckpoint | None) -> Inventory:
+    def _inventory(self) -> Inventory:
+        target, saved = self._target, self._saved
         if saved and (inventory := saved.inventory()):
             return inventory
         try:
@@ -63,16 +93,52 @@ class Checkpoint:
             saved.save_inventory(inventory)
         return inventory
 
-    def _by_hash(self, name: str, weight: Weight) -> contextlib.AbstractContextManager[Weight]:
-        if self._folder and self._is_copy(name, weight.under(self._folder)):
-            return contextlib.nullcontext(weight.under(self._folder))
-        key = f"{self.manifest.fingerprint}-{self._model}-{name}"
-        return self._cache.use(key, weight, partial(self._link.fetch, self._model, name))
-
-    def _is_copy(self, name: str, weight: Weight) -> bool:
-        """Files at the same path but with other times may still have the same bytes."""
+    @contextlib.contextmanager
+    def _by_hash(self, name: str) -> Iterator[Weight]:
+        weight = self.manifest.weight(name)
+        extent = Extent(weight.spans)
+        digest = self._recorded_hash(name, extent)
+        if self._folder and _hash_or_none(extent.under(self._folder)) == digest:
+            yield weight.under(self._folder)
+            return
         try:
-            digest = weight.sha256()
-        except (OSError, BadCheckpoint):
-            return False
-        return digest == self._link.digest(self._model, name)
+            with self._cache.use(digest, extent.size, partial(self._link.fetch, self._target.id, name)) as file:
+                yield replace(weight, spans=extent.copied_to(file).spans)
+        except WrongBytes:
+            raise BadCheckpoint(
+                f"the controller's {self._damage(name, extent)}; "
+                "put it back as it was, or remove the model and deploy it again"
+            ) from None
+
+    def _check_own(self, name: str) -> None:
+        assert self._folder
+        extent = Extent(self.manifest.weight(name).spans)
+        recorded, found = self._recorded_hash(name, extent), _hash_or_none(extent.under(self._folder))
+        # A file that has been written or taken away since the load says nothing of what was loaded.
+        if found in (recorded, None) or changed_shard(self._folder, {f: self.manifest.stamps[f] for f in extent.files}):
+            return
+        log.error("%s, so that copy is dropped", self._damage(name, extent))
+        self._distrusted.add(name)
+        self._wrong.put(name)
+
+    def _recorded_hash(self, name: str, extent: Extent) -> str:
+        key = extent.key
+        if key not in self._hashes:
+            self._hashes[key] = self._link.digest(self._target.id, name)
+            if self._saved:
+                self._saved.save_hash(key, self._hashes[key])
+        return self._hashes[key]
+
+    def _damage(self, name: str, extent: Extent) -> str:
+        files = " or ".join(extent.under(Path(self._target.folder)).files)
+        return (
+            f"{files} has changed on disk since {self._target.name} was deployed "
+            f"({name} does not have the recorded hash)"
+        )
+
+
+def _hash_or_none(extent: Extent) -> str | None:
+    try:
+        return extent.sha256()
+    except (OSError, BadCheckpoint):
+        return None

@@ -1,6 +1,8 @@
 """What a worker keeps on disk about its models' checkpoints, so that it can start them while the controller is away."""
 
+import contextlib
 import hashlib
+import re
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -32,6 +34,18 @@ class SavedCheckpoint:
         self._folder.mkdir(parents=True, exist_ok=True)
         write_private(self._folder / "inventory", inventory.pack())
         self._old_manifest.unlink(missing_ok=True)
+
+    def hashes(self) -> dict[str, str]:
+        """By the keys of their extents. One that is lost, as on a line cut short by a crash, is asked for again."""
+        try:
+            text = (self._folder / "hashes").read_text(errors="replace")
+        except OSError:
+            return {}
+        return dict(re.findall(r"([0-9a-f]{32}) ([0-9a-f]{64})\n", text))
+
+    def save_hash(self, key: str, sha256: str) -> None:
+        with contextlib.suppress(OSError), (self._folder / "hashes").open("a") as stream:
+            stream.write(f"{key} {sha256}\n")
 
     def inventory_from_0_1_0(self) -> Inventory | None:
         """That release saved neither the config nor the tensor table, but enough to recognise the files with them."""
