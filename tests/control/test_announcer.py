@@ -3,8 +3,10 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from gpud.config import Coordinator
+from gpud.control.coordinators.announced import Announcement, AnnouncementRecord, Entry, Sight, advance
 from gpud.control.coordinators.announcer import Announcer
 from tests.support.coordinator import Motor, Wire
 from tests.support.simulation import Pool
@@ -178,3 +180,50 @@ def test_a_refused_message_holds_up_nothing(tmp_path, caplog):
     scene.run(3)
     assert scene.motor.active == {}
     assert "is its generation 2?" in caplog.text
+
+
+@pytest.mark.parametrize("generation", [1, 2, 3])
+def test_a_retiring_instance_stays_announced_until_it_has_gone(tmp_path, generation):
+    scene = Scene(tmp_path, generation)
+    machines = [scene.pool.join(20), scene.pool.join(20)]
+    scene.pool.deploy("m", 2, replicas=2)
+    scene.run(5)
+    for machine in machines:
+        machine.busy = True
+    scene.pool.change("m", replicas=1)
+    scene.run(10)
+    assert len(scene.ids("paused")) == 1 and len(scene.motor.active) == 2
+    for machine in machines:
+        machine.busy = False
+    scene.run(2)
+    assert scene.motor.active.keys() == scene.ids("running") and len(scene.motor.active) == 1
+    assert "pause" not in scene.heard
+
+
+def test_an_instance_that_waits_for_experts_is_paused_only_once_no_stream_can_be_cut(tmp_path):
+    holder = split(scene := Scene(tmp_path))
+    head = scene.pool.machines["w1"]
+    quiet = head.status
+    head.status = lambda: replace(quiet(), instances=[replace(each, streaming=True) for each in quiet().instances])
+    scene.run(2)
+    scene.pool.goodbye(holder)
+    scene.run(5)
+    assert scene.motor.active.keys() == scene.ids("paused") != set()
+    head.status = quiet
+    scene.run(2)
+    assert (scene.motor.active, scene.motor.paused.keys()) == ({}, scene.ids("paused"))
+
+
+def test_an_instance_does_not_evict_one_of_its_name_that_is_still_finishing():
+    old, new = Sight(Entry(1, "m-0", "m", "a:1"), "active"), Sight(Entry(2, "m-0", "m", "b:1"), "active")
+    record = advance(advance(AnnouncementRecord(), {1: old}), {1: old, 2: new})
+    assert [told.entry.name for told in record.told.values()] == ["m-0", "m-0.2"]
+    assert advance(record, {2: new}).outbox == [Announcement("del", [old.entry])]
+
+
+def test_an_id_that_the_coordinator_has_from_elsewhere_is_won_back(tmp_path):
+    split(scene := Scene(tmp_path, 3))
+    (number,), ports = scene.motor.active, scene.motor.ports()
+    scene.motor.active[number] = scene.motor.active[number] | {"endpoints": {"x": {"0": {"business_port": "9"}}}}
+    scene.run(5)
+    assert scene.motor.ports() == ports
