@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpud.loop import backoff
-from gpud.protocol.wire import FIRST_RESTART, LONGEST_RESTART, DeviceInfo, ModelTarget
+from gpud.protocol.wire import FIRST_RESTART, LONGEST_RESTART, DeviceInfo, InstanceTarget, ModelTarget
 from gpud.worker.external.files import EngineFiles
 from gpud.worker.external.instance import EngineInstance
 from gpud.worker.external.reaper import GRACE_SECONDS
@@ -19,6 +19,8 @@ class Supervised(NamedTuple):
 
 
 class Engines:
+    """Keeps an `EngineInstance` running for each outside engine's instance in the worker's target."""
+
     def __init__(self, context: WorkerContext, devices: Sequence[DeviceInfo]) -> None:
         self.all: list[Supervised] = []
         """Replaced, never changed."""
@@ -29,39 +31,50 @@ class Engines:
 
     def follow(self, models: Sequence[ModelTarget]) -> None:
         """Start what is new, stop what is stale, and delete the copies of files that nothing needs any more."""
-        context, before, kept = self._context, {each.instance.target.id: each for each in self.all}, []
-        self._files = {
-            _key(model): self._files.get(_key(model))
-            or EngineFiles(
-                model, context.link, context.cache, self._copies / _key(model), context.settings.local_weights
-            )
+        self._files = {_key(model): self._files_of(model) for model in models}
+        before = {each.instance.target.id: each for each in self.all}
+        self.all = [
+            Supervised(model, self._keep_or_start(model, target, before.get(target.id)))
             for model in models
-        }
-        for model in models:
-            for target in (t for t in model.instances if {t.device, *t.others} <= self._devices.keys()):
-                instance = before[target.id].instance if target.id in before else None
-                if instance and instance.target.attempt == target.attempt and not self._overdue(model, instance):
-                    instance.target = target
-                    del before[target.id]
-                else:
-                    instance = EngineInstance(model, target, context, instance)
-                    instance.start(self._files[_key(model)], self._devices)
-                kept.append(Supervised(model, instance))
-        self.all = kept
-        for stale in before.values():
-            stale.instance.stop()
-        self._ending = [each for each in (*self._ending, *before.values()) if not each.instance.ended.is_set()]
-        needed = {*self._files, *(_key(each.model) for each in self._ending)}
-        for folder in self._copies.glob("*"):
-            if folder.name not in needed:
-                shutil.rmtree(folder, ignore_errors=True)
+            for target in model.instances
+            if {target.device, *target.others} <= self._devices.keys()
+        ]
+        kept = {each.instance for each in self.all}
+        stale = [each for each in before.values() if each.instance not in kept]
+        for each in stale:
+            each.instance.stop()
+        self._ending = [each for each in self._ending + stale if not each.instance.ended.is_set()]
+        self._delete_unused_copies()
 
     def stop(self) -> None:
-        instances, deadline = [each.instance for each in self.all + self._ending], time.monotonic() + GRACE_SECONDS + 2
+        instances = [each.instance for each in self.all + self._ending]
+        deadline = time.monotonic() + GRACE_SECONDS + 2
         for instance in instances:
             instance.stop()
         for instance in instances:
             instance.ended.wait(max(deadline - time.monotonic(), 0))
+
+    def _files_of(self, model: ModelTarget) -> EngineFiles:
+        context = self._context
+        return self._files.get(_key(model)) or EngineFiles(
+            model, context.link, context.cache, self._copies / _key(model), context.settings.local_weights
+        )
+
+    def _keep_or_start(self, model: ModelTarget, target: InstanceTarget, before: Supervised | None) -> EngineInstance:
+        """A running engine keeps the parameters that it was started with. The controller replaces it for new ones."""
+        previous = before.instance if before else None
+        if previous and previous.target.attempt == target.attempt and not self._overdue(model, previous):
+            previous.target = target
+            return previous
+        instance = EngineInstance(model, target, self._context, previous)
+        instance.start(self._files[_key(model)], self._devices)
+        return instance
+
+    def _delete_unused_copies(self) -> None:
+        needed = {*self._files, *(_key(each.model) for each in self._ending)}
+        for folder in self._copies.glob("*"):
+            if folder.name not in needed:
+                shutil.rmtree(folder, ignore_errors=True)
 
     def _overdue(self, model: ModelTarget, instance: EngineInstance) -> bool:
         """The controller orders restarts, and counts them. Well past its backoff, it must be away."""
