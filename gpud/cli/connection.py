@@ -31,7 +31,8 @@ def with_client(command: Callable[..., None]) -> Callable[..., None]:
         except Unauthorized as error:
             hidden = os.path.isdir(SYSTEM_DATA_DIR) and not os.access(SYSTEM_DATA_DIR, os.X_OK)
             sudo = " For this machine's service, use sudo." if hidden else ""
-            raise Unauthorized(f"{error}. Set GPUD_TOKEN, or pass --token-file.{sudo}") from None
+            local = "For a local daemon with its own --data-dir, set GPUD_DATA_DIR to that folder."
+            raise Unauthorized(f"{error}. Set GPUD_TOKEN, or pass --token-file. {local}{sudo}") from None
 
     return run
 

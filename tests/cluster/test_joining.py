@@ -67,7 +67,8 @@ def test_tokens_from_joining_to_revoking(daemons, tmp_path):
 
     # A command on the controller's machine finds the token by itself.
     controller.token = None
-    assert "GPUD_TOKEN" in controller.cli("status").stderr
+    advice = controller.cli("status").stderr
+    assert "GPUD_TOKEN" in advice and "GPUD_DATA_DIR" in advice
     assert MODEL in controller.cli("status", GPUD_DATA_DIR=str(controller.folder)).stdout
 
 
