@@ -1,7 +1,6 @@
 """Commands on models."""
 
 import os
-import time
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +8,10 @@ import click
 
 from gpud.cli.connection import with_client
 from gpud.cli.output import json_option, print_json, print_moves, print_table, progress_bar
+from gpud.cli.waiting import wait_for_model
 from gpud.errors import BadCheckpoint, Conflict, GpudError, Invalid
 from gpud.http import Client, path_of
 from gpud.sizes import format_size
-
-_SETTLE_SECONDS = 1.0
-_PENDING_SECONDS = 10.0
-"""A new model is pending until the scheduler has seen it, which takes a while on a busy controller."""
 
 
 @click.command()
@@ -53,7 +49,7 @@ def deploy(
     except (Conflict, Invalid) as error:
         raise GpudError(f"{error}{_advice(str(error), source)}") from None
     if not fields["dry_run"]:
-        reply = wait_for_model(client, reply["name"])
+        reply = wait_for_model(client, reply)
     if as_json:
         print_json(reply)
     elif fields["dry_run"]:
@@ -82,31 +78,6 @@ def _portion(portion: dict[str, Any]) -> list[object]:
     return [portion["worker"], portion["device"], *experts, *instances]
 
 
-def wait_for_model(client: Client, name: str) -> dict[str, Any]:
-    """Until nothing more will happen by itself. Raises unless the model then serves, or is meant not to."""
-    moving_at = time.monotonic()
-    with progress_bar() as bar:
-        task = bar.add_task(name, total=1)
-        while True:
-            model: dict[str, Any] = client.call("GET", path_of("models", name))
-            state = model["state"]
-            bar.update(task, completed=model["progress"], description=f"{name}: {model['state_message'] or state}")
-            instances = (
-                client.call("GET", "/api/v1/instances", model=name, state="starting")["items"]
-                if state == "degraded"
-                else []
-            )
-            if state == "loading" or (state == "degraded" and (instances or model["experts"]["loading"])):
-                moving_at = time.monotonic()
-            patience = _PENDING_SECONDS if model["state_message"] == "waiting to be placed" else _SETTLE_SECONDS
-            if state in ("ready", "stopped") or time.monotonic() - moving_at > patience:
-                break
-            time.sleep(0.1)
-    if state in ("error", "pending"):
-        raise GpudError(f"{model['state_message']}\ngpud keeps trying; `gpud remove {name}` gives up.")
-    return model
-
-
 @click.command()
 @click.argument("model")
 @click.option("--replicas", type=int, help="Instances. 0 stops the model and frees its memory.")
@@ -116,8 +87,8 @@ def scale(client: Client, model: str, **counts: int | None) -> None:
     """Change a model's replicas or expert copies, and wait for what that adds. It serves meanwhile."""
     if all(count is None for count in counts.values()):
         raise Invalid("give --replicas, --expert-copies or both")
-    client.call("PATCH", path_of("models", model), counts)
-    _print_state(wait_for_model(client, model))
+    changed = client.call("PATCH", path_of("models", model), counts)
+    _print_state(wait_for_model(client, changed))
 
 
 @click.command()
