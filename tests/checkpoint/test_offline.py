@@ -22,13 +22,14 @@ for name in sys.argv[1:]:
     except BadCheckpoint as error:
         print(error)
 """
-FETCH_BUNDLE = """
+FETCH_EXTERNAL = """
 import sys
 from gpud.checkpoint.external import source as source
 for name in sys.argv[1:]:
     repository, choice = source.parse_stored(name)
     folder = source.commit_folder(repository)
-    print(folder.name, source.download_bundle(repository.id, folder, choice, {"gguf", "safetensors"}, lambda *_: None))
+    choice = source.download_external(repository.id, folder, choice, {"gguf", "safetensors"}, lambda *_: None)
+    print(folder.name, choice)
 """
 
 
@@ -81,5 +82,5 @@ def test_an_outside_engines_model_comes_from_the_cache(tmp_path, no_hub):
     with Hub() as hub:
         hub.publish("org/gguf", COMMIT, tmp_path)
         hub.publish("org/whole", COMMIT, CHECKPOINTS / "qwen3_moe")
-        assert run(tmp_path / "hf", FETCH_BUNDLE, *names, HF_ENDPOINT=hub.url) == found
-    assert run(tmp_path / "hf", FETCH_BUNDLE, *names, **no_hub) == found
+        assert run(tmp_path / "hf", FETCH_EXTERNAL, *names, HF_ENDPOINT=hub.url) == found
+    assert run(tmp_path / "hf", FETCH_EXTERNAL, *names, **no_hub) == found

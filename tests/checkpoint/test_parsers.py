@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from gpud.bench.sharegpt import read_openings
-from gpud.checkpoint.external.checkpoint import read_bundle
-from gpud.checkpoint.external.source import parse_bundle_source, parse_stored
+from gpud.checkpoint.external.checkpoint import read_external
+from gpud.checkpoint.external.source import parse_external_source, parse_stored
 from gpud.checkpoint.gguf_header import read_settings
 from gpud.checkpoint.manifest import Manifest, read_manifest
 from gpud.checkpoint.shards import INDEX, SINGLE, read_tensors
@@ -135,8 +135,8 @@ def test_an_edited_config(tmp_path, checkpoint):
         (folder / "config.json").write_text(json.dumps(changed))
         check_inside(folder)
         with contextlib.suppress(BadCheckpoint):
-            bundle, _ = read_bundle(folder, "", ["safetensors"])
-            assert 0 < bundle.kv_token_bytes <= LARGEST and 0 < bundle.max_context < 2**31
+            checkpoint, _ = read_external(folder, "", ["safetensors"])
+            assert 0 < checkpoint.kv_token_bytes <= LARGEST and 0 < checkpoint.max_context < 2**31
 
     check()
 
@@ -166,8 +166,8 @@ def test_a_damaged_gguf_header(tmp_path):
     def check(changed):
         path.write_bytes(changed)
         with contextlib.suppress(BadCheckpoint):
-            bundle, _ = read_bundle(tmp_path, "", ["gguf"])
-            assert 0 < bundle.kv_token_bytes <= LARGEST and 0 < bundle.max_context < 2**31
+            checkpoint, _ = read_external(tmp_path, "", ["gguf"])
+            assert 0 < checkpoint.kv_token_bytes <= LARGEST and 0 < checkpoint.max_context < 2**31
 
     check()
 
@@ -236,7 +236,7 @@ def test_a_dataset_reads_back_however_it_is_saved(pairs, encoding, line_end, dat
 )
 def test_a_source_is_a_path_or_a_repository_that_reads_back(parts):
     with contextlib.suppress(BadCheckpoint):
-        source = parse_bundle_source("".join(parts))
+        source = parse_external_source("".join(parts))
         msgspec.convert(source.default_name, wire.Name)
         if isinstance(source.origin, Repository):
             assert parse_stored(str(source)) == source and ".." not in (source.origin.revision or "").split("/")

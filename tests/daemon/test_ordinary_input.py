@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from gpud.checkpoint.external.checkpoint import read_bundle
-from gpud.checkpoint.external.source import parse_bundle_source
+from gpud.checkpoint.external.checkpoint import read_external
+from gpud.checkpoint.external.source import parse_external_source
 from gpud.checkpoint.manifest import read_manifest
 from gpud.checkpoint.source import Repository, cached_folder, default_name, parse_source
 from gpud.config import load_settings
@@ -55,7 +55,7 @@ def test_a_checkpoints_json(tmp_path, save):
 def test_a_config_with_infinity_as_transformers_writes_it(tmp_path):
     folder, original = altered(tmp_path / "model", time_step_limit=[0.0, float("inf")]), CHECKPOINTS / "mixtral"
     assert read_manifest(folder).spec == read_manifest(original).spec
-    assert read_bundle(folder, "", ["safetensors"])[0] == read_bundle(original, "", ["safetensors"])[0]
+    assert read_external(folder, "", ["safetensors"])[0] == read_external(original, "", ["safetensors"])[0]
 
 
 def test_a_legacy_encoding_is_named_and_not_guessed(tmp_path):
@@ -109,7 +109,7 @@ def test_variables_from_a_file_with_windows_line_ends():
     ],
 )
 def test_a_pasted_url(text, revision):
-    assert parse_bundle_source(text) == (("org/m", revision), "")
+    assert parse_external_source(text) == (("org/m", revision), "")
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_a_pasted_url(text, revision):
 )
 def test_another_url_is_named_as_such(text):
     with pytest.raises(BadCheckpoint, match="not that of a model on the Hugging Face hub"):
-        parse_bundle_source(text)
+        parse_external_source(text)
 
 
 def test_an_id_that_the_hub_would_refuse():

@@ -11,7 +11,7 @@ from sqlite_utils import Database
 from gpud.checkpoint.external.checkpoint import ExternalCheckpoint
 from gpud.config import Settings
 from gpud.control.decide import views
-from gpud.control.decide.rows import ModelRow, Pinned, WorkerRow
+from gpud.control.decide.rows import ExternalPin, ModelRow, OwnPin, WorkerRow
 from gpud.control.directory import directory_of
 from gpud.control.fleet.fleet import Fleet
 from gpud.control.fleet.maintenance import Maintenance
@@ -38,12 +38,11 @@ def model_row(name, experts, layers=1, **fields):
     """An expert takes 1 MB, and an instance 2.56 MB. Under `vllm`, each instance has the experts' bytes as well."""
     defaults = {"backend": "builtin", "replicas": 1, "expert_copies": 1, "worker_selector": {}}
     defaults |= {"restart_on_error": True, "max_context": None, "kv_cache_bytes": None, "cluster": "default"}
-    pinned = Pinned(
+    pinned = OwnPin(
         "f", {"shard": (1, 2)}, Footprint(tuple(range(layers)), experts // layers, (MB,) * layers, 0, 0, 10_000, 256)
     )
     if fields.get("backend") == "vllm":
-        bundle = ExternalCheckpoint("safetensors", "", experts * MB, 2, 10_000, 256)
-        pinned = Pinned("f", pinned.stamps, Footprint((), 0, (), experts * MB, 0, 10_000, 256), bundle)
+        pinned = ExternalPin("f", pinned.stamps, ExternalCheckpoint("safetensors", "", experts * MB, 2, 10_000, 256))
     return ModelRow(name=name, source=name, **defaults | {"folder": name, "pinned": pinned} | fields)
 
 

@@ -36,7 +36,7 @@ class ExternalCheckpoint(Struct, frozen=True):
     max_context: int
 
 
-def read_bundle(folder: Path, choice: str, formats: Collection[Format]) -> tuple[ExternalCheckpoint, Stamps]:
+def read_external(folder: Path, choice: str, formats: Collection[Format]) -> tuple[ExternalCheckpoint, Stamps]:
     """`choice` picks among several GGUF files, and `formats` are those that the engine takes."""
     try:
         if not folder.is_dir():
@@ -52,12 +52,9 @@ def read_bundle(folder: Path, choice: str, formats: Collection[Format]) -> tuple
     except (BadCheckpoint, OSError) as error:
         raise BadCheckpoint(f"{folder}: {error}") from None
     size = sum(stamps[name][0] for name in weights)
-    bundle = (
-        ExternalCheckpoint("gguf", weights[0], size, *shape)
-        if files is weights
-        else ExternalCheckpoint("safetensors", "", size, *shape)
-    )
-    return bundle, stamps
+    if files is weights:
+        return ExternalCheckpoint("gguf", weights[0], size, *shape), stamps
+    return ExternalCheckpoint("safetensors", "", size, *shape), stamps
 
 
 def choose_gguf(names: Collection[str], choice: str, formats: Collection[Format]) -> list[str]:

@@ -44,7 +44,7 @@ class ExternalSource(NamedTuple):
         return default_name(self.origin if stem == self.choice else Path(stem))
 
 
-def parse_bundle_source(text: str) -> ExternalSource:
+def parse_external_source(text: str) -> ExternalSource:
     origin = parse_source(text)
     if isinstance(origin, Path) and os.path.isfile(origin):
         return ExternalSource(origin.parent, origin.name)
@@ -83,7 +83,7 @@ def commit_folder(repository: Repository, offline: bool = False) -> Path:
         return Path(find(True) if offline else hub_or_cache(repository, find))
 
 
-def download_bundle(
+def download_external(
     repository_id: str, folder: Path, choice: str, formats: Collection[Format], on_progress: Callable[[int, int], None]
 ) -> str:
     """Fill the commit's folder with one model's files. Returns the choice that picks them, whatever else is there."""

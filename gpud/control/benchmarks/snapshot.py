@@ -6,7 +6,7 @@ from typing import Any
 
 from gpud.bench.records import GpuSnapshot, InstanceSnapshot, Snapshot, WorkerSnapshot
 from gpud.control.decide import views
-from gpud.control.decide.rows import InstanceRow, ModelRow, WorkerRow
+from gpud.control.decide.rows import ExternalPin, InstanceRow, ModelRow, WorkerRow
 from gpud.control.decide.world import World
 from gpud.protocol.wire import DeviceInfo
 
@@ -47,8 +47,7 @@ def take_snapshot(world: World, notes: views.Notes, row: InstanceRow) -> dict[st
 
 def resolved_path(model: ModelRow) -> Path:
     """On the controller: the checkpoint's folder, or a GGUF file."""
-    assert model.pinned and model.folder
-    return Path(model.folder, model.pinned.bundle.entry if model.pinned.bundle else "")
+    return model.path / model.pinned.checkpoint.entry if isinstance(model.pinned, ExternalPin) else model.path
 
 
 def _worker(row: WorkerRow) -> WorkerSnapshot:

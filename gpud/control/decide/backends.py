@@ -3,17 +3,18 @@
 import contextlib
 from collections.abc import Iterable
 
-from gpud.control.decide.rows import ModelRow, WorkerRow
+from gpud.control.decide.rows import ExternalPin, ModelRow, WorkerRow
 from gpud.errors import Invalid
 from gpud.protocol.wire import OWN_BACKENDS, BackendSpec, Format
 
 
 def backend_specs(workers: Iterable[WorkerRow], model: ModelRow) -> dict[int, BackendSpec]:
     """By worker."""
-    bundle, found = model.pinned and model.pinned.bundle, {}
+    checkpoint = model.pinned.checkpoint if isinstance(model.pinned, ExternalPin) else None
+    found = {}
     for worker in workers:
         spec = worker.info.backends.get(model.backend)
-        if spec and (not bundle or bundle.format in spec.formats):
+        if spec and (not checkpoint or checkpoint.format in spec.formats):
             with contextlib.suppress(Invalid):
                 spec.arguments(model.backend_parameters, model.env)
                 found[worker.id] = spec

@@ -1,6 +1,7 @@
 """What the controller stores. States are not among it: they follow from these rows and the workers' reports."""
 
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 
 from msgspec import Struct, field
@@ -8,7 +9,7 @@ from msgspec import Struct, field
 from gpud.checkpoint.external.checkpoint import ExternalCheckpoint
 from gpud.checkpoint.inventory import Stamps
 from gpud.control.placement.allocation import DeviceRef, InstancePlacement
-from gpud.control.placement.footprint import Footprint, Sizing
+from gpud.control.placement.footprint import Footprint, Sizing, measure_external
 from gpud.protocol.expert_set import ExpertSet
 from gpud.protocol.wire import OWN_BACKENDS, ProxyMode, WorkerInfo
 
@@ -47,15 +48,28 @@ class WorkerRow(Row, frozen=True, kw_only=True):
     """Why its last drain was given up."""
 
 
-class Pinned(Struct, frozen=True):
-    """The checkpoint as it was deployed."""
+class OwnPin(Struct, frozen=True, tag_field="kind", tag="own"):
+    """A checkpoint that gpud serves itself, as it was deployed. Its `Inventory` is stored beside the row."""
 
     fingerprint: str
     stamps: Stamps
     footprint: Footprint
     """Measured again at each start. The stored one stands in only while the model's manifest cannot be had."""
-    bundle: ExternalCheckpoint | None = None
-    """For an outside engine."""
+
+
+class ExternalPin(Struct, frozen=True, dict=True, tag_field="kind", tag="external"):
+    """A checkpoint for an external backend, as it was deployed."""
+
+    fingerprint: str
+    stamps: Stamps
+    checkpoint: ExternalCheckpoint
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        return measure_external(self.checkpoint)
+
+
+Pinned = OwnPin | ExternalPin
 
 
 class ModelRow(Row, frozen=True, kw_only=True):

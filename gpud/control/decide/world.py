@@ -6,7 +6,7 @@ from functools import cached_property
 
 from gpud.control.decide.backends import backend_specs
 from gpud.control.decide.liveness import WorkerHealth
-from gpud.control.decide.rows import AssignmentRow, InstanceRow, ModelRow, WorkerRow
+from gpud.control.decide.rows import AssignmentRow, ExternalPin, InstanceRow, ModelRow, WorkerRow
 from gpud.control.placement.allocation import (
     Allocation,
     Availability,
@@ -164,9 +164,9 @@ class World:
         return marked or worker.draining or not (welcome or worker.maintenance)
 
     def engine(self, model: ModelRow) -> ExternalNeeds | None:
-        if model.id not in self._engines and model.pinned and (bundle := model.pinned.bundle):
+        if model.id not in self._engines and isinstance(model.pinned, ExternalPin):
             self._engines[model.id] = ExternalNeeds(
-                model.backend, backend_specs(self.workers.values(), model), bundle.kv_heads
+                model.backend, backend_specs(self.workers.values(), model), model.pinned.checkpoint.kv_heads
             )
         return self._engines.get(model.id)
 

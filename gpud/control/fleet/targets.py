@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from gpud.control.decide.routes import ModelRoutes, route
-from gpud.control.decide.rows import InstanceRow, ModelRow, WorkerRow
+from gpud.control.decide.rows import ExternalPin, InstanceRow, ModelRow, WorkerRow
 from gpud.control.decide.world import World
 from gpud.control.fleet.credentials import credentials_by_worker
 from gpud.control.placement.allocation import DeviceRef, ExpertAssignment
@@ -172,15 +172,15 @@ def _model_targets(
 
 
 def _engine_target(model: ModelRow) -> EngineTarget | None:
-    if not (model.pinned and (bundle := model.pinned.bundle)):
+    if not isinstance(model.pinned, ExternalPin):
         return None
     return EngineTarget(
         backend=model.backend,
         parameters=model.backend_parameters,
         env=model.env,
-        format=bundle.format,
+        format=model.pinned.checkpoint.format,
         files=model.pinned.stamps,
-        entry=bundle.entry,
+        entry=model.pinned.checkpoint.entry,
         restart_on_error=model.restart_on_error,
     )
 

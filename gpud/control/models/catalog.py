@@ -127,7 +127,7 @@ class Catalog:
         check_fit(world, before)
 
     def _draft(self, wish: NewModel) -> Draft:
-        named = external_source.parse_bundle_source(wish.source)
+        named = external_source.parse_external_source(wish.source)
         row = ModelRow(
             name=wish.name or named.default_name,
             source=str(named),

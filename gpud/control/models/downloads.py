@@ -68,7 +68,7 @@ class Downloads:
                     check_backend(state, model),
                 )
                 save(folder=str(folder))
-                choice = external_source.download_bundle(repository.id, folder, choice, formats, on_progress)
+                choice = external_source.download_external(repository.id, folder, choice, formats, on_progress)
                 draft = pin_external(save(), folder, choice, formats)
             else:
                 folder = Path(model.folder or source.download_config(repository, model.backend == "builtin"))

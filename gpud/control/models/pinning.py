@@ -9,11 +9,11 @@ from msgspec import structs
 
 from gpud.checkpoint import source
 from gpud.checkpoint.external import source as external_source
-from gpud.checkpoint.external.checkpoint import fingerprint, read_bundle
+from gpud.checkpoint.external.checkpoint import fingerprint, read_external
 from gpud.checkpoint.inventory import errors_in, read_inventory
 from gpud.checkpoint.manifest import derive_manifest
-from gpud.control.decide.rows import ModelRow, Pinned
-from gpud.control.placement.footprint import Footprint, measure
+from gpud.control.decide.rows import ExternalPin, ModelRow, OwnPin
+from gpud.control.placement.footprint import measure
 from gpud.control.store.store import Store
 from gpud.engine.text.tokenizer import Tokenizer
 from gpud.errors import BadCheckpoint
@@ -62,7 +62,7 @@ def pin_own(row: ModelRow, folder: Path) -> Draft:
         manifest.check_decoder()
         Tokenizer(manifest.texts, ())  # so that a broken tokenizer is refused now, and not on a worker later
     row = structs.replace(
-        row, folder=str(folder), pinned=Pinned(manifest.fingerprint, manifest.stamps, measure(manifest))
+        row, folder=str(folder), pinned=OwnPin(manifest.fingerprint, manifest.stamps, measure(manifest))
     )
     row.sizing.check()
     return Draft(row, inventory.pack())
@@ -80,16 +80,7 @@ def _draft_external(
 
 
 def pin_external(row: ModelRow, folder: Path, choice: str, formats: Collection[Format]) -> Draft:
-    bundle, stamps = read_bundle(folder, choice, formats)
-    footprint = Footprint(
-        expert_layers=(),
-        layer_experts=0,
-        expert_sizes=(),
-        fixed_bytes=bundle.weight_bytes,
-        step_token_bytes=0,
-        kv_token_bytes=bundle.kv_token_bytes,
-        max_context=bundle.max_context,
-    )
-    row = structs.replace(row, folder=str(folder), pinned=Pinned(fingerprint(stamps), stamps, footprint, bundle))
+    checkpoint, stamps = read_external(folder, choice, formats)
+    row = structs.replace(row, folder=str(folder), pinned=ExternalPin(fingerprint(stamps), stamps, checkpoint))
     row.sizing.check()
     return Draft(row)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from gpud.checkpoint.architecture import Architecture
+from gpud.checkpoint.external.checkpoint import ExternalCheckpoint
 from gpud.checkpoint.manifest import Manifest
 from gpud.checkpoint.spec import ModelSpec
 from gpud.device.interface import LOGIT_ROWS, PAGE_TOKENS, kv_token_bytes
@@ -138,6 +139,19 @@ def measure(manifest: Manifest) -> Footprint:
         step_token_bytes=_step_token_bytes(spec, model) if model else 0,
         kv_token_bytes=kv_token_bytes(spec) if model else 1,
         max_context=spec.max_context,
+    )
+
+
+def measure_external(checkpoint: ExternalCheckpoint) -> Footprint:
+    """Each instance has all of the weights to itself, so the pool has no experts to place."""
+    return Footprint(
+        expert_layers=(),
+        layer_experts=0,
+        expert_sizes=(),
+        fixed_bytes=checkpoint.weight_bytes,
+        step_token_bytes=0,
+        kv_token_bytes=checkpoint.kv_token_bytes,
+        max_context=checkpoint.max_context,
     )
 
 

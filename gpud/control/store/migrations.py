@@ -115,3 +115,15 @@ def expert_sizes(db: Database) -> None:
         footprint = pinned["footprint"]
         footprint["expert_sizes"] = [footprint.pop("expert_bytes")] * len(footprint["expert_layers"])
         db.execute("UPDATE models SET pinned = ? WHERE id = ?", [json.dumps(pinned), number])
+
+
+@migrations(name="007_kinds_of_pin")
+def kinds_of_pin(db: Database) -> None:
+    for number, text in db.execute("SELECT id, pinned FROM models WHERE pinned IS NOT NULL").fetchall():
+        pinned = json.loads(text)
+        if checkpoint := pinned.pop("bundle"):
+            del pinned["footprint"]
+            pinned |= {"kind": "external", "checkpoint": checkpoint}
+        else:
+            pinned["kind"] = "own"
+        db.execute("UPDATE models SET pinned = ? WHERE id = ?", [json.dumps(pinned), number])

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from gpud.checkpoint.external import checkpoint
-from gpud.checkpoint.external.checkpoint import ExternalCheckpoint, choose_gguf, read_bundle
-from gpud.checkpoint.external.source import parse_bundle_source
+from gpud.checkpoint.external.checkpoint import ExternalCheckpoint, choose_gguf, read_external
+from gpud.checkpoint.external.source import parse_external_source
 from gpud.errors import BadCheckpoint
 from tests.support.daemons import CHECKPOINTS
 from tests.support.engines import write_gguf
@@ -53,13 +53,13 @@ def test_one_model_is_chosen(names, choice, formats, chosen):
     ],
 )
 def test_sources_as_people_write_them(text, stored, name):
-    source = parse_bundle_source(text)
+    source = parse_external_source(text)
     assert (str(source), source.default_name) == (stored, name)
 
 
 def test_a_gguf_gives_its_sizes_or_its_fault(tmp_path):
     data = (path := write_gguf(tmp_path / "a: model.gguf")).read_bytes()
-    found, stamps = read_bundle(*parse_bundle_source(str(path)), BOTH)
+    found, stamps = read_external(*parse_external_source(str(path)), BOTH)
     assert (found, list(stamps)) == (
         ExternalCheckpoint("gguf", path.name, len(data), 2, 2 * 2 * 2 * 16 * 2, 512),
         [path.name],
@@ -67,7 +67,7 @@ def test_a_gguf_gives_its_sizes_or_its_fault(tmp_path):
     for broken, cause in ((data[:500], "truncated"), (b"version https://git-lfs", "Git LFS"), (b"", "not a GGUF")):
         path.write_bytes(broken)
         with pytest.raises(BadCheckpoint, match=cause):
-            read_bundle(tmp_path, "", BOTH)
+            read_external(tmp_path, "", BOTH)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_any_architecture_is_sized(tmp_path, monkeypatch, config, sizes):
     weights = shutil.copy(CHECKPOINTS / "awq_unsupported" / "model.safetensors", tmp_path)
     (tmp_path / "config.json").write_text(json.dumps({"num_hidden_layers": 3} | config))
     (tmp_path / "pytorch_model.bin").write_text("a second copy")
-    found, stamps = read_bundle(tmp_path, "", BOTH)
+    found, stamps = read_external(tmp_path, "", BOTH)
     assert (found.kv_heads, found.kv_token_bytes, found.max_context) == sizes
     assert stamps.keys() == {"config.json", "model.safetensors"}
     monkeypatch.setattr(checkpoint, "PIECE_BYTES", 1000)
