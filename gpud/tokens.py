@@ -11,6 +11,8 @@ from gpud.files import read_text, user_path
 
 ADMIN, JOIN, SCRAPE, INFER, WORKER = "admin", "join", "scrape", "infer", "worker"
 """Roles. The first three each have a file in the controller's data folder."""
+RELAY = "relay"
+"""The role in which the controller passes a request on to a worker: as `INFER`, and it may say for whom."""
 IDENTITY = "worker.identity"
 """The file by which a worker is known, in its data folder."""
 _PREFIX = "gpud_"

@@ -8,7 +8,7 @@ from typing import Any
 
 import flask
 from msgspec import Struct
-from werkzeug.exceptions import HTTPException
+from werkzeug.exceptions import HTTPException, MethodNotAllowed
 from werkzeug.routing import IntegerConverter
 
 from gpud.api.admin.backup import add_backup
@@ -21,10 +21,12 @@ from gpud.api.exchange import add_exchange, add_peer_keys
 from gpud.api.http.access import Access
 from gpud.api.http.openapi import describe_api
 from gpud.api.http.request_limit import RequestLimit
-from gpud.api.http.routing import PUBLIC, Routes, error_body, respond
-from gpud.api.inference.dispatch import Inference, add_openai
+from gpud.api.http.routing import PUBLIC, Routes, error_record, respond
+from gpud.api.http.turns import Turns
+from gpud.api.inference.dispatch import Dispatcher
 from gpud.api.inference.forward import add_forward
-from gpud.api.inference.relay import Relay
+from gpud.api.inference.relay import RETRY_HEADER, Interrupted, Relay
+from gpud.api.inference.routes import add_inference
 from gpud.api.page.overview import add_overview
 from gpud.api.page.page import add_page
 from gpud.config import Settings, is_loopback
@@ -58,10 +60,10 @@ def build_app(
     loops: Callable[[], Sequence[Loop]],
 ) -> flask.Flask:
     route = _routes(_access(settings.guarded, controller, worker), re.sub("[^/]*@", "", settings.join or ""))
-    gate = RequestLimit(settings.max_requests, "inference requests")
+    places, turns = RequestLimit(settings.max_requests, "inference requests"), Turns()
     _add_basics(route, worker, loops)
     metrics.add_routes(route)
-    add_openai(route, Inference(controller, worker, relay), gate)
+    add_inference(route, Dispatcher(controller, worker, relay, turns), places)
     add_logs(route, controller, worker)
     if controller:
         add_page(route)
@@ -70,7 +72,7 @@ def build_app(
         add_benchmarks(route, controller)
         add_events(route, controller.inventory)
         add_backup(route, controller)
-        add_forward(route, controller.gateway, gate)
+        add_forward(route, controller.gateway, places, turns)
         add_exchange(route, controller)
     elif worker:
         add_peer_keys(route, worker)
@@ -105,8 +107,8 @@ def _routes(access: Access, controller_url: str = "") -> Routes:
     app.extensions["access"] = access
     app.url_map.converters["int"] = _Integer
     app.url_map.strict_slashes = app.url_map.merge_slashes = False
-    app.register_error_handler(Exception, _render_error)
     route = Routes(app)
+    app.register_error_handler(Exception, functools.partial(_render_error, route))
 
     @app.before_request
     def admit() -> None:
@@ -114,12 +116,12 @@ def _routes(access: Access, controller_url: str = "") -> Routes:
         if controller_url and not request.endpoint and (request.path == "/" or request.path.startswith("/api/")):
             elsewhere = f"this daemon is a worker; its controller is at {controller_url}"
             try:
-                access.check(_ANY_TOKEN)
+                access.admit(_ANY_TOKEN)
             except Unauthorized:  # asking only for a token would send the caller the wrong way
                 raise Unauthorized(elsewhere) from None
             raise NotFound(elsewhere)
         declared = route.declared.get(request.endpoint or "")
-        access.check(declared.roles if declared else _ANY_TOKEN)
+        access.admit(declared.roles if declared else _ANY_TOKEN)
 
     return route
 
@@ -148,24 +150,34 @@ def _add_basics(route: Routes, worker: Worker | None, loops: Callable[[], Sequen
         return description()
 
 
-def _render_error(error: Exception) -> flask.Response:
-    request, headers = flask.request, {}
-    if isinstance(error, GpudError):
-        status, kind, message = error.status, error.type, str(error)
-    elif isinstance(error, HTTPException):
-        status, kind = error.code or 500, NotFound.type if error.code == 404 else Invalid.type
-        reason = f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB" if status == 413 else error.name.lower()
-        message = f"{request.method} {request.path}: {reason}"
-        headers = {name: value for name, value in error.get_headers() if name == "Allow"}
-    else:
-        log.error("%s %r failed", request.method, request.path, exc_info=error)
-        status, kind, message = 500, GpudError.type, f"internal error ({type(error).__name__}); see the daemon's log"
+def _render_error(route: Routes, cause: Exception) -> flask.Response:
+    error = _as_gpud_error(cause)
+    message = str(error)
     if len(message) > MAX_MESSAGE:  # it quotes a huge value
         message = f"{message[: MAX_MESSAGE // 2]}...{message[-MAX_MESSAGE // 2 :]}"
-    response = respond(error_body(message.encode(errors="replace").decode(), kind), status)
-    response.headers.update(headers)
-    if status in (429, 503):
-        response.headers["Retry-After"] = "1" if status == 429 else "5"
-    elif status == 401:
+    shown = GpudError(message.encode(errors="replace").decode())
+    shown.status, shown.type = error.status, error.type
+    declared = route.declared.get(flask.request.endpoint or "")
+    response = respond(declared.errors(shown) if declared else error_record(shown), error.status)
+    if isinstance(cause, MethodNotAllowed):
+        response.allow.update(cause.valid_methods or ())
+    elif isinstance(cause, Interrupted):
+        response.headers[RETRY_HEADER] = "false"
+    if error.status in (429, 503):
+        response.headers["Retry-After"] = "1" if error.status == 429 else "5"
+    elif error.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response
+
+
+def _as_gpud_error(cause: Exception) -> GpudError:
+    request = flask.request
+    if isinstance(cause, GpudError):
+        return cause
+    if not isinstance(cause, HTTPException):
+        log.error("%s %r failed", request.method, request.path, exc_info=cause)
+        return GpudError(f"internal error ({type(cause).__name__}); see the daemon's log")
+    reason = f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB" if cause.code == 413 else cause.name.lower()
+    error = (NotFound if cause.code == 404 else Invalid)(f"{request.method} {request.path}: {reason}")
+    error.status = cause.code or 500
+    return error

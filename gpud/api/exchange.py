@@ -6,7 +6,7 @@ import flask
 
 from gpud.api.http.access import bearer_token
 from gpud.api.http.request_limit import RequestLimit
-from gpud.api.http.routing import Routes, respond
+from gpud.api.http.routing import Routes, read_message, respond
 from gpud.bench.messages import BenchmarkOrder, Update
 from gpud.control.benchmarks.datasets import read_pieces
 from gpud.control.controller import Controller
@@ -35,11 +35,11 @@ def add_exchange(route: Routes, controller: Controller) -> None:
 
     @route("POST /api/v1/enrol", roles=[JOIN])
     def enrol() -> wire.Admission:
-        return fleet.enrol(wire.decode(flask.request.get_data(), wire.Enrolment))
+        return fleet.enrol(read_message(wire.Enrolment))
 
     @route("POST /api/v1/exchange", roles=[WORKER])
     def exchange() -> wire.Reply:
-        return fleet.exchange(bearer_token(), wire.decode(flask.request.get_data(), wire.Report))
+        return fleet.exchange(bearer_token(), read_message(wire.Report))
 
     @route("GET /api/v1/checkpoints/<int:model>/inventory", roles=[WORKER])
     def inventory(model: int) -> flask.Response:
@@ -60,7 +60,7 @@ def add_exchange(route: Routes, controller: Controller) -> None:
 
     @route("POST /api/v1/runs", roles=[WORKER])
     def take_benchmarks() -> None:
-        benchmarks.take(fleet.worker_of(bearer_token()), wire.decode(flask.request.get_data(), set[int]))
+        benchmarks.take(fleet.worker_of(bearer_token()), read_message(set[int]))
 
     @route("POST /api/v1/runs/<int:number>/start", roles=[WORKER])
     def start_benchmark(number: int) -> BenchmarkOrder | None:
@@ -73,4 +73,5 @@ def add_exchange(route: Routes, controller: Controller) -> None:
 
     @route("POST /api/v1/runs/<int:number>", roles=[WORKER])
     def update_benchmark(number: int) -> None:
+        # The bulk of an update is kept as text, so it needs no bound on its values.
         benchmarks.update(fleet.worker_of(bearer_token()), number, wire.decode(flask.request.get_data(), Update))

@@ -36,4 +36,3 @@ def configure(settings: Settings) -> None:
     logging.basicConfig(handlers=[handler], force=True)
     logging.captureWarnings(True)
     logging.getLogger("gpud").setLevel(settings.log_level.upper())
-    logging.getLogger("waitress.queue").setLevel(logging.ERROR)

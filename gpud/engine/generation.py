@@ -1,7 +1,8 @@
-"""One request's way through the engine: prompts in, pieces of text out."""
+"""One request's way through the engine: prompts or a conversation in, events out. They belong to no API."""
 
+import functools
 import queue
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -9,138 +10,208 @@ import numpy as np
 
 from gpud.engine.batcher import Batcher
 from gpud.engine.sampling.sampler import SampledToken, Sampler, Sampling
-from gpud.engine.sequence import Finish, Prompt, SequenceGroup, TokenEvent
+from gpud.engine.sequence import Prompt, SequenceGroup, TokenEvent
+from gpud.engine.text.chat import Conversation
 from gpud.engine.text.detokenizer import Detokenizer
-from gpud.engine.text.output_parser import OutputParser, OutputSpec, Parts
+from gpud.engine.text.events import Content, Event
+from gpud.engine.text.output_parser import OutputParser, OutputSpec
 from gpud.engine.text.tokenizer import Tokenizer
 from gpud.errors import Invalid
+
+SAMPLING_NUMBERS = (
+    *("temperature", "top_p", "top_k", "min_p"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+)
+"""The fields of `Sampling` that checkpoints and APIs know by the same names."""
 
 
 @dataclass(frozen=True)
 class Engine:
+    """What a request needs of a running instance."""
+
     text: Tokenizer
     batcher: Batcher
     vocab: int
     context: int
 
+    @functools.cached_property
+    def default_sampling(self) -> Sampling:
+        """The checkpoint's."""
+        defaults = self.text.defaults
+        given = {name: value for name in SAMPLING_NUMBERS if (value := getattr(defaults, name)) is not None}
+        if defaults.do_sample is False:
+            given["temperature"] = 0.0
+        return Sampling(**given)
+
 
 @dataclass(frozen=True)
 class GenerationRequest:
-    prompts: Sequence[str | list[int]]
+    """What a caller asks of a model, whichever API it spoke."""
+
+    prompts: Conversation | Sequence[str | list[int]]
+    """A conversation's answer is split into reasoning, content and calls. All that follows a prompt is content."""
     sampling: Sampling
     choices: int = 1
     """For each prompt."""
     max_tokens: int | None = None
-    """Must fit in the context. Without it, the checkpoint's own limit holds, then the next field, then the context."""
+    """Without it, the checkpoint's own limit holds, then `default_max_tokens`, then the context."""
+    max_tokens_must_fit: bool = True
+    """In the context. If not, the end of the context ends the answer."""
     default_max_tokens: int | None = None
     seed: int | None = None
     stops: Sequence[str] = ()
     stop_tokens: Collection[int] = ()
     ignore_eos: bool = False
-    skip_special_tokens: bool = True
-    add_special_tokens: bool = True
-    """To a prompt that is text. A chat template writes its own."""
+    skip_special_tokens: bool | None = None
+    """By default as the checkpoint says, or else yes."""
     caller: str = ""
     """An opaque id of the key that asks. Callers share no KV pages."""
     cache_salt: str = ""
     """Of one caller's requests, only those with the same salt share KV pages."""
-    expectation: OutputSpec | None = None
-    """Of a chat's answer. Without it, all text is content."""
+
+
+class EndOfChoice(NamedTuple):
+    reason: Literal["stop", "length", "tool_calls"]
+    stop_string: str | None = None
 
 
 class Delta(NamedTuple):
+    """What one token adds to one choice."""
+
     choice: int
-    parts: Parts
-    pick: SampledToken
+    events: Sequence[Event]
+    """In the order in which they were written. Empty while text is held back."""
+    token: SampledToken
     offset: int
     """Of the token, in the choice's text."""
-    finish: Finish | Literal["tool_calls"] | None
+    ending: EndOfChoice | None
+
+
+class TokenCounts(NamedTuple):
+    prompt: int
+    cached: int
+    """The part of `prompt` that was not computed again."""
+    output: int
 
 
 class Generation:
-    def __init__(self, engine: Engine, order: GenerationRequest) -> None:
-        _check_range(engine, "logit_bias", order.sampling.logit_bias)
-        _check_range(engine, "stop_token_ids", order.stop_tokens)
-        self.prompts = [_tokens(engine, order, prompt) for prompt in order.prompts]
-        self.prompt_tokens = sum(map(len, self.prompts))
-        self.completion_tokens = 0
-        self._order = order
-        self._batcher = engine.batcher
-        self._transcripts: list[Detokenizer] = []
-        self._answers: list[OutputParser] = []
-        ends, markers = set(engine.text.eos_tokens), ""
-        if expectation := order.expectation:
-            markers = expectation.format.spelling(expectation.schemas is not None)
-            ends.add(engine.text.token_id(expectation.format.calls.stop_token or ""))
-        stop_tokens = {
-            token for token in (*order.stop_tokens, *(() if order.ignore_eos else ends)) if token is not None
-        }
-        decode = engine.text.decoder(order.skip_special_tokens, markers)
-        self._group = SequenceGroup(order.caller, stop_tokens)
-        for tokens in self.prompts:
-            own_limit = engine.text.defaults.max_tokens(len(tokens))
-            most = order.max_tokens or own_limit or order.default_max_tokens or engine.context
-            prompt = Prompt(tokens, order.caller, order.cache_salt)
-            sampler = Sampler(order.sampling, prompt.tokens, np.random.default_rng())
-            for n in range(order.choices):
-                rng = np.random.default_rng(None if order.seed is None else [order.seed % 2**64, n])
-                self._group.add(prompt, min(len(tokens) + most, engine.context), sampler.fork(rng))
-                self._transcripts.append(Detokenizer(decode, tokens, order.stops))
-                self._answers += [OutputParser(expectation)] if expectation else []
+    """A request that the batcher has taken. The caller's own thread makes text and events of its tokens."""
+
+    def __init__(self, engine: Engine, request: GenerationRequest) -> None:
+        _check_range(engine, "logit_bias", request.sampling.logit_bias)
+        _check_range(engine, "stop_token_ids", request.stop_tokens)
+        self.tokenizer, self.with_logprobs = engine.text, request.sampling.logprobs is not None
+        self._batcher, self._choices, self._output_tokens = engine.batcher, request.choices, 0
+        wishes = (request.skip_special_tokens, engine.text.defaults.skip_special_tokens, True)
+        self._skip_special_tokens = next(wish for wish in wishes if wish is not None)
+
+        self._prompts, spec = _prompts(engine, request)
+        self._prompt_tokens = sum(len(prompt.tokens) for prompt in self._prompts)
+        self._group = SequenceGroup(request.caller, _stop_tokens(engine, request, spec))
+        markers = spec.format.spelling(spec.schemas is not None) if spec else ""
+        decode = engine.text.decoder(self._skip_special_tokens, markers)
+        self._detokenizers: list[Detokenizer] = []
+        for prompt in self._prompts:
+            self._add_choices(prompt, _max_length(engine, request, len(prompt.tokens)), request)
+            self._detokenizers += [Detokenizer(decode, prompt.tokens, request.stops) for _ in range(request.choices)]
+        self._parsers = [OutputParser(spec) for _ in self._detokenizers] if spec else []
         engine.batcher.submit(self._group)
 
-    @property
-    def cached_tokens(self) -> int:
-        return sum(sequence.reused or 0 for sequence in self._group.sequences[:: self._order.choices])
+    def _add_choices(self, prompt: Prompt, max_length: int, request: GenerationRequest) -> None:
+        sampler = Sampler(request.sampling, prompt.tokens, np.random.default_rng())
+        for n in range(request.choices):
+            rng = np.random.default_rng(None if request.seed is None else [request.seed % 2**64, n])
+            self._group.add(prompt, max_length, sampler.fork(rng))
 
-    def pieces(self, abandoned: Callable[[], bool]) -> Iterator[Delta]:
-        """A piece for each token, until every choice is finished or the caller has left."""
+    @property
+    def counts(self) -> TokenCounts:
+        """So far."""
+        cached = sum(sequence.reused or 0 for sequence in self._group.sequences[:: self._choices])
+        return TokenCounts(self._prompt_tokens, cached, self._output_tokens)
+
+    def prompt_of(self, choice: int) -> Sequence[int]:
+        return self._prompts[choice // self._choices].tokens
+
+    def prompt_text(self, choice: int) -> str:
+        return self.tokenizer.decode(self.prompt_of(choice), self._skip_special_tokens)
+
+    def deltas(self, check: Callable[[], None] = lambda: None) -> Iterator[Delta]:
+        """Until every choice has ended. `check` is called often, and raises when the caller wants no more."""
         unfinished = set(range(len(self._group.sequences)))
-        while unfinished and not abandoned():
+        while unfinished:
+            check()
             try:
-                step = self._batcher.receive(self._group, timeout=0.1)
+                sampled = self._batcher.receive(self._group, timeout=0.1)
             except queue.Empty:
                 continue
-            if step.choice not in unfinished:
+            if sampled.choice not in unfinished:
                 continue  # generated while a stop string was being noticed
-            if (piece := self._piece(step)).finish:
-                self._batcher.cancel([self._group.sequences[step.choice]])
-                unfinished.remove(step.choice)
-            self.completion_tokens += 1
-            yield piece
+            delta = self._delta(sampled)
+            if delta.ending:
+                self._batcher.cancel([self._group.sequences[sampled.choice]])
+                unfinished.remove(sampled.choice)
+            self._output_tokens += 1
+            yield delta
 
-    def _piece(self, step: TokenEvent) -> Delta:
-        transcript = self._transcripts[step.choice]
-        offset = transcript.length
-        text = transcript.add(None if step.finish == "stop" else step.pick.token, last=step.finish is not None)
-        finish: Finish | None = "stop" if transcript.stopped else step.finish
-        if not self._answers:
-            return Delta(step.choice, Parts(content=text), step.pick, offset, finish)
-        answer = self._answers[step.choice]
-        parts = answer.add(text, finish is not None, cut_short=step.finish != "stop" or transcript.stopped)
-        called = answer.over or (finish == "stop" and answer.calls)
-        return Delta(step.choice, parts, step.pick, offset, "tool_calls" if called else finish)
+    def _delta(self, sampled: TokenEvent) -> Delta:
+        detokenizer, is_stop_token = self._detokenizers[sampled.choice], sampled.finish == "stop"
+        offset = detokenizer.length
+        text = detokenizer.add(None if is_stop_token else sampled.pick.token, last=sampled.finish is not None)
+        reason = "stop" if detokenizer.stopped else sampled.finish
+        ending = EndOfChoice(reason, detokenizer.stop_string) if reason else None
+        if not self._parsers:
+            return Delta(sampled.choice, [Content(text)] if text else [], sampled.pick, offset, ending)
+        parser = self._parsers[sampled.choice]
+        events = parser.feed(text, last=ending is not None, cut_short=not is_stop_token or detokenizer.stopped)
+        if parser.over or (reason == "stop" and parser.calls):
+            ending = EndOfChoice("tool_calls")
+        return Delta(sampled.choice, events, sampled.pick, offset, ending)
 
     def close(self) -> None:
-        """Free the slots of the choices that are still going."""
+        """Ends the choices that are still going."""
         self._batcher.cancel(self._group.sequences)
 
 
-def _tokens(engine: Engine, order: GenerationRequest, prompt: str | list[int]) -> list[int]:
+def _prompts(engine: Engine, request: GenerationRequest) -> tuple[list[Prompt], OutputSpec | None]:
+    given, spec = request.prompts, None
+    if isinstance(given, Conversation):
+        text, spec = engine.text.chat(bool(given.functions)).prompt(given, request.caller)
+        given = [text]
+    # A chat template writes its own special tokens.
+    tokenised = (_tokens(engine, request, prompt, add_special_tokens=spec is None) for prompt in given)
+    return [Prompt(tokens, request.caller, request.cache_salt) for tokens in tokenised], spec
+
+
+def _tokens(engine: Engine, request: GenerationRequest, prompt: str | list[int], add_special_tokens: bool) -> list[int]:
     limit = f"this model's context is {engine.context} tokens"
     if isinstance(prompt, str):
-        if engine.text.is_far_longer(prompt, engine.context, order.caller):
+        if engine.text.is_far_longer(prompt, engine.context, request.caller):
             raise Invalid(f"the prompt has more than {2 * engine.context} tokens, but {limit}")
-        prompt = engine.text.encode(prompt, order.add_special_tokens, order.caller)
+        prompt = engine.text.encode(prompt, add_special_tokens, request.caller)
     if not prompt:
         raise Invalid("prompt is empty")
-    if len(prompt) + (order.max_tokens or 1) > engine.context:
-        asked = f" and max_tokens is {order.max_tokens}" if order.max_tokens else ""
+    needed = request.max_tokens if request.max_tokens_must_fit else None
+    if len(prompt) + (needed or 1) > engine.context:
+        asked = f" and max_tokens is {needed}" if needed else ""
         raise Invalid(f"the prompt has {len(prompt)} tokens{asked}, but {limit}")
     _check_range(engine, "prompt", prompt)
     return prompt
 
 
-def _check_range(engine: Engine, field: str, tokens: Iterable[int]) -> None:
-    if wrong := [token for token in tokens if not 0 <= token < engine.vocab]:
-        raise Invalid(f"{field}: token id {wrong[0]} is out of range; the vocabulary has {engine.vocab} tokens")
+def _max_length(engine: Engine, request: GenerationRequest, prompt_tokens: int) -> int:
+    """Of a prompt and its answer together."""
+    most = request.max_tokens or engine.text.defaults.max_tokens(prompt_tokens) or request.default_max_tokens
+    return min(prompt_tokens + most, engine.context) if most else engine.context
+
+
+def _stop_tokens(engine: Engine, request: GenerationRequest, spec: OutputSpec | None) -> set[int]:
+    ends = set(engine.text.eos_tokens)
+    if spec:
+        ends.add(engine.text.token_id(spec.format.calls.stop_token or ""))
+    return {token for token in (*request.stop_tokens, *(() if request.ignore_eos else ends)) if token is not None}
+
+
+def _check_range(engine: Engine, field: str, tokens: Collection[int]) -> None:
+    for token in (min(tokens), max(tokens)) if tokens else ():
+        if not 0 <= token < engine.vocab:
+            raise Invalid(f"{field}: token id {token} is out of range; the vocabulary has {engine.vocab} tokens")

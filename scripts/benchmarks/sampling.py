@@ -10,8 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpud.api.inference.openai.replies import Writer
-from gpud.api.inference.openai.requests import ChatRequest, parse_request
+from gpud.api.inference.openai.dialects import ChatDialect
 from gpud.engine.generation import Engine, Generation
 from gpud.engine.sampling.sampler import SampledToken, Sampler, Sampling
 from gpud.engine.sequence import TokenEvent
@@ -91,20 +90,21 @@ def time_text(tokenizer: Path, repeats: int) -> None:
     tokens = text.encode(f"<think>{SENTENCE * 20}</think>{SENTENCE * 20}")
     engine = Engine(text, Recital(tokens), vocab=2**20, context=2**20)
     messages = [{"role": "user", "content": SENTENCE}] * 20
+    dialect = ChatDialect()
     cases = {
         "plain": {},
         "tools, 4 stop strings": {"tools": [{"function": {"name": "f"}}], "stop": ["\n\n\n", "Q:", "###", "END"]},
         "5 logprobs": {"logprobs": True, "top_logprobs": 5},
     }
     for name, fields in cases.items():
-        request = parse_request({"messages": messages, "stream": True} | fields, ChatRequest)
-        order = request.order(text)
+        parsed = dialect.parse({"model": "model", "messages": messages, "stream": True} | fields, Sampling())
+        conversation = parsed.generation.prompts
 
-        def stream(request=request, order=order):
-            generation = Generation(engine, order)
-            return list(Writer("model", request, order, text, generation).events(generation.pieces(bool)))
+        def stream(parsed=parsed):
+            generation = Generation(engine, parsed.generation)
+            return list(dialect.render_stream(parsed.style, generation, generation.deltas()))
 
-        prompt = microseconds(lambda request=request: request.order(text), repeats)
+        prompt = microseconds(lambda conversation=conversation: text.chat().prompt(conversation), repeats)
         print(f"| {name} | {prompt:.0f} | {microseconds(stream, max(repeats // 10, 2)) / len(tokens):.1f} |")
 
 

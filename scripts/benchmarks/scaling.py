@@ -10,13 +10,15 @@ from pathlib import Path
 
 import flask
 
+from gpud.api.http.json_bodies import parse_fields
 from gpud.api.http.listing import page_of
-from gpud.api.http.routing import read_json
-from gpud.api.inference.openai.requests import ChatRequest, parse_request
+from gpud.api.http.routing import read_fields
+from gpud.api.inference.openai.dialects import ChatDialect
 from gpud.bench.sharegpt import read_openings
 from gpud.checkpoint.gguf_header import read_settings
 from gpud.checkpoint.shards import INDEX, read_tensors
 from gpud.control.decide.rows import wall_time
+from gpud.engine.sampling.sampler import Sampling
 from gpud.protocol.records import Key
 
 Job = Callable[[], object]
@@ -29,7 +31,7 @@ def chat(count: int, _: Path) -> Job:
 
     def job() -> object:
         with APP.test_request_context(data=body):
-            return [message.for_template() for message in parse_request(read_json(), ChatRequest).messages]
+            return ChatDialect().parse(parse_fields(read_fields()), Sampling())
 
     return job
 

@@ -97,6 +97,39 @@ def test_parts_and_nulls_mean_what_plain_messages_do(served):
     assert prompt(messages=[message], tools=[TOOL], tool_choice="none", reasoning_effort="none") == plain
 
 
+def test_what_asks_for_nothing_is_accepted(served):
+    def prompt(**fields):
+        body = {"messages": HELLO, "max_tokens": 1, "return_token_ids": True} | fields
+        return served.call("POST", "/v1/chat/completions", body)["choices"][0]["prompt_token_ids"]
+
+    neutral = {"echo": False, "typical_p": 1.0, "mirostat": 0, "mirostat_tau": 5, "bad_words": [], "top_a": 0}
+    assert prompt(**neutral) == prompt()
+    null, empty = ([*HELLO, {"role": "assistant", "content": content}, *HELLO] for content in (None, ""))
+    assert prompt(messages=null) == prompt(messages=empty)
+    half, replaced = ([{"role": "user", "content": f"well done {end}"}] for end in ("\ud83c", "\ufffd"))
+    assert prompt(messages=half) == prompt(messages=replaced)
+
+
+def test_max_tokens_of_minus_one_is_the_rest_of_the_context(complete):
+    (choice,) = complete(prompt=[1] * 4070, max_tokens=-1)
+    assert (len(choice["token_ids"]), choice["finish_reason"]) == (26, "length")
+
+
+def test_a_long_reply_comes_in_pieces_and_says_what_its_stream_says(served):
+    body = {"messages": HELLO, "n": 3, "max_tokens": 40, "seed": 0, "logprobs": True, "top_logprobs": 20}
+    whole = served.post("/v1/chat/completions", body | {"ignore_eos": True})
+    assert "Content-Length" not in whole.headers and whole.json()["usage"]["completion_tokens"] == 120
+    lines = served.post("/v1/chat/completions", body | {"ignore_eos": True, "stream": True}).iter_lines()
+    streamed = [json.loads(line[6:])["choices"][0] for line in lines if line.startswith(b"data: {")]
+    for choice in whole.json()["choices"]:
+        own = [chunk for chunk in streamed if chunk["index"] == choice["index"]]
+        assert choice["message"]["content"] == "".join(chunk["delta"]["content"] for chunk in own)
+        for entry, chunk in zip(choice["logprobs"]["content"], own, strict=True):
+            (other,) = chunk["logprobs"]["content"]
+            assert (entry["token"], len(entry["top_logprobs"])) == (other["token"], 20)
+            assert entry["logprob"] == pytest.approx(other["logprob"], abs=LOGPROB_TOLERANCE)
+
+
 def test_a_seed_fixes_each_choice(complete):
     def tokens(**fields):
         return [tuple(choice["token_ids"]) for choice in complete(temperature=2, **fields)]
@@ -222,7 +255,11 @@ def test_a_full_queue_answers_429_and_clients_that_leave_free_their_places(serve
         ({"prompt": []}, "prompt is empty"),
         ({"prompt": ["x", ""]}, "prompt is empty"),
         ({"prompt": ["x", 1]}, "prompt mixes"),
-        ({"prompt": "\ud800"}, "not a JSON object"),
+        ({"prompt": [[1]] * 2_000_000}, "at most 262144 lists and objects"),
+        ({"prompt": "x"} | dict.fromkeys(map(str, range(1024))), "at most 1024 fields"),
+        ({"messages": called(json.dumps({"a": [[]] * 2**17})) * 2}, "`arguments` of all calls in `messages` may"),
+        ({"messages": HELLO, "echo": True}, "`echo` is not supported, except as false"),
+        ({"messages": [{"role": "user", "content": None}]}, "needs `content`"),
         ({}, "`prompt`"),
         ({"prompt": "x", "temprature": 1}, "did you mean `temperature`"),
         ({"prompt": "x", "temperature": -1}, "`temperature`"),

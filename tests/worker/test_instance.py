@@ -43,7 +43,7 @@ def test_a_failed_decoder_frees_its_memory_and_only_then_its_claim(monkeypatch):
         wait_for(lambda: instance.report().state != "starting")
         assert instance.report().state == "running" and not budget.free
         with pytest.raises(Unavailable, match="gone"):
-            list(Generation(instance.engine, GenerationRequest([[1]], Sampling())).pieces(lambda: False))
+            list(Generation(instance.engine, GenerationRequest([[1]], Sampling())).deltas())
         wait_for(lambda: left_at_release)
         assert left_at_release == [None] and instance.report().state == "error"
     finally:

@@ -1,4 +1,4 @@
-"""Who may call what."""
+"""Who calls, and who may call what."""
 
 import ipaddress
 from collections.abc import Callable, Collection, Sequence
@@ -7,13 +7,33 @@ from urllib.parse import urlsplit
 
 import flask
 
-from gpud.api.http.routing import PUBLIC, read_json
+from gpud.api.http.json_bodies import parse_field
+from gpud.api.http.routing import PUBLIC, client_left, read_fields
 from gpud.config import is_loopback
-from gpud.errors import Forbidden, Unauthorized
-from gpud.tokens import ADMIN, INFER, JOIN, WORKER
+from gpud.errors import Forbidden, Invalid, Unauthorized
+from gpud.tokens import ADMIN, INFER, JOIN, RELAY, WORKER, token_hash
+
+CALLER_HEADER = "X-Gpud-Caller"
+"""Whom the controller passes a request on for. It is believed from nobody else."""
+ANONYMOUS, COORDINATOR = "anonymous", "coordinator"
+"""The callers without a token: everybody while tokens are off, and those that are known by their address."""
+REVOKED = "the token was revoked while this request was open"
+
+Header = Callable[[str], str | None]
+
+
+class Caller(NamedTuple):
+    """Who asks. Callers share no cached prefixes, and each has its share of what is scarce."""
+
+    id: str
+    """Opaque, and the same on every daemon."""
+    role: str | None = None
+    revoked: Callable[[], bool] = lambda: False
 
 
 class Access(NamedTuple):
+    """A daemon's rules for tokens."""
+
     guarded: Callable[[], bool]
     role_of: Callable[[str], str | None]
     trusted: Callable[[], Sequence[tuple[str, str]]]
@@ -21,43 +41,80 @@ class Access(NamedTuple):
     check_informed: Callable[[], None] = lambda: None
     """Raises while the tokens are not known yet."""
 
-    def check(self, roles: Collection[str]) -> None:
+    def admit(self, roles: Collection[str]) -> None:
         """`roles` may call the route that is asked for, beside admin."""
         guarded = self.guarded()
+        flask.g.caller = caller = self.identify(flask.request.headers.get)
         if not guarded:
             _check_local(flask.request)
         # A worker's credential also says which worker it is, so it is needed even while tokens are off.
         if PUBLIC in roles or not (guarded or WORKER in roles):
             return
         self.check_informed()
-        if not (token := bearer_token()):
+        if not bearer_token():
             if _is_coordinator(flask.request, self.trusted()):
                 return
             raise Unauthorized("this request needs a token: send `Authorization: Bearer TOKEN`")
-        if (role := self.role_of(token)) is None:
+        if caller.role is None:
             raise Unauthorized("the token is not valid here")
-        if role != ADMIN and role not in roles:
-            raise Forbidden(f"a token with the role `{role}` may not use this route")
+        if caller.role != ADMIN and caller.role not in roles:
+            raise Forbidden(f"a token with the role `{caller.role}` may not use this route")
 
-    def may_send_body(self, authorization: str, address: str) -> bool:
+    def identify(self, header: Header) -> Caller:
+        """Who the request is from, if it is admitted at all."""
+        token = _token_in(header)
+        role = self.role_of(token) if token else None
+        if role is None:
+            return Caller(COORDINATOR if self.guarded() else ANONYMOUS)
+        name = token_hash(f"caller {token}")[:32]
+        if role == RELAY:  # the controller hangs up when the key behind it is revoked
+            name, role = header(CALLER_HEADER) or name, INFER
+        return Caller(name, role, lambda: self.role_of(token) is None)
+
+    def may_send_body(self, header: Header, address: str) -> bool:
         """Asked before the body is read, so that a stranger cannot fill the memory or the disk."""
         if not self.guarded():
             return True
-        if _token_in(authorization):
-            return self.role_in(authorization) in (ADMIN, INFER, JOIN, WORKER)
+        if token := _token_in(header):
+            return self.role_of(token) in (ADMIN, INFER, RELAY, JOIN, WORKER)
         return bool(_models_for(address, self.trusted()))
 
-    def role_in(self, authorization: str) -> str | None:
-        return self.role_of(token) if (token := _token_in(authorization)) else None
+
+def current_caller() -> Caller:
+    caller: Caller = flask.g.caller
+    return caller
+
+
+class Interest:
+    """Whether the current request is still to be answered. Any thread may ask, at any time."""
+
+    def __init__(self) -> None:
+        self._revoked = current_caller().revoked
+        self._left = client_left()
+
+    def is_over(self) -> bool:
+        return self._left() or self._revoked()
+
+    def check(self) -> None:
+        if self._revoked():
+            raise Unauthorized(REVOKED)
+        if self._left():
+            raise ClientLeft("the client has left")
+
+
+class ClientLeft(Invalid):
+    """Nobody reads this one. Its status is the one that nginx logs for such a request."""
+
+    status = 499
 
 
 def bearer_token() -> str:
-    return _token_in(flask.request.headers.get("Authorization", ""))
+    return _token_in(flask.request.headers.get)
 
 
-def _token_in(authorization: str) -> str:
-    scheme, _, token = authorization.partition(" ")
-    return token.strip() if scheme.lower() == "bearer" else ""
+def _token_in(header: Header) -> str:
+    scheme, _, token = (header("Authorization") or "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else (header("X-Api-Key") or "").strip()
 
 
 def _models_for(host: str | None, trusted: Sequence[tuple[str, str]]) -> list[str]:
@@ -72,8 +129,8 @@ def _is_coordinator(request: flask.Request, trusted: Sequence[tuple[str, str]]) 
         return False
     if not (models := _models_for(request.remote_addr, trusted)):
         return False
-    if request.endpoint in ("POST /v1/completions", "POST /v1/chat/completions"):
-        if read_json().get("model") not in models:
+    if (request.endpoint or "").startswith("POST /v1/"):
+        if parse_field(read_fields(), "model") not in models:
             raise Forbidden(f"without a token, this address may only ask for the `model` {', '.join(models)}")
         return True
     return request.endpoint == "GET /metrics"

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -10,8 +11,15 @@ from msgspec import Struct
 from gpud import __version__
 from gpud.api.http.routing import PUBLIC, Route
 
-EVENTS = "text/event-stream"
 _ARGUMENT = re.compile(r"<(?:(\w+):)?(\w+)>")
+
+
+@dataclass(frozen=True)
+class EventStream:
+    """A reply of server-sent events."""
+
+    data: tuple[type | str, ...]
+    """The records and the fixed words that an event may carry."""
 
 
 class Problem(Struct):
@@ -28,20 +36,26 @@ def describe_api(routes: Collection[Route]) -> dict[str, Any]:
     routes = [route for route in routes if not route.between_daemons]
     bodies = [Error, *(body for route in routes for body in (route.body, *route.replies.values()))]
     kinds = [kind for body in bodies for kind in _alternatives(body)]
-    records = list(dict.fromkeys(kind for kind in kinds if not isinstance(kind, str)))
+    kinds += [data for kind in kinds if isinstance(kind, EventStream) for data in kind.data]
+    records = list(dict.fromkeys(kind for kind in kinds if not isinstance(kind, str | EventStream)))
     references, components = msgspec.json.schema_components(records, ref_template="#/components/schemas/{name}")
     schemas = dict(zip(records, references, strict=True))
 
+    def event_schema(stream: EventStream) -> dict[str, Any]:
+        words = [{"const": data} for data in stream.data if isinstance(data, str)]
+        records = {"anyOf": [schemas[data] for data in stream.data if not isinstance(data, str)]}
+        record = {"type": "string", "contentMediaType": "application/json", "contentSchema": records}
+        return {"type": "object", "required": ["data"], "properties": {"data": {"anyOf": [*words, record]}}}
+
     def content(reply: Any) -> dict[str, Any]:
-        media = {
-            kind if isinstance(kind, str) else "application/json": {"schema": schemas.get(kind, {"type": "string"})}
-            for kind in _alternatives(reply)
-        }
-        if EVENTS in media:  # the reply's record, piece by piece
-            pieces = {"anyOf": [media["application/json"]["schema"], schemas[Error]]}
-            piece = {"type": "string", "contentMediaType": "application/json", "contentSchema": pieces}
-            data = {"anyOf": [{"const": "[DONE]"}, piece]}
-            media[EVENTS] = {"schema": {"type": "object", "required": ["data"], "properties": {"data": data}}}
+        media = {}
+        for kind in _alternatives(reply):
+            if isinstance(kind, EventStream):
+                media["text/event-stream"] = {"schema": event_schema(kind)}
+            elif isinstance(kind, str):
+                media[kind] = {"schema": {"type": "string"}}
+            else:
+                media["application/json"] = {"schema": schemas[kind]}
         return {"content": media} if media else {}
 
     paths: dict[str, dict[str, Any]] = {}

@@ -1,4 +1,4 @@
-"""waitress copies a reply into a buffer and out again, and its loop spins while a request's thread sends from there."""
+"""waitress copies a whole reply into a buffer and out again, and its loop spins while a thread sends from there."""
 
 import contextlib
 from typing import Any
@@ -7,12 +7,20 @@ from waitress.channel import HTTPChannel
 
 
 class DirectChannel(HTTPChannel):
-    """A connection that buffers only what its socket will not take at once."""
+    """A connection that buffers only what its socket will not take at once, and little of that.
+
+    The rest makes the request's thread wait, so a reply that is not being read still counts as an open request.
+    """
 
     def write_soon(self, data: Any) -> int:
-        sent = 0
-        with self.outbuf_lock, contextlib.suppress(OSError):  # waitress deals with a broken socket below
-            if isinstance(data, bytes) and self.connected and not self.total_outbufs_len:
-                sent = self.send(data, do_close=False)
-                data = data[sent:]
-        return sent + super().write_soon(data)
+        if not isinstance(data, bytes):
+            return super().write_soon(data)
+        rest, most = memoryview(data), self.adj.outbuf_high_watermark
+        while True:
+            with self.outbuf_lock, contextlib.suppress(OSError):  # waitress deals with a broken socket below
+                if self.connected and not self.total_outbufs_len:
+                    rest = rest[self.send(rest, do_close=False) :]  # type: ignore[arg-type]
+            super().write_soon(bytes(rest[:most]))  # which waits while the buffer is above the watermark
+            rest = rest[most:]
+            if not rest:
+                return len(data)

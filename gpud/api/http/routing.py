@@ -1,6 +1,5 @@
 """A route is declared once. Its access rule, its body's validation and its OpenAPI entry follow from that."""
 
-import codecs
 import difflib
 import functools
 import re
@@ -11,17 +10,18 @@ from typing import Any, TypeVar
 import flask
 import msgspec
 
-from gpud.errors import Invalid
+from gpud.api.http.json_bodies import LIMITS, Fields, JsonAllowance, parse_fields, split_fields
+from gpud.errors import GpudError, Invalid
 from gpud.protocol import wire
 from gpud.tokens import JOIN, WORKER
 
 T = TypeVar("T")
 View = Callable[..., Any]
 PUBLIC = "public"
-MAX_BRACKETS = 2**21
-"""Each is a list or dict that takes thirty times its size in memory."""
-MAX_COMMAS = 2**22
-"""Each is a value that takes up to twenty times its size."""
+
+
+def error_record(error: GpudError) -> object:
+    return {"error": {"message": str(error), "type": error.type}}
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,10 @@ class Route:
     body: Any
     """A record type, that and a media type in a tuple, or None."""
     replies: Mapping[int, Any]
-    """Status -> a record type, a media type, both in a tuple, or None."""
+    """Status -> a record type, a media type or an `EventStream`, several in a tuple, or None."""
     query: type | None
+    errors: Callable[[GpudError], object]
+    """Makes the body of a failure."""
 
     @property
     def between_daemons(self) -> bool:
@@ -48,7 +50,7 @@ class Route:
         if not self.query and (names := list(flask.request.args)):
             where = "; its fields go in the JSON body" if self.body else " and no fields"
             raise Invalid(f"`{names[0]}` is refused: this route takes no query{where}")
-        if not self.body and (names := list(read_json())):
+        if not self.body and (names := list(read_fields())):
             raise Invalid(f"`{names[0]}` is refused: this route takes no fields")
 
 
@@ -68,6 +70,7 @@ class Routes:
         body: Any = None,
         query: type | None = None,
         roles: Collection[str] = (),
+        errors: Callable[[GpudError], object] = error_record,
     ) -> Callable[[View], View]:
         """The view returns a record, None or a whole response. Its docstring is the route's summary."""
         method, path = line.split()
@@ -78,7 +81,8 @@ class Routes:
                 result = view(**arguments)
                 return result if isinstance(result, flask.Response) else respond(result, status)
 
-            self.declared[line] = Route(method, path, view, roles, body, {status: reply, **(also or {})}, query)
+            replies = {status: reply, **(also or {})}
+            self.declared[line] = Route(method, path, view, roles, body, replies, query, errors)
             self.app.add_url_rule(path, line, handle, methods=[method], provide_automatic_options=False)
             return view
 
@@ -97,31 +101,18 @@ def client_left() -> Callable[[], bool]:
     return question
 
 
-def error_body(message: str, kind: str) -> dict[str, dict[str, str]]:
-    return {"error": {"message": message, "type": kind}}
-
-
-def read_json() -> dict[str, Any]:
-    """Whatever the Content-Type says. No body is an empty object."""
-    data = flask.request.get_data()
-    if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
-        raise Invalid(f"the body may have at most {MAX_BRACKETS} opening brackets and braces")
-    if data.count(b",") > MAX_COMMAS:
-        raise Invalid(f"the body may have at most {MAX_COMMAS} commas")
-    try:
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            raise UnicodeError
-        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8).strip() or b"{}", type=dict[str, Any])
-    except UnicodeError:
-        raise Invalid("the body is not UTF-8; send it in that encoding") from None
-    except RecursionError:
-        raise Invalid("the body is nested too deeply") from None
-    except msgspec.DecodeError as error:
-        raise Invalid(f"the body is not a JSON object: {error}") from None
+def read_fields(limits: Mapping[str, int] = LIMITS) -> Fields:
+    """Of a JSON body, whatever the Content-Type says. No body is an empty object."""
+    return split_fields(flask.request.get_data(), limits)
 
 
 def read_body(kind: type[T]) -> T:
-    return validate(read_json(), kind)
+    return validate(parse_fields(read_fields()), kind)
+
+
+def read_message(kind: type[T]) -> T:
+    """A body that one of gpud's own programs wrote."""
+    return wire.decode(JsonAllowance().admit(flask.request.get_data()), kind)
 
 
 def read_query(kind: type[T]) -> T:

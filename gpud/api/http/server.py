@@ -1,5 +1,7 @@
 """waitress, set up for long streams and many connections."""
 
+import functools
+import logging
 import resource
 import socket
 import threading
@@ -14,7 +16,8 @@ from waitress.task import ThreadedTaskDispatcher
 from gpud.api.admin.events import WATCHERS
 from gpud.api.app import MAX_BODY_BYTES
 from gpud.api.exchange import TRANSFERS
-from gpud.api.http.request_bodies import channel_for
+from gpud.api.http.request_bodies import Connection, Uploads
+from gpud.api.inference.forward import RENEWALS
 from gpud.loop import Loop
 
 SPARE_THREADS = 16
@@ -26,6 +29,7 @@ class _Threads(ThreadedTaskDispatcher):
 
     def __init__(self, most: int) -> None:
         super().__init__()
+        logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # it warns of each task that finds no idle thread
         self._most = most
         self._resizing = threading.Lock()
         self.set_thread_count(SPARE_THREADS)
@@ -50,10 +54,12 @@ class HttpServer:
     def __init__(self, name: str, app: flask.Flask, listener: socket.socket, max_requests: int) -> None:
         # waitress waits for ever for a client that has frozen in the middle of a reply, and its thread with it.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 60_000)
-        self._threads = _Threads(max_requests + TRANSFERS + WATCHERS + SPARE_THREADS)
+        others = TRANSFERS + WATCHERS + 2 * RENEWALS + SPARE_THREADS
+        self._threads = _Threads(2 * max_requests + others)  # what all callers together may have open
+        self._next_sweep = 0.0
         self._sockets: dict[int, Any] = {}
         self.loops = [Loop(name, self._poll, 1.0), Loop(f"{name}-threads", self._threads.trim, 5.0)]
-        server = create_server(
+        self._server: Any = create_server(
             app,
             map=self._sockets,
             _dispatcher=self._threads,
@@ -66,15 +72,28 @@ class HttpServer:
             max_request_body_size=2 * MAX_BODY_BYTES,  # waitress reads a body before the application can refuse it
             recv_bytes=2**18,
             inbuf_overflow=8 * 2**20,
-            outbuf_overflow=8 * 2**20,
-            outbuf_high_watermark=4 * 2**20,
+            outbuf_overflow=2**20,
+            outbuf_high_watermark=2**17,
         )
-        server.channel_class = channel_for(app)  # type: ignore[union-attr]
+        uploads = Uploads(app.extensions["access"], app.config["MAX_CONTENT_LENGTH"], max_requests + others)
+        self._server.channel_class = functools.partial(Connection, uploads)  # type: ignore[union-attr]
 
     def _poll(self) -> float:
         """One turn of waitress's own loop, which an error would end for good, unseen by the watchdog."""
+        known = len(self._sockets)
         wasyncore.loop(1.0, use_poll=True, map=self._sockets, count=1)  # select() fails at descriptor 1024
+        self._accept_waiting(known)
+        if (now := time.monotonic()) >= self._next_sweep:
+            self._next_sweep = now + 1
+            for connection in list(self._server.active_channels.values()):
+                connection.end_hopeless_upload(now)
         return 0
+
+    def _accept_waiting(self, known: int) -> None:
+        """waitress takes one connection a turn, so the last of a burst would wait for hundreds of busy turns."""
+        while known < len(self._sockets) < self._server.adj.connection_limit:
+            known = len(self._sockets)
+            self._server.handle_accept()
 
     def finish(self, seconds: float) -> None:
         """Give the open requests this long to send their last words."""

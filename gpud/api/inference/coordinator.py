@@ -6,10 +6,14 @@ instance need not wait for it.
 """
 
 import contextlib
+import tempfile
 from collections.abc import Callable
 
 import flask
 
+from gpud.api.http.access import bearer_token
+from gpud.api.http.json_replies import PIECE_BYTES
+from gpud.api.http.request_limit import held_until_sent
 from gpud.errors import Unavailable
 from gpud.protocol.wire import Target
 from gpud.worker.open_requests import OpenRequests
@@ -17,7 +21,7 @@ from gpud.worker.open_requests import OpenRequests
 
 def is_coordinator(target: Target, model: str) -> bool:
     """It is known by sending no token. Access has been checked already."""
-    return model in target.credentials.coordinated and "Authorization" not in flask.request.headers
+    return model in target.credentials.coordinated and not bearer_token()
 
 
 def answer_coordinator(
@@ -28,8 +32,7 @@ def answer_coordinator(
     if response.mimetype != "text/event-stream":
         return response
     if late:
-        with contextlib.closing(response):
-            response = flask.Response(b"".join(response.iter_encoded()), headers=response.headers)
+        response = _completed(response)
     if requests.begin_stream():
         response.call_on_close(requests.end_stream)
         return response
@@ -38,3 +41,15 @@ def answer_coordinator(
     while not (requests.stopped.wait(0.1) or abandoned()):
         pass
     raise Unavailable("the instance has stopped; ask another")
+
+
+def _completed(stream: flask.Response) -> flask.Response:
+    """The same, once all of it has been written. A long one waits on disk."""
+    with contextlib.closing(stream), contextlib.ExitStack() as stack:
+        file = stack.enter_context(tempfile.SpooledTemporaryFile(2**20))
+        for event in stream.iter_encoded():
+            file.write(event)
+        response = flask.Response(iter(lambda: file.read(PIECE_BYTES), b""), headers=stream.headers)
+        response.content_length = file.tell()
+        file.seek(0)
+        return held_until_sent(response, stack)

@@ -1,183 +1,131 @@
-"""/v1: OpenAI's API. A worker answers from its own instances, and the controller from the least busy of all."""
+"""Finds an instance for a request. A worker has only its own, and the controller takes the least busy of all."""
 
 import contextlib
-import itertools
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import flask
-from msgspec import Struct
 
-from gpud.api.http.openapi import EVENTS
-from gpud.api.http.request_limit import RequestLimit
-from gpud.api.http.routing import Routes, client_left, read_json, respond
+from gpud.api.http.access import Interest, current_caller
+from gpud.api.http.json_bodies import as_field, parse
+from gpud.api.http.request_limit import held_until_sent
+from gpud.api.http.routing import read_fields
+from gpud.api.http.turns import Turns
+from gpud.api.inference.builtin import BuiltinBackend
 from gpud.api.inference.coordinator import answer_coordinator, is_coordinator
-from gpud.api.inference.openai.replies import Completion, Writer
-from gpud.api.inference.openai.requests import ChatRequest, CompletionRequest, parse_request
+from gpud.api.inference.dialect import Dialect, InferenceRequest
 from gpud.api.inference.passthrough import pass_through
-from gpud.api.inference.relay import Relay, event_stream
+from gpud.api.inference.relay import Interrupted, Relay
 from gpud.control.controller import Controller
-from gpud.engine.generation import Generation
-from gpud.errors import Busy, Invalid, NoLiveCopy, NotFound, Unavailable
-from gpud.protocol import wire
+from gpud.errors import Busy, GpudError, Invalid, NoLiveCopy, NotFound, Unavailable
 from gpud.protocol.directory import Server
-from gpud.tokens import INFER
 from gpud.worker.external.instance import EngineInstance
 from gpud.worker.instance import Instance
 from gpud.worker.worker import Worker
 
-Request = CompletionRequest | ChatRequest
-_REPLY = (Completion, EVENTS)
 INSTANCE_HEADER = "X-Gpud-Instance"
 """Keeps a request to one of the daemon's own instances, as a benchmark needs."""
+MAX_INTERRUPTIONS = 2
+"""One worker that dies on a request is bad luck. After a second, the request is suspect and goes to no third."""
 
 
-class ServedModel(Struct):
-    id: str
-    created: int
-    object: str = "model"
-    owned_by: str = "gpud"
+class Dispatcher:
+    """Takes a request of any dialect to an instance: in this daemon, or through the relay."""
 
-
-class ServedModels(Struct):
-    data: list[ServedModel]
-    object: str = "list"
-
-
-class Inference:
-    def __init__(self, controller: Controller | None, worker: Worker | None, relay: Relay) -> None:
-        self._controller, self._worker, self._relay = controller, worker, relay
+    def __init__(self, controller: Controller | None, worker: Worker | None, relay: Relay, turns: Turns) -> None:
+        self._controller, self._worker, self._relay, self._turns = controller, worker, relay, turns
+        self._builtin = BuiltinBackend(turns)
         self._started = int(time.time())
         self._lock = threading.Lock()
         self._open: Counter[int] = Counter()
-        self._last_turn: dict[int, float] = {}
+        self._last_chosen: dict[int, float] = {}
 
     def models(self) -> dict[str, int]:
         if self._controller:
             return self._controller.directory.served_models()
         return dict.fromkeys(self._worker.served_models() if self._worker else (), self._started)
 
-    def answer(self, kind: type[Request]) -> flask.Response:
-        fields = read_json()
-        if not isinstance(name := fields.get("model") or self._only_model(), str):
-            raise Invalid("`model` must be a string")
-        # Only the instance checks the rest, since an outside engine has rules of its own.
-        fields["model"], only = name, flask.request.headers.get(INSTANCE_HEADER, "")
-        abandoned = client_left()
+    def answer(self, dialect: Dialect[Any]) -> flask.Response:
+        request, only = self._read(dialect), flask.request.headers.get(INSTANCE_HEADER, "")
         # A coordinator has chosen this worker, and cuts whatever passes through here when that instance goes.
-        if self._worker and is_coordinator(self._worker.target, name) and (own := self._worker.announced(name)):
+        worker = self._worker
+        if worker and is_coordinator(worker.target, request.model) and (own := worker.announced(request.model)):
             late = own.target.retiring
-            answer = partial(self._ask, own, kind, fields, abandoned, late)
-            return answer_coordinator(own.requests, late, answer, abandoned)
+            answer = partial(self._ask, own, request, late)
+            return answer_coordinator(own.requests, late, answer, request.interest.is_over)
         if not self._controller or (only and self._worker):
-            return self._answer_here(kind, fields, abandoned, only)
-        tried: set[int] = set()
-        failure: Unavailable | Busy | None = None
-        while not (failure and abandoned()) and (
-            server := self._choose(self._controller.directory.servers(name), tried)
-        ):
-            tried.add(server.id)
-            with contextlib.ExitStack() as stack:
-                stack.callback(self._release, server)
-                try:
-                    if self._worker and server.id == self._worker.target.worker_id:
-                        response = self._answer_here(kind, fields, abandoned)
-                    else:
-                        response = self._relay.to_worker(server, flask.request.path, _encoded(fields), abandoned)
-                except NoLiveCopy:
-                    raise
-                except (Unavailable, Busy, NotFound) as error:
-                    failure = Busy(str(error)) if isinstance(error, Busy) else Unavailable(str(error))
-                    continue
-                response.call_on_close(stack.pop_all().close)
-                return response
-        raise failure or Unavailable(f"{name} has no instance")
+            return self._answer_here(request, only)
+        return self._answer_anywhere(self._controller, request)
+
+    def _read(self, dialect: Dialect[Any]) -> InferenceRequest:
+        caller, interest = current_caller().id, Interest()
+        with self._turns.take(caller):
+            interest.check()  # it may have waited long
+            fields = read_fields()
+            model = parse(fields.get("model", b"null"), str | None, "`model` must be a string") or self._only_model()
+        return InferenceRequest(dialect, model, fields | {"model": as_field(model)}, caller, interest)
 
     def _only_model(self) -> str:
         if len(names := list(self.models())) != 1:
             raise Invalid(f"`model` is missing; these are served: {', '.join(names) or 'none'}")
         return names[0]
 
+    def _answer_anywhere(self, controller: Controller, request: InferenceRequest) -> flask.Response:
+        """Each worker is tried at most once, for as long as nothing has been sent to the client."""
+        tried: set[int] = set()
+        failure: GpudError = Unavailable(f"{request.model} has no instance")
+        interruptions = 0
+        while server := self._choose(controller.directory.servers(request.model), tried):
+            tried.add(server.id)
+            try:
+                return self._answer_on(server, request)
+            except NoLiveCopy:
+                raise
+            except (Unavailable, Busy, NotFound) as error:
+                interruptions += isinstance(error, Interrupted)
+                if interruptions == MAX_INTERRUPTIONS:
+                    raise Interrupted(f"{error}; that is the second instance lost on this request") from None
+                failure = Busy(str(error)) if isinstance(error, Busy) else Unavailable(str(error))
+            request.interest.check()
+        raise failure
+
+    def _answer_on(self, server: Server, request: InferenceRequest) -> flask.Response:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._release, server)
+            is_here = self._worker and server.id == self._worker.target.worker_id
+            response = self._answer_here(request) if is_here else self._relay.to_worker(server, request)
+            return held_until_sent(response, stack)
+
+    def _answer_here(self, request: InferenceRequest, only: str = "") -> flask.Response:
+        assert self._worker
+        return self._ask(self._worker.instance_of(request.model, only), request)
+
+    def _ask(
+        self, instance: Instance | EngineInstance, request: InferenceRequest, late: bool = False
+    ) -> flask.Response:
+        if isinstance(instance, EngineInstance):
+            return pass_through(self._relay, instance, request, late)
+        return self._builtin.answer(instance, request, late)
+
     def _choose(self, tiers: list[list[Server]], tried: set[int]) -> Server | None:
         """A worker is listed once for each of its instances. Equally busy ones take turns."""
         with self._lock:
             for tier in tiers:
-                instances = Counter(worker.id for worker in tier)
-                if fresh := [worker for worker in tier if worker.id not in tried]:
-                    best = min(fresh, key=lambda w: (self._open[w.id] / instances[w.id], self._last_turn.get(w.id, 0)))
+                instances = Counter(server for server in tier if server.id not in tried)
+                loads = {
+                    server: (self._open[server.id] / count, self._last_chosen.get(server.id, 0))
+                    for server, count in instances.items()
+                }
+                if loads:
+                    best = min(loads, key=loads.__getitem__)
                     self._open[best.id] += 1
-                    self._last_turn[best.id] = time.monotonic()
+                    self._last_chosen[best.id] = time.monotonic()
                     return best
         return None
 
     def _release(self, server: Server) -> None:
         with self._lock:
             self._open[server.id] -= 1
-
-    def _answer_here(
-        self, kind: type[Request], fields: dict[str, Any], abandoned: Callable[[], bool], only: str = ""
-    ) -> flask.Response:
-        assert self._worker
-        return self._ask(self._worker.instance_of(fields["model"], only), kind, fields, abandoned)
-
-    def _ask(
-        self,
-        instance: Instance | EngineInstance,
-        kind: type[Request],
-        fields: dict[str, Any],
-        abandoned: Callable[[], bool],
-        late: bool = False,
-    ) -> flask.Response:
-        if isinstance(instance, EngineInstance):
-            return pass_through(self._relay, instance, flask.request.path, _encoded(fields), abandoned)
-        return self._generate(instance, fields["model"], parse_request(fields, kind), abandoned, late)  # type: ignore[type-var]
-
-    def _generate(
-        self, instance: Instance, name: str, request: Request, abandoned: Callable[[], bool], late: bool
-    ) -> flask.Response:
-        with contextlib.ExitStack() as stack:
-            engine = stack.enter_context(instance.serve(late))
-            order = request.order(engine.text)
-            generation = stack.enter_context(contextlib.closing(Generation(engine, order)))
-            writer, pieces = Writer(name, request, order, engine.text, generation), generation.pieces(abandoned)
-            if not request.stream:
-                return respond(writer.whole(pieces))
-            first = list(itertools.islice(pieces, 1))  # a failure up to here still gets its own status
-            response = event_stream(writer.events(itertools.chain(first, pieces)))
-            response.call_on_close(stack.pop_all().close)
-            return response
-
-
-def _encoded(fields: dict[str, Any]) -> bytes:
-    try:
-        return wire.encode(fields)
-    except RecursionError:  # the stack is deeper here than where it was decoded
-        raise Invalid("the body is nested too deeply") from None
-
-
-def add_openai(route: Routes, inference: Inference, gate: RequestLimit) -> None:
-    @route("GET /v1/models", ServedModels, roles=[INFER])
-    def models() -> ServedModels:
-        """List the models that can be asked"""
-        return ServedModels([ServedModel(name, created) for name, created in inference.models().items()])
-
-    @route("GET /v1/models/<name>", ServedModel, roles=[INFER])
-    def model(name: str) -> ServedModel:
-        """Show one of them"""
-        if (created := inference.models().get(name)) is None:
-            raise NotFound(f"there is no model named {name!r}")
-        return ServedModel(name, created)
-
-    @route("POST /v1/completions", _REPLY, body=CompletionRequest, roles=[INFER])
-    def complete() -> flask.Response:
-        """Continue a prompt"""
-        return gate.through(lambda: inference.answer(CompletionRequest))
-
-    @route("POST /v1/chat/completions", _REPLY, body=ChatRequest, roles=[INFER])
-    def chat() -> flask.Response:
-        """Answer a chat"""
-        return gate.through(lambda: inference.answer(ChatRequest))

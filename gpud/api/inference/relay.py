@@ -1,4 +1,4 @@
-"""Passes an OpenAI request on: to another worker's instance, or to an outside engine on this one.
+"""Passes a request on: to another worker's instance, or to an outside engine on this one.
 
 This uses http.client, because another thread must be able to cut a call whose client has left or whose worker is lost.
 """
@@ -6,73 +6,101 @@ This uses http.client, because another thread must be able to cut a call whose c
 import contextlib
 import http.client
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import flask
 
-from gpud.api.inference.openai.replies import DONE, error_event
+from gpud.api.http.access import CALLER_HEADER
+from gpud.api.http.json_bodies import Fields
+from gpud.api.http.request_limit import held_until_sent
+from gpud.api.inference.dialect import InferenceRequest
 from gpud.errors import GpudError, Unavailable
 from gpud.http import error_in, open_connection
 from gpud.loop import Loop
+from gpud.protocol import wire
 from gpud.protocol.directory import Server
 
+RETRY_HEADER = "X-Should-Retry"
+"""OpenAI's and Anthropic's clients repeat a request that got 503, unless this says `false`."""
+PIECE_BYTES = 2**18
+"""A longer reply is passed on as it is read."""
+MAX_EVENT_BYTES = 2**25
 _BROKEN = (OSError, http.client.HTTPException)
 
 
+class Interrupted(Unavailable):
+    """An instance had the request, and was lost before it answered. The request may be the reason."""
+
+
 class Upstream(NamedTuple):
+    """Where a request is passed on to."""
+
     title: str
     address: str
-    token: str
+    headers: Mapping[str, str]
     refusal: Callable[[int, bytes], GpudError]
     """What a status other than 200 stands for, with its body."""
+    is_lost: Callable[[], bool] = lambda: False
     watch: Callable[[bytes], None] = lambda _: None
-    """Sees the reply, or each event of it."""
+    """Sees each event, or the reply. Of a long reply it sees the last fields, from `usage` on."""
 
 
 class Relay:
+    """Makes the calls, and cuts those that nobody waits for or that will never be answered."""
+
     def __init__(self, is_lost: Callable[[Server], bool] = lambda _: False) -> None:
-        self.loop = Loop("relay", self._watch, 5.0)
+        self.loop = Loop("relay", self._cut_hopeless_calls, 5.0)
         self._is_lost = is_lost
         self._calls: dict[socket.socket, Callable[[], bool]] = {}
 
-    def to_worker(self, worker: Server, path: str, body: bytes, abandoned: Callable[[], bool]) -> flask.Response:
-        upstream = Upstream(f"worker {worker.name}", worker.address, worker.token, _workers_refusal)
-        return self.send(upstream, path, body, lambda: abandoned() or self._is_lost(worker))
+    def to_worker(self, worker: Server, request: InferenceRequest) -> flask.Response:
+        headers = {"Authorization": f"Bearer {worker.token}", CALLER_HEADER: request.caller}
+        title = f"worker {worker.name}"
+        upstream = Upstream(title, worker.address, headers, _workers_refusal, lambda: self._is_lost(worker))
+        return self.send(upstream, request, request.fields)
 
-    def send(self, upstream: Upstream, path: str, body: bytes, give_up: Callable[[], bool]) -> flask.Response:
+    def send(self, upstream: Upstream, request: InferenceRequest, fields: Fields) -> flask.Response:
         """Raises while nothing has been sent to the client, so that another worker can be tried."""
-        headers = {"Content-Type": "application/json"}
-        if upstream.token:
-            headers["Authorization"] = f"Bearer {upstream.token}"
         with contextlib.ExitStack() as stack:
-            connection = stack.enter_context(contextlib.closing(open_connection(upstream.address, timeout=3)))
+            connection = self._connect(upstream, lambda: request.interest.is_over() or upstream.is_lost(), stack)
             try:
-                connection.connect()
-                line = connection.sock
-                line.settimeout(None)
-                self._calls[line] = give_up
-                stack.callback(self._calls.pop, line)
-                self.loop.wake()
-                connection.request("POST", path, body, headers)
+                headers = {"Content-Type": "application/json", **upstream.headers}
+                connection.request("POST", request.dialect.path, wire.encode(fields), headers)
                 reply = stack.enter_context(connection.getresponse())
                 kind = reply.getheader("Content-Type", "")
                 streamed = reply.status == 200 and kind.startswith("text/event-stream")
-                first = _read_event(reply) if streamed else reply.read()
+                first = _read_event(reply) if streamed else _read_piece(reply)
             except _BROKEN as error:
-                raise Unavailable(f"{upstream.title} did not answer: {error}") from None
+                request.interest.check()
+                raise Interrupted(f"{upstream.title} did not answer: {error}") from None
             if reply.status != 200:
-                raise upstream.refusal(reply.status, first)
-            if not streamed:
-                upstream.watch(first)
-                return flask.Response(first, content_type=kind)
-            response = event_stream(_events(upstream, reply, first))
-            response.call_on_close(stack.pop_all().close)
-            return response
+                refusal = upstream.refusal(reply.status, first)
+                raise Interrupted(str(refusal)) if reply.getheader(RETRY_HEADER) == "false" else refusal
+            if streamed:
+                return held_until_sent(event_stream(_events(upstream, request, reply, first)), stack)
+            if len(first) == PIECE_BYTES:
+                return held_until_sent(flask.Response(_pieces(upstream, reply, first), content_type=kind), stack)
+            upstream.watch(first)
+            return flask.Response(first, content_type=kind)
 
-    def _watch(self) -> float | None:
-        for line, give_up in self._calls.copy().items():
-            if give_up():
+    def _connect(
+        self, upstream: Upstream, is_hopeless: Callable[[], bool], stack: contextlib.ExitStack
+    ) -> http.client.HTTPConnection:
+        connection = stack.enter_context(contextlib.closing(open_connection(upstream.address, timeout=3)))
+        try:
+            connection.connect()
+        except _BROKEN as error:
+            raise Unavailable(f"{upstream.title} did not answer: {error}") from None
+        connection.sock.settimeout(None)
+        self._calls[connection.sock] = is_hopeless
+        stack.callback(self._calls.pop, connection.sock)
+        self.loop.wake()
+        return connection
+
+    def _cut_hopeless_calls(self) -> float | None:
+        for line, is_hopeless in self._calls.copy().items():
+            if is_hopeless():
                 with contextlib.suppress(OSError):
                     line.shutdown(socket.SHUT_RDWR)
         return 0.1 if self._calls else None
@@ -88,24 +116,53 @@ def _workers_refusal(status: int, body: bytes) -> GpudError:
     return refusal if status in (400, 429, 500, 503) else Unavailable(str(refusal))
 
 
+def _read_piece(reply: http.client.HTTPResponse) -> bytes:
+    """Only the last one is short."""
+    piece = reply.read(PIECE_BYTES)
+    if len(piece) < PIECE_BYTES and reply.length:
+        raise ConnectionError("the reply broke off")
+    return piece
+
+
+def _pieces(upstream: Upstream, reply: http.client.HTTPResponse, piece: bytes) -> Iterator[bytes]:
+    """An error here closes the client's connection, which tells it that the reply is not whole."""
+    before = b""
+    while len(piece) == PIECE_BYTES:
+        yield piece
+        before, piece = piece, _read_piece(reply)
+    end = before + piece
+    upstream.watch(b"{" + end[end.rfind(b'"usage":') :])
+    yield piece
+
+
 def _read_event(reply: http.client.HTTPResponse) -> bytes:
     """Only whole events are passed on, so that an error can follow any of them."""
-    event = b""
-    while (line := reply.readline()).endswith(b"\n"):
-        if line := line.rstrip(b"\r\n"):
-            event += line + b"\n"
+    event = bytearray()
+    while (line := reply.readline(max(MAX_EVENT_BYTES - len(event), 1))).endswith(b"\n"):
+        if content := line.rstrip(b"\r\n"):
+            event += content + b"\n"
         elif event:
-            return event + b"\n"
+            return bytes(event) + b"\n"
     raise ConnectionError("the stream broke off")
 
 
-def _events(upstream: Upstream, reply: http.client.HTTPResponse, event: bytes) -> Iterator[bytes]:
+def _events(
+    upstream: Upstream, request: InferenceRequest, reply: http.client.HTTPResponse, event: bytes
+) -> Iterator[bytes]:
     try:
-        while event.removeprefix(b"data:").strip() != b"[DONE]":
+        while not request.dialect.ends_stream(event):
             upstream.watch(event)
             yield event
-            event = _read_event(reply)
+            event = _next_event(upstream, request, reply)
+    except GpudError as error:
+        event = request.dialect.render_stream_error(error)
+    upstream.watch(event)
+    yield event
+
+
+def _next_event(upstream: Upstream, request: InferenceRequest, reply: http.client.HTTPResponse) -> bytes:
+    try:
+        return _read_event(reply)
     except _BROKEN:
-        upstream.watch(event := error_event(Unavailable(f"{upstream.title} was lost while it was answering")))
-        yield event
-    yield DONE
+        request.interest.check()
+        raise Unavailable(f"{upstream.title} was lost while it was answering") from None

@@ -7,7 +7,7 @@ so, and any other call that does not parse is text. The time taken is linear in 
 import functools
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from gpud.engine.text import harmony
@@ -36,13 +36,6 @@ class OutputSpec:
     """The first call ends the answer."""
 
 
-@dataclass(slots=True)
-class Parts:
-    reasoning: str = ""
-    content: str = ""
-    calls: list[ToolCall] = field(default_factory=list)
-
-
 class OutputParser:
     """Turns the text of one answer into events. `chat_formats.py` says which marker leads to which state."""
 
@@ -69,12 +62,6 @@ class OutputParser:
     @property
     def over(self) -> bool:
         return self._spec.one_call and self.calls > 0
-
-    def add(self, text: str, last: bool, cut_short: bool) -> Parts:
-        events = self.feed(text, last, cut_short)
-        reasoning = "".join(event.text for event in events if isinstance(event, Reasoning))
-        content = "".join(event.text for event in events if isinstance(event, Content))
-        return Parts(reasoning, content, [event for event in events if isinstance(event, ToolCall)])
 
     def feed(self, text: str, last: bool = False, cut_short: bool = False) -> list[Event]:
         """What is now certain. `cut_short` says of the last text that a limit or a stop string ended the answer."""

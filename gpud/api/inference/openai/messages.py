@@ -3,8 +3,9 @@
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
+from gpud.api.http.json_bodies import JsonAllowance
 from gpud.engine.text.chat_formats import NAME
 from gpud.errors import Invalid
 
@@ -57,12 +58,13 @@ class EarlierCall(Struct):
     id: Label | None = None
     type: Literal["function"] | None = None
 
-    def for_template(self) -> dict[str, Any]:
+    def for_template(self, allowance: JsonAllowance) -> dict[str, Any]:
         name, arguments = self.function.name, self.function.arguments or {}
         field = f"messages: the `arguments` of a call to {name}"
         if isinstance(arguments, str):
+            text = allowance.admit(arguments.strip().encode())
             try:
-                arguments = msgspec.json.decode(arguments.strip() or "{}", type=dict[str, Any] | None) or {}
+                arguments = msgspec.json.decode(text or b"{}", type=dict[str, Any] | None) or {}
             except (msgspec.DecodeError, RecursionError):
                 # Clients send a malformed call back with the complaint about it. Templates take only an object.
                 arguments = {"malformed_arguments": arguments}
@@ -77,7 +79,8 @@ class Part(Struct):
 
 class ChatMessage(Struct, omit_defaults=True):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[Part], Meta(max_length=MAX_TOOLS)] | None = None
+    content: str | Annotated[list[Part], Meta(max_length=MAX_TOOLS)] | None | UnsetType = UNSET
+    refusal: str | None = None
     name: Label | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -86,8 +89,8 @@ class ChatMessage(Struct, omit_defaults=True):
     function_call: Any = None
     audio: Any = None
 
-    def for_template(self) -> dict[str, Any]:
-        content, reasoning = self.content, self.reasoning_content or self.reasoning
+    def for_template(self, allowance: JsonAllowance) -> dict[str, Any]:
+        content, reasoning = self.content or self.refusal, self.reasoning_content or self.reasoning
         for field in ("function_call", "audio"):
             if getattr(self, field):
                 raise Invalid(f"messages: {field} is not supported")
@@ -97,13 +100,15 @@ class ChatMessage(Struct, omit_defaults=True):
             if other := next((part for part in content if part.type != "text" or part.text is None), None):
                 raise Invalid(f"messages: a content part of type {other.type!r} is not supported, only one with text")
             content = "\n".join(part.text or "" for part in content)
-        if content is None and not (self.tool_calls or reasoning or self.tool_call_id):
+        # An assistant's answer may have been empty, which clients send back as null.
+        lacks_content = self.content is UNSET or (self.content is None and self.role != "assistant")
+        if lacks_content and not (content or self.tool_calls or reasoning or self.tool_call_id):
             raise Invalid(f"messages: a message with the role {self.role} needs `content`")
         extras = {
             "name": self.name,
             "reasoning_content": reasoning,
             "tool_call_id": self.tool_call_id,
-            "tool_calls": [call.for_template() for call in self.tool_calls or ()],
+            "tool_calls": [call.for_template(allowance) for call in self.tool_calls or ()],
         }
         role = "system" if self.role == "developer" else self.role
         return {"role": role, "content": content or ""} | {key: value for key, value in extras.items() if value}

@@ -2,22 +2,23 @@
 
 import secrets
 import time
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType
 
-from gpud.api.http.routing import error_body
-from gpud.api.inference.openai.requests import ChatRequest, CompletionRequest, StreamOptions
-from gpud.engine.generation import Delta, Generation, GenerationRequest
-from gpud.engine.text.output_parser import Parts
-from gpud.engine.text.tokenizer import Tokenizer
-from gpud.errors import GpudError
+from gpud.api.inference.openai.requests import ReplyOptions
+from gpud.api.inference.whole import WholeChoice
+from gpud.engine.generation import Delta, EndOfChoice, Generation
+from gpud.engine.sampling.sampler import SampledToken
+from gpud.engine.text.events import Content, Event, Reasoning, ToolCall
 from gpud.protocol import wire
 
+Tokens = Iterable[tuple[SampledToken, int]]
+"""Each with its offset in the text. They can be gone through more than once."""
 DONE = b"data: [DONE]\n\n"
-_NOTHING = Parts()
 _PULSE_TOKENS = 32
 """A long tool call is held back until it is whole. Empty events meanwhile keep clients and proxies from giving up."""
 
@@ -34,7 +35,7 @@ class CalledFunction(Struct):
     arguments: str
 
 
-class ToolCall(Struct, kw_only=True):
+class ReplyCall(Struct, kw_only=True):
     index: int | UnsetType = UNSET
     id: str
     type: str = "function"
@@ -48,7 +49,7 @@ class ReplyMessage(Struct, kw_only=True):
     content: str | None = ""
     reasoning_content: str | UnsetType = UNSET
     reasoning: str | UnsetType = UNSET
-    tool_calls: list[ToolCall] | UnsetType = UNSET
+    tool_calls: list[ReplyCall] | UnsetType = UNSET
 
 
 class Choice(Struct, kw_only=True):
@@ -73,127 +74,134 @@ class Completion(Struct, kw_only=True):
     usage: Usage | UnsetType = UNSET
 
 
-class Writer:
-    def __init__(
-        self,
-        model: str,
-        request: CompletionRequest | ChatRequest,
-        order: GenerationRequest,
-        text: Tokenizer,
-        generation: Generation,
-    ) -> None:
-        self._request, self._order, self._text, self._generation = request, order, text, generation
-        self._chat = isinstance(request, ChatRequest)
-        kind = "chat.completion" + ".chunk" * request.stream if self._chat else "text_completion"
-        prefix = "chatcmpl" if self._chat else "cmpl"
-        self._head = {
-            "id": f"{prefix}-{secrets.token_hex(12)}",
-            "object": kind,
-            "created": int(time.time()),
-            "model": model,
-        }
-        self._calls: Counter[int] = Counter()
+class Writer(ABC):
+    """Writes one reply. A whole one's long lists are iterators, so that it is never in memory at once."""
 
-    def whole(self, pieces: Iterable[Delta]) -> Completion:
-        groups: dict[int, list[Delta]] = {}
-        for piece in pieces:
-            groups.setdefault(piece.choice, []).append(piece)
-        return self._reply([self._choice(groups[n], first=True) for n in sorted(groups)], usage=True)
+    id_prefix: str
+    whole_object: str
+    event_object: str
 
-    def events(self, pieces: Iterable[Delta]) -> Iterator[bytes]:
-        options, begun = self._request.stream_options or StreamOptions(), set()
-        silent = self._order.sampling.logprobs is None and not self._request.return_token_ids
-        try:
-            for count, piece in enumerate(pieces):
-                first = piece.choice not in begun
-                begun.add(piece.choice)
-                if first or piece.parts != _NOTHING or piece.finish or not silent or not count % _PULSE_TOKENS:
-                    yield event(self._reply([self._choice([piece], first)], bool(options.continuous_usage_stats)))
-            if options.include_usage:
-                yield event(self._reply([], usage=True))
-        except GpudError as error:
-            yield error_event(error)
+    def __init__(self, options: ReplyOptions, generation: Generation) -> None:
+        self._options, self._generation = options, generation
+        self._id, self._created = f"{self.id_prefix}-{secrets.token_hex(12)}", int(time.time())
+        self._list: Any = list if options.stream else iter
+
+    def whole(self, choices: Sequence[WholeChoice]) -> Completion:
+        written = (self._choice(n, whole.events(), whole, whole.ending, first=True) for n, whole in enumerate(choices))
+        return self._reply(written, with_usage=True)
+
+    def events(self, deltas: Iterable[Delta]) -> Iterator[bytes]:
+        streaming, begun = self._options.streaming, set()
+        every_token = self._generation.with_logprobs or self._options.token_ids
+        for count, delta in enumerate(deltas):
+            first = delta.choice not in begun
+            begun.add(delta.choice)
+            if first or delta.events or delta.ending or every_token or count % _PULSE_TOKENS == 0:
+                choice = self._choice(delta.choice, delta.events, [(delta.token, delta.offset)], delta.ending, first)
+                yield event(self._reply([choice], with_usage=bool(streaming.continuous_usage_stats)))
+        if streaming.include_usage:
+            yield event(self._reply([], with_usage=True))
         yield DONE
 
-    def _reply(self, choices: list[Choice], usage: bool) -> Completion:
-        reply = Completion(**self._head, choices=choices)  # type: ignore[arg-type]
-        if usage:
-            read, written = self._generation.prompt_tokens, self._generation.completion_tokens
-            reply.usage = Usage(read, written, read + written, {"cached_tokens": self._generation.cached_tokens})
+    def _reply(self, choices: Iterable[Choice], with_usage: bool) -> Completion:
+        kind, model = self.event_object if self._options.stream else self.whole_object, self._options.model
+        reply = Completion(id=self._id, object=kind, created=self._created, model=model, choices=self._list(choices))
+        if with_usage:
+            prompt, cached, output = self._generation.counts
+            reply.usage = Usage(prompt, output, prompt + output, {"cached_tokens": cached})
         return reply
 
-    def _choice(self, pieces: Sequence[Delta], first: bool) -> Choice:
-        request, parts = self._request, pieces[0].parts if len(pieces) == 1 else _joined([p.parts for p in pieces])
-        choice = Choice(index=pieces[0].choice, finish_reason=pieces[-1].finish)
-        prompt = self._generation.prompts[choice.index // self._order.choices]
-        if isinstance(request, CompletionRequest):
-            echo = self._text.decode(prompt, self._order.skip_special_tokens) if request.echo and first else ""
-            choice.text = echo + parts.content
-        elif request.stream:
-            choice.delta = self._message(choice.index, parts, first)
-        else:
-            choice.message = self._message(choice.index, parts, first)
-        if request.return_token_ids:
-            choice.token_ids = [piece.pick.token for piece in pieces]
-            choice.prompt_token_ids = prompt if first else UNSET
-        if self._order.sampling.logprobs is not None:
-            choice.logprobs = self._chat_logprobs(pieces) if self._chat else self._completion_logprobs(pieces)
+    def _choice(
+        self, index: int, events: Sequence[Event], tokens: Tokens, ending: EndOfChoice | None, first: bool
+    ) -> Choice:
+        choice = Choice(index=index, finish_reason=ending.reason if ending else None)
+        self._write(choice, events, first)
+        if self._options.token_ids:
+            choice.token_ids = [token.token for token, _ in tokens]
+            choice.prompt_token_ids = list(self._generation.prompt_of(index)) if first else UNSET
+        if self._generation.with_logprobs:
+            choice.logprobs = self._logprobs(tokens)
         return choice
 
-    def _message(self, choice: int, parts: Parts, first: bool) -> ReplyMessage:
-        message = ReplyMessage(role="assistant" if first else UNSET, content=parts.content)
-        if parts.reasoning:
-            message.reasoning_content = message.reasoning = parts.reasoning
-        if parts.calls:
-            message.content = parts.content or None
-            message.tool_calls = [
-                ToolCall(
-                    index=index if self._request.stream else UNSET,
-                    id=f"call_{secrets.token_hex(12)}",
-                    function=CalledFunction(call.name, call.arguments),
-                )
-                for index, call in enumerate(parts.calls, self._calls[choice])
-            ]
-            self._calls[choice] += len(parts.calls)
-        return message
+    @abstractmethod
+    def _write(self, choice: Choice, events: Sequence[Event], first: bool) -> None: ...
 
-    def _chat_logprobs(self, pieces: Sequence[Delta]) -> dict[str, Any]:
-        def entry(token: int, logprob: float) -> dict[str, Any]:
-            return {"token": self._label(token), "logprob": logprob, "bytes": list(self._text.token_bytes(token))}
+    @abstractmethod
+    def _logprobs(self, tokens: Tokens) -> dict[str, Any]: ...
 
-        picks = [piece.pick for piece in pieces]
-        content = [entry(p.token, p.logprob) | {"top_logprobs": [entry(*pair) for pair in p.likeliest]} for p in picks]
-        return {"content": content, "token_logprobs": [pick.logprob for pick in picks]}
 
-    def _completion_logprobs(self, pieces: Sequence[Delta]) -> dict[str, Any]:
-        picks = [piece.pick for piece in pieces]
+class CompletionWriter(Writer):
+    id_prefix, whole_object, event_object = "cmpl", "text_completion", "text_completion"
+
+    def _write(self, choice: Choice, events: Sequence[Event], first: bool) -> None:
+        echo = self._generation.prompt_text(choice.index) if self._options.echo and first else ""
+        choice.text = echo + _text_of(Content, events)
+
+    def _logprobs(self, tokens: Tokens) -> dict[str, Any]:
+        spelling = self._generation.tokenizer.token_bytes
+
+        def likeliest(token: SampledToken) -> dict[str, float]:
+            pairs = (*token.likeliest, (token.token, token.logprob))
+            return {_label(spelling(number)): logprob for number, logprob in pairs}
+
         return {
-            "tokens": [self._label(pick.token) for pick in picks],
-            "token_logprobs": [pick.logprob for pick in picks],
-            "top_logprobs": [
-                {self._label(token): logprob for token, logprob in (*pick.likeliest, (pick.token, pick.logprob))}
-                for pick in picks
-            ],
-            "text_offset": [piece.offset for piece in pieces],
+            "tokens": self._list(_label(spelling(token.token)) for token, _ in tokens),
+            "token_logprobs": self._list(token.logprob for token, _ in tokens),
+            "top_logprobs": self._list(likeliest(token) for token, _ in tokens),
+            "text_offset": self._list(offset for _, offset in tokens),
         }
 
-    def _label(self, token: int) -> str:
-        """A part of a character is spelt out as OpenAI does, so that two such tokens never share a label."""
-        data = self._text.token_bytes(token)
-        try:
-            return data.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+class ChatWriter(Writer):
+    id_prefix, whole_object, event_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, options: ReplyOptions, generation: Generation) -> None:
+        super().__init__(options, generation)
+        self._calls: Counter[int] = Counter()
+        """How many each choice has made."""
+
+    def _write(self, choice: Choice, events: Sequence[Event], first: bool) -> None:
+        message = ReplyMessage(role="assistant" if first else UNSET, content=_text_of(Content, events))
+        if reasoning := _text_of(Reasoning, events):
+            message.reasoning_content = message.reasoning = reasoning
+        if calls := [self._call(choice.index, call) for call in events if isinstance(call, ToolCall)]:
+            message.content, message.tool_calls = message.content or None, calls
+        if self._options.stream:
+            choice.delta = message
+        else:
+            choice.message = message
+
+    def _call(self, choice: int, call: ToolCall) -> ReplyCall:
+        index = self._calls[choice] if self._options.stream else UNSET
+        self._calls[choice] += 1
+        function = CalledFunction(call.name, call.arguments)
+        return ReplyCall(index=index, id=f"call_{secrets.token_hex(12)}", function=function)
+
+    def _logprobs(self, tokens: Tokens) -> dict[str, Any]:
+        spelling = self._generation.tokenizer.token_bytes
+
+        def entry(number: int, logprob: float) -> dict[str, Any]:
+            data = spelling(number)
+            return {"token": _label(data), "logprob": logprob, "bytes": list(data)}
+
+        content = (
+            entry(token.token, token.logprob) | {"top_logprobs": [entry(*pair) for pair in token.likeliest]}
+            for token, _ in tokens
+        )
+        return {"content": self._list(content), "token_logprobs": self._list(token.logprob for token, _ in tokens)}
 
 
-def _joined(parts: list[Parts]) -> Parts:
-    reasoning, content = "".join(part.reasoning for part in parts), "".join(part.content for part in parts)
-    return Parts(reasoning, content, [call for part in parts for call in part.calls])
+def _text_of(kind: type[Reasoning | Content], events: Sequence[Event]) -> str:
+    return "".join([event.text for event in events if isinstance(event, kind)])
+
+
+def _label(data: bytes) -> str:
+    """A part of a character is spelt out as OpenAI does, so that two such tokens never share a label."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
 def event(record: object) -> bytes:
     return b"data: " + wire.encode(record) + b"\n\n"
-
-
-def error_event(error: GpudError) -> bytes:
-    return event(error_body(str(error), error.type))

@@ -4,13 +4,14 @@ import contextlib
 import http.client
 import json
 import socket
+from types import SimpleNamespace
 
 import flask
 import pytest
 
 from gpud.api.app import _routes
 from gpud.api.http.access import Access
-from gpud.api.http.request_bodies import FULL_BODIES, SMALL_BYTES
+from gpud.api.http.request_bodies import FULL_BODIES, PATIENCE_SECONDS, SLOWEST_RATE, SMALL_BYTES
 from gpud.api.http.server import HttpServer
 from gpud.tokens import INFER, WORKER
 from tests.support.daemons import wait_for
@@ -20,7 +21,7 @@ LARGEST = 2**20
 
 class Server:
     def __init__(self, stack):
-        self.roles, self._stack = {"key": INFER, "worker": WORKER}, stack
+        self.roles, self._stack = {"key": INFER, "other key": INFER, "worker": WORKER}, stack
         route = _routes(Access(lambda: True, self.roles.get, list))
         route.app.config["MAX_CONTENT_LENGTH"] = LARGEST
         route("POST /size", roles=[INFER, WORKER])(lambda: len(flask.request.get_data()))
@@ -41,16 +42,18 @@ class Server:
         connection.request("POST", "/size", body, {"Authorization": f"Bearer {token}", **dict(headers)})
         return connection
 
-    def begin(self, token, size):
-        """A request that the server has taken in, all but its last byte."""
-        before = self.arrived()
-        connection = self.connect(token, bytes(size - 1), {"Content-Length": str(size)})
-        wait_for(lambda: self.arrived() == before + size - 1)
+    def begin(self, token, size, sent=None):
+        """A request that the server has taken in, by default all but its last byte."""
+        before, sent = self.arrived(), sent or size - 1
+        connection = self.connect(token, bytes(sent), {"Content-Length": str(size)})
+        wait_for(lambda: self.arrived() == before + sent)
         return connection
 
-    def arrived(self):
+    def arrived(self, at_most=LARGEST):
+        """The bytes of the unfinished requests that have `at_most` so far."""
         requests = (getattr(channel, "request", None) for channel in list(self._server._sockets.values()))
-        return sum(request.body_bytes_received for request in requests if request)
+        sizes = [request.body_bytes_received for request in requests if request]
+        return sum(size for size in sizes if size <= at_most)
 
     def ask(self, token, body):
         return answer(self.connect(token, body))
@@ -63,7 +66,16 @@ def answer(connection, rest=b""):
 
 
 @pytest.fixture
-def server():
+def clock(monkeypatch):
+    """The server's, which stands still unless a test moves it."""
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    for module in ("server", "request_bodies"):
+        monkeypatch.setattr(f"gpud.api.http.{module}.time", clock)
+    return clock
+
+
+@pytest.fixture
+def server(clock):
     with contextlib.ExitStack() as stack:
         yield Server(stack)
 
@@ -76,23 +88,53 @@ def test_a_token_that_becomes_valid_while_its_body_is_dropped_is_told_to_try_aga
     assert server.ask("new", bytes(100)) == (200, 100)
 
 
-def test_large_bodies_share_a_room_that_small_ones_and_workers_do_not_need(server):
-    first, *_ = [server.begin("key", LARGEST) for _ in range(FULL_BODIES)]
-    for body in (bytes(SMALL_BYTES + 1), iter([bytes(SMALL_BYTES), b" "])):
+def fill_share(server):
+    """The starts of the bodies count apart, which leaves room for one more."""
+    return [server.begin("key", LARGEST) for _ in range(FULL_BODIES * LARGEST // (LARGEST - SMALL_BYTES))]
+
+
+def test_a_caller_that_fills_its_share_with_stalled_uploads_keeps_nobody_else_out(server):
+    first, *_ = fill_share(server)
+    for body in (bytes(LARGEST), iter([bytes(LARGEST)])):
         status, reply = server.ask("key", body)
-        assert status == 429 and "8 MiB of bodies" in reply["error"]["message"]
+        assert status == 429 and "its share" in reply["error"]["message"]
     assert server.ask("key", bytes(SMALL_BYTES)) == (200, SMALL_BYTES)
-    assert server.ask("worker", bytes(LARGEST)) == (200, LARGEST)
+    for other in ("other key", "worker"):
+        assert server.ask(other, bytes(LARGEST)) == (200, LARGEST)
 
     assert answer(first, b" ") == (200, LARGEST)
     wait_for(lambda: server.ask("key", bytes(LARGEST)) == (200, LARGEST))
 
 
 def test_a_caller_that_leaves_gives_its_room_back(server):
-    first, *_ = [server.begin("key", LARGEST) for _ in range(FULL_BODIES)]
+    first, *_ = fill_share(server)
     assert server.ask("key", bytes(LARGEST))[0] == 429
     first.close()
     wait_for(lambda: server.ask("key", bytes(LARGEST)) == (200, LARGEST))
+
+
+def test_stalled_uploads_are_ended_at_their_deadline_however_fast_they_began(server, clock):
+    stalled = fill_share(server)
+    steady, sent = server.begin("other key", LARGEST, sent=1), 1
+    for _ in range(4):
+        clock.now += PATIENCE_SECONDS / 3
+        steady.send(piece := bytes(SLOWEST_RATE * PATIENCE_SECONDS // 5))
+        sent += len(piece)
+        wait_for(lambda goal=sent: server.arrived(at_most=LARGEST - 2) == goal)
+    for connection in stalled:
+        status, reply = answer(connection)
+        assert status == 408 and "too slowly" in reply["error"]["message"]
+    assert answer(steady, bytes(LARGEST - sent)) == (200, LARGEST)
+    assert server.ask("key", bytes(LARGEST)) == (200, LARGEST)
+
+
+def test_an_upload_ends_when_its_key_is_revoked(server, clock):
+    upload, other = server.begin("key", LARGEST), server.begin("other key", LARGEST)
+    del server.roles["key"]
+    clock.now += 1
+    status, reply = answer(upload)
+    assert status == 401 and "revoked" in reply["error"]["message"]
+    assert answer(other, b" ") == (200, LARGEST)
 
 
 def test_chunks_are_held_to_the_largest_size(server):

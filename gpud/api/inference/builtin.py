@@ -1,0 +1,74 @@
+"""Answers a request from an instance of the builtin backend."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import flask
+
+from gpud.api.http.json_bodies import parse_fields
+from gpud.api.http.json_replies import respond_in_pieces
+from gpud.api.http.quota import Holding, Quota
+from gpud.api.http.request_limit import held_until_sent
+from gpud.api.http.turns import Turns
+from gpud.api.inference.dialect import InferenceRequest
+from gpud.api.inference.relay import Interrupted, event_stream
+from gpud.api.inference.whole import WHOLE_REPLY_BYTES, gather
+from gpud.engine.generation import Delta, Engine, Generation
+from gpud.errors import GpudError, NoLiveCopy, Unavailable
+from gpud.worker.instance import Instance
+
+
+class BuiltinBackend:
+    """Has a dialect parse the request, runs it, and has the dialect write the reply."""
+
+    def __init__(self, turns: Turns) -> None:
+        self._turns = turns
+        self._whole_replies = Quota(WHOLE_REPLY_BYTES)
+
+    def answer(self, instance: Instance, request: InferenceRequest, late: bool) -> flask.Response:
+        with contextlib.ExitStack() as running:
+            engine = running.enter_context(instance.serve(late))
+            with self._turns.take(request.caller):
+                request.interest.check()  # it may have waited long
+                generation, stream, style = _start(engine, request)
+            running.callback(generation.close)
+            deltas = _deltas(generation, request)
+            if not stream:
+                return self._whole(request, style, generation, deltas)
+            first = next(deltas)  # a failure up to here still gets its own status
+            events = request.dialect.render_stream(style, generation, itertools.chain([first], deltas))
+            return held_until_sent(event_stream(_ending_in_any_error(events, request)), running)
+
+    def _whole(
+        self, request: InferenceRequest, style: Any, generation: Generation, deltas: Iterator[Delta]
+    ) -> flask.Response:
+        with contextlib.ExitStack() as stack:
+            memory = stack.enter_context(contextlib.closing(Holding(self._whole_replies, request.caller)))
+            record = request.dialect.render_whole(style, generation, gather(deltas, memory))
+            return held_until_sent(respond_in_pieces(record, self._turns, request.caller), stack)
+
+
+def _start(engine: Engine, request: InferenceRequest) -> tuple[Generation, bool, Any]:
+    """The parsed body, which may take thirty times its text, does not outlive this call."""
+    parsed = request.dialect.parse(parse_fields(request.fields), engine.default_sampling)
+    generation = Generation(engine, dataclasses.replace(parsed.generation, caller=request.caller))
+    return generation, parsed.stream, parsed.style
+
+
+def _deltas(generation: Generation, request: InferenceRequest) -> Iterator[Delta]:
+    try:
+        yield from generation.deltas(request.interest.check)
+    except NoLiveCopy:
+        raise
+    except Unavailable as error:
+        raise Interrupted(str(error)) from None
+
+
+def _ending_in_any_error(events: Iterator[bytes], request: InferenceRequest) -> Iterator[bytes]:
+    try:
+        yield from events
+    except GpudError as error:
+        yield request.dialect.render_stream_error(error)

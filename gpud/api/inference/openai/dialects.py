@@ -1,0 +1,94 @@
+"""/v1/completions and /v1/chat/completions."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from gpud.api.http.openapi import Error
+from gpud.api.http.routing import error_record
+from gpud.api.inference.dialect import Dialect, Measurement, ParsedRequest
+from gpud.api.inference.openai.replies import DONE, ChatWriter, Completion, CompletionWriter, Writer, event
+from gpud.api.inference.openai.requests import ChatRequest, CompletionRequest, ReplyOptions, parse_request
+from gpud.api.inference.whole import WholeChoice
+from gpud.engine.generation import Delta, Generation, TokenCounts
+from gpud.engine.sampling.sampler import Sampling
+from gpud.errors import GpudError
+
+
+class _OpenAi(Dialect[ReplyOptions]):
+    request_type: type[CompletionRequest | ChatRequest]
+    reply_type = Completion
+    event_data = (Completion, Error, "[DONE]")
+    writer: type[Writer]
+
+    def parse(self, fields: dict[str, Any], defaults: Sampling) -> ParsedRequest[ReplyOptions]:
+        request = parse_request(fields, self.request_type)
+        return ParsedRequest(request.for_engine(defaults), request.stream, request.reply_options())
+
+    def render_stream(self, style: ReplyOptions, generation: Generation, deltas: Iterator[Delta]) -> Iterator[bytes]:
+        return self.writer(style, generation).events(deltas)
+
+    def render_whole(self, style: ReplyOptions, generation: Generation, choices: Sequence[WholeChoice]) -> object:
+        return self.writer(style, generation).whole(choices)
+
+    def render_error(self, error: GpudError) -> object:
+        return error_record(error)
+
+    def render_stream_error(self, error: GpudError) -> bytes:
+        return event(error_record(error)) + DONE
+
+    def ends_stream(self, event: bytes) -> bool:
+        return event.removeprefix(b"data:").strip() == b"[DONE]"
+
+    def measure(self, data: bytes) -> Measurement:
+        try:
+            reply = msgspec.json.decode(data.removeprefix(b"data:").removesuffix(DONE), type=_SeenReply)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            return Measurement()  # a comment, or something else that the client gets all the same
+        choices = [choice.index for choice in reply.choices if choice.has_token] if data.startswith(b"data:") else []
+        return Measurement(choices, reply.usage.counts if reply.usage else None, failed=reply.error is not None)
+
+
+class CompletionDialect(_OpenAi):
+    path, summary = "/v1/completions", "Continue a prompt"
+    request_type, writer = CompletionRequest, CompletionWriter
+
+
+class ChatDialect(_OpenAi):
+    path, summary = "/v1/chat/completions", "Answer a chat"
+    request_type, writer = ChatRequest, ChatWriter
+
+
+class _SeenDetails(Struct):
+    cached_tokens: int | None = None
+
+
+class _SeenUsage(Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _SeenDetails | None = None
+
+    @property
+    def counts(self) -> TokenCounts:
+        cached = (self.prompt_tokens_details or _SeenDetails()).cached_tokens
+        return TokenCounts(prompt=self.prompt_tokens or 0, cached=cached or 0, output=self.completion_tokens or 0)
+
+
+class _SeenChoice(Struct):
+    index: int = 0
+    text: str | None = None
+    delta: dict[str, Any] | None = None
+
+    @property
+    def has_token(self) -> bool:
+        return bool(self.text) or any(value for key, value in (self.delta or {}).items() if key != "role")
+
+
+class _SeenReply(Struct):
+    """As much of an outside engine's reply, or of one event, as is measured."""
+
+    choices: list[_SeenChoice] = []
+    usage: _SeenUsage | None = None
+    error: Any = None
