@@ -305,6 +305,10 @@ def test_a_slip_with_no_plain_meaning_is_text(name, text):
     assert read(name, text) == ("", text, [])
 
 
+def test_the_next_call_ends_one_that_closes_nothing():
+    assert read("Qwen3-Coder", f"<function=get>\n{CITY}{DAYS}<tool_call>\n{CODER}</function>") == ("", "", [GET, GET])
+
+
 def test_words_after_a_call_without_its_closer_are_content():
     assert read("Hermes", f"<tool_call>{HERMES}{HERMES}\nDone.") == ("", "Done.", [GET, GET])
     assert read("Qwen3-Coder", f"<function=get>\n{CITY}{DAYS}</function>\nDone.") == ("", "Done.", [GET])

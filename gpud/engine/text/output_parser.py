@@ -159,7 +159,7 @@ class OutputParser:
             self._scanner.put_back(piece.text)
             self._end_call("open")
         elif call.add(piece):
-            self._end_call("open")
+            self._end_call("followed")
         elif length_before < _HEAD_LENGTH <= call.length:
             start = call.head + "".join(call.split())[:_HEAD_LENGTH]
             if not self._reader.may_begin(start):

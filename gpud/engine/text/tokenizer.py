@@ -116,9 +116,6 @@ class Tokenizer:
         return self._chats[name]
 
 
-Text = Tokenizer
-
-
 def _no_tokenizer(files: Mapping[str, str]) -> str:
     if "tiktoken" in str(_parse(files, "tokenizer_config.json", dict).get("tokenizer_class")).lower():
         how = (

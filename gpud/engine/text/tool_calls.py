@@ -17,8 +17,8 @@ from gpud.engine.text.events import ToolCall
 from gpud.engine.text.scanner import any_of
 from gpud.engine.text.schema import Schema
 
-Ending = Literal["closed", "open", "cut short"]
-"""A call's text ended at its closer; or where the model went on or stopped without one; or at a limit."""
+Ending = Literal["closed", "followed", "open", "cut short"]
+"""A call's text ended at its closer; or without one, at the next call, where the model stopped, or at a limit."""
 
 _LEFTOVERS = re.compile(r"(?:\s*+(?:[}\];]|```(?!\w)|</\w{0,16}+>?))*+")
 """After whole JSON: a bracket too many, the end of a fence, a misspelt closer."""
@@ -59,7 +59,7 @@ class CallReader:
         return head
 
     def _read_json(self, name: str | None, body: str, ending: Ending) -> tuple[list[ToolCall], str]:
-        finished = ending == "closed" or (ending == "open" and not self._row.closers)
+        finished = ending == "closed" or (ending != "cut short" and not self._row.closers)
         value, end = loose_json.read_value(body, close_brackets=finished)
         if name:
             calls = [self._json_call(name, value)]
@@ -81,7 +81,7 @@ class CallReader:
             body, ending = body.removesuffix("</function>"), "closed"
         tags = next((tags for tags in TAGS if body.startswith(tags.key_start)), None)
         if ending != "closed":
-            is_whole = body.endswith(tags.value_end) if tags else not schema.keys
+            is_whole = (ending == "followed" or body.endswith(tags.value_end)) if tags else not schema.keys
             if ending == "cut short" or name not in self._parameters or not is_whole:
                 raise ValueError("the call may be unfinished, or only a mention")
         if not tags:
