@@ -63,7 +63,8 @@ class Referee:
         storm, (footprint, *_) = self._storm, row.sizing
         copies = storm.copies(row.name)
         short = ExpertSet.of(n for n, count in enumerate(copies) if count < row.expert_copies)
-        need = copies.count(0) * MB + unplaced * (footprint.fixed_bytes + 256 * footprint.kv_token_bytes)
+        cache = row.kv_cache_bytes or 256 * footprint.kv_token_bytes
+        need = copies.count(0) * MB + unplaced * (footprint.fixed_bytes + cache)
         for worker in storm.store.workers if row.replicas else ():
             machine = storm.machines[worker.name]
             room = max(machine.room(device) for device in machine.budgets if device not in machine.broken)

@@ -29,6 +29,7 @@ MISHAPS = ("is lost", "reply is lost", "is late")
 class Storm(Pool):
     def __init__(self, seed):
         self.chance = chance = random.Random(seed)
+        self.orders = ORDERS if seed % 2 else ORDERS + CHANGES
         self.loss, self.disk_full, self.motor = chance.choice([0, 0.1, 0.25]), False, Motor(chance.randint(1, 3))
         self.wire = Wire.of(Coordinator(url="router.invalid", generation=self.motor.generation, model="m"))
         self.wire.connect(self.motor, self._fate)
@@ -49,7 +50,7 @@ class Storm(Pool):
         self._deploy("m")
         self.run(4)
         # Each story has its own few kinds of deed, so that those meet each other often.
-        kinds = chance.sample(ORDERS, chance.randint(3, 8)) + chance.sample(FAULTS, chance.randint(0, 7))
+        kinds = chance.sample(self.orders, chance.randint(3, 8)) + chance.sample(FAULTS, chance.randint(0, 7))
         for deed in chance.choices(kinds, k=DEEDS):
             machine, model = chance.choice([*self.machines.values()]), chance.choice(["m", "m", "n", "o"])
             log.info("at %g s: %s (%s, %s)", self.now, deed.__name__, machine.name, model)
@@ -184,6 +185,19 @@ def change_copies(storm, _machine, model):
     storm.catalog.change(model, ModelChange(expert_copies=storm.chance.randint(1, 3)))
 
 
+def resize(storm, _machine, model):
+    storm.catalog.change(model, ModelChange(kv_cache_bytes=storm.chance.choice([1, 2, 5, 10]) * MB))
+
+
+def select(storm, _machine, model):
+    storm.catalog.change(model, ModelChange(worker_selector=storm.chance.choice([{}, {"rack": "a"}])))
+
+
+def delete_instance(storm, _machine, _model):
+    if instances := storm.store.instances.listed():
+        storm.catalog.delete_instance(storm.chance.choice(instances).name)
+
+
 def relabel(storm, machine, _model):
     storm.maintenance.change(machine.name, WorkerChange(labels={"rack": storm.chance.choice("ab")}))
 
@@ -270,6 +284,8 @@ def mend_all(storm, _machine, _model):
 
 ORDERS = [join, deploy, deploy, redeploy, scale, change_copies, relabel, drain, drain, hold, resume_all, resume_all]
 ORDERS += [delete_worker, rebalance, traffic, traffic, toggle("busy")]
+CHANGES = [resize, resize, resize, select, delete_instance, delete_instance, redeploy, toggle("busy")]
+"""Further orders, in the stories with even seeds."""
 FAULTS = [restart_controller, stall_controller, fill_or_free_disk, restart_coordinator, crash, stop, reboot]
 FAULTS += [reboot_with_other_hardware, toggle("frozen"), toggle("connected"), cut_off_most, toggle("reachable")]
 FAULTS += [toggle("loads_fail"), toggle("starts_fail"), sever, restart_controller, mend_all, mend_all]
