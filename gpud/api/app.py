@@ -70,7 +70,7 @@ def build_app(
         add_overview(route, controller)
         add_resources(route, controller)
         add_benchmarks(route, controller)
-        add_events(route, controller.inventory)
+        add_events(route, controller.reader)
         add_backup(route, controller)
         add_forward(route, controller.gateway, places, turns)
         add_exchange(route, controller)

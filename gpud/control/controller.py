@@ -13,13 +13,13 @@ from gpud.control.fleet.fleet import Fleet
 from gpud.control.fleet.maintenance import Maintenance
 from gpud.control.fleet.targets import Targets
 from gpud.control.gateway import Gateway
-from gpud.control.inventory import Inventory
 from gpud.control.keys import Keys
 from gpud.control.metrics import FleetMetrics
 from gpud.control.models.catalog import Catalog
 from gpud.control.models.checkpoints import Checkpoints
 from gpud.control.models.downloads import Downloads
 from gpud.control.models.hashes import Hashes
+from gpud.control.reader import RecordReader
 from gpud.control.rebalancer import Rebalancer
 from gpud.control.scheduler import Scheduler
 from gpud.control.state import State
@@ -57,7 +57,7 @@ class Controller:
         self.rebalancer = Rebalancer(state, traffic)
         self._scheduler = Scheduler(state, targets)
         self.coordinators = Coordinators(state)
-        self.inventory = Inventory(state, traffic, self._publish)
+        self.reader = RecordReader(state, traffic, self._publish)
         self.metrics = FleetMetrics(state)
         self._reconciler = Loop("reconciler", self._reconcile, 0.5)
         self._cleaner = Loop("cleaner", self._clean, 0.5)

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from gpud.api.http.request_limit import RequestLimit
 from gpud.api.http.routing import Routes, client_left, read_query, respond
-from gpud.control.inventory import Inventory
+from gpud.control.reader import RecordReader
 from gpud.errors import Invalid
 from gpud.protocol.records import Event
 
@@ -27,7 +27,7 @@ class EventPage(Struct):
     last_id: Annotated[int, Meta(description="The next request's `after`")]
 
 
-def add_events(route: Routes, inventory: Inventory) -> None:
+def add_events(route: Routes, reader: RecordReader) -> None:
     gate = RequestLimit(WATCHERS, "waits for events")
 
     @route("GET /api/v1/events", EventPage, query=EventQuery)
@@ -36,10 +36,10 @@ def add_events(route: Routes, inventory: Inventory) -> None:
         query = read_query(EventQuery)
         if query.last and query.after is not None:
             raise Invalid("give `after` or `last`, not both")
-        return gate.through(lambda: _answer(inventory, query)) if query.wait else _answer(inventory, query)
+        return gate.through(lambda: _answer(reader, query)) if query.wait else _answer(reader, query)
 
 
-def _answer(inventory: Inventory, query: EventQuery) -> flask.Response:
+def _answer(reader: RecordReader, query: EventQuery) -> flask.Response:
     abandoned = client_left()
-    items = inventory.events(query.after, query.last, query.limit, query.wait, abandoned)
+    items = reader.events(query.after, query.last, query.limit, query.wait, abandoned)
     return respond(EventPage(items, items[-1].id if items else query.after or 0))

@@ -17,7 +17,7 @@ def add_logs(route: Routes, controller: Controller | None, worker: Worker | None
     def logs(name: str) -> Logs:
         """Read the last lines that an instance's outside engine has written"""
         query = read_query(LogsQuery)
-        home = controller.inventory.supervisor(name) if controller else None
+        home = controller.reader.supervisor(name) if controller else None
         try:
             if worker and (home is None or home.id == worker.target.worker_id):
                 return worker.engine_log(name).read(query.after, query.tail)

@@ -77,12 +77,12 @@ class Tunnel:
     """Fetches workers' metrics. It shows the scrape token, since the caller's may be one that no worker should see."""
 
     def __init__(self, controller: Controller) -> None:
-        self._inventory = controller.inventory
+        self._reader = controller.reader
         self._token = read_token(controller.settings.folder / f"{SCRAPE}.token")
         self._gate = RequestLimit(TUNNELS, "tunnelled scrapes")
 
     def fetch(self, name: str) -> flask.Response:
-        client = Client(self._inventory.tunnel_address(name), self._token, TUNNEL_SECONDS)
+        client = Client(self._reader.tunnel_address(name), self._token, TUNNEL_SECONDS)
 
         def answer() -> flask.Response:
             try:

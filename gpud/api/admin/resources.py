@@ -7,7 +7,7 @@ import flask
 from gpud.api.http.listing import page_of, query_of
 from gpud.api.http.routing import Routes, read_body, respond
 from gpud.control.controller import Controller
-from gpud.control.inventory import Inventory
+from gpud.control.reader import RecordReader
 from gpud.protocol import records
 from gpud.protocol.records import Cluster, Instance, Key, Model, Moves, Page, Trial, Worker
 
@@ -20,18 +20,18 @@ def add_resources(route: Routes, controller: Controller) -> None:
         (Instance, _instances),
         (Key, _keys),
     ):
-        _readable(route, controller.inventory, kind)
+        _readable(route, controller.reader, kind)
         add_operations(route, controller)
 
 
-def _readable(route: Routes, inventory: Inventory, kind: type[records.Record]) -> None:
+def _readable(route: Routes, reader: RecordReader, kind: type[records.Record]) -> None:
     noun = kind.__name__.lower()
 
     def index() -> Page[Any]:
-        return page_of(kind, inventory.all(kind))
+        return page_of(kind, reader.all(kind))
 
     def show(name: str) -> records.Record:
-        return inventory.one(kind, name)
+        return reader.one(kind, name)
 
     index.__doc__, show.__doc__ = f"List the {noun}s", f"Show one {noun}"
     route(f"GET /api/v1/{noun}s", Page[kind], query=query_of(kind))(index)  # type: ignore[valid-type]
@@ -44,13 +44,13 @@ def _clusters(route: Routes, controller: Controller) -> None:
         """Create a cluster"""
         wish = read_body(records.NewCluster)
         controller.clusters.create(wish)
-        return controller.inventory.one(Cluster, wish.name)
+        return controller.reader.one(Cluster, wish.name)
 
     @route("PATCH /api/v1/clusters/<name>", Cluster, body=records.ClusterChange)
     def change(name: str) -> Cluster:
         """Change a cluster"""
         controller.clusters.change(name, read_body(records.ClusterChange))
-        return controller.inventory.one(Cluster, name)
+        return controller.reader.one(Cluster, name)
 
     @route("DELETE /api/v1/clusters/<name>", status=204)
     def delete(name: str) -> None:
@@ -63,7 +63,7 @@ def _workers(route: Routes, controller: Controller) -> None:
     def change(name: str) -> Worker:
         """Change a worker. Setting `maintenance` to false resumes it"""
         controller.maintenance.change(name, read_body(records.WorkerChange))
-        return controller.inventory.one(Worker, name)
+        return controller.reader.one(Worker, name)
 
     @route("DELETE /api/v1/workers/<name>", status=204, also={202: Worker})
     def delete(name: str) -> flask.Response | None:
@@ -78,7 +78,7 @@ def _workers(route: Routes, controller: Controller) -> None:
 
 
 def _models(route: Routes, controller: Controller) -> None:
-    catalog, inventory = controller.catalog, controller.inventory
+    catalog, reader = controller.catalog, controller.reader
 
     @route("POST /api/v1/models", Model, status=201, also={200: records.Split}, body=records.NewModel)
     def create() -> Model | flask.Response:
@@ -86,13 +86,13 @@ def _models(route: Routes, controller: Controller) -> None:
         wish = read_body(records.NewModel)
         if wish.dry_run:
             return respond(catalog.preview(wish))
-        return inventory.one(Model, catalog.create(wish).name)
+        return reader.one(Model, catalog.create(wish).name)
 
     @route("PATCH /api/v1/models/<name>", Model, body=records.ModelChange)
     def change(name: str) -> Model:
         """Scale or move a model. A new context, cache size, `backend_parameters` or `env` replaces its instances"""
         catalog.change(name, read_body(records.ModelChange))
-        return inventory.one(Model, name)
+        return reader.one(Model, name)
 
     @route("DELETE /api/v1/models/<name>", status=204)
     def delete(name: str) -> None:
@@ -102,7 +102,7 @@ def _models(route: Routes, controller: Controller) -> None:
     @route("GET /api/v1/models/<name>/experts", records.Experts)
     def experts(name: str) -> records.Experts:
         """List a model's experts, with their copies"""
-        return inventory.experts(name)
+        return reader.experts(name)
 
     @route("POST /api/v1/models/<name>/rebalance", Moves, body=Trial)
     def rebalance(name: str) -> Moves:
@@ -120,7 +120,7 @@ def _instances(route: Routes, controller: Controller) -> None:
     def change(name: str) -> Instance:
         """An instance has no field that can be set; change its model"""
         read_body(records.InstanceChange)
-        return controller.inventory.one(Instance, name)
+        return controller.reader.one(Instance, name)
 
     @route("DELETE /api/v1/instances/<name>", status=204)
     def delete(name: str) -> None:

@@ -14,7 +14,7 @@ from gpud import __version__
 from gpud.api.http.routing import PUBLIC, Routes
 from gpud.control.controller import Controller
 from gpud.control.decide.copies import copy_sets
-from gpud.control.inventory import Inventory
+from gpud.control.reader import RecordReader
 from gpud.protocol import records, wire
 from gpud.protocol.expert_set import ExpertSet
 
@@ -46,7 +46,7 @@ class ExpertMap(Struct):
 
 
 def add_overview(route: Routes, controller: Controller) -> None:
-    inventory, replies = controller.inventory, SharedReplies(time.monotonic, time.thread_time)
+    reader, replies = controller.reader, SharedReplies(time.monotonic, time.thread_time)
 
     @route("GET /static/guard.json", Guard, roles=[PUBLIC])
     def guard() -> Guard:
@@ -56,27 +56,27 @@ def add_overview(route: Routes, controller: Controller) -> None:
     @route("GET /api/v1/overview", Overview, also={304: None})
     def overview() -> flask.Response:
         """Show all workers, models and instances. In a large fleet this may be a few seconds old"""
-        return replies.get("", lambda: _overview(inventory)).response(flask.request)
+        return replies.get("", lambda: _overview(reader)).response(flask.request)
 
     @route("GET /api/v1/models/<name>/map", ExpertMap, also={304: None})
     def expert_map(name: str) -> flask.Response:
         """Show a model's experts, with their copies, in a compact form"""
-        return replies.get(name, lambda: _expert_map(inventory, name)).response(flask.request)
+        return replies.get(name, lambda: _expert_map(reader, name)).response(flask.request)
 
 
-def _overview(inventory: Inventory) -> Overview:
-    with inventory.moment() as world:
-        workers = inventory.all_in(world, records.Worker)
-        models = inventory.all_in(world, records.Model)
-        instances = inventory.all_in(world, records.Instance)
+def _overview(reader: RecordReader) -> Overview:
+    with reader.moment() as world:
+        workers = reader.all_in(world, records.Worker)
+        models = reader.all_in(world, records.Model)
+        instances = reader.all_in(world, records.Instance)
     for worker in workers:
         if worker.state == "ready":
             worker.heartbeat_at = None  # or no two replies would be the same
     return Overview(__version__, workers, models, instances)
 
 
-def _expert_map(inventory: Inventory, name: str) -> ExpertMap:
-    with inventory.model_moment(name) as (world, model, counts):
+def _expert_map(reader: RecordReader, name: str) -> ExpertMap:
+    with reader.model_moment(name) as (world, model, counts):
         if model.pinned is None:
             return ExpertMap([], [], [])
         footprint = model.pinned.footprint

@@ -18,7 +18,7 @@ R = TypeVar("R", bound=records.Record)
 View = Callable[[World, views.Notes, Any], Any]
 
 
-class Inventory:
+class RecordReader:
     """Reads the controller's records, with their states, and its events. It changes nothing."""
 
     def __init__(self, state: State, traffic: ExpertTraffic, publish: Callable[[World], None]) -> None:
