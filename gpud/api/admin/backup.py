@@ -13,7 +13,7 @@ _PIECE = 2**20
 
 
 def add_backup(route: Routes, controller: Controller) -> None:
-    gate = RequestLimit(2, "backups")
+    limit = RequestLimit(2, "backups")
 
     def send() -> flask.Response:
         data = controller.backup(with_tokens=controller.role_of(bearer_token()) == ADMIN)
@@ -23,4 +23,4 @@ def add_backup(route: Routes, controller: Controller) -> None:
     @route("GET /api/v1/backup", TAR)
     def backup() -> flask.Response:
         """A consistent copy of the database, with the tokens if the caller shows the admin token"""
-        return gate.through(send)
+        return limit.through(send)

@@ -28,7 +28,7 @@ class EventPage(Struct):
 
 
 def add_events(route: Routes, reader: RecordReader) -> None:
-    gate = RequestLimit(WATCHERS, "waits for events")
+    limit = RequestLimit(WATCHERS, "waits for events")
 
     @route("GET /api/v1/events", EventPage, query=EventQuery)
     def index() -> flask.Response:
@@ -36,7 +36,7 @@ def add_events(route: Routes, reader: RecordReader) -> None:
         query = read_query(EventQuery)
         if query.last and query.after is not None:
             raise Invalid("give `after` or `last`, not both")
-        return gate.through(lambda: _answer(reader, query)) if query.wait else _answer(reader, query)
+        return limit.through(lambda: _answer(reader, query)) if query.wait else _answer(reader, query)
 
 
 def _answer(reader: RecordReader, query: EventQuery) -> flask.Response:

@@ -17,14 +17,14 @@ def add_logs(route: Routes, controller: Controller | None, worker: Worker | None
     def logs(name: str) -> Logs:
         """Read the last lines that an instance's outside engine has written"""
         query = read_query(LogsQuery)
-        home = controller.reader.supervisor(name) if controller else None
+        supervisor = controller.reader.supervisor(name) if controller else None
         try:
-            if worker and (home is None or home.id == worker.target.worker_id):
+            if worker and (supervisor is None or supervisor.id == worker.target.worker_id):
                 return worker.engine_log(name).read(query.after, query.tail)
-            assert home
-            client = Client(home.info.address, logs_token(home), timeout=10)
+            assert supervisor
+            client = Client(supervisor.info.address, logs_token(supervisor), timeout=10)
             return wire.decode(client.send("GET", f"/api/v1/instances/{name}/logs", params=asdict(query)).content, Logs)
         except GpudError as error:
-            if home is None:
+            if supervisor is None:
                 raise
-            raise Unavailable(f"worker {home.name} cannot give the logs of {name}: {error}") from None
+            raise Unavailable(f"worker {supervisor.name} cannot give the logs of {name}: {error}") from None

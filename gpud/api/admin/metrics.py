@@ -79,7 +79,7 @@ class Tunnel:
     def __init__(self, controller: Controller) -> None:
         self._reader = controller.reader
         self._token = read_token(controller.settings.folder / f"{SCRAPE}.token")
-        self._gate = RequestLimit(TUNNELS, "tunnelled scrapes")
+        self._limit = RequestLimit(TUNNELS, "tunnelled scrapes")
 
     def fetch(self, name: str) -> flask.Response:
         client = Client(self._reader.tunnel_address(name), self._token, TUNNEL_SECONDS)
@@ -93,7 +93,7 @@ class Tunnel:
                 raise Unavailable(f"worker {name} gave no metrics: HTTP {reply.status_code}")
             return _exposition(reply.content)
 
-        return self._gate.through(answer)
+        return self._limit.through(answer)
 
 
 def _exposition(text: bytes) -> flask.Response:
