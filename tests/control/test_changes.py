@@ -2,10 +2,13 @@
 
 import pytest
 
+from gpud.config import Coordinator
 from gpud.control.clusters import Clusters
+from gpud.control.coordinators.announcer import Announcer
 from gpud.control.models.catalog import Catalog
 from gpud.errors import Conflict, NotFound
 from gpud.protocol.records import ModelChange, NewCluster
+from tests.support.coordinator import Motor, Wire
 from tests.support.machine import MB
 from tests.support.simulation import TICK, Pool
 
@@ -142,3 +145,25 @@ def test_a_deleted_instance_finishes_its_requests_beside_its_replacement():
     set_busy(pool, False)
     pool.run(2)
     assert running(pool) == ["m-1"]
+
+
+def test_a_coordinator_keeps_a_removed_models_instance_until_its_requests_have_ended():
+    pool, motor = serving([7]), Motor(3)
+    wire = Wire.of(Coordinator(url="router.invalid", generation=motor.generation))
+    wire.connect(motor, lambda: "arrives")
+    announcer, (instance,) = Announcer(wire, pool.store, pool.state.clock), pool.store.instances
+
+    def known_after(seconds):
+        pool.run(seconds)
+        announcer.observe(pool.state.world(), pool.state.notes())
+        announcer.send()
+        return motor.active.keys() | motor.paused.keys()
+
+    assert known_after(1) == {instance.id}
+    set_busy(pool, True)
+    Catalog(pool.state).remove("m")
+    pool.join(7)
+    pool.deploy("m", 4)
+    assert known_after(5) == {instance.id, pool.store.instances.named("m-0").id}
+    set_busy(pool, False)
+    assert known_after(2) == {pool.store.instances.named("m-0").id}
