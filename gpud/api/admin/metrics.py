@@ -7,6 +7,7 @@ import flask
 from msgspec import Struct
 from prometheus_client import REGISTRY, Counter
 
+from gpud.api.http.access import COORDINATOR, current_caller
 from gpud.api.http.request_limit import RequestLimit
 from gpud.api.http.routing import Routes, read_query
 from gpud.control.controller import Controller
@@ -45,7 +46,10 @@ class Metrics:
         @route("GET /metrics", "text/plain", query=Scrape, roles=[SCRAPE])
         def metrics() -> flask.Response:
             """Prometheus metrics"""
-            return _exposition(self._text(read_query(Scrape)))
+            scrape = read_query(Scrape)
+            if self._node and current_caller().id == COORDINATOR:  # the fleet's series hold users' text, with spaces
+                scrape.part = "worker"
+            return _exposition(self._text(scrape))
 
         if not ((fleet := self._fleet) and (tunnel := self._tunnel)):
             return
