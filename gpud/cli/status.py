@@ -74,16 +74,19 @@ def _show(client: Client, as_json: bool) -> None:
 
 
 def _worker(worker: dict[str, Any]) -> list[object]:
-    devices = ", ".join(
-        f"{device['name']} failed: {device['state_message']}"
-        if device["state"] == "failed"
-        else f"{device['name']} {format_size(device['used_bytes'])} of {format_size(device['budget_bytes'])}"
-        for device in worker["devices"]
-    )
+    devices = ", ".join(map(_device, worker["devices"]))
     return [worker["name"], worker["state"], worker["cluster"], worker["address"], devices, worker["state_message"]]
+
+
+def _device(device: dict[str, Any]) -> str:
+    if device["state"] == "failed":
+        return f"{device['name']} failed: {device['state_message']}"
+    used = "?" if device["state"] == "unknown" else format_size(device["used_bytes"])
+    return f"{device['name']} {used} of {format_size(device['budget_bytes'])}"
 
 
 def _model(model: dict[str, Any]) -> list[object]:
     counts = ", ".join(f"{count} {state}" for state, count in model["experts"].items() if count)
-    replicas = f"{model['ready_replicas']}/{model['replicas']}" if model["backend"] != "experts" else None
+    ready = "?" if model["state"] == "unknown" else model["ready_replicas"]
+    replicas = f"{ready}/{model['replicas']}" if model["backend"] != "experts" else None
     return [model["name"], model["state"], replicas, counts or None, model["state_message"]]

@@ -47,7 +47,7 @@ class FleetMetrics:
         state = self._state
         with state.lock:
             now, world, notes, clusters = state.clock(), state.world(), state.notes(), list(state.store.clusters)
-            # Rows never change, but presences do.
+            # Rows never change, but health does.
             world.health = {number: copy.copy(health) for number, health in world.health.items()}
             silent = state.liveness.mass_silence
         places = {row.name: _cluster_labels(row) for row in clusters}
@@ -128,7 +128,7 @@ def _clusters(world: World, rows: Iterable[ClusterRow]) -> Iterator[Metric]:
 def _workers(world: World, places: dict[str, Labels]) -> Iterator[Metric]:
     info = MetricFamily("gpud_worker_info", "1 for each worker, with its labels")
     status = MetricFamily("gpud_worker_status", "1 for the state that a worker is in")
-    experts = MetricFamily("gpud_worker_experts", "Copies of experts on a worker, as it last reported them")
+    experts = MetricFamily("gpud_worker_experts", "Copies of experts on a worker, unless it is silent")
     # Over the whole fleet, so that a name never stands for two keys.
     names = label_names({key for row in world.workers.values() for key in row.labels})
     for row in world.workers.values():
@@ -136,8 +136,9 @@ def _workers(world: World, places: dict[str, Labels]) -> Iterator[Metric]:
         given = {names[key]: value for key, value in row.labels.items()}
         info.add(1, labels | given, address=record.address, version=record.version, proxy_mode=row.proxy_mode)
         status.add(1, labels, state=record.state)
-        for state in ("loaded", "loading", "failed"):
-            experts.add(getattr(record.experts, state), labels, state=state)
+        if world.health[row.id].current_status:
+            for state in ("loaded", "loading", "failed"):
+                experts.add(getattr(record.experts, state), labels, state=state)
     yield from (info, status, experts)
 
 
@@ -156,6 +157,8 @@ def _models(world: World, notes: views.Notes, places: dict[str, Labels]) -> Iter
         info.add(1, labels | runtime, source=source, source_key=row.repository or row.source)
         status.add(1, labels, state=record.state)
         desired.add(row.wanted_instances, labels)
+        if record.state == "unknown":
+            continue
         running.add(record.ready_replicas, labels)
         if row.pinned and not row.outside:
             uncovered.add(len(world.uncovered(row)) if row.replicas else 0, labels)

@@ -108,6 +108,7 @@ class Scheduler:
         self._state.store.events.note_states("worker", workers)
 
     def _note_states(self, world: World) -> None:
+        """An event for each state that has changed."""
         store, notes = self._state.store, self._state.notes()
 
         def sightings(found: Iterable[Cluster | Model]) -> dict[int, Sighting]:
@@ -119,11 +120,13 @@ class Scheduler:
             row.id: Sighting(row.name, *views.instance_state(world, notes, row)) for row in store.instances.listed()
         }
         store.events.note_states("instance", instances)
-        for model in store.events.note_states(
-            "model", sightings(views.model(world, notes, r) for r in store.models.listed())
-        ):
+        models = sightings(views.model(world, notes, row) for row in store.models.listed())
+        for model in store.events.note_states("model", models):
             if model.state not in ("pending", "loading"):
                 self._say(": ".join(filter(None, [f"{model.name} is {model.state}", model.message])))
+        for number, model in models.items():
+            if model.state in ("ready", "degraded", "stopped"):
+                store.models.change(store.models.by_id[number], has_served=model.state != "stopped")
 
     def _history(self, world: World, now: float) -> History:
         shortfalls, earliest = self._state.shortfalls, self._state.liveness.awake_since(now)

@@ -1,7 +1,7 @@
 """The records of /api/v1. Request validation and the OpenAPI schemas follow from these declarations."""
 
 from datetime import datetime
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Final, Generic, Literal, TypeVar
 
 from msgspec import UNSET, Meta, Struct, UnsetType, structs
 
@@ -18,9 +18,13 @@ Parameters = Annotated[list[Annotated[str, Meta(max_length=16384)]], Meta(max_le
 Variables = Annotated[dict[str, Annotated[str, Meta(max_length=16384)]], Meta(max_length=64)]
 HIDDEN = "[hidden]"
 """Stands for a variable's value in every reply. Sent back in a change, it keeps that value."""
-WorkerState = Literal["ready", "not_ready", "unreachable", "draining", "maintenance"]
-ModelState = Literal["pending", "loading", "ready", "degraded", "stopped", "error"]
-InstanceState = Literal["pending", "starting", "running", "paused", "unreachable", "error"]
+UNKNOWN: Final = "unknown"
+"""The state of whatever depends on a worker that has not reported since the controller started. It has no event."""
+ClusterState = Literal["ready", "degraded", "unknown"]
+WorkerState = Literal["ready", "not_ready", "unreachable", "draining", "maintenance", "unknown"]
+ModelState = Literal["pending", "loading", "ready", "degraded", "stopped", "error", "unknown"]
+InstanceState = Literal["pending", "starting", "running", "paused", "unreachable", "error", "unknown"]
+CopyState = Literal["loaded", "loading", "failed", "lost", "unknown"]
 
 
 class Record(Struct, kw_only=True):
@@ -32,17 +36,17 @@ class Record(Struct, kw_only=True):
 
 
 class Cluster(Record, kw_only=True):
-    state: Literal["ready", "degraded"]
+    state: ClusterState
     provider: str
 
 
 class Device(Struct, kw_only=True):
     name: str
     product: str
-    state: Literal["ready", "failed"]
+    state: Annotated[Literal["ready", "failed", "unknown"], Meta(description="`unknown` while its worker is silent")]
     state_message: str
     budget_bytes: int
-    used_bytes: int
+    used_bytes: Annotated[int, Meta(description="0 while its worker is silent")]
 
 
 class ExpertCounts(Struct):
@@ -67,6 +71,7 @@ class Worker(Record, kw_only=True):
 
 class Model(Record, kw_only=True):
     state: ModelState
+    outage: Annotated[bool, Meta(description="It has served, and should, but does not now")]
     source: str
     revision: str | None
     cluster: str
@@ -131,7 +136,7 @@ class Event(Struct):
 class Copy(Struct):
     worker: str
     device: str
-    state: Literal["loaded", "loading", "failed", "lost"]
+    state: CopyState
 
 
 class Expert(Struct):

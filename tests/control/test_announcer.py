@@ -114,6 +114,8 @@ def test_gpud_restarts_without_a_word_but_the_set_and_keeps_what_it_could_not_se
     fate[0] = "arrives"
     scene.run(2)
     assert scene.heard[1] == "pause"
+    assert scene.motor.paused.keys() == scene.ids("unknown") != set()
+    scene.run(4)  # until the holder counts as silent
     assert scene.motor.paused.keys() == scene.ids("paused") != set()
 
 

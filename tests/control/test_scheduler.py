@@ -58,7 +58,8 @@ def test_a_silent_worker_is_not_ready_after_five_beats_and_cleaned_ten_seconds_l
     pool.run(5)
     assert pool.worker("w1").state == "ready"
     pool.run(TICK)
-    assert (pool.worker("w1").state, pool.worker("w1").state_message) == ("not_ready", "no heartbeat for 5 s")
+    lost = pool.worker("w1")
+    assert (lost.state, lost.state_message) == ("not_ready", f"no heartbeat since {lost.heartbeat_at:%FT%TZ}")
     pool.run(10 - TICK)
     assert pool.placements() == [("m-0", "w1", "unreachable")]
     assert pool.copies("m") == [1] * 12  # experts wait for no grace
@@ -179,7 +180,7 @@ def test_a_drain_below_capacity_is_refused_with_no_change(pool, remove):
         ({"loads_fail": True}, "m's experts fail to load on w2: disk full", 30),
         ({"starts_fail": True}, "m-1 does not start", 30),
         ({"on": False}, "m has no ready worker", 35),
-        ({"speed": 0}, "nothing has moved for 720 s", 720),
+        ({"speed": 0}, "nothing had moved for 720 s", 720),
     ],
 )
 def test_a_drain_that_cannot_finish_ends_with_its_reason_while_the_old_copies_serve(pool, fault, cause, seconds):

@@ -37,7 +37,7 @@ def test_a_seed_tells_the_same_story_in_another_process():
     def story(hash_seed):
         command, env = [sys.executable, "-m", "tests.support.storm", "19"], os.environ | {"PYTHONHASHSEED": hash_seed}
         lines = subprocess.check_output(command, env=env, cwd=Path(__file__).parents[2], text=True).splitlines()
-        return [line for line in lines if "last heartbeat" not in line]  # those give the time of day
+        return [line for line in lines if "heartbeat" not in line]  # those give the time of day
 
     first = story("1")
     assert len(first) > 40 and first == story("2")

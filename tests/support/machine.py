@@ -1,6 +1,8 @@
 """A model of a worker: it follows its target within its budgets, a few loads at a time, and reports as `Sync` does."""
 
+import functools
 import itertools
+import json
 
 from gpud.errors import Gone, GpudError, Unauthorized
 from gpud.protocol.expert_set import NONE, ExpertSet
@@ -18,6 +20,18 @@ from gpud.protocol.wire import (
 )
 
 MB = 10**6
+
+
+@functools.cache
+def expert_sizes(fingerprint):
+    """By expert number. A simulated model's fingerprint stands in for its manifest, and spells them out."""
+    layer_experts, layer_sizes = json.loads(fingerprint)
+    return [size for size in layer_sizes for _ in range(layer_experts)]
+
+
+@functools.lru_cache(4096)
+def bytes_of(fingerprint, experts):
+    return sum(expert_sizes(fingerprint)[number] for number in experts)
 
 
 def introduction(name, budgets, speed=10**9, broken=(), **labels):
@@ -55,7 +69,7 @@ class Machine:
     def power(self, on):
         self.on, self.frozen, self.boots = on, False, self.boots + 1
         self.boot, self.target, self.followed = f"{self.name}.{self.boots}", Target(), ""
-        self.held, self.failed, self.started = {}, {}, {}
+        self.held, self.failed, self.started, self._fingerprints = {}, {}, {}, {}
         self.introduction = introduction(self.name, self.budgets, broken=self.broken, **self.traits)
         self._known, self._serials = None, itertools.count(1)
 
@@ -68,31 +82,38 @@ class Machine:
         return ExpertSet.union(held for (number, _), held in self.held.items() if number == model)
 
     def used(self, device):
-        experts = sum(len(experts) for (_, name), experts in self.held.items() if name == device)
+        experts = sum(
+            bytes_of(self._fingerprints[model], held) for (model, name), held in self.held.items() if name == device
+        )
         running = (i for i, state in self.started.values() if state == "running" and device in (i.device, *i.others))
-        return experts * MB + sum(i.claim_bytes for i in running)
+        return experts + sum(i.claim_bytes for i in running)
 
-    def room(self, device):
+    def free(self, device):
         return self.budgets[device] - self.used(device)
 
     def follow(self):
         models, self.followed = self.target.models, self.target.version
+        self._fingerprints = {model.id: model.fingerprint for model in models}
         wanted = {(m.id, d): experts for m in models for d, experts in m.experts.items() if d not in self.broken}
         self.held = {key: self.held.get(key, NONE) & experts for key, experts in wanted.items()}
         instances = [i for model in models for i in model.instances if i.device not in self.broken]
         before = {(i.id, i.attempt): state for i, state in self.started.values()}
         self.started = {i.id: (i, before.get((i.id, i.attempt), "starting")) for i in instances}
         for i in instances:
-            if before.get((i.id, i.attempt)) == "starting" and i.claim_bytes <= min(
-                map(self.room, (i.device, *i.others))
-            ):
+            fits = all(i.claim_bytes <= self.free(device) for device in (i.device, *i.others))
+            if before.get((i.id, i.attempt)) == "starting" and fits:
                 self.started[i.id] = i, "error" if self.starts_fail else "running"
         self.failed = {key: experts - self.held[key] for key, experts in wanted.items() if self.loads_fail}
         for key, experts in wanted.items():
             if not self.loads_fail and (missing := experts - self.held[key]):
-                new = missing.first(min(self.speed, self.room(key[1]) // MB))
-                self.held[key] |= new
-                self.loads += len(new)
+                self._load(*key, missing.first(self.speed))
+
+    def _load(self, model, device, experts):
+        """In order, so that one which does not fit holds up those after it."""
+        sizes, free = expert_sizes(self._fingerprints[model]), self.free(device)
+        count = sum(total <= free for total in itertools.accumulate(sizes[number] for number in experts))
+        self.held[model, device] |= experts.first(count)
+        self.loads += count
 
     def status(self):
         holdings = [
@@ -105,7 +126,7 @@ class Machine:
             InstanceReport(id=i.id, attempt=i.attempt, state=state, message="boom", idle=i.retiring and not self.busy)
             for i, state in self.started.values()
         ]
-        return Status(holdings=holdings, instances=reports)
+        return Status(used_bytes={name: self.used(name) for name in self.budgets}, holdings=holdings, instances=reports)
 
     def enrol(self, call):
         enrolment = Enrolment(identity=self.name, boot=self.boot, introduction=self.introduction)

@@ -2,7 +2,7 @@
 
 from gpud.control.decide import views
 from gpud.protocol.expert_set import NONE, ExpertSet
-from tests.support.machine import MB
+from tests.support.machine import expert_sizes
 
 
 def _wanted(target):
@@ -62,14 +62,15 @@ class Referee:
         """Judged from the machines alone, and only where it is plain: one device has the room, as things are."""
         storm, (footprint, *_) = self._storm, row.sizing
         copies = storm.copies(row.name)
+        sizes = expert_sizes(row.pinned.fingerprint) if copies else []
         short = ExpertSet.of(n for n, count in enumerate(copies) if count < row.expert_copies)
-        cache = row.kv_cache_bytes or 256 * footprint.kv_token_bytes
-        need = copies.count(0) * MB + unplaced * (footprint.fixed_bytes + cache)
+        need = sum(size for size, count in zip(sizes, copies, strict=True) if not count)
+        need += unplaced * (footprint.fixed_bytes + 256 * footprint.kv_token_bytes)
         for worker in storm.store.workers if row.replicas else ():
             machine = storm.machines[worker.name]
-            room = max(machine.room(device) for device in machine.budgets if device not in machine.broken)
+            free = max(machine.free(device) for device in machine.budgets if device not in machine.broken)
             welcome = not worker.maintenance and row.worker_selector.items() <= worker.labels.items()
-            if welcome and (room >= need if need else room >= MB and short - machine.has(row.id)):
+            if welcome and (free >= need if need else any(sizes[n] <= free for n in short - machine.has(row.id))):
                 return worker.name
         return None
 
@@ -129,4 +130,8 @@ class Referee:
         shown |= {("worker", row.id): views.worker_state(world, row)[0] for row in store.workers}
         shown |= {("model", row.id): views.model(world, notes, row).state for row in store.models.listed()}
         shown |= {("instance", row.id): views.instance_state(world, notes, row)[0] for row in store.instances.listed()}
+        unknown = [record for record, state in shown.items() if state == "unknown"]
+        assert not unknown or world.unheard(world.workers), f"every worker has reported, but {unknown} are unknown"
+        assert "unknown" not in self._replayed.values(), "an event tells of what is not known"
+        shown |= {record: self._replayed[record] for record in unknown}
         assert self._replayed == shown, f"the events give {self._replayed}, and the API {shown}"

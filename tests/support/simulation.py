@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import secrets
 import sqlite3
 from collections import Counter
@@ -24,7 +25,7 @@ from gpud.control.store.store import Store
 from gpud.control.traffic import ExpertTraffic
 from gpud.experts.channel.messages import ExpertReply
 from gpud.protocol.wire import Credentials, Report
-from tests.support.machine import MB, Machine, introduction
+from tests.support.machine import MB, Machine, bytes_of, introduction
 
 TICK = 0.5
 
@@ -34,13 +35,12 @@ def worker_row(name, budgets, **labels):
     return WorkerRow(name=name, info=introduction(name, budgets), cluster="default", labels=labels, **identity)
 
 
-def model_row(name, experts, layers=1, **fields):
-    """An expert takes 1 MB, and an instance 2.56 MB. Under `vllm`, each instance has the experts' bytes as well."""
+def model_row(name, experts, layers=1, sizes=None, **fields):
+    """An expert takes 1 MB, or its layer's `sizes`, and an instance 2.56 MB. Under `vllm`, it has the experts too."""
     defaults = {"backend": "builtin", "replicas": 1, "expert_copies": 1, "worker_selector": {}}
     defaults |= {"restart_on_error": True, "max_context": None, "kv_cache_bytes": None, "cluster": "default"}
-    pinned = OwnPin(
-        "f", {"shard": (1, 2)}, Footprint(tuple(range(layers)), experts // layers, (MB,) * layers, 0, 0, 10_000, 256)
-    )
+    footprint = Footprint(tuple(range(layers)), experts // max(layers, 1), sizes or (MB,) * layers, 0, 0, 10_000, 256)
+    pinned = OwnPin(json.dumps([footprint.layer_experts, footprint.expert_sizes]), {"shard": (1, 2)}, footprint)
     if fields.get("backend") == "vllm":
         pinned = ExternalPin("f", pinned.stamps, ExternalCheckpoint("safetensors", "", experts * MB, 2, 10_000, 256))
     return ModelRow(name=name, source=name, **defaults | {"folder": name, "pinned": pinned} | fields)
@@ -140,7 +140,7 @@ class Pool:
     def check_plan(self):
         planned, placed = Counter(), {}
         for row in self.store.assignments:
-            planned[row.device] += len(row.experts) * MB
+            planned[row.device] += bytes_of(self.store.models.by_id[row.model].pinned.fingerprint, row.experts)
             bits = placed.get(key := (row.model, row.device.worker), 0)
             assert not bits & row.experts.bits, "a worker has two copies of an expert"
             placed[key] = bits | row.experts.bits

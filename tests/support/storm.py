@@ -28,6 +28,8 @@ MISHAPS = ("is lost", "reply is lost", "is late")
 
 class Storm(Pool):
     def __init__(self, seed):
+        self.uneven = seed % 4 == 2
+        """Whether its models' experts differ in size by layer, and some models have none."""
         self.chance = chance = random.Random(seed)
         self.orders = ORDERS if seed % 2 else ORDERS + CHANGES
         self.loss, self.disk_full, self.motor = chance.choice([0, 0.1, 0.25]), False, Motor(chance.randint(1, 3))
@@ -148,7 +150,11 @@ class Storm(Pool):
         backend = pick(["builtin"] * 3 + ["experts", "vllm"])
         fields = {"replicas": pick([1, 1, 2]), "worker_selector": pick([{}, {}, {}, {"rack": "a"}])}
         fields["expert_copies"] = 1 if backend == "vllm" else pick([1, 2])
-        self.deploy(name, 2 * self.chance.randint(1, 10), layers=2, backend=backend, **fields)
+        layers = 2
+        if self.uneven and backend != "vllm":
+            layers = pick([0, 2, 3, 3] if backend == "builtin" else [2, 3])
+            fields["sizes"] = tuple(pick([400_000, 700_000, MB, 2_200_000]) for _ in range(layers))
+        self.deploy(name, layers * self.chance.randint(1, 10), layers=layers, backend=backend, **fields)
 
 
 def _refuse(*_):

@@ -26,16 +26,15 @@ def _state(world: World, notes: views.Notes, instance: InstanceRow) -> SightStat
     if instance.placement is None:
         return None
     worker = instance.placement.device.worker
-    if world.unheard([worker]):  # since the controller started
-        return "unchanged"
     state, _ = views.instance_state(world, notes, instance)
+    if state == "unknown":
+        return "unchanged"
     if state == "running":
         return "active"
-    health = world.health[worker]
-    reports = health.status.instances if health.status and health.state != "not_ready" else []
+    status = world.health[worker].current_status
+    reports = status.instances if status else []
     if any(report.id == instance.id and report.state == "running" and report.streaming for report in reports):
         return "unchanged"
     if state == "paused":
-        holders_unheard = world.unheard(device.worker for device in world.assignments[instance.model])
-        return "unchanged" if instance.retiring or holders_unheard else "paused"
+        return "unchanged" if instance.retiring else "paused"
     return None

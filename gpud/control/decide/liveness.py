@@ -14,9 +14,11 @@ BEATS_PER_SECOND = 200
 
 @dataclass
 class WorkerHealth:
+    """What this process of the controller has heard from one worker."""
+
     beat_at: float
     since: float
-    """When `health` last changed, or the controller last came back."""
+    """When `state` last changed, or the controller last came back."""
     state: Literal["ready", "not_ready", "unreachable"] = "ready"
     cause: str = ""
     interval: float = 0.0
@@ -34,8 +36,20 @@ class WorkerHealth:
     severed: frozenset[int] = frozenset()
     """Those of them that have been ready all the while, for as long as it takes to notice a silence."""
 
+    @property
+    def current_status(self) -> Status | None:
+        """None while it is silent, since its last report may no longer be true."""
+        return None if self.state == "not_ready" else self.status
+
+    @property
+    def last_heard(self) -> str:
+        """A time, and not a duration, so that a message stays true."""
+        return f"{self.heartbeat_at:%Y-%m-%dT%H:%M:%SZ}" if self.heartbeat_at else "before the controller started"
+
 
 class Liveness:
+    """Turns heartbeats, probes and the passing of time into each worker's health."""
+
     def __init__(self, settings: Settings, workers: Iterable[int], now: float) -> None:
         self.health = {worker: WorkerHealth(now, now) for worker in workers}
         self.settings = settings
@@ -49,7 +63,8 @@ class Liveness:
         """Returns whether the worker was given up for silent."""
         health = self.health.setdefault(worker, WorkerHealth(now, now))
         health.beat_at, health.interval = now, self.interval
-        if returned := health.state == "not_ready":
+        returned = health.state == "not_ready"
+        if returned:
             self._welcome(health, now)
             health.said_goodbye, health.probe_at = False, now
         return returned
@@ -57,14 +72,9 @@ class Liveness:
     def note_suspects(self, worker: int, suspects: Iterable[int], now: float) -> bool:
         """Returns whether that changed which workers it is severed from."""
         health, limit = self.health[worker], self.settings.missed_heartbeats * self.interval
-        before, health.suspects = (
-            health.severed,
-            {
-                number: max(health.suspects.get(number, now), other.since)
-                for number in suspects
-                if (other := self.health.get(number)) and other.state == "ready"
-            },
-        )
+        before = health.severed
+        ready = [number for number in suspects if number in self.health and self.health[number].state == "ready"]
+        health.suspects = {number: max(health.suspects.get(number, now), self.health[number].since) for number in ready}
         health.severed = frozenset(number for number, since in health.suspects.items() if now - since >= limit)
         return health.severed != before
 
@@ -95,7 +105,7 @@ class Liveness:
         for worker, health in self.health.items():
             limit = self.settings.missed_heartbeats * max(health.interval, self.interval)
             if health.state != "not_ready" and now - health.beat_at > limit:
-                health.state, health.cause, health.since = "not_ready", f"no heartbeat for {limit:g} s", now
+                health.state, health.cause, health.since = "not_ready", f"no heartbeat since {health.last_heard}", now
                 silent.append(worker)
         return silent
 

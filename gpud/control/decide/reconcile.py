@@ -1,4 +1,4 @@
-"""Which instances should exist. Pure: the world and the time in, actions out, each with its reason."""
+"""Which instances should exist. The world and the time in, actions out, each with its reason."""
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
@@ -58,8 +58,7 @@ def clean(world: World, past_grace: Collection[int], mass_silence: bool) -> Iter
         worker, health = world.workers[number], world.health[number]
         if worker.maintenance and not worker.draining:
             continue
-        beat = f"{health.heartbeat_at:%Y-%m-%dT%H:%M:%SZ}" if health.heartbeat_at else "before the controller started"
-        lost = f"worker {worker.name} is {health.state} (last heartbeat {beat})"
+        lost = f"worker {worker.name} is {health.state} (last heartbeat {health.last_heard})"
         if not mass_silence or health.said_goodbye:
             yield DeleteInstances(instances, f"{lost}, so its instances are deleted: {_names(instances)}")
         elif fresh := [instance for instance in instances if not instance.moving]:
@@ -93,7 +92,7 @@ def finish_drains(world: World, history: History, settings: Settings) -> Iterato
         stall, patience = history.stalls[worker.id], settings.drain_seconds + STUCK_SECONDS
         cause = next(_obstacles(world, worker.id, history.shortfalls), "")
         if stall >= (settings.heal_seconds if cause else patience):
-            cause = cause or f"nothing has moved for {patience:g} s"
+            cause = cause or f"nothing had moved for {patience:g} s"
             yield AbortDrain(worker, f"the drain of worker {worker.name} was given up, because {cause}")
 
 

@@ -90,6 +90,8 @@ class ModelRow(Row, frozen=True, kw_only=True):
     kv_cache_bytes: int | None
     restart_on_error: bool
     instances_made: int = 0
+    has_served: bool = False
+    """Since it was deployed, or last stopped."""
     hot: list[ExpertSet] | None = None
     """See `Demand.hot`."""
     removed: bool = False
@@ -119,7 +121,7 @@ class InstanceRow(Row, frozen=True, kw_only=True):
     model: int
     placement: InstancePlacement | None = None
     moving: bool = False
-    """A better seat is to be had. It serves until its replacement does."""
+    """A better place is to be had. It serves until its replacement does."""
     retiring: bool = False
     """It takes no new request, and goes when it is idle."""
     outdated: bool = False

@@ -15,26 +15,29 @@ from gpud.control.placement.allocation import (
     ExpertAssignment,
     ExternalNeeds,
     Host,
+    coverage,
 )
 from gpud.protocol.expert_set import ExpertSet
 from gpud.protocol.wire import ExpertStatus, InstanceReport
 
 
 class World:
+    """The stored rows and the workers' reports, with the questions that deciding asks of them."""
+
     def __init__(
         self,
         workers: Iterable[WorkerRow],
         health: Mapping[int, WorkerHealth],
         models: Iterable[ModelRow],
         instances: Iterable[InstanceRow],
-        assignment: Iterable[AssignmentRow],
+        assignments: Iterable[AssignmentRow],
         failing: Iterable[tuple[int, DeviceRef]] = (),
     ) -> None:
         self.workers = {worker.id: worker for worker in workers}
         self.health = health
         self.models = {model.id: model for model in models}
         self.instances: dict[int, list[InstanceRow]] = defaultdict(list)
-        """By model, as are `shares`, `holdings` and `failing`."""
+        """By model, as are `assignments`, `expert_statuses` and `failing`."""
         self.assignments: dict[int, ExpertAssignment] = defaultdict(dict)
         self.expert_statuses: dict[int, dict[DeviceRef, ExpertStatus]] = defaultdict(dict)
         self.failing: dict[int, list[DeviceRef]] = defaultdict(list)
@@ -47,7 +50,7 @@ class World:
             self.instances[instance.model].append(instance)
             if instance.placement:
                 self._placed.setdefault(instance.placement.device.worker, []).append(instance)
-        for row in assignment:
+        for row in assignments:
             self.assignments[row.model][row.device] = row.experts
         for model, device in failing:
             self.failing[model].append(device)
@@ -76,6 +79,10 @@ class World:
     def _severed(self) -> list[int]:
         return [worker for worker in self.workers if self.health[worker].severed]
 
+    @cached_property
+    def unheard_workers(self) -> set[int]:
+        return {worker for worker in self.workers if self.unheard([worker])}
+
     def label(self, device: DeviceRef) -> str:
         return f"{self.workers[device.worker].name}/{device.name}"
 
@@ -89,22 +96,31 @@ class World:
 
     def runs(self, instance: InstanceRow) -> bool:
         report = self.report(instance)
-        return bool(
-            instance.placement and report and report.state == "running" and self.alive(instance.placement.device.worker)
-        )
+        if instance.placement is None or report is None:
+            return False
+        return report.state == "running" and self.alive(instance.placement.device.worker)
+
+    def live_statuses(self, model: int) -> dict[DeviceRef, ExpertStatus]:
+        """Those of the living workers."""
+        return {device: status for device, status in self.expert_statuses[model].items() if self.alive(device.worker)}
 
     def loaded(self, model: int) -> ExpertAssignment:
         """As living workers have reported it."""
         if model not in self._loaded:
-            expert_statuses = self.expert_statuses[model].items()
-            self._loaded[model] = {
-                s: held.loaded for s, held in expert_statuses if self.alive(s.worker) and held.loaded
-            }
+            statuses = self.live_statuses(model).items()
+            self._loaded[model] = {device: status.loaded for device, status in statuses if status.loaded}
         return self._loaded[model]
 
     def unheard(self, workers: Iterable[int]) -> bool:
         """Whether one of them has yet to report since the controller started, so that nobody knows what it holds."""
         return any(self.alive(worker) and self.health[worker].status is None for worker in workers)
+
+    def copy_levels(self, model: ModelRow) -> list[ExpertSet]:
+        """Item n has the experts that are loaded on more than n living workers, up to the copies wanted."""
+        by_worker: dict[int, ExpertSet] = defaultdict(ExpertSet)
+        for device, experts in self.loaded(model.id).items():
+            by_worker[device.worker] |= experts
+        return coverage(by_worker.values(), model.expert_copies)
 
     def uncovered(self, model: ModelRow) -> ExpertSet:
         """The experts with no live copy."""
@@ -135,11 +151,8 @@ class World:
         return f"worker {home.name} cannot reach its experts on {names}, although the controller can"
 
     def load_failures(self, model: int) -> list[str]:
-        return [
-            f"{len(expert_status.failed)} experts failed to load: {expert_status.failure}"
-            for device, expert_status in self.expert_statuses[model].items()
-            if expert_status.failed and self.alive(device.worker)
-        ]
+        failing = [status for status in self.live_statuses(model).values() if status.failed]
+        return [f"{len(status.failed)} experts failed to load: {status.failure}" for status in failing]
 
     def instances_on(self, worker: int) -> list[InstanceRow]:
         return self._placed.get(worker, [])
@@ -172,22 +185,23 @@ class World:
 
     def demand(self, model: ModelRow) -> Demand:
         instances = self.instances[model.id]
+        placed = [(instance.placement, self.outgoing(instance)) for instance in instances if instance.placement]
         return Demand(
-            model.id,
-            model.name,
-            model.cluster,
-            model.worker_selector,
-            model.sizing,
-            model.expert_copies if model.replicas or instances or model.removed else 0,
-            self.assignments[model.id],
-            self.loaded(model.id),
-            [instance.placement for instance in instances if instance.placement and not self.outgoing(instance)],
-            [instance.placement for instance in instances if instance.placement and self.outgoing(instance)],
-            [instance.id for instance in instances if instance.placement is None],
-            self.engine(model),
-            model.hot,
-            self.failing[model.id],
-            {worker for worker in self._severed if self.out_of_reach(worker, model.id)},
+            id=model.id,
+            name=model.name,
+            cluster=model.cluster,
+            selector=model.worker_selector,
+            sizing=model.sizing,
+            copies=model.expert_copies if model.replicas or instances or model.removed else 0,
+            assignment=self.assignments[model.id],
+            loaded=self.loaded(model.id),
+            placements=[placement for placement, outgoing in placed if not outgoing],
+            outgoing=[placement for placement, outgoing in placed if outgoing],
+            unplaced=[instance.id for instance in instances if instance.placement is None],
+            engine=self.engine(model),
+            hot=model.hot,
+            failing=self.failing[model.id],
+            cut_off={worker for worker in self._severed if self.out_of_reach(worker, model.id)},
         )
 
     def demands(self) -> list[Demand]:

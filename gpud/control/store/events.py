@@ -12,7 +12,7 @@ from sqlite_utils import Database
 
 from gpud.control.decide.rows import wall_time
 from gpud.errors import Gone
-from gpud.protocol.records import Event
+from gpud.protocol.records import UNKNOWN, Event
 
 _EVENTS = prometheus_client.Counter("gpud_events", "Events that were committed", ["type"])
 
@@ -69,7 +69,9 @@ class Events:
     def note_states(self, kind: str, sightings: Mapping[int, Sighting]) -> list[Sighting]:
         """States are derived, so this compares all records of a kind with what was last told. Returns the changes."""
         told = self._states.setdefault(kind, {})
-        changes = {subject: seen for subject, seen in sightings.items() if told.get(subject) != seen.state}
+        changes = {
+            subject: seen for subject, seen in sightings.items() if seen.state not in (told.get(subject), UNKNOWN)
+        }
         for subject, seen in changes.items():
             self._db.conn.execute("REPLACE INTO states VALUES (?, ?, ?)", [kind, subject, seen.state])
             self.add(f"{kind}.state", subject, *seen)

@@ -127,3 +127,10 @@ def kinds_of_pin(db: Database) -> None:
         else:
             pinned["kind"] = "own"
         db.execute("UPDATE models SET pinned = ? WHERE id = ?", [json.dumps(pinned), number])
+
+
+@migrations(name="008_has_served")
+def has_served(db: Database) -> None:
+    db.execute("ALTER TABLE models ADD COLUMN has_served INTEGER NOT NULL DEFAULT 0")
+    serving = "SELECT subject FROM states WHERE kind = 'model' AND state IN ('ready', 'degraded')"
+    db.execute(f"UPDATE models SET has_served = 1 WHERE id IN ({serving})")

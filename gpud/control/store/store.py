@@ -27,7 +27,7 @@ DATABASE = "gpud.db"
 MOST_DISMISSALS = 1024
 """Each keeps out one process of a deleted worker. The oldest of so many has long ended."""
 R = TypeVar("R", bound=rows.Row)
-_BOOKKEEPING = {"boot", "credential_hash", "folder", "hot", "instances_made", "info", "pinned"}
+_BOOKKEEPING = {"boot", "credential_hash", "folder", "has_served", "hot", "instances_made", "info", "pinned"}
 _FAILURES = prometheus_client.Counter("gpud_database_write_failures", "Transactions that the disk did not take")
 
 
