@@ -65,7 +65,8 @@ class Referee:
         sizes = expert_sizes(row.pinned.fingerprint) if copies else []
         short = ExpertSet.of(n for n, count in enumerate(copies) if count < row.expert_copies)
         need = sum(size for size, count in zip(sizes, copies, strict=True) if not count)
-        need += unplaced * (footprint.fixed_bytes + 256 * footprint.kv_token_bytes)
+        if unplaced:
+            need += footprint.fixed_bytes + (row.kv_cache_bytes or 256 * footprint.kv_token_bytes)
         for worker in storm.store.workers if row.replicas else ():
             machine = storm.machines[worker.name]
             free = max(machine.free(device) for device in machine.budgets if device not in machine.broken)
