@@ -1,21 +1,27 @@
 """config.json -> the arithmetic around the experts, which only gpud's own decoder needs."""
 
 import math
+from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
 import msgspec
+import numpy as np
 from msgspec import Meta, Struct
 
 from gpud.checkpoint import rope
-from gpud.checkpoint.families import Family
+from gpud.checkpoint.families import Family, Trait
 from gpud.checkpoint.unhonoured import first_unhonoured
+from gpud.device.interface import Routing
 from gpud.errors import BadCheckpoint
+from gpud.layers.attention import Attention
+from gpud.layers.latent_attention import LatentAttention
+from gpud.layers.layer import State, Tensors, Vector
+from gpud.layers.mlp import Mlp
+from gpud.layers.moe import Moe
 
 Size = Annotated[int, Meta(gt=0, le=2**24)]
 Count = Annotated[int, Meta(gt=0, le=4096)]
 Positions = Annotated[int, Meta(gt=1, lt=2**31)]
-LATENT_EPS = 1e-6
-"""For the norms inside latent attention, which do not follow rms_norm_eps."""
 
 
 class _Config(Struct, kw_only=True):
@@ -74,57 +80,45 @@ class _LatentConfig(Struct):
     rope_interleave: bool = True
 
 
-class Latent(Struct, frozen=True):
-    """Latent attention: all heads' keys and values are products of one short vector, so only that is cached."""
+class DecoderLayer(Struct, frozen=True):
+    """Each half reads the residual stream through a norm, and adds its result to it. This is the table of layers."""
 
-    rank: int
-    query_rank: int | None
-    plain: int
-    """The part of a head's key that comes from that vector."""
-    rotary: int
-    """The part that is rotated, and the same for all heads."""
-    value: int
-    interleaved: bool
-    """Whether neighbours are rotated together, and not the two halves."""
+    mixer: Attention | LatentAttention
+    feed_forward: Mlp | Moe
 
-
-class Routing(Struct, frozen=True):
-    top_k: int
-    sigmoid: bool = False
-    """Whether an expert's score is the sigmoid of its logit, and not its share of their softmax."""
-    normalise: bool = False
-    """Whether the chosen scores are made to sum to 1, before `scale`."""
-    scale: float = 1.0
-    groups: int = 1
-    top_groups: int = 1
-    """Experts come only from this many groups: those whose two best experts are best."""
+    def tensors(self) -> Tensors:
+        norms: Tensors = {
+            "attention_norm": Vector({"input_layernorm.weight": self.mixer.hidden}),
+            "mlp_norm": Vector({"post_attention_layernorm.weight": self.mixer.hidden}),
+        }
+        return norms | self.mixer.tensors() | self.feed_forward.tensors()
 
 
 class Architecture(Struct, frozen=True, kw_only=True):
-    heads: int
-    kv_heads: int
-    head_dim: int
-    latent: Latent | None
-    windows: tuple[int, ...]
-    """For each layer, how many tokens attention sees; 0 for all."""
-    moe_layers: tuple[int, ...]
-    routing: Routing
-    router_bias: bool
-    dense_width: int
-    shared_width: int
-    shared_gate: bool
-    qkv_bias: bool
-    output_bias: bool
-    qk_norm: Literal["none", "head", "whole"]
-    sinks: bool
-    clip_qkv: float | None
-    attention_scale: float
+    """All that the decoder computes, but for the routed experts."""
+
+    layers: tuple[DecoderLayer, ...]
     embedding_scale: float
     residual_scale: float
     logit_scale: float
     norm_eps: float
     tied_embeddings: bool
     rope: rope.Rope
+
+    @property
+    def moe_layers(self) -> tuple[int, ...]:
+        return tuple(n for n, layer in enumerate(self.layers) if isinstance(layer.feed_forward, Moe))
+
+    def state(self, dtype: np.dtype) -> State:
+        """Of all layers together."""
+        states = [half.state(dtype) for layer in self.layers for half in (layer.mixer, layer.feed_forward)]
+        return State(*map(sum, zip(*states, strict=True)))
+
+    def step_token_bytes(self) -> int:
+        """The activations of one token of a step."""
+        mixer = max(layer.mixer.scratch_floats() for layer in self.layers)
+        feed_forward = max(layer.feed_forward.scratch_floats() for layer in self.layers)
+        return 4 * (5 * self.layers[0].mixer.hidden + mixer + feed_forward)
 
 
 def parse_architecture(raw: dict[str, Any], family: Family) -> Architecture:
@@ -133,14 +127,14 @@ def parse_architecture(raw: dict[str, Any], family: Family) -> Architecture:
     keys, traits = family.read(raw), family.traits
     try:
         config = msgspec.convert(keys, _Config)
-        latent = _latent(msgspec.convert(keys, _LatentConfig)) if config.kv_lora_rank else None
+        latent = msgspec.convert(keys, _LatentConfig) if config.kv_lora_rank else None
     except msgspec.ValidationError as error:
         raise BadCheckpoint(f"config.json: {error}") from None
     heads, positions = config.num_attention_heads, _rope_config(config)
     kv_heads = config.num_key_value_heads or heads
-    head_dim = latent.plain + latent.rotary if latent else config.head_dim or config.hidden_size // heads
+    head_dim = config.head_dim or config.hidden_size // heads
     share = positions.partial_rotary_factor
-    rotary = latent.rotary if latent else int(head_dim * share)
+    rotary = latent.qk_rope_head_dim if latent else int(head_dim * share)
     group = config.num_experts // config.n_group
     windows = _windows(config)
     layer_types = ["sliding_attention" if window else "full_attention" for window in windows]
@@ -148,7 +142,7 @@ def parse_architecture(raw: dict[str, Any], family: Family) -> Architecture:
         (raw.get("layer_types") not in (None, layer_types), "this family cannot have these layer_types"),
         (heads % kv_heads, "num_key_value_heads does not divide num_attention_heads"),
         (latent and heads != kv_heads, "num_key_value_heads differs from num_attention_heads"),
-        (latent and (latent.rank > 512 or rotary > 128), "kv_lora_rank exceeds 512, or qk_rope_head_dim 128"),
+        (latent and (latent.kv_lora_rank > 512 or rotary > 128), "kv_lora_rank exceeds 512, or qk_rope_head_dim 128"),
         (not latent and (head_dim % 2 or not 0 < head_dim <= 256), f"head_dim {head_dim} is not even and up to 256"),
         (share != 1 and "partly rotary" not in traits, f"partial_rotary_factor {share} is not supported"),
         (rotary % 2 or not rotary, f"RoPE cannot turn {rotary} numbers of a head"),
@@ -160,36 +154,12 @@ def parse_architecture(raw: dict[str, Any], family: Family) -> Architecture:
         if wrong:
             raise BadCheckpoint(f"config.json: {problem}")
 
-    scale = head_dim**-0.5 if config.attention_multiplier is None else config.attention_multiplier
-    if latent and positions.kind != "default" and positions.mscale_all_dim:
-        scale *= (1 + 0.1 * positions.mscale_all_dim * math.log(max(positions.factor or 1, 1))) ** 2
-    sparse = range(max(config.first_k_dense_replace, 0), config.num_hidden_layers)
-    dense, width = set(config.mlp_only_layers or ()), config.moe_intermediate_size or config.intermediate_size
+    mixers: list[Attention | LatentAttention] = [
+        _latent_attention(config, latent, positions) if latent else _attention(config, traits, head_dim, window)
+        for window in windows
+    ]
     return Architecture(
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        latent=latent,
-        windows=windows,
-        moe_layers=tuple(n for n in sparse if n not in dense and (n + 1) % config.decoder_sparse_step == 0),
-        routing=Routing(
-            config.num_experts_per_tok,
-            "sigmoid router" in traits,
-            config.norm_topk_prob,
-            config.routed_scaling_factor,
-            config.n_group,
-            config.topk_group,
-        ),
-        router_bias="router bias" in traits,
-        dense_width=config.intermediate_size,
-        shared_width=config.shared_expert_intermediate_size or (config.n_shared_experts or 0) * width,
-        shared_gate=bool(config.shared_expert_intermediate_size),
-        qkv_bias=config.qkv_bias or config.attention_bias,
-        output_bias=config.attention_bias,
-        qk_norm="whole" if "whole norm" in traits else "head" if config.use_qk_norm else "none",
-        sinks="sinks" in traits,
-        clip_qkv=config.clip_qkv,
-        attention_scale=scale,
+        layers=tuple(map(DecoderLayer, mixers, _feed_forwards(config, traits))),
         embedding_scale=config.embedding_multiplier,
         residual_scale=config.residual_multiplier,
         logit_scale=1 / config.logits_scaling,
@@ -199,9 +169,76 @@ def parse_architecture(raw: dict[str, Any], family: Family) -> Architecture:
     )
 
 
-def _latent(config: _LatentConfig) -> Latent:
-    sizes = (config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim)
-    return Latent(config.kv_lora_rank, config.q_lora_rank, *sizes, config.rope_interleave)
+def _attention(config: _Config, traits: Collection[Trait], head_dim: int, window: int) -> Attention:
+    return Attention(
+        hidden=config.hidden_size,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads or config.num_attention_heads,
+        head_dim=head_dim,
+        scale=head_dim**-0.5 if config.attention_multiplier is None else config.attention_multiplier,
+        window=window,
+        qkv_bias=config.qkv_bias or config.attention_bias,
+        output_bias=config.attention_bias,
+        qk_norm="whole" if "whole norm" in traits else "head" if config.use_qk_norm else "none",
+        norm_eps=config.rms_norm_eps,
+        clip=config.clip_qkv,
+        sinks="sinks" in traits,
+    )
+
+
+def _latent_attention(config: _Config, latent: _LatentConfig, positions: rope.RopeConfig) -> LatentAttention:
+    scale = (latent.qk_nope_head_dim + latent.qk_rope_head_dim) ** -0.5
+    if positions.kind != "default" and positions.mscale_all_dim:
+        scale *= (1 + 0.1 * positions.mscale_all_dim * math.log(max(positions.factor or 1, 1))) ** 2
+    return LatentAttention(
+        hidden=config.hidden_size,
+        heads=config.num_attention_heads,
+        rank=latent.kv_lora_rank,
+        query_rank=latent.q_lora_rank,
+        plain=latent.qk_nope_head_dim,
+        rotary=latent.qk_rope_head_dim,
+        value=latent.v_head_dim,
+        interleaved=latent.rope_interleave,
+        scale=scale,
+        down_bias=config.attention_bias,
+        output_bias=config.attention_bias,
+    )
+
+
+def _feed_forwards(config: _Config, traits: Collection[Trait]) -> list[Mlp | Moe]:
+    hidden, width = config.hidden_size, config.moe_intermediate_size or config.intermediate_size
+    shared = None
+    if gated_width := config.shared_expert_intermediate_size:
+        shared = Mlp(hidden=hidden, module="mlp.shared_expert", width=gated_width, gate_module="mlp.shared_expert_gate")
+    elif config.n_shared_experts:
+        shared = Mlp(hidden=hidden, module="mlp.shared_experts", width=config.n_shared_experts * width)
+    routing = Routing(
+        top_k=config.num_experts_per_tok,
+        sigmoid="sigmoid router" in traits,
+        normalise=config.norm_topk_prob,
+        scale=config.routed_scaling_factor,
+        groups=config.n_group,
+        top_groups=config.topk_group,
+    )
+    layers: list[Mlp | Moe] = [
+        Mlp(hidden=hidden, module="mlp", width=config.intermediate_size)
+    ] * config.num_hidden_layers
+    sparse = [
+        n
+        for n in range(max(config.first_k_dense_replace, 0), config.num_hidden_layers)
+        if n not in (config.mlp_only_layers or ()) and (n + 1) % config.decoder_sparse_step == 0
+    ]
+    for moe_index, n in enumerate(sparse):
+        layers[n] = Moe(
+            hidden=hidden,
+            moe_index=moe_index,
+            experts=config.num_experts,
+            expert_width=width,
+            routing=routing,
+            router_bias="router bias" in traits,
+            shared=shared,
+        )
+    return layers
 
 
 def _windows(config: _Config) -> tuple[int, ...]:

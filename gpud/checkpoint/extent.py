@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from gpud.checkpoint.shards import Span
 from gpud.errors import BadCheckpoint
+from gpud.formats.weight import Span
 
 _CHUNK_BYTES = 2**20
 

@@ -1,42 +1,50 @@
 """Finds a model's weights among a checkpoint's tensors, by their names and shapes."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpud.checkpoint.architecture import Architecture, Latent
-from gpud.checkpoint.block import MXFP4, Block
-from gpud.checkpoint.layout import Layout, Weight
+from gpud.checkpoint.architecture import Architecture
+from gpud.checkpoint.layout import DenseWeight, Layout
+from gpud.checkpoint.readers import floats, read_matrices
 from gpud.checkpoint.refusal import Unsupported, for_experts_backend
 from gpud.checkpoint.shards import Tensor
 from gpud.checkpoint.spec import ModelSpec
-from gpud.checkpoint.tensors import Tensors
+from gpud.checkpoint.tensors import TensorTable, Wanted
+from gpud.formats.floats import Floats
+from gpud.formats.format import DTYPES
+from gpud.formats.matrix import Matrix, Stack
+from gpud.formats.mlp import Clamp, MlpLayout
+from gpud.formats.mxfp4 import Mxfp4
+from gpud.formats.weight import Source, StoredMatrix, Weight, assemble
+from gpud.layers.layer import FeedForward, Projection, Tensors, Vector
 
 
 class _Scheme(NamedTuple):
-    name: str
-    tensors: tuple[str, ...]
+    """A way to name a layer's experts: gate, up and down, or one name for the first two."""
 
-    def found(self, prefix: str, source: Tensors) -> bool:
-        return any(prefix + name.format(0) + end in source.all for name in self.tensors for end in ("", "_blocks"))
+    fused: bool
+    """Whether a tensor holds all the experts. Otherwise its name has a place for the index."""
+    names: tuple[str, ...]
+
+    def found(self, prefix: str, table: TensorTable) -> bool:
+        return any(prefix + name.format(0) + end in table for name in self.names for end in ("", "_blocks"))
 
 
 _PROJECTIONS = ("gate_proj.weight", "up_proj.weight", "down_proj.weight")
 _SCHEMES = (
-    _Scheme("fused", ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")),
-    _Scheme("fused", ("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight")),
-    _Scheme("fused", ("block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.experts.down_proj")),
-    _Scheme("per expert", tuple("mlp.experts.{}." + name for name in _PROJECTIONS)),
-    _Scheme("per expert", tuple(f"block_sparse_moe.experts.{{}}.w{n}.weight" for n in (1, 3, 2))),
+    _Scheme(True, ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")),
+    _Scheme(True, ("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight")),
+    _Scheme(True, ("block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.experts.down_proj")),
+    _Scheme(False, tuple("mlp.experts.{}." + name for name in _PROJECTIONS)),
+    _Scheme(False, tuple(f"block_sparse_moe.experts.{{}}.w{n}.weight" for n in (1, 3, 2))),
 )
-_ROUTERS = (
-    "mlp.gate",
-    "mlp.router",
-    "block_sparse_moe.gate",
-    "block_sparse_moe.router.layer",
-    "block_sparse_moe.router",
-)
+_SPELLINGS = {
+    "mlp.gate": ("mlp.router", "block_sparse_moe.gate", "block_sparse_moe.router.layer", "block_sparse_moe.router"),
+}
+"""A module as layers name it -> what else checkpoints call it."""
 _QUANTISED = {
     "qweight": "AWQ or GPTQ",
     "weight_packed": "compressed-tensors",
@@ -45,6 +53,14 @@ _QUANTISED = {
 }
 _LAYER = re.compile(r"model\.(?:language_model\.)?layers\.(\d{1,9})\.")
 _EXPERT = re.compile(r"\.(experts|block_sparse_moe\.(in|out)put_linear)\.")
+_HARMLESS = re.compile(
+    r"""
+      (model\.)?(mtp|mtp_\w+)\..*                                             # heads that predict further tokens
+    | (model\.)?(visual|vision_tower|vision_model|multi_modal_projector)\..*  # which no text passes through
+    | .*\.(original_)?inv_freq                                                # RoPE's frequencies, in old files
+    """,
+    re.VERBOSE,
+)
 
 
 def find_layout(spec: ModelSpec, tensors: dict[str, Tensor]) -> tuple[ModelSpec, Layout]:
@@ -52,135 +68,150 @@ def find_layout(spec: ModelSpec, tensors: dict[str, Tensor]) -> tuple[ModelSpec,
     for suffix, method in _QUANTISED.items():
         if name := next((name for name in tensors if name.endswith(suffix)), None):
             raise Unsupported(f"tensor {name} is quantised ({method}), which is not supported")
-    source = Tensors(tensors)
-    spec, name, experts = _experts(spec, source)
-    if stray := next((name for name in _unused(spec, source) if _EXPERT.search(name)), None):
+    table = TensorTable(tensors)
+    spec, name, experts = _find_experts(spec, table)
+    if stray := next((name for name in _strays(spec, table) if _EXPERT.search(name)), None):
         raise Unsupported(f"tensor {stray} has no part in the experts that config.json describes")
     if spec.architecture is None:
-        return spec, Layout(name, experts, {}, {})
+        return spec, Layout(name, experts, {})
 
     try:
-        dense, blocks = _dense(spec, spec.architecture, source)
-        if strays := _unused(spec, source):
+        dense = _find_dense(spec, spec.architecture, table)
+        if strays := _strays(spec, table):
             raise Unsupported(f"tensor {strays[0]} has no part in the model that config.json describes")
     except Unsupported as error:
-        return replace(spec, architecture=None, refusal=for_experts_backend(error.cause)), Layout(name, experts, {}, {})
-    return spec, Layout(name, experts, dense, blocks)
+        return replace(spec, architecture=None, refusal=for_experts_backend(error.cause)), Layout(name, experts, {})
+    return spec, Layout(name, experts, dense)
 
 
-def _unused(spec: ModelSpec, source: Tensors) -> list[str]:
-    """Layers past the last one predict further tokens, and old files store the RoPE frequencies."""
-    return sorted(
-        name
-        for name in source.unused
-        if (match := _LAYER.match(name)) and int(match[1]) < spec.layers and not name.endswith("inv_freq")
-    )
+def _strays(spec: ModelSpec, table: TensorTable) -> list[str]:
+    """The unused tensors that might change the model's answers. Layers past the last one predict further tokens."""
+
+    def is_harmless(name: str) -> bool:
+        layer = _LAYER.match(name)
+        return bool(_HARMLESS.fullmatch(name) or (layer and int(layer[1]) >= spec.layers))
+
+    return sorted(name for name in table.unused if not is_harmless(name))
 
 
-def _experts(spec: ModelSpec, source: Tensors) -> tuple[ModelSpec, str, list[Weight]]:
-    nested = any(name.startswith("model.language_model.") for name in source.all)
-    prefixes = {n: f"model.{'language_model.' * nested}layers.{n}." for n in spec.moe_layers}
-    schemes = _SCHEMES[:1] if spec.expert.clamp else _SCHEMES
-    scheme = next((s for s in schemes if any(s.found(prefix, source) for prefix in prefixes.values())), None)
+def _find_experts(spec: ModelSpec, table: TensorTable) -> tuple[ModelSpec, str, list[Weight]]:
+    nested = any(name.startswith("model.language_model.") for name in table.unused)
+    root = "model.language_model" if nested else "model"
+    prefixes = {n: f"{root}.layers.{n}." for n in spec.moe_layers}
+    schemes = _SCHEMES[:1] if spec.clamp else _SCHEMES
+    scheme = next((s for s in schemes if any(s.found(prefix, table) for prefix in prefixes.values())), None)
     if scheme is None:
         raise Unsupported("there are no expert tensors in a layout that gpud knows")
     if spec.architecture is None:
-        prefixes = {n: prefix for n, prefix in prefixes.items() if scheme.found(prefix, source)}
+        prefixes = {n: prefix for n, prefix in prefixes.items() if scheme.found(prefix, table)}
 
     experts: list[Weight] = []
-    blocks: set[Block] = set()
-    for prefix in prefixes.values():
-        names = [prefix + name for name in scheme.tensors]
-        if scheme.name == "fused":
-            weights, block = source.fused(names, spec.expert, spec.experts)
-            experts += weights
-            blocks.add(block)
+    layouts: list[MlpLayout] = []
+    for n, prefix in prefixes.items():
+        names = [prefix + name for name in scheme.names]
+        if scheme.fused:
+            found = find_mlps(table, names, spec.hidden, spec.expert_width, spec.experts, spec.clamp)
         else:
-            for n in range(spec.experts):
-                weight, block = source.block([name.format(n) for name in names], spec.expert)
-                experts.append(weight)
-                blocks.add(block)
-    if len(blocks) > 1:
-        dtypes = sorted(
-            block.dtype + (f" with {block.scales.dtype} scales" if block.scales else "") for block in blocks
-        )
-        raise Unsupported(f"the experts differ in dtype: {', '.join(dtypes)}")
-    name = MXFP4 if block.dtype == MXFP4 else scheme.name + ", transposed" * bool(experts[0].turned)
-    return replace(spec, moe_layers=tuple(prefixes), expert=block), name, experts
+            each = ([name.format(index) for name in names] for index in range(spec.experts))
+            found = [find_mlps(table, own, spec.hidden, spec.expert_width)[0] for own in each]
+        if len(kinds := {layout for _, layout in found}) > 1:
+            formats = sorted({matrix.format.name for layout in kinds for matrix in layout.matrices})
+            raise Unsupported(
+                f"the experts of layer {n} differ in dtype or in how they are scaled: {', '.join(formats)}"
+            )
+        experts += [weight for weight, _ in found]
+        layouts.append(kinds.pop())
+
+    name = "fused" if scheme.fused else "per expert"
+    if isinstance(layouts[0].down.format, Mxfp4):
+        name = "MXFP4"
+    elif scheme.fused and _is_transposed(table, names, spec.hidden, spec.expert_width):
+        name = "fused, transposed"
+    return replace(spec, moe_layers=tuple(prefixes), expert_layouts=tuple(layouts)), name, experts
 
 
-def _dense(spec: ModelSpec, model: Architecture, source: Tensors) -> tuple[dict[str, Weight], dict[str, Block]]:
-    dense = {
-        "embedding": source.weight("model.embed_tokens.weight", spec.vocab, spec.hidden),
-        "norm": source.weight("model.norm.weight", spec.hidden),
+def _is_transposed(table: TensorTable, names: Sequence[str], hidden: int, width: int) -> bool:
+    return [table.shape_of(name)[1:] for name in names] == [(hidden, 2 * width), (width, hidden)]
+
+
+def find_mlps(
+    table: TensorTable,
+    names: Sequence[str],
+    hidden: int,
+    width: int,
+    experts: int | None = None,
+    clamp: Clamp | None = None,
+) -> list[tuple[Weight, MlpLayout]]:
+    """One, or one for each of so many `experts`. gpt-oss's, which have a clamp, have biases too."""
+    *first_names, down_name = names
+    transposed = _is_transposed(table, names, hidden, width)
+    wanted = [Wanted(name, 2 * width // len(first_names), hidden, experts, transposed) for name in first_names]
+    wanted.append(Wanted(down_name, hidden, width, experts, transposed))
+    stored = [read_matrices(table, one) for one in wanted]
+    *gate_up, down = (matrices[0].matrix for matrices in stored)
+    if not clamp:
+        layout = MlpLayout(tuple(gate_up), down)
+        return [(assemble(own), layout) for own in zip(*stored, strict=True)]
+
+    assert experts
+    dtype = table.take(f"{down_name}_bias", experts, hidden).dtype
+    biases = [one.spans(table.take(f"{one.name}_bias", experts, one.rows, dtypes=[dtype])) for one in wanted]
+    layout = MlpLayout(tuple(gate_up), down, interleaved=len(gate_up) == 1, bias=dtype, clamp=clamp)
+    offsets = [layout.places.gate_up_bias + n * biases[0][0].size for n in range(len(gate_up))] + [
+        layout.places.down_bias
+    ]
+    return [
+        (assemble(own, list(zip(offsets, spans, strict=True))), layout)
+        for own, spans in zip(zip(*stored, strict=True), zip(*biases, strict=True), strict=True)
+    ]
+
+
+def _find_dense(spec: ModelSpec, model: Architecture, table: TensorTable) -> dict[str, DenseWeight]:
+    ends: Tensors = {
+        "embedding": Projection({"model.embed_tokens": spec.vocab}, spec.hidden),
+        "norm": Vector({"model.norm.weight": spec.hidden}),
     }
-    if not model.tied_embeddings or "lm_head.weight" in source.all:  # a fine-tune may untie it, and keep the config
-        dense |= source.linear("head", {"lm_head.weight": spec.vocab}, spec.hidden)
-    blocks = {}
-    for n in range(spec.layers):
-        prefix, sparse = f"model.layers.{n}.", n in spec.moe_layers
-        found = {
-            "attention_norm": source.weight(prefix + "input_layernorm.weight", spec.hidden),
-            "mlp_norm": source.weight(prefix + "post_attention_layernorm.weight", spec.hidden),
-            **_attention(spec.hidden, model, source, prefix + "self_attn."),
-            **(_router(spec, model, source, prefix) if sparse else {}),
-        }
-        if width := model.shared_width if sparse else model.dense_width:
-            mlp = "mlp." if not sparse else "mlp.shared_expert." if model.shared_gate else "mlp.shared_experts."
-            names = [prefix + mlp + name for name in _PROJECTIONS]
-            found["mlp"], blocks[f"{n}.mlp"] = source.block(names, Block(spec.hidden, width))
-        dense |= {f"{n}.{name}": weight for name, weight in found.items()}
-    return dense, blocks
+    if not model.tied_embeddings or "lm_head.weight" in table:  # a fine-tune may untie it, and keep the config
+        ends["head"] = Projection({"lm_head": spec.vocab}, spec.hidden)
+    # The embedding is read a row at a time, which FP8's kernels cannot do.
+    floats.read(table, Wanted("model.embed_tokens.weight", spec.vocab, spec.hidden))
+    dense = find_declared(table, "", ends)
+    for n, layer in enumerate(model.layers):
+        found = find_declared(table, f"model.layers.{n}.", layer.tensors())
+        dense |= {f"{n}.{key}": weight for key, weight in found.items()}
+    return dense
 
 
-def _attention(hidden: int, model: Architecture, source: Tensors, prefix: str) -> dict[str, Weight]:
-    values = model.heads * (model.latent.value if model.latent else model.head_dim)
-    found = source.linear("output", {prefix + "o_proj.weight": hidden}, values)
-    if model.output_bias:
-        found["output_bias"] = source.weight(prefix + "o_proj.bias", hidden)
-    if model.latent:
-        return found | _latent(hidden, model, model.latent, source, prefix)
+def find_declared(table: TensorTable, prefix: str, tensors: Tensors) -> dict[str, DenseWeight]:
+    """A projection's bias is found under KEY_bias."""
 
-    rows = {"q": values, "k": model.kv_heads * model.head_dim, "v": model.kv_heads * model.head_dim}
-    found |= source.linear("qkv", {f"{prefix}{part}_proj.weight": count for part, count in rows.items()}, hidden)
-    if model.qkv_bias:
-        found["qkv_bias"] = source.stacked({f"{prefix}{part}_proj.bias": count for part, count in rows.items()})
-    if model.qk_norm != "none":
-        for part in "qk":
-            width = model.head_dim if model.qk_norm == "head" else rows[part]
-            found[f"{part}_norm"] = source.weight(f"{prefix}{part}_norm.weight", width)
-    if model.sinks:
-        found["sinks"] = source.weight(prefix + "sinks", model.heads)
+    def spelt(name: str) -> str:
+        module, _, leaf = name.rpartition(".")
+        spellings = (f"{prefix}{other}.{leaf}" for other in _SPELLINGS.get(module, ()))
+        return next((other for other in spellings if other in table), prefix + name)
+
+    def vector(lengths: dict[str, int]) -> DenseWeight:
+        parts = [table.take(spelt(name), length) for name, length in lengths.items()]
+        stored = [StoredMatrix(Matrix(Floats(part.dtype), part.shape[0], 1), Source((part.span,))) for part in parts]
+        return _stacked(stored)._replace(decoded=DTYPES["F32"])
+
+    found = {}
+    for key, declared in tensors.items():
+        if isinstance(declared, Vector):
+            found[key] = vector(declared.tensors)
+        elif isinstance(declared, FeedForward):
+            names = [f"{prefix}{declared.module}.{name}" for name in _PROJECTIONS]
+            found[key] = DenseWeight(*find_mlps(table, names, declared.hidden, declared.width)[0])
+        else:
+            wanted = [Wanted(spelt(f"{name}.weight"), rows, declared.depth) for name, rows in declared.modules.items()]
+            stored = [read_matrices(table, one)[0] for one in wanted]
+            found[key] = _stacked(stored)._replace(
+                decoded=stored[0].matrix.format.input_dtype if declared.decoded else None
+            )
+            if declared.bias:
+                found[f"{key}_bias"] = vector({f"{name}.bias": rows for name, rows in declared.modules.items()})
     return found
 
 
-def _latent(hidden: int, model: Architecture, latent: Latent, source: Tensors, prefix: str) -> dict[str, Weight]:
-    queries, rank = model.heads * model.head_dim, latent.query_rank
-    found = {
-        **source.linear("q", {prefix + ("q_b_proj.weight" if rank else "q_proj.weight"): queries}, rank or hidden),
-        **source.linear(
-            "kv_up", {prefix + "kv_b_proj.weight": model.heads * (latent.plain + latent.value)}, latent.rank
-        ),
-    }
-    for part, name, rows, normed in (
-        ("q", "q_a_proj", rank, rank),
-        ("kv", "kv_a_proj_with_mqa", latent.rank + latent.rotary, latent.rank),
-    ):
-        if rows and normed:
-            found |= source.linear(f"{part}_down", {f"{prefix}{name}.weight": rows}, hidden)
-            found[f"{part}_norm"] = source.weight(f"{prefix}{part}_a_layernorm.weight", normed)
-            if model.qkv_bias:
-                found[f"{part}_down_bias"] = source.weight(f"{prefix}{name}.bias", rows)
-    return found
-
-
-def _router(spec: ModelSpec, model: Architecture, source: Tensors, prefix: str) -> dict[str, Weight]:
-    router = prefix + next((name for name in _ROUTERS if f"{prefix}{name}.weight" in source.all), _ROUTERS[0])
-    found = source.linear("router", {f"{router}.weight": spec.experts}, spec.hidden)
-    if model.router_bias:
-        found["router_bias"] = source.weight(f"{router}.bias", spec.experts)
-    if model.routing.sigmoid:
-        found["preference"] = source.weight(f"{router}.e_score_correction_bias", spec.experts)
-    if model.shared_gate:
-        found |= source.linear("mlp_gate", {prefix + "mlp.shared_expert_gate.weight": 1}, spec.hidden)
-    return found
+def _stacked(stored: Sequence[StoredMatrix]) -> DenseWeight:
+    return DenseWeight(assemble(stored), Stack(tuple(one.matrix for one in stored)))

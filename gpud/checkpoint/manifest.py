@@ -1,6 +1,5 @@
 """A checkpoint as this release of gpud understands it. It is derived in each process, and never stored or sent."""
 
-import math
 from pathlib import Path
 
 from msgspec import Struct
@@ -8,10 +7,11 @@ from msgspec import Struct
 from gpud.checkpoint.architecture import Architecture
 from gpud.checkpoint.finder import find_layout
 from gpud.checkpoint.inventory import Inventory, Stamps, errors_in, read_inventory
-from gpud.checkpoint.layout import Layout, Weight
-from gpud.checkpoint.shards import Span, Tensor
+from gpud.checkpoint.layout import Layout
+from gpud.checkpoint.shards import Tensor
 from gpud.checkpoint.spec import ModelSpec, parse_spec
 from gpud.errors import NotFound
+from gpud.formats.weight import Span, Weight
 
 
 class Manifest(Struct, frozen=True):
@@ -24,22 +24,24 @@ class Manifest(Struct, frozen=True):
 
     @property
     def dtype(self) -> str:
-        """Of the experts' weights: BF16, F16, F32, FP8 or MXFP4."""
-        return self.spec.expert.dtype
+        """The formats of the experts' weights, such as BF16, FP8 or MXFP4."""
+        names = (matrix.format.name for layout in self.spec.expert_layouts for matrix in layout.matrices)
+        return ", ".join(dict.fromkeys(names))
 
     @property
     def expert_bytes(self) -> int:
-        return self.layout.experts[0].size
+        """Of all the experts, in memory."""
+        return self.spec.experts * sum(layout.size for layout in self.spec.expert_layouts)
 
     @property
     def dense_bytes(self) -> int:
-        """In memory, where vectors and scales are float32, and latent attention's `kv_up` is never quantised."""
-        total = 0
-        for name, weight in self.layout.dense.items():
-            count = math.prod(weight.shape)
-            widened = 4 * count if is_float32(name, weight) else 2 * count if name.endswith("kv_up") else 0
-            total += max(weight.size, widened)
-        return total
+        """In memory."""
+        return sum(weight.size for weight in self.layout.dense.values())
+
+    @property
+    def kv_token_bytes(self) -> int:
+        """What one token takes in the caches of all layers, on any device."""
+        return self.check_decoder().state(self.spec.activation_dtype).token_bytes
 
     @property
     def backends(self) -> list[str]:
@@ -54,14 +56,9 @@ class Manifest(Struct, frozen=True):
         """A dense weight by its name, or `expert.NUMBER`."""
         kind, _, number = name.partition(".")
         try:
-            return self.layout.experts[int(number)] if kind == "expert" else self.layout.dense[name]
+            return self.layout.experts[int(number)] if kind == "expert" else self.layout.dense[name].weight
         except (ValueError, LookupError):
             raise NotFound(f"the checkpoint has no weight named {name!r}") from None
-
-
-def is_float32(name: str, weight: Weight) -> bool:
-    """Whether a dense weight becomes float32 in memory."""
-    return name.endswith("_scales") or (len(weight.shape) == 1 and weight.dtype != "U8")
 
 
 def derive_manifest(inventory: Inventory) -> Manifest:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from gpud.checkpoint.block import SCALE_BLOCK
+from gpud.checkpoint.readers.fp8 import TILE
 from gpud.checkpoint.refusal import Unsupported
 
-_BLOCK = [SCALE_BLOCK, SCALE_BLOCK]
+_BLOCK = [TILE, TILE]
 
 
 def check_quantisation(config: Any) -> None:

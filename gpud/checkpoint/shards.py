@@ -4,68 +4,22 @@ The safetensors library does not reveal byte offsets, and gpud reads single expe
 """
 
 import math
-import os
-from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Annotated
 
-import ml_dtypes
 import msgspec
-import numpy as np
 from msgspec import Meta, Struct
 
 from gpud.checkpoint.text_files import parse_object, read_file
 from gpud.errors import BadCheckpoint
+from gpud.formats.format import STORED
+from gpud.formats.weight import Span as Span
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-DTYPES: dict[str, np.dtype] = {
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F16": np.dtype(np.float16),
-    "F32": np.dtype(np.float32),
-}
-STORED = DTYPES | {"F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn), "U8": np.dtype(np.uint8)}
-"""The floats, and the dtypes that quantised weights come in."""
 Natural = Annotated[int, Meta(ge=0, lt=2**62)]
 MAX_DIMENSIONS = 32
-
-
-class Span(Struct, frozen=True, array_like=True, gc=False):
-    """A range of bytes in a file."""
-
-    file: str
-    offset: int
-    size: int
-
-    def read_into(self, target: memoryview) -> None:
-        """Fill `target`, which is `size` bytes long. `file` must be a full path."""
-        descriptor = os.open(self.file, os.O_RDONLY)
-        try:
-            done = 0
-            while done < self.size:
-                count = os.preadv(descriptor, [target[done:]], self.offset + done)
-                if not count:
-                    raise self._cut_short(done)
-                done += count
-        finally:
-            os.close(descriptor)
-
-    def read(self) -> bytes:
-        with open(self.file, "rb") as stream:
-            stream.seek(self.offset)
-            if len(data := stream.read(self.size)) < self.size:
-                raise self._cut_short(len(data))
-        return data
-
-    def under(self, folder: Path) -> "Span":
-        return Span(f"{folder}/{self.file}", self.offset, self.size)
-
-    def pieces(self, size: int) -> Iterator["Span"]:
-        return (Span(self.file, self.offset + done, min(size, self.size - done)) for done in range(0, self.size, size))
-
-    def _cut_short(self, done: int) -> BadCheckpoint:
-        return BadCheckpoint(f"{self.file} ends at byte {self.offset + done}, inside a tensor")
 
 
 class Tensor(Struct, frozen=True, array_like=True, gc=False):
@@ -97,11 +51,12 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
         return _read_header(folder, SINGLE)
     files = read_index(folder / INDEX)
     headers = {file: _read_header(folder, file) for file in sorted(set(files.values()))}
-    try:
-        return {name: headers[file][name] for name, file in files.items()}
-    except KeyError as error:
-        (name,) = error.args
-        raise BadCheckpoint(f"{INDEX} puts {name} in {files[name]}, which does not hold it") from None
+    for name, file in files.items():
+        if name not in headers[file]:
+            raise BadCheckpoint(f"{INDEX} puts {name} in {file}, which does not hold it")
+    # Other engines load all of each shard, so a tensor that the index leaves out counts too.
+    unlisted = {name: tensor for header in headers.values() for name, tensor in header.items() if name not in files}
+    return {name: headers[file][name] for name, file in files.items()} | unlisted
 
 
 def read_index(path: Path) -> dict[str, str]:

@@ -3,10 +3,10 @@
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 from msgspec import Meta, Struct
 
 from gpud.checkpoint.architecture import Architecture, Count, Positions, Size, parse_architecture
-from gpud.checkpoint.block import Block, Clamp
 from gpud.checkpoint.families import FAMILIES
 from gpud.checkpoint.generation_config import check_generation
 from gpud.checkpoint.quantisation import check_quantisation
@@ -14,6 +14,7 @@ from gpud.checkpoint.refusal import Unsupported, for_experts_backend
 from gpud.checkpoint.text_files import parse_object
 from gpud.checkpoint.unhonoured import first_unhonoured
 from gpud.errors import BadCheckpoint
+from gpud.formats.mlp import Clamp, MlpLayout
 
 EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
@@ -36,14 +37,20 @@ class _Config(Struct, kw_only=True):
 
 
 class ModelSpec(Struct, frozen=True, kw_only=True):
+    """A model's sizes and arithmetic."""
+
     family: str
     vocab: int
+    hidden: int
     layers: int
     moe_layers: tuple[int, ...]
     experts: int
     """In each MoE layer."""
     top_k: int
-    expert: Block
+    expert_width: int
+    clamp: Clamp | None
+    expert_layouts: tuple[MlpLayout, ...] = ()
+    """For each MoE layer. Their formats and sizes may differ."""
     max_context: int
     eos_tokens: tuple[int, ...]
     architecture: Architecture | None
@@ -52,18 +59,23 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     """Why that is, and what to do."""
 
     @property
-    def hidden(self) -> int:
-        return self.expert.hidden
+    def activation_dtype(self) -> np.dtype:
+        """Where a device rounds activations, and for the KV cache."""
+        return self.expert_layouts[0].down.format.input_dtype
 
     @property
     def expert_count(self) -> int:
         """Over all layers. Experts are numbered from 0 to this, layer by layer."""
         return len(self.moe_layers) * self.experts
 
+    def expert_bytes(self, number: int) -> int:
+        """In memory."""
+        return self.expert_layouts[number // self.experts].size
+
     def locate(self, number: int) -> tuple[int, int]:
         """The checkpoint's (layer, index) of an expert."""
-        row, index = divmod(number, self.experts)
-        return self.moe_layers[row], index
+        moe_index, index = divmod(number, self.experts)
+        return self.moe_layers[moe_index], index
 
     def check_decoder(self) -> Architecture:
         if self.architecture is None:
@@ -117,11 +129,13 @@ def _resolve(raw: dict[str, Any], generation_config: str | None) -> ModelSpec:
     return ModelSpec(
         family=name,
         vocab=config.vocab_size,
+        hidden=config.hidden_size,
         layers=config.num_hidden_layers,
         moe_layers=architecture.moe_layers if architecture else tuple(range(config.num_hidden_layers)),
         experts=config.num_experts,
         top_k=top_k,
-        expert=Block(config.hidden_size, width, clamp=clamp),
+        expert_width=width,
+        clamp=clamp,
         max_context=architecture.rope.max_context if architecture else config.max_position_embeddings,
         eos_tokens=(eos,) if isinstance(eos, int) else tuple(eos or ()),
         architecture=architecture,

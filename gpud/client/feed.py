@@ -135,7 +135,7 @@ class Feed:
                 # A call that waits for healing on the old router would wait for ever, so it is ended.
                 self._halt()
                 heal = outline.heal_seconds if self._heal_seconds is None else self._heal_seconds
-                store = ExpertStore(outline.spec, outline.dtype)
+                store = ExpertStore(outline.spec)
                 self._router = Router(lease.model, outline.fingerprint, store, self._channel, heal)
             self._model, self._interval, self._failure = lease.model, lease.interval, None
             self._routes = {peer: lease.routes[peer.id] for peer in lease.peers}

@@ -78,7 +78,7 @@ class Gateway:
             self._traffic.count(model, renewal.tokens)
         else:
             found, heal = self._checkpoints.manifest(model), state.settings.heal_seconds
-            outline = Outline(fingerprint=found.fingerprint, spec=found.spec, dtype=found.dtype, heal_seconds=heal)
+            outline = Outline(fingerprint=found.fingerprint, spec=found.spec, heal_seconds=heal)
         # With tokens off here a caller is as good as the admin, and a worker may want tokens all the same.
         caller = client_id(token_hash(token) if state.settings.guarded else self._admin_hash)
         with state.lock:
@@ -147,9 +147,7 @@ class Gateway:
     def _router(self, model: ModelRow) -> Router:
         if (router := self._routers.get(model.id)) is None:
             manifest, heal = self._checkpoints.manifest(model), self._state.settings.heal_seconds
-            router = Router(
-                model.id, manifest.fingerprint, ExpertStore(manifest.spec, manifest.dtype), self._channel, heal
-            )
+            router = Router(model.id, manifest.fingerprint, ExpertStore(manifest.spec), self._channel, heal)
             with self._state.lock:
                 router = self._routers.setdefault(model.id, router)
                 self.refresh()

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpud.checkpoint.rope import Rope
 from gpud.device.interface import PAGE_TOKENS, Array, Batch, Device, Phase
 
 _I32, _F32 = np.dtype(np.int32), np.dtype(np.float32)
@@ -29,9 +28,10 @@ def step_phase(runs: Sequence[Run]) -> Phase:
 
 
 class Packer:
-    def __init__(self, rope: Rope) -> None:
-        self._frequencies = np.array(rope.frequencies, np.float32)
-        self._gain = np.float32(rope.gain)
+    def __init__(self, frequencies: Sequence[float], gain: float) -> None:
+        """Both are RoPE's."""
+        self._frequencies = np.array(frequencies, np.float32)
+        self._gain = np.float32(gain)
 
     def size(self, tokens: int, logit_rows: int, sequences: int, pages: int) -> int:
         """In int32 words."""

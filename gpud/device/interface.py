@@ -6,11 +6,11 @@ from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from msgspec import Struct
 
-from gpud.checkpoint.architecture import Routing
-from gpud.checkpoint.block import Block, activation_dtype
-from gpud.checkpoint.layout import Weight
-from gpud.checkpoint.spec import ModelSpec
+from gpud.formats.matrix import Stack
+from gpud.formats.mlp import MlpLayout
+from gpud.formats.weight import Weight
 
 Array = Any
 """The device's own array type. Callers use only its `shape`, `dtype` and `nbytes`."""
@@ -26,12 +26,36 @@ class CpuOptions(NamedTuple):
     """Round a prompt's activations to bf16 where the processor multiplies those twice as fast."""
 
 
-class ExpertTable(NamedTuple):
-    """Feed-forward blocks of one shape. Kernels reach them through a table, so that they can lie anywhere."""
+class Linear(NamedTuple):
+    """Matrices on a device, in any formats."""
 
-    table: Array
-    """int64 [E]: the address of each block, or 0 for one that is not on this device."""
-    block: Block
+    stack: Stack
+    memory: Array
+    """uint8"""
+    bias: Array | None = None
+    """float32 [rows]"""
+
+
+class ExpertTable(NamedTuple):
+    """Feed-forward networks of one layout. Kernels reach them through a table, so that they can lie anywhere."""
+
+    addresses: Array
+    """int64 [E], with 0 for an expert that is not on this device."""
+    layout: MlpLayout
+
+
+class Routing(Struct, frozen=True):
+    """How a token's experts and their weights follow from the router's logits."""
+
+    top_k: int
+    sigmoid: bool = False
+    """Whether an expert's score is the sigmoid of its logit, and not its share of their softmax."""
+    normalise: bool = False
+    """Whether the chosen scores are made to sum to 1, before `scale`."""
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    """Experts come only from this many groups: those whose two best experts are best."""
 
 
 class Phase(Enum):
@@ -62,7 +86,7 @@ class Batch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionParameters:
     heads: int
     kv_heads: int
     head_dim: int
@@ -79,7 +103,7 @@ class Attention:
 
 
 @dataclass(frozen=True)
-class LatentAttention:
+class LatentParameters:
     keys: Array
     """[heads, rank, plain]: takes the unrotated start of each head's query into the latent space."""
     values: Array
@@ -95,27 +119,20 @@ def padded_head(head_dim: int) -> int:
     return -(-head_dim // 32) * 32
 
 
-def kv_token_bytes(spec: ModelSpec) -> int:
-    """What one token takes in the caches of all layers, on any device."""
-    model = spec.check_decoder()
-    numbers = 2 * model.kv_heads * padded_head(model.head_dim)
-    if model.latent:
-        numbers = padded_head(model.latent.rank + model.latent.rotary)
-    return spec.layers * numbers * activation_dtype(spec.expert.dtype).itemsize
-
-
 class Device(Protocol):
     """Calls may come from any thread. They may return before the work is done; only `download` waits.
 
-    Activations are float32, except that a device may round the input of a product to the dtype of its weights.
+    Activations are float32, except that a device may round the input of a product to suit the weights' format.
     """
 
     name: str
-    replays: bool
-    """Whether `record` makes work cheaper to repeat. Such a device is a `Gpu`."""
+    is_gpu: bool
+    """Whether it is a `Gpu`."""
+    recordings: int
+    """How many results of `record` are worth keeping."""
 
     def load(self, weight: Weight) -> Array:
-        """Read a weight from its files. The memory becomes free when the last reference to the array goes."""
+        """Read a weight from its files, as uint8. The memory becomes free when the last reference to it goes."""
 
     def load_all(self, weights: Sequence[Weight]) -> list[Array]:
         """All or none of them. A GPU takes the interpreter lock no more often than for one."""
@@ -136,36 +153,36 @@ class Device(Protocol):
         """
 
     def record(self, work: Callable[[], Array]) -> Callable[[], Array]:
-        """A function that does `work` again, on what its input arrays then hold."""
+        """A function that does `work` again, on what its input arrays then hold, without returning to Python."""
 
-    def gather(self, table: Array, rows: Array, scale: float) -> Array:
-        """scale * table[rows], as float32."""
+    def embed(self, table: Linear, rows: Array, scale: float) -> Array:
+        """scale * table[rows], as float32. The table is one matrix."""
+
+    def gather(self, x: Array, rows: Array) -> Array:
+        """x[rows], as float32."""
 
     def add_norm(self, x: Array, delta: Array | None, scale: float, gain: Array, eps: float, dtype: np.dtype) -> Array:
         """x [T,H] += scale * delta, in place. Returns rms_norm(x) * gain, to be multiplied by weights of `dtype`."""
 
-    def linear(self, x: Array, weight: Array, bias: Array | None = None, scales: Array | None = None) -> Array:
-        """x [T,N] times weight [M,N] transposed, plus float32 bias [M]: float32 [T,M].
+    def linear(self, x: Array, linear: Linear) -> Array:
+        """x [T, depth] times the matrices transposed, plus the bias: float32 [T, rows]."""
 
-        An FP8 weight comes with float32 scales, one for each `scale_tile`.
-        """
-
-    def attend(self, qkv: Array, layer: Attention, cache: Array, batch: Batch) -> Array:
+    def attend(self, qkv: Array, layer: AttentionParameters, cache: Array, batch: Batch) -> Array:
         """Normalise, clip and rotate qkv, store keys and values, and attend causally: [T, heads * head_dim]."""
 
-    def attend_latent(self, q: Array, kv: Array, layer: LatentAttention, cache: Array, batch: Batch) -> Array:
+    def attend_latent(self, q: Array, kv: Array, layer: LatentParameters, cache: Array, batch: Batch) -> Array:
         """The same from q [T, heads * (plain + R)] and kv [T, rank + R]: [T, heads * value]."""
 
     def route(
-        self, logits: Array, routing: Routing, preference: Array | None = None, tally: Array | None = None
+        self, logits: Array, routing: Routing, score_bias: Array | None = None, tally: Array | None = None
     ) -> tuple[Array, Array]:
         """The best of logits [T,E]: int32 ids [T,K] and float32 weights [T,K]. int64 tally [E] counts the picks.
 
-        float32 preference [E] is added to sigmoid scores for choosing experts, but not for weighing them.
+        float32 score_bias [E] is added to sigmoid scores for choosing experts, but not for weighing them.
         """
 
-    def experts(self, x: Array, ids: Array, weights: Array, bank: ExpertTable, plus: Array | None = None) -> Array:
-        """float32 [T,H]: `plus` and the weighted sum over those of ids[:T] that the bank holds. An id may be -1."""
+    def experts(self, x: Array, ids: Array, weights: Array, table: ExpertTable, plus: Array | None = None) -> Array:
+        """float32 [T,H]: `plus` and the weighted sum over those of ids[:T] that the table has. An id may be -1."""
 
 
 class Gpu(Device, Protocol):

@@ -7,8 +7,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from gpud.checkpoint.manifest import Manifest
-from gpud.checkpoint.shards import Span
 from gpud.checkpoint.spec import ModelSpec
+from gpud.formats.weight import Span
 from gpud.protocol.expert_set import ExpertSet
 from gpud.protocol.wire import Peer
 
@@ -30,7 +30,6 @@ class Outline(Struct, frozen=True, kw_only=True):
 
     fingerprint: str
     spec: ModelSpec
-    dtype: str
     heal_seconds: float
 
 

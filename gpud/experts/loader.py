@@ -63,6 +63,7 @@ class ExpertLoad:
     began: float | None = None
     logged_at: float = 0.0
     done: int = 0
+    done_bytes: int = 0
 
 
 class _Load(NamedTuple):
@@ -144,15 +145,23 @@ class Loader:
             # Loads shrink with the queue, so that every thread has one and all end together.
             most = min(len(job.queue) / self._threads, MOST_SECONDS / max(job.pace, 1e-9), MOST_EXPERTS)
             count = 1 if job.singly else max(int(most), 1)
-            tries = (self._budgets[job.device].claim(job.store.expert_bytes) for _ in job.queue[:count])
-            if claims := list(filter(None, tries)):
+            if claims := self._claim(job, count):
                 if job.began is None:
                     job.began = job.logged_at = self._clock()
-                    job.done = 0
+                    job.done = job.done_bytes = 0
                 job.running.update(numbers := [job.queue.pop() for _ in claims])
                 self._jobs[key] = self._jobs.pop(key)
                 return _Load(job, numbers, claims)
         return None
+
+    def _claim(self, job: ExpertLoad, count: int) -> list[Claim]:
+        """For up to so many experts from the end of the queue."""
+        claims = []
+        for number in reversed(job.queue[-count:]):
+            if not (claim := self._budgets[job.device].claim(job.store.spec.expert_bytes(number))):
+                break
+            claims.append(claim)
+        return claims
 
     def _work(self, load: _Load | None) -> None:
         """A thread takes its next load itself, rather than wait for the dispatcher."""
@@ -169,7 +178,7 @@ class Loader:
             residents = list(map(Resident, claims, job.read(device, numbers)))
             LOAD_SECONDS.labels(job.device).inc(seconds := self._clock() - began)
             job.pace = seconds / len(numbers)
-            LOAD_BYTES.labels(job.device).inc(len(numbers) * job.store.expert_bytes)
+            LOAD_BYTES.labels(job.device).inc(sum(map(job.store.spec.expert_bytes, numbers)))
         except Exception as error:
             failure = describe(error)
             LOAD_FAILURES.labels(job.device).inc()
@@ -184,13 +193,15 @@ class Loader:
                     job.store.add(device, number, residents[n])
                     job.failed.discard(number)
                     job.done += 1
+                    job.done_bytes += job.store.spec.expert_bytes(number)
                 elif len(numbers) > 1:
                     job.queue.append(number)
                 else:
                     self._fail(job, number, failure)
             following = self._next()
             # With the device full, the next load waits for an eviction, which waits for this report.
-            settled = not job.running and not (job.queue and self._budgets[job.device].free >= job.store.expert_bytes)
+            has_room = job.queue and self._budgets[job.device].free >= job.store.spec.expert_bytes(job.queue[-1])
+            settled = not job.running and not has_room
         if settled:
             self.loop.wake()
             self._on_change()
@@ -210,7 +221,7 @@ class Loader:
             return
         now = self._clock()
         if not (job.running or job.failed or job.queue):
-            size = format_size(job.done * job.store.expert_bytes)
+            size = format_size(job.done_bytes)
             log.info("%s: loaded %d experts (%s) in %.3f s", job.title, job.done, size, now - job.began)
             job.began, job.rounds, job.failure, job.pace, job.singly = None, 0, "", math.inf, False
         elif now - job.logged_at >= (LONGEST_RETRY if job.rounds > 3 else LOG_SECONDS):

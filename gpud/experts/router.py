@@ -4,16 +4,17 @@ import threading
 import time
 from collections.abc import Collection, Mapping
 from itertools import product
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from prometheus_client import Counter, Histogram
 
-from gpud.device.interface import Array, Device
+from gpud.device.interface import Array, Device, Gpu
 from gpud.errors import NoLiveCopy
 from gpud.experts.channel.client import CallOutcome, Channel
 from gpud.experts.channel.messages import MAX_TOKENS, ExpertCall
-from gpud.experts.store import ExpertStore
+from gpud.experts.channel.patience import call_seconds
+from gpud.experts.store import ExpertStore, WholeModel
 from gpud.loop import show_life
 from gpud.protocol.expert_set import ExpertSet
 from gpud.protocol.wire import PROTOCOL, Peer
@@ -25,8 +26,6 @@ CALL_SECONDS = Histogram(
     buckets=(0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5),
 )
 
-# A call's deadline allows for a machine this slow, on top of a fixed wait.
-_PATIENCE_SECONDS, _SLOW_READS, _SLOW_FLOPS, _SLOW_LINK = 5.0, 0.5e9, 5e9, 5e6
 SHARED_TOKENS = 8
 """From so many in a call, an expert's copies share its work. For fewer, that is not worth more messages."""
 
@@ -38,7 +37,17 @@ class _Route(NamedTuple):
     whole: bool
 
 
+class _Pairs(NamedTuple):
+    """A layer's inputs on the host."""
+
+    x: np.ndarray
+    ids: np.ndarray
+    weights: np.ndarray
+
+
 class Router:
+    """Decides where each expert is computed: on the caller's device, on another of this worker's, or on a peer."""
+
     def __init__(self, model: int, fingerprint: str, store: ExpertStore, channel: Channel, heal_seconds: float) -> None:
         self.store = store
         self._model, self._fingerprint = model, fingerprint
@@ -60,8 +69,8 @@ class Router:
         table: list[list[_Route]] = [[] for _ in spec.moe_layers]
         for peer, experts in routes.items():
             held = experts.mask(spec.expert_count).reshape(-1, spec.experts)
-            for row in np.flatnonzero(held.any(1)):
-                table[row].append(_Route(peer, held[row], bool(held[row].all())))
+            for moe_index in np.flatnonzero(held.any(1)):
+                table[moe_index].append(_Route(peer, held[moe_index], bool(held[moe_index].all())))
         for options in table:  # clearly faster workers first, and then the fewest messages
             options.sort(key=lambda option: (-(option.peer.speed.bit_length() // 2), -option.held.sum()))
         with self._changed:
@@ -82,39 +91,61 @@ class Router:
             self._closed = True
             self._changed.notify_all()
 
-    def run(self, device: Device, row: int, x: Array, ids: Array, weights: Array, plus: Array | None) -> Array:
-        """`forward` on a device's arrays. Where the device holds the whole layer, nothing leaves it."""
-        shelf = self.store.shelves().get(device.name)
-        if shelf and shelf.whole[row]:
-            return device.experts(x, ids, weights, shelf.banks[row], plus)
-        del shelf  # it would keep evicted experts in memory during a wait
-        host_x = device.download(x).astype(np.float32, copy=False)
-        total = self.forward(row, host_x, device.download(ids), device.download(weights))
-        return device.upload(total if plus is None else total + device.download(plus))
+    def whole_on(self, device: Device) -> WholeModel | None:
+        """Its tables, if a device holds every expert. A step then needs nothing of the router."""
+        return self.store.whole_model(device.name)
 
-    def forward(self, row: int, x: np.ndarray, ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    def run(self, device: Device, moe_index: int, x: Array, ids: Array, weights: Array, plus: Array | None) -> Array:
+        """`forward` on a device's arrays, added to `plus`. What the device holds never leaves it."""
+        total, rest = self._start_on(device, moe_index, x, ids, weights, plus)
+        if rest is None:
+            return total
+        remainder = self.forward(moe_index, rest.x.astype(np.float32, copy=False), rest.ids, rest.weights)
+        if total is None:
+            return device.upload(remainder)
+        return cast(Gpu, device).add(total, device.upload(remainder)) if device.is_gpu else total + remainder
+
+    def _start_on(
+        self, device: Device, moe_index: int, x: Array, ids: Array, weights: Array, plus: Array | None
+    ) -> tuple[Array | None, _Pairs | None]:
+        """Returns the sum that the device has been given, and the pairs that are left.
+
+        The CPU takes no part of a split layer here, since it does that while its calls to other workers are under way.
+        """
+        layer = self.store.layer(device.name, moe_index)
+        if layer and layer.whole:
+            return device.experts(x, ids, weights, layer.table, plus), None
+        if not device.is_gpu:
+            return plus, _Pairs(x, ids, weights)
+        pairs = _Pairs(*cast(Gpu, device).download_all(x, ids, weights))
+        if layer is None or not layer.held[pairs.ids].any():
+            return plus, pairs
+        here, total = layer.held[pairs.ids], device.experts(x, ids, weights, layer.table, plus)
+        return total, None if here.all() else pairs._replace(ids=np.where(here, -1, pairs.ids))
+
+    def forward(self, moe_index: int, x: np.ndarray, ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """float32 x [T,H], int32 ids [T,K] and float32 weights [T,K] give the weighted sum [T,H]."""
         total, top_k = np.zeros(x.shape, np.float32), self.store.spec.top_k
         # Scratch memory grows with the pairs, so a caller's are taken no more at a time than the model's own.
         for start, first in product(range(0, len(x), MAX_TOKENS), range(0, ids.shape[1], top_k)):
             part, picks = slice(start, start + MAX_TOKENS), slice(first, first + top_k)
             some_ids, some_weights = np.ascontiguousarray(ids[part, picks]), np.ascontiguousarray(weights[part, picks])
-            self._complete(row, x[part], some_ids, some_weights, total[part])
+            self._complete(moe_index, x[part], some_ids, some_weights, total[part])
         return total
 
-    def _complete(self, row: int, x: np.ndarray, ids: np.ndarray, weights: np.ndarray, total: np.ndarray) -> None:
+    def _complete(self, moe_index: int, x: np.ndarray, ids: np.ndarray, weights: np.ndarray, total: np.ndarray) -> None:
         """`ids` holds the pairs that are still owed, and -1 for those whose result is in `total`."""
         refused: dict[Peer, np.ndarray] = {}
         deadline = None
         while True:
-            if (owed := self._attempt(row, x, ids, weights, total, refused)) is None:
+            if (owed := self._attempt(moe_index, x, ids, weights, total, refused)) is None:
                 return
             if owed is not ids:
                 ids = owed
                 continue
             deadline = deadline or time.monotonic() + self._heal_seconds
             if self._closed or time.monotonic() > deadline:
-                layer, causes = self.store.spec.moe_layers[row], self._channel.lost.items()
+                layer, causes = self.store.spec.moe_layers[moe_index], self._channel.lost.items()
                 lost = "".join(f"; worker {peer.name} is lost: {cause}" for peer, cause in causes)
                 raise NoLiveCopy(f"expert {ids.max()} of layer {layer} has no live copy{lost}")
             with self._changed:
@@ -124,7 +155,7 @@ class Router:
 
     def _attempt(
         self,
-        row: int,
+        moe_index: int,
         x: np.ndarray,
         ids: np.ndarray,
         weights: np.ndarray,
@@ -132,9 +163,9 @@ class Router:
         refused: dict[Peer, np.ndarray],
     ) -> np.ndarray | None:
         """One round of calls. Returns the pairs still owed, if any: `ids` itself if there was nobody to ask."""
-        share = self.store.compute(row, x, ids, weights)
-        rest, calls, options = share.rest, {}, []
-        for option in self._routes[row]:
+        local = self.store.compute(moe_index, x, ids, weights)
+        rest, calls, options = local.rest, {}, []
+        for option in self._routes[moe_index]:
             if option.peer in self._channel.lost:
                 self._turn_from(option.peer)
             elif refused and option.peer in refused:
@@ -146,11 +177,11 @@ class Router:
             asked, rest = _divide(options, rest, self._channel.caller)
         for peer, (tokens, wanted) in asked.items():
             arrays = x[tokens], wanted[tokens], weights[tokens]
-            calls[peer] = self._call(row, *arrays[1].shape), arrays
+            calls[peer] = self._call(moe_index, *arrays[1].shape), arrays
             self._used.add(peer)
         began, flight = time.monotonic(), self._channel.send(calls)
         try:
-            share.add_to(total)
+            local.add_to(total)
         finally:
             outcomes = flight.wait()
         if calls:
@@ -174,18 +205,15 @@ class Router:
             self._turn_from(peer)
         return False
 
-    def _call(self, row: int, tokens: int, top_k: int) -> ExpertCall:
-        spec, size = self.store.spec, self.store.expert_bytes
-        pairs = tokens * top_k
-        seconds = min(pairs, spec.experts) * size / _SLOW_READS + pairs * size / _SLOW_FLOPS
+    def _call(self, moe_index: int, tokens: int, top_k: int) -> ExpertCall:
         return ExpertCall(
             protocol=PROTOCOL,
             model=self._model,
             fingerprint=self._fingerprint,
-            row=row,
+            row=moe_index,
             tokens=tokens,
             top_k=top_k,
-            patience=_PATIENCE_SECONDS + seconds + 8 * tokens * spec.hidden / _SLOW_LINK,
+            patience=call_seconds(self.store.spec, moe_index, tokens, top_k),
         )
 
 

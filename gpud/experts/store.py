@@ -2,18 +2,16 @@
 
 import hashlib
 import threading
+from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 
 from gpud.checkpoint.spec import ModelSpec
 from gpud.device.interface import Array, Device, ExpertTable
 from gpud.experts.budget import Claim
 from gpud.protocol.expert_set import ExpertSet
-
-_I64 = np.dtype(np.int64)
 
 
 class Resident(NamedTuple):
@@ -21,123 +19,148 @@ class Resident(NamedTuple):
     array: Array  # last, because a tuple lets go of its items from the end
 
 
-class ResidentExperts(NamedTuple):
-    """One device's experts at one moment. Whoever has it keeps them in memory, so eviction never races a kernel."""
+class ResidentLayer(NamedTuple):
+    """One device's experts of one layer, at one moment.
+
+    Whoever has it keeps them in memory, so eviction never races a kernel. Nobody may keep it during a wait.
+    """
 
     device: Device
-    version: int
-    banks: list[ExpertTable]
-    """One for each MoE layer."""
+    table: ExpertTable
     held: np.ndarray
-    """bool [MoE layers, E]"""
-    whole: list[bool]
-    """Whether each MoE layer has all of its experts here."""
+    """bool [E]"""
+    whole: bool
     residents: Mapping[int, Resident]
+    """By index in the layer."""
+
+
+class WholeModel(NamedTuple):
+    """The same for a device that holds every expert."""
+
+    version: int
+    """Changes whenever that device's tables do."""
+    layers: list[ResidentLayer]
 
 
 class ExpertStore:
-    def __init__(self, spec: ModelSpec, dtype: str) -> None:
+    """Loaders add experts and evict them, while tokens read frozen views. A change outdates one layer's view only."""
+
+    def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
-        self.block = replace(spec.expert, dtype=dtype)
-        self.expert_bytes = self.block.size
         self._lock = threading.Lock()
-        self._version = 0
         self._devices: dict[str, Device] = {}
-        self._residents: dict[str, dict[int, Resident]] = {}
+        self._residents: dict[tuple[str, int], dict[int, Resident]] = {}
+        """By device and MoE index, and then by index in the layer."""
+        self._views: dict[tuple[str, int], ResidentLayer] = {}
         self._loaded: dict[str, int] = {}
-        self._shelves: dict[str, ResidentExperts] | None = None
+        self._versions: Counter[str] = Counter()
 
     def add(self, device: Device, number: int, resident: Resident) -> None:
+        moe_index, index = divmod(number, self.spec.experts)
         with self._lock:
-            self._devices[device.name] = device
-            self._residents.setdefault(device.name, {})[number] = resident
+            if device.name not in self._devices:  # GPUs first
+                self._devices = (
+                    {device.name: device} | self._devices if device.is_gpu else self._devices | {"cpu": device}
+                )
+            self._residents.setdefault((device.name, moe_index), {})[index] = resident
             self._loaded[device.name] = self._loaded.get(device.name, 0) | 1 << number
-            self._shelves = None
+            self._outdate(device.name, moe_index)
 
     def keep_only(self, wanted: Mapping[str, ExpertSet]) -> None:
-        evicted = []  # freed after the lock, which every token needs
+        evicted = []  # freed after the lock, which a token may need
         with self._lock:
             for name, loaded in self.loaded().items():
-                if stale := loaded - wanted.get(name, ExpertSet()):
-                    evicted += [self._shelves, *(self._residents[name].pop(number) for number in stale)]
-                    self._loaded[name] = (loaded - stale).bits
-                    self._shelves = None
+                stale = loaded - wanted.get(name, ExpertSet())
+                self._loaded[name] = (loaded - stale).bits
+                for number in stale:
+                    moe_index, index = divmod(number, self.spec.experts)
+                    evicted.append(self._residents[name, moe_index].pop(index))
+                    self._outdate(name, moe_index)
 
     def loaded(self) -> dict[str, ExpertSet]:
         return {name: ExpertSet(bits) for name, bits in self._loaded.copy().items() if bits}
 
-    def shelves(self) -> Mapping[str, ResidentExperts]:
-        """By device, GPUs first."""
-        if (shelves := self._shelves) is not None:
-            return shelves
+    def layer(self, device: str, moe_index: int) -> ResidentLayer | None:
+        """None if the device has none of the layer's experts."""
+        if view := self._views.get((device, moe_index)):
+            return view
+        if not self._residents.get((device, moe_index)):
+            return None
         with self._lock:
-            if self._shelves is None:
-                self._version += 1
-                self._shelves = {name: self._shelf(name) for name in sorted(self.loaded(), key=lambda n: n == "cpu")}
-            return self._shelves
+            return self._view(device, moe_index)
 
-    def compute(self, row: int, x: np.ndarray, ids: np.ndarray, weights: np.ndarray) -> "LocalWork":
-        """Take on those of ids [T,K] in the `row`-th MoE layer that are held here."""
-        tasks: list[tuple[ResidentExperts, np.ndarray]] = []
+    def whole_model(self, device: str) -> WholeModel | None:
+        with self._lock:
+            if self._loaded.get(device, 0) != 2**self.spec.expert_count - 1:
+                return None
+            return WholeModel(self._versions[device], [self._view(device, n) for n in range(len(self.spec.moe_layers))])
+
+    def compute(self, moe_index: int, x: np.ndarray, ids: np.ndarray, weights: np.ndarray) -> "LocalWork":
+        """Take on those of ids [T,K] that are held here."""
+        tasks: list[tuple[ResidentLayer, np.ndarray]] = []
         rest = ids
-        for shelf in self.shelves().values():
-            if shelf.whole[row]:
-                return LocalWork(row, x, weights, [*tasks, (shelf, rest)], None)
-            mine = (rest >= 0) & shelf.held[row][rest]
+        for layer in self._layers(moe_index):
+            if layer.whole:
+                return LocalWork(x, weights, [*tasks, (layer, rest)], None)
+            mine = (rest >= 0) & layer.held[rest]
             if mine.any():
-                tasks.append((shelf, np.where(mine, rest, -1)))
+                tasks.append((layer, np.where(mine, rest, -1)))
                 rest = np.where(mine, -1, rest)
-        return LocalWork(row, x, weights, tasks, rest if not tasks or rest.max() >= 0 else None)
+        return LocalWork(x, weights, tasks, rest if not tasks or rest.max() >= 0 else None)
 
-    def digests(self, row: int) -> dict[str, dict[int, str]]:
+    def digests(self, moe_index: int) -> dict[str, dict[int, str]]:
         """SHA-256 of each resident expert of an MoE layer, by device and index."""
         return {
-            name: {
-                index: hashlib.sha256(_bytes(shelf, row * self.spec.experts + index)).hexdigest()
-                for index in np.flatnonzero(shelf.held[row]).tolist()
+            layer.device.name: {
+                index: hashlib.sha256(layer.device.download(resident.array).data).hexdigest()
+                for index, resident in sorted(layer.residents.items())
             }
-            for name, shelf in self.shelves().items()
+            for layer in self._layers(moe_index)
         }
 
     def warm_up(self, device: Device) -> None:
         """Compile every kernel that a call of any size will need."""
-        spec = self.spec
-        bank = ExpertTable(device.upload(np.zeros(spec.experts, np.int64)), self.block)
-        for tokens in {1, 2, 32 * spec.experts // spec.top_k, 64 * spec.experts // spec.top_k}:
-            ids = np.full((tokens, spec.top_k), -1, np.int32)
-            inputs = (np.zeros((tokens, spec.hidden), np.float32), ids, np.zeros(ids.shape, np.float32))
-            x, ids, weights = map(device.upload, inputs)
-            device.download(device.experts(x, ids, weights, bank))
+        spec, absent = self.spec, device.upload(np.zeros(self.spec.experts, np.int64))
+        for layout in set(spec.expert_layouts):
+            for tokens in {1, 2, 32 * spec.experts // spec.top_k, 64 * spec.experts // spec.top_k}:
+                ids = np.full((tokens, spec.top_k), -1, np.int32)
+                inputs = (np.zeros((tokens, spec.hidden), np.float32), ids, np.zeros(ids.shape, np.float32))
+                x, ids, weights = map(device.upload, inputs)
+                device.download(device.experts(x, ids, weights, ExpertTable(absent, layout)))
 
-    def _shelf(self, name: str) -> ResidentExperts:
-        device, residents, spec = self._devices[name], dict(self._residents[name]), self.spec
-        addresses = np.zeros(spec.expert_count, np.int64)
-        addresses[list(residents)] = [device.address(resident.array) for resident in residents.values()]
-        tables = device.split(device.upload(addresses), [((spec.experts,), _I64)] * len(spec.moe_layers))
-        held = addresses.reshape(-1, spec.experts) != 0
-        banks = [ExpertTable(table, self.block) for table in tables]
-        return ResidentExperts(device, self._version, banks, held, held.all(1).tolist(), residents)
+    def _layers(self, moe_index: int) -> list[ResidentLayer]:
+        views = (self.layer(name, moe_index) for name in self._devices)
+        return [view for view in views if view]
+
+    def _outdate(self, device: str, moe_index: int) -> None:
+        self._views.pop((device, moe_index), None)
+        self._versions[device] += 1
+
+    def _view(self, name: str, moe_index: int) -> ResidentLayer:
+        if (name, moe_index) not in self._views:
+            device, residents = self._devices[name], dict(self._residents[name, moe_index])
+            addresses = np.zeros(self.spec.experts, np.int64)
+            addresses[list(residents)] = [device.address(resident.array) for resident in residents.values()]
+            table = ExpertTable(device.upload(addresses), self.spec.expert_layouts[moe_index])
+            whole = len(residents) == self.spec.experts
+            self._views[name, moe_index] = ResidentLayer(device, table, addresses != 0, whole, residents)
+        return self._views[name, moe_index]
 
 
 class LocalWork(NamedTuple):
     """The part of a call that this process will compute."""
 
-    row: int
     x: np.ndarray
     weights: np.ndarray
-    tasks: list[tuple[ResidentExperts, np.ndarray]]
+    tasks: list[tuple[ResidentLayer, np.ndarray]]
     rest: np.ndarray | None
     """The ids that are not held, with -1 in place of the others; or None if all are."""
 
     def add_to(self, total: np.ndarray) -> None:
         """The GPUs are started first, so that they work while the CPU does."""
         started = []
-        for shelf, ids in self.tasks:
-            x, ids, weights = map(shelf.device.upload, (self.x, ids, self.weights))
-            started.append((shelf.device, shelf.device.experts(x, ids, weights, shelf.banks[self.row])))
+        for layer, ids in self.tasks:
+            x, ids, weights = map(layer.device.upload, (self.x, ids, self.weights))
+            started.append((layer.device, layer.device.experts(x, ids, weights, layer.table)))
         for device, result in started:
             total += device.download(result)
-
-
-def _bytes(shelf: ResidentExperts, number: int) -> memoryview:
-    return shelf.device.download(shelf.residents[number].array).view(np.uint8).data

@@ -15,7 +15,7 @@ from gpud.device.interface import Device
 from gpud.engine.batcher import Batcher
 from gpud.engine.generation import Engine
 from gpud.engine.model.decoder import Decoder
-from gpud.engine.model.weights import Locate, load_dense
+from gpud.engine.model.weights import Locate
 from gpud.engine.sampling.sampler import Logits, compile_kernels
 from gpud.engine.text.tokenizer import Tokenizer
 from gpud.errors import GpudError, Unavailable, describe
@@ -111,7 +111,7 @@ class Instance:
             self._tell("compiling kernels")
             device = open_device()
             self._tell("loading dense weights")
-            decoder = Decoder(device, load_dense(manifest, device, locate), router, limits)
+            decoder = Decoder(manifest, locate, device, router, limits)
             self._tell("compiling kernels")
             decoder.warm_up()
             compile_kernels()

@@ -3,7 +3,7 @@
 import math
 
 from gpud.checkpoint.manifest import Manifest
-from gpud.device.interface import LOGIT_ROWS, PAGE_TOKENS, kv_token_bytes
+from gpud.device.interface import LOGIT_ROWS, PAGE_TOKENS
 from gpud.engine.model.decoder import Limits
 from gpud.protocol.wire import InstanceTarget
 
@@ -13,14 +13,14 @@ _SHARED_CPU_TOKENS = 64
 
 def instance_limits(target: InstanceTarget, manifest: Manifest, max_batch: int) -> Limits:
     spec = manifest.spec
-    page_bytes = PAGE_TOKENS * kv_token_bytes(spec)
+    page_bytes = PAGE_TOKENS * manifest.kv_token_bytes
     step_bytes = target.claim_bytes - manifest.dense_bytes - target.kv_pages * page_bytes
     step_tokens, sequences = _fit_step(step_bytes, target.step_tokens, max_batch, row_bytes=4 * spec.vocab)
     limits = Limits(target.context, target.kv_pages, step_tokens, sequences)
     if target.device != "cpu":
         return limits
     # Host memory is taken page by page, so prompts that are over may keep only a small share of it.
-    weights = manifest.dense_bytes + spec.expert_count * manifest.expert_bytes
+    weights = manifest.dense_bytes + manifest.expert_bytes
     return limits._replace(idle_pages=max(weights / 25, 64e6) / page_bytes, shared_prompt_tokens=_SHARED_CPU_TOKENS)
 
 

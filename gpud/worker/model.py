@@ -9,7 +9,6 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from gpud.checkpoint.layout import Weight
 from gpud.config import Settings
 from gpud.device import open_device
 from gpud.device.interface import Array, CpuOptions, Device
@@ -19,6 +18,7 @@ from gpud.experts.channel.client import Channel
 from gpud.experts.loader import FIRST_RETRY, LONGEST_RETRY, ExpertLoad, Loader
 from gpud.experts.router import Router
 from gpud.experts.store import ExpertStore
+from gpud.formats.weight import Weight
 from gpud.loop import backoff
 from gpud.protocol.expert_set import NONE, ExpertSet
 from gpud.protocol.wire import ExpertStatus, InstanceReport, ModelTarget, Peer
@@ -73,7 +73,7 @@ class HeldModel:
         context, manifest = self._context, self._checkpoint.manifest
         first = self.router is None
         if self.router is None:
-            store = ExpertStore(manifest.spec, manifest.dtype)
+            store = ExpertStore(manifest.spec)
             self.router = Router(target.id, target.fingerprint, store, context.channel, context.settings.heal_seconds)
         self.router.set_routes({peers[worker]: experts for worker, experts in target.routes.items()}, lost)
         self._drop_wrong_copies(self._checkpoint, self.router.store)
@@ -95,7 +95,8 @@ class HeldModel:
         if self.router:
             counts = self._context.loader.counts(self.router.store)
             found = [ExpertStatus(model=model, device=device, **count._asdict()) for device, count in counts.items()]
-            return [self._with_hang(holding, self.router.store.expert_bytes) for holding in found]
+            largest = max((layout.size for layout in self.router.store.spec.expert_layouts), default=0)
+            return [self._with_hang(holding, largest) for holding in found]
         if self._failure:
             return [
                 ExpertStatus(model=model, device=d, failed=e, failure=self._failure)

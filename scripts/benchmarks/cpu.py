@@ -17,7 +17,7 @@ import numpy as np
 from gpud.checkpoint.manifest import read_manifest
 from gpud.checkpoint.source import Repository, cached_folder
 from gpud.control.placement.footprint import measure
-from gpud.device.cpu.simd import PAIRED
+from gpud.device.cpu.float_tiles import PAIRED
 from gpud.worker.hardware.hardware import usable_cores
 from scripts.benchmarks import llama
 from scripts.benchmarks.timing import decode_rate, prefill_rate, spread
@@ -75,7 +75,7 @@ def main() -> None:
         decode = partial(decode_rate, tokens=TOKENS, vocab=spec.vocab)
         prefill = partial(prefill_rate, vocab=spec.vocab)
         token_bytes, memory = (
-            manifest.dense_bytes + spec.layers * spec.top_k * manifest.expert_bytes,
+            manifest.dense_bytes + manifest.expert_bytes * spec.top_k // spec.experts,
             np.ones(2**27, np.int64),
         )
         cases: dict[str, tuple[Callable[[], float], Callable[[], float]]] = {

@@ -17,16 +17,16 @@ import torch
 import triton
 import triton.language as tl
 
-from gpud.checkpoint.block import Block
-from gpud.checkpoint.shards import DTYPES
 from gpud.device.cuda.device import CudaDevice
 from gpud.device.cuda.driver import CupyDriver
 from gpud.device.cuda.launch import Buffer
 from gpud.device.interface import ExpertTable
+from gpud.formats.format import DTYPES
 from scripts.benchmarks import gpu_limits
 from scripts.benchmarks.formats import Watch, random_picks, replay_watch
 from scripts.benchmarks.gpu_model import EXPERT_BYTES, EXPERTS, HIDDEN, TOP_K, WIDTH
 from tests.support.daemons import DEVICE
+from tests.support.matrices import float_mlp
 
 _FEW = [(16, 64, 128, 1, 4, 3), (16, 64, 256, 1, 4, 2), (16, 128, 128, 1, 4, 3), (16, 256, 128, 1, 8, 2)]
 VLLM_TILES = {
@@ -120,7 +120,9 @@ def graph_watch(layer: Callable[[list[Any]], Any], sortings: list[list[Any]], ex
 def compare(device: CudaDevice, kernel: Any, blocks: Any, picks: np.ndarray) -> np.ndarray:
     """Seconds of gpud without sorting and with it, and of vLLM's best tile without it."""
     calls, tokens, _ = picks.shape
-    bank = ExpertTable(device.upload(blocks.data_ptr() + EXPERT_BYTES * np.arange(EXPERTS)), Block(HIDDEN, WIDTH))
+    table = ExpertTable(
+        device.upload(blocks.data_ptr() + EXPERT_BYTES * np.arange(EXPERTS)), float_mlp(HIDDEN, WIDTH, DTYPES["BF16"])
+    )
     x, weights = torch.randn(tokens, HIDDEN).to(blocks), torch.rand(tokens, TOP_K).cuda()
     torch.cuda.synchronize()
     our_x, our_weights = (
@@ -128,12 +130,12 @@ def compare(device: CudaDevice, kernel: Any, blocks: Any, picks: np.ndarray) -> 
         for array, dtype in ((x, "BF16"), (weights, "F32"))
     )
     ids = [device.upload(call) for call in picks]
-    pairs = [device.sort_pairs(tokens, call, bank) for call in ids]
+    pairs = [device.sort_pairs(tokens, call, table) for call in ids]
     watches = [
-        replay_watch(device, lambda n: device.sorted_experts(our_x, ids[n], pairs[n], our_weights, bank), calls),
-        replay_watch(device, lambda n: device.experts(our_x, ids[n], our_weights, bank), calls),
+        replay_watch(device, lambda n: device.sorted_experts(our_x, ids[n], pairs[n], our_weights, table), calls),
+        replay_watch(device, lambda n: device.experts(our_x, ids[n], our_weights, table), calls),
     ]
-    expected = device.download(device.experts(our_x, ids[0], our_weights, bank))
+    expected = device.download(device.experts(our_x, ids[0], our_weights, table))
     for tile in VLLM_TILES[tokens]:
         sortings = [aligned(call, tile[0]) for call in picks]
         watches.append(graph_watch(vllm_layer(kernel, tile, x, blocks, weights), sortings, expected))

@@ -10,9 +10,11 @@ import pytest
 from gpud.checkpoint.families import FAMILIES
 from gpud.checkpoint.finder import find_layout
 from gpud.checkpoint.manifest import Manifest
-from gpud.checkpoint.shards import STORED, Span, Tensor
+from gpud.checkpoint.shards import Tensor
 from gpud.checkpoint.spec import parse_spec
 from gpud.control.placement.footprint import measure
+from gpud.formats.format import STORED
+from gpud.formats.weight import Span
 
 TILES = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 ROWS = {"quant_method": "compressed-tensors", "format": "float-quantized"}
@@ -114,7 +116,10 @@ def test_a_published_model_is_resident_at_its_stored_size(name, gigabytes, kv_to
     stored, footprint = sum(tensor.span.size for tensor in tensors.values()), measure(manifest)
     assert round(stored / 1e9) == gigabytes
     assert stored <= manifest.dense_bytes + footprint.layer_experts * sum(footprint.expert_sizes) <= 1.005 * stored
-    assert set(footprint.expert_sizes) == {manifest.spec.expert.size} and footprint.kv_token_bytes == kv_token_bytes
+    assert (
+        set(footprint.expert_sizes) == {weight.size for weight in manifest.layout.experts}
+        and footprint.kv_token_bytes == kv_token_bytes
+    )
 
 
 def test_the_manual_lists_each_family_with_its_formats_and_backends():

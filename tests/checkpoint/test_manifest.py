@@ -1,7 +1,9 @@
 import json
 
+import numpy as np
 import pytest
 import safetensors
+from safetensors.numpy import load_file, save_file
 
 from gpud.checkpoint.inventory import changed_shard
 from gpud.checkpoint.manifest import read_manifest
@@ -115,7 +117,7 @@ def test_a_folder_that_may_not_be_read_says_whose_permission_is_missing(monkeypa
             {"checkpoint": "deepseek_v3", "first_k_dense_replace": 0},
             "layers.0.mlp.experts.0.gate_proj.weight is missing",
         ),
-        ({"checkpoint": "gpt_oss_mxfp4", "intermediate_size": 48}, "that 32 divides"),
+        ({"checkpoint": "gpt_oss_mxfp4", "hidden_size": 80}, "that 32 divides"),
         ({"checkpoint": "gpt_oss_mxfp4", "model_type": "qwen3_moe"}, "down_proj_bias has no part"),
         ({"quantization_config": FP8 | {"weight_block_size": [64, 64]}}, r"weight_block_size \[64, 64\].*`vllm`"),
         ({"quantization_config": {"quant_method": "fp8"}}, "weight_block_size None"),
@@ -173,6 +175,32 @@ def test_tensors_that_decoding_never_uses_are_skipped(tmp_path, name):
     assert read_manifest(altered(tmp_path / "model", files=extra(name))).spec.expert_count == 16
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "lm_head.bias",
+        "lm_head.weight_global_scale",
+        "model.embed_tokens.weight_scale",
+        "model.norm.bias",
+        "score.weight",
+    ],
+)
+def test_a_stray_tensor_outside_the_layers_is_refused_by_name(tmp_path, name):
+    with pytest.raises(BadCheckpoint, match=f"tensor {name} has no part"):
+        read_manifest(altered(tmp_path / "model", files=extra(name))).check_decoder()
+
+
+@pytest.mark.parametrize("name", ["model.layers.0.mlp.experts.1.up_proj.bias", "other.mlp.experts.0.scale"])
+def test_an_experts_companion_counts_though_the_index_leaves_it_out(tmp_path, name):
+    folder = altered(tmp_path / "model", "qwen3_moe")
+    shard = next(iter(read_manifest(folder).stamps))
+    tensors = load_file(folder / shard) | {name: np.zeros(3, np.float32)}
+    (folder / shard).unlink()
+    save_file(tensors, folder / shard)
+    with pytest.raises(BadCheckpoint, match=f"tensor {name} has no part in the experts"):
+        read_manifest(folder)
+
+
 def test_the_index_wins_over_a_second_copy(tmp_path):
     folder = altered(tmp_path / "model", "qwen3_moe", files={SINGLE: SHARD})
     assert read_manifest(folder).layout == read_manifest(CHECKPOINTS / "qwen3_moe").layout
@@ -187,4 +215,4 @@ def test_changed_weights_are_noticed(tmp_path):
     (folder / SINGLE).write_bytes(SHARD[:9000])
     assert changed_shard(folder, before.stamps) == SINGLE
     with pytest.raises(BadCheckpoint, match="inside a tensor"):
-        before.weight("expert.15").under(folder).sha256()
+        before.weight("expert.15").under(folder).read()

@@ -18,9 +18,10 @@ from gpud.bench.sharegpt import read_openings
 from gpud.checkpoint.external.checkpoint import read_external
 from gpud.checkpoint.external.source import parse_external_source, parse_stored
 from gpud.checkpoint.gguf_header import read_settings
-from gpud.checkpoint.manifest import Manifest, read_manifest
+from gpud.checkpoint.manifest import read_manifest
 from gpud.checkpoint.shards import INDEX, SINGLE, read_tensors
 from gpud.checkpoint.source import Repository
+from gpud.checkpoint.spec import ModelSpec
 from gpud.errors import BadCheckpoint, Invalid, Unauthorized
 from gpud.experts.channel import messages
 from gpud.protocol import wire
@@ -74,10 +75,10 @@ def check_inside(folder):
     """Whatever is accepted lies within the folder's files."""
     with contextlib.suppress(BadCheckpoint):
         manifest = read_manifest(folder)
-        for weight in (*manifest.layout.experts, *manifest.layout.dense.values()):
+        for weight in (*manifest.layout.experts, *(dense.weight for dense in manifest.layout.dense.values())):
             for span in weight.spans:
                 assert 8 <= span.offset <= span.offset + span.size <= (folder / span.file).stat().st_size
-        assert wire.decode(wire.encode(manifest), Manifest) == manifest  # as a worker gets it
+        assert wire.decode(wire.encode(manifest.spec), ModelSpec) == manifest.spec  # as a Python client gets it
 
 
 tensors = arrays.arrays(st.sampled_from(["f4", "f2", "u1", "i8"]), arrays.array_shapes(min_dims=0, min_side=0))

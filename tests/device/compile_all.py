@@ -6,13 +6,17 @@ import sys
 
 import numpy as np
 
-from gpud.checkpoint.architecture import Routing
-from gpud.checkpoint.block import FP8, MXFP4, Block, Clamp, Scales
-from gpud.checkpoint.shards import DTYPES, STORED
 from gpud.device.cuda.device import CudaDevice
 from gpud.device.cuda.launch import Buffer, Chip
-from gpud.device.interface import Attention, Batch, ExpertTable, LatentAttention, Phase
+from gpud.device.interface import AttentionParameters, Batch, ExpertTable, LatentParameters, Linear, Phase, Routing
+from gpud.formats.floats import Floats
+from gpud.formats.format import DTYPES, STORED
+from gpud.formats.fp8 import WHOLE, Fp8
+from gpud.formats.matrix import Matrix, Stack
+from gpud.formats.mlp import Clamp, MlpLayout
+from gpud.formats.mxfp4 import Mxfp4
 from tests.support.interpreter import Compiler
+from tests.support.matrices import mlp_layout
 
 SHARED_BYTES = {80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
 BF16, F16, F32 = DTYPES.values()
@@ -21,6 +25,15 @@ I32 = np.dtype(np.int32)
 
 def fake(dtype, *shape):
     return Buffer(0, shape, dtype, None)
+
+
+def linear(form, rows, depth, bias=None):
+    return Linear(Stack((Matrix(form, rows, depth),)), fake(STORED["U8"], 1), bias)
+
+
+def gpt_oss(hidden, width, bias):
+    first, down = Matrix(Mxfp4(), 2 * width, hidden), Matrix(Mxfp4(), hidden, width)
+    return MlpLayout((first,), down, interleaved=True, bias=bias, clamp=Clamp(7.0, 1.702))
 
 
 def batch(tokens, rotary):
@@ -32,7 +45,9 @@ def batch(tokens, rotary):
 
 def attend(device, dtype, tokens, depth):
     gain = {128: fake(F32, depth), 20: fake(F32, 32 * depth)}.get(depth)
-    layer = Attention(32, 4, depth, 0.1, 0, math.inf, gain, gain, 1e-6, fake(F32, 32) if depth == 64 else None)
+    layer = AttentionParameters(
+        32, 4, depth, 0.1, 0, math.inf, gain, gain, 1e-6, fake(F32, 32) if depth == 64 else None
+    )
     rotary = 64 if dtype == F16 else depth
     device.attend(fake(F32, tokens, 40 * depth), layer, fake(dtype, 1), batch(tokens, rotary))
 
@@ -40,24 +55,24 @@ def attend(device, dtype, tokens, depth):
 def attend_latent(device, dtype, tokens):
     """DeepSeek-V3's sizes. In float32, which nobody publishes, its rank is too large for sm_86 and sm_89."""
     rank = 256 if dtype == F32 else 512
-    layer = LatentAttention(fake(dtype, 128, rank, 128), fake(dtype, 128, 128, rank), fake(F32, rank), 1e-6, 0.1, True)
+    layer = LatentParameters(fake(dtype, 128, rank, 128), fake(dtype, 128, 128, rank), fake(F32, rank), 1e-6, 0.1, True)
     q, kv = fake(F32, tokens, 128 * 192), fake(F32, tokens, rank + 64)
     device.attend_latent(q, kv, layer, fake(dtype, 1), batch(tokens, 64))
 
 
-def feed_forward(device, block, tokens):
-    bank = ExpertTable(fake(np.dtype(np.int64), 128), block)
-    device.experts(fake(F32, tokens, block.hidden), fake(I32, tokens, 8), fake(F32, tokens, 8), bank)
+def feed_forward(device, layout, tokens):
+    table = ExpertTable(fake(np.dtype(np.int64), 128), layout)
+    device.experts(fake(F32, tokens, layout.hidden), fake(I32, tokens, 8), fake(F32, tokens, 8), table)
 
 
 def multiply(device, dtype, tokens):
     for rows in (128, 5120, 20000):
-        device.linear(fake(F32, tokens, 2048), fake(DTYPES[dtype], rows, 2048))
-    feed_forward(device, Block(2048, 768, dtype), tokens)
+        device.linear(fake(F32, tokens, 2048), linear(Floats(dtype), rows, 2048))
+    feed_forward(device, mlp_layout(2048, 768, Floats(dtype)), tokens)
 
 
 def plain(device):
-    x = device.gather(fake(BF16, 10, 2048), fake(I32, 2), 1.0)
+    x = device.embed(linear(Floats("BF16"), 10, 2048), fake(I32, 2), 1.0)
     device.route(fake(F32, 2, 128), Routing(8, normalise=True), None, fake(np.dtype(np.int64), 128))
     device.route(fake(F32, 2, 1), Routing(1, sigmoid=True))
     device.add(x, x)
@@ -65,10 +80,12 @@ def plain(device):
     device.add_norm(x, x, 1.0, fake(F32, 2048), 1e-6, BF16)
     for tokens in (1, 2, 100, 300, 1000):
         multiply(device, "BF16", tokens)
-    one = ExpertTable(fake(np.dtype(np.int64), 1), Block(77, 80))  # an MLP, with sizes that no tile divides
+    one = ExpertTable(
+        fake(np.dtype(np.int64), 1), mlp_layout(77, 80, Floats("BF16"))
+    )  # an MLP, with sizes that no tile divides
     for tokens in (1, 3):
         device.experts(fake(BF16, tokens, 77), fake(I32, tokens, 1), fake(F32, tokens, 1), one, fake(F32, tokens, 77))
-    device.linear(fake(BF16, 1, 77), fake(BF16, 1, 77), fake(F32, 1))
+    device.linear(fake(BF16, 1, 77), linear(Floats("BF16"), 1, 77, fake(F32, 1)))
     multiply(device, "F32", 1000)  # which has the largest tiles
     for dtype, depth in ((BF16, 128), (BF16, 20), (F16, 256), (F32, 256)):
         attend(device, dtype, 1, depth)
@@ -78,15 +95,14 @@ def plain(device):
 def large(device):
     """What DeepSeek-V3, Kimi-K2, GLM-4.5-Air and gpt-oss add, at their sizes."""
     for tokens in (1, 2, 300, 1000):
-        feed_forward(device, Block(7168, 2048, FP8, Scales("F32", 128, 2048)), tokens)
-        feed_forward(device, Block(2880, 2880, MXFP4, bias="BF16", clamp=Clamp(7.0, 1.702)), tokens)
-    feed_forward(device, Block(4096, 1408, FP8, Scales("BF16", 1, 1408)), 2)
-    feed_forward(device, Block(77, 19, FP8, Scales("F32", 128, 128)), 1)
-    feed_forward(device, Block(32, 64, MXFP4, bias="F32", clamp=Clamp(7.0, 1.702)), 1)
+        feed_forward(device, mlp_layout(7168, 2048, Fp8("F32")), tokens)
+        feed_forward(device, gpt_oss(2880, 2880, "BF16"), tokens)
+    feed_forward(device, mlp_layout(4096, 1408, Fp8("BF16", 1, WHOLE)), 2)
+    feed_forward(device, mlp_layout(2048, 768, Fp8("F32"), Floats("F16"), Floats("BF16")), 2)
+    feed_forward(device, mlp_layout(77, 19, Fp8("F32")), 1)
+    feed_forward(device, gpt_oss(32, 64, "F32"), 1)
     for tokens, rows in ((1, 576), (1, 24576), (100, 576), (1000, 576)):
-        device.linear(
-            fake(BF16, tokens, 7168), fake(STORED["F8_E4M3"], rows, 7168), None, fake(F32, -(-rows // 128), 56)
-        )
+        device.linear(fake(BF16, tokens, 7168), linear(Fp8("F32"), rows, 7168))
     for experts, groups, top_groups in ((256, 8, 4), (384, 1, 1)):
         device.route(fake(F32, 2, experts), Routing(8, True, True, 2.5, groups, top_groups), fake(F32, experts))
     for tokens in (1, 9):

@@ -11,7 +11,6 @@ from gpud.device.batch import Run
 from gpud.device.cuda.device import CudaDevice
 from gpud.device.interface import CpuOptions, Phase
 from gpud.engine.model.decoder import Decoder, Limits
-from gpud.engine.model.weights import load_dense
 from gpud.experts.channel.client import Channel
 from gpud.experts.router import Router
 from gpud.experts.store import ExpertStore, Resident
@@ -26,12 +25,15 @@ def build(checkpoint, device, spilled=()):
     """The experts in `spilled` go to host memory."""
     folder = CHECKPOINTS / checkpoint
     manifest = read_manifest(folder)
-    store = ExpertStore(manifest.spec, manifest.dtype)
+    store = ExpertStore(manifest.spec)
     for number, weight in enumerate(manifest.layout.experts):
         home = open_device("cpu", CpuOptions(2)) if number in spilled else device
         store.add(home, number, Resident(None, home.load(weight.under(folder))))
-    weights = load_dense(manifest, device, lambda name: contextlib.nullcontext(manifest.weight(name).under(folder)))
-    return Decoder(device, weights, Router(1, "", store, Channel(), 1), Limits(2048, 64, 2048, 64)), store
+
+    def locate(name):
+        return contextlib.nullcontext(manifest.weight(name).under(folder))
+
+    return Decoder(manifest, locate, device, Router(1, "", store, Channel(), 1), Limits(2048, 64, 2048, 64)), store
 
 
 def one_case(device, checkpoint, spilled=()):
@@ -72,7 +74,7 @@ def test_a_step_returns_the_logits_that_are_asked_for_and_no_others():
 def test_the_cpu_computes_its_experts_between_the_launch_of_the_gpus_and_the_next_wait(monkeypatch):
     device, events = CudaDevice("cuda:0", driver := Recorder()), []
     decoder, store = build("qwen3_moe", device, spilled=range(1, 16, 2))
-    cpu = store.shelves()["cpu"].device
+    cpu = store.layer("cpu", 0).device
 
     def read(*buffers):
         events.append("wait")

@@ -6,9 +6,9 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from gpud.checkpoint.shards import Span
 from gpud.device.cuda import staging
 from gpud.device.cuda.staging import Arrival
+from gpud.formats.weight import Span
 
 
 class CudaError(Exception):

@@ -1,38 +1,37 @@
 """Each way of storing weights, from a safetensors file through each device, against NumPy in float64."""
 
-import hashlib
-import os
-import platform
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 
-from gpud.checkpoint.block import Block, Clamp
-from gpud.checkpoint.shards import DTYPES, SINGLE, STORED, read_tensors
-from gpud.checkpoint.tensors import Tensors
-from gpud.device.interface import ExpertTable
+from gpud.checkpoint.finder import find_declared, find_mlps
+from gpud.checkpoint.shards import SINGLE, read_tensors
+from gpud.checkpoint.tensors import TensorTable
+from gpud.device.interface import ExpertTable, Linear
+from gpud.formats.format import DTYPES, STORED
+from gpud.formats.fp8 import Fp8
+from gpud.formats.matrix import Matrix, Stack
+from gpud.formats.mlp import Clamp
+from gpud.layers.layer import Projection
 from tests.device.test_kernels import BF16, check
-from tests.support.quantised import E2M1, E4M3, to_fp8, to_mxfp4, write_tensors
+from tests.support.quantised import E2M1, to_fp8, to_mxfp4, write_tensors
 
 CLAMP = Clamp(1.5, 1.702)
 
 
 def stored(folder, tensors):
     write_tensors(folder / SINGLE, tensors)
-    return Tensors(read_tensors(folder))
+    return TensorTable(read_tensors(folder))
 
 
-def run(device, folder, weights, block, x, ids):
+def run(device, folder, mlps, x, ids):
     """The sum of the experts in each row of `ids`."""
-    weights = [weight.under(folder) for weight in weights]
+    weights, layout = [weight.under(folder) for weight, _ in mlps], mlps[0][1]
     held = [device.load(weight) for weight in weights]
     for weight, array in zip(weights, held, strict=True):
-        assert array.nbytes == block.size and hashlib.sha256(device.download(array)).hexdigest() == weight.sha256()
-    bank = ExpertTable(device.upload(np.array([device.address(array) for array in held])), block)
+        assert array.nbytes == layout.size and np.array_equal(device.download(array), weight.read())
+    table = ExpertTable(device.upload(np.array([device.address(array) for array in held])), layout)
     inputs = (x.astype(np.float32), ids.astype(np.int32), np.ones(ids.shape, np.float32))
-    return device.upload(device.download(device.experts(*map(device.upload, inputs), bank)))
+    return device.upload(device.download(device.experts(*map(device.upload, inputs), table)))
 
 
 @pytest.mark.parametrize("tokens", [1, 4, 256])
@@ -40,8 +39,9 @@ def test_every_fp8_code(device, tokens):
     codes = np.zeros((256, 256), np.uint8)
     codes[range(256), np.arange(256) % tokens] = range(256)
     x, scales = np.eye(tokens, 256, dtype=np.float32), np.ones((2, 2), np.float32)
-    x, weight, scales = map(device.upload, (x, codes.view(E4M3), scales))
-    found = device.download(device.linear(x, weight, None, scales))[np.arange(256) % tokens, range(256)]
+    memory = device.upload(np.concatenate([codes, scales.view(np.uint8)], axis=None))
+    linear = Linear(Stack((Matrix(Fp8("F32"), 256, 256),)), memory)
+    found = device.download(device.linear(device.upload(x), linear))[np.arange(256) % tokens, range(256)]
     exponent, mantissa = np.arange(128) >> 3, np.arange(128) % 8 / 8
     sizes = np.where(exponent, (1 + mantissa) * 2.0 ** (exponent - 7), mantissa / 64)
     sizes[127] = np.nan
@@ -65,8 +65,8 @@ def test_every_mxfp4_code_at_every_scale(device, tmp_path):
             "down_bias": np.zeros((1, hidden), np.float32),
         },
     )
-    weights, block = source.fused(["first", "down"], Block(hidden, 32, clamp=Clamp(7.0, 60.0)), 1)
-    found = device.download(run(device, tmp_path, weights, block, np.ones((1, hidden)), np.zeros((1, 1))))
+    mlps = find_mlps(source, ["first", "down"], hidden, 32, 1, Clamp(7.0, 60.0))
+    found = device.download(run(device, tmp_path, mlps, np.ones((1, hidden)), np.zeros((1, 1))))
     assert np.array_equal(found[0], 2 * E2M1[codes] * 2.0 ** (powers - 127))
 
 
@@ -75,12 +75,16 @@ def test_every_mxfp4_code_at_every_scale(device, tmp_path):
 def test_stacked_fp8_matrices(device, tmp_path, by_row, tokens, rows, depth):
     rng, tensors, matrices = np.random.default_rng(0), {}, []
     for n, count in enumerate(rows):
-        tensors[f"{n}"], tensors[f"{n}_scale"], values = to_fp8(rng.standard_normal((count, depth)), by_row)
+        tensors[f"{n}.weight"], tensors[f"{n}.weight_scale"], values = to_fp8(
+            rng.standard_normal((count, depth)), by_row
+        )
         matrices.append(values)
-    found = stored(tmp_path, tensors).linear("w", {f"{n}": count for n, count in enumerate(rows)}, depth)
-    weight, scales = (device.load(found[name].under(tmp_path)) for name in ("w", "w_scales"))
+    declared = {"w": Projection({f"{n}": count for n, count in enumerate(rows)}, depth)}
+    weight, stack, _ = find_declared(stored(tmp_path, tensors), "", declared)["w"]
+    assert np.array_equal(stack.dequantise(weight.under(tmp_path).read()), np.vstack(matrices))
+    linear = Linear(stack, device.load(weight.under(tmp_path)))
     x = rng.standard_normal((tokens, depth), np.float32)
-    check(device, device.linear(device.upload(x), weight, None, scales), x @ np.vstack(matrices).T.astype(float), BF16)
+    check(device, device.linear(device.upload(x), linear), x @ np.vstack(matrices).T.astype(float), BF16)
 
 
 def encode(name, matrix, coding):
@@ -101,6 +105,8 @@ def encode(name, matrix, coding):
         ("apart", "FP8 F32", 301, 141, None, 1),
         ("apart", "FP8 BF16", 130, 257, None, 9),
         ("apart", "FP8-rows F16", 150, 41, None, 40),
+        ("apart", "F16, FP8 F32, F32", 67, 35, None, 1),
+        ("apart", "FP8 BF16, BF16, FP8-rows F32", 67, 35, None, 20),
         ("fused", "FP8 F32", 133, 131, None, 130),
         ("transposed", "FP8 F32", 135, 139, None, 2),
         ("transposed", "BF16", 150, 75, None, 1),
@@ -112,12 +118,14 @@ def encode(name, matrix, coding):
     ],
 )
 def test_experts(device, tmp_path, layout, coding, hidden, width, clamp, tokens):
-    rng, like, tensors = np.random.default_rng(0), Block(hidden, width, clamp=clamp), {}
+    rng, tensors = np.random.default_rng(0), {}
 
     def add(name, *shape):
         turned = layout == "transposed"
         matrix = rng.standard_normal(shape) * shape[-1] ** -0.5
-        found, values = encode(name, matrix.swapaxes(-1, -2) if turned else matrix, coding)
+        codings = coding.split(", ")
+        own = codings["gud".index(name[-1])] if len(codings) > 1 else coding
+        found, values = encode(name, matrix.swapaxes(-1, -2) if turned else matrix, own)
         tensors.update(found)
         return (values.swapaxes(-1, -2) if turned else values).astype(float)
 
@@ -125,13 +133,11 @@ def test_experts(device, tmp_path, layout, coding, hidden, width, clamp, tokens)
     if layout == "apart":
         first = np.array([np.vstack([add(f"{n}{part}", width, hidden) for part in "gu"]) for n in range(3)])
         down, source = np.array([add(f"{n}d", hidden, width) for n in range(3)]), stored(tmp_path, tensors)
-        weights, (block, *_) = zip(
-            *(source.block([f"{n}{part}" for part in "gud"], like) for n in range(3)), strict=True
-        )
+        mlps = [find_mlps(source, [f"{n}{part}" for part in "gud"], hidden, width)[0] for n in range(3)]
     else:
         first, down = add("first", 3, 2 * width, hidden), add("down", 3, hidden, width)
         source = stored(tmp_path, tensors | ({"first_bias": first_bias, "down_bias": down_bias} if clamp else {}))
-        weights, block = source.fused(["first", "down"], like, 3)
+        mlps = find_mlps(source, ["first", "down"], hidden, width, 3, clamp)
     assert not source.unused
 
     x, ids = rng.standard_normal((tokens, hidden)), rng.integers(3, size=(tokens, 2))
@@ -143,15 +149,4 @@ def test_experts(device, tmp_path, layout, coding, hidden, width, clamp, tokens)
     else:
         inner = both[..., :width] / (1 + np.exp(-both[..., :width])) * both[..., width:]
     expected = np.einsum("tki,tkhi->th", inner, down[ids]) + (down_bias[ids].astype(float).sum(1) if clamp else 0)
-    check(device, run(device, tmp_path, weights, block, x, ids), expected, BF16)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 features")
-@pytest.mark.parametrize("features", ["+avx,+avx2,+fma,+f16c", "+f16c"], ids=["8 lanes", "4 lanes"])
-def test_narrower_processors_decode_alike(features):
-    """Each vector width has its own code. The narrowest is the one that ARM gets too."""
-    environment = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "cpu and (fp8 or mxfp4)"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout
+    check(device, run(device, tmp_path, mlps, x, ids), expected, BF16)

@@ -6,15 +6,22 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from gpud.checkpoint.architecture import Routing
-from gpud.checkpoint.block import Block
-from gpud.checkpoint.layout import Weight
 from gpud.checkpoint.rope import Rope
-from gpud.checkpoint.shards import DTYPES, Span
 from gpud.device import open_device
 from gpud.device.batch import Packer, Run
-from gpud.device.interface import PAGE_TOKENS, Attention, CpuOptions, ExpertTable, LatentAttention, Phase
+from gpud.device.interface import (
+    PAGE_TOKENS,
+    AttentionParameters,
+    CpuOptions,
+    ExpertTable,
+    LatentParameters,
+    Phase,
+    Routing,
+)
 from gpud.errors import BadCheckpoint
+from gpud.formats.format import DTYPES
+from gpud.formats.weight import Span, Weight
+from tests.support.matrices import float_linear, float_mlp
 
 BF16, F32 = DTYPES["BF16"], DTYPES["F32"]
 every_dtype = pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
@@ -41,7 +48,7 @@ def test_load_joins_spans_larger_than_a_staging_piece(device, tmp_path, normal):
     data = normal(2_600_000)
     (path := tmp_path / "shard").write_bytes(b"odd" + data.tobytes())
     spans = (Span(str(path), 3 + 4 * 100, 4 * 2_500_000), Span(str(path), 3, 4 * 10))
-    loaded = device.download(device.load(Weight(spans, "F32", (2_500_010,))))
+    loaded = device.download(device.load(Weight(spans))).view(F32)
     assert np.array_equal(loaded, np.concatenate([data[100:2_500_100], data[:10]]))
 
 
@@ -49,21 +56,22 @@ def test_weights_loaded_together_keep_apart(device, tmp_path, normal):
     data = normal(1_200_000)
     (path := tmp_path / "shard").write_bytes(data.tobytes())
     ranges = [(7, 1_100_000), (0, 1), (5, 300)]
-    loaded = device.load_all([Weight((Span(str(path), 4 * at, 4 * size),), "F32", (size,)) for at, size in ranges])
+    loaded = device.load_all([Weight((Span(str(path), 4 * at, 4 * size),)) for at, size in ranges])
     for array, (at, size) in zip(loaded, ranges, strict=True):
-        assert np.array_equal(device.download(array), data[at : at + size])
+        assert np.array_equal(device.download(array).view(F32), data[at : at + size])
 
 
 def test_load_past_the_end_of_a_file_fails(device, tmp_path):
     (path := tmp_path / "shard").write_bytes(bytes(100))
     with pytest.raises(BadCheckpoint, match="ends at byte 100"):
-        device.load(Weight((Span(str(path), 40, 80),), "F32", (20,)))
+        device.load(Weight((Span(str(path), 40, 80),)))
 
 
 @every_dtype
 def test_gather(device, normal, dtype):
     table, rows = normal(9, 1100, dtype=dtype), np.array([8, 0, 3, 3], np.int32)
-    check(device, device.gather(device.upload(table), device.upload(rows), 12.0), 12 * table[rows].astype(float))
+    check(device, device.embed(float_linear(device, table), device.upload(rows), 12.0), 12 * table[rows].astype(float))
+    check(device, device.gather(device.upload(table.astype(F32)), device.upload(rows)), table[rows].astype(float))
 
 
 @pytest.mark.parametrize("with_delta", [False, True])
@@ -82,7 +90,7 @@ def test_add_norm(device, normal, with_delta):
 )
 def test_linear(device, normal, dtype, tokens, rows, depth):
     x, weight, bias = normal(tokens, depth), normal(rows, depth, dtype=dtype), normal(rows)
-    result = device.linear(device.upload(x), device.upload(weight), device.upload(bias))
+    result = device.linear(device.upload(x), float_linear(device, weight, bias))
     check(device, result, x.astype(float) @ weight.astype(float).T + bias, dtype)
 
 
@@ -103,11 +111,11 @@ def test_route(device, normal, sigmoid, normalise, experts, top_k):
 
 @pytest.mark.parametrize(("experts", "groups", "top_groups"), [(256, 8, 4), (35, 5, 2), (12, 1, 1), (6, 3, 2)])
 def test_route_among_the_best_groups(device, normal, experts, groups, top_groups):
-    logits, preference = normal(6, experts), normal(experts, scale=0.3) - 1  # so that some chosen ones are below 0
+    logits, score_bias = normal(6, experts), normal(experts, scale=0.3) - 1  # so that some chosen ones are below 0
     routing = Routing(4, True, True, 2.5, groups, top_groups)
-    ids, weights = device.route(device.upload(logits), routing, device.upload(preference))
+    ids, weights = device.route(device.upload(logits), routing, device.upload(score_bias))
     scores = 1 / (1 + np.exp(-logits.astype(float)))
-    choices = (scores + preference).reshape(6, groups, -1)
+    choices = (scores + score_bias).reshape(6, groups, -1)
     merit = np.sort(choices)[..., -2:].sum(-1)
     choices[merit < np.sort(merit)[:, -top_groups, None]] = -np.inf
     best = np.argsort(-choices.reshape(6, -1))[:, :4]
@@ -119,8 +127,8 @@ def test_route_among_the_best_groups(device, normal, experts, groups, top_groups
 @pytest.mark.parametrize("routing", [Routing(3), Routing(3, True, groups=3, top_groups=2)], ids=["plain", "grouped"])
 def test_route_keeps_ids_in_range_among_nans_and_ties(device, routing):
     logits = np.array([[np.nan] * 9, [-np.nan] * 9, [-np.inf] * 9, [1] * 9], np.float32)
-    preference = device.upload(np.zeros(9, np.float32)) if routing.sigmoid else None
-    ids = device.download(device.route(device.upload(logits), routing, preference)[0])
+    score_bias = device.upload(np.zeros(9, np.float32)) if routing.sigmoid else None
+    ids = device.download(device.route(device.upload(logits), routing, score_bias)[0])
     assert all(len(set(row)) == 3 and set(row) <= set(range(9)) for row in ids.tolist())
     assert ids[3].tolist() == [0, 1, 2]
 
@@ -139,10 +147,8 @@ def expert_case(device, normal, dtype, tokens, hidden, width):
         expected += (weights * (ids == expert)).sum(1, dtype=float)[:, None] * (inner @ down.reshape(hidden, width).T)
     held = [device.upload(block) for block in blocks]
     table = np.array([0 if n == 2 else device.address(block) for n, block in enumerate(held)])
-    bank = ExpertTable(
-        device.upload(table), Block(hidden, width, next(name for name in DTYPES if DTYPES[name] == dtype))
-    )
-    inputs = (*map(device.upload, (x, ids, weights)), bank, device.upload(plus))
+    experts = ExpertTable(device.upload(table), float_mlp(hidden, width, dtype))
+    inputs = (*map(device.upload, (x, ids, weights)), experts, device.upload(plus))
     return inputs, expected, held
 
 
@@ -172,7 +178,7 @@ def test_cpu_bf16_prefill_is_as_close_as_bf16_allows(normal):
 
 
 def test_a_gpu_surveys_logits_as_the_sampler_does(device, normal):
-    if not device.replays:
+    if not device.is_gpu:
         pytest.skip("the sampler itself does this on the CPU")
     x = normal(4, 9 * 256 + 7)
     x[1, 300], x[2, -1], x[3, :256] = np.nan, np.inf, -np.inf
@@ -182,7 +188,7 @@ def test_a_gpu_surveys_logits_as_the_sampler_does(device, normal):
 
 def test_a_recording_sees_new_inputs(device, normal):
     x, weight = device.upload(normal(1, 64)), normal(20, 64)
-    stored = device.upload(weight)
+    stored = float_linear(device, weight)
     replay = device.record(lambda: device.linear(x, stored))
     for _ in range(2):
         device.upload(fresh := normal(1, 64), into=x)
@@ -206,7 +212,10 @@ def plain_attention(q, k, v, scale, window=0, sinks=None):
 
 def check_steps(device, rope, texts, expected, attend, dtype):
     """A first chunk, then one beside a decoding sequence, then decoding alone."""
-    pages, packer = [np.array([5, 0, 3, 7, 1], np.int32), np.array([6, 2], np.int32)], Packer(rope)
+    pages, packer = (
+        [np.array([5, 0, 3, 7, 1], np.int32), np.array([6, 2], np.int32)],
+        Packer(rope.frequencies, rope.gain),
+    )
     assert all(len(own) * PAGE_TOKENS >= len(text) for own, text in zip(pages, texts, strict=True))
     for step in ([(0, 70), (0, 32)], [(70, 138), (32, 33)], [(138, 139), (33, 34)], [(139, 140), (34, 35)]):
         phases = [Phase.DECODE if end - start == 1 else Phase.PREFILL for start, end in step]
@@ -233,7 +242,7 @@ def test_attention_over_scattered_pages(
     norms = norm and [1 + normal(depth * (1 if norm == "head" else count), scale=0.1) for count in (heads, kv_heads)]
     gains, sinks = map(device.upload, norms) if norms else (None, None), 2 + normal(heads) if sunk else None
     sizes = (heads, kv_heads, depth, depth**-0.5, window, clip)
-    layer = Attention(*sizes, *gains, 1e-5, device.upload(sinks) if sunk else None)
+    layer = AttentionParameters(*sizes, *gains, 1e-5, device.upload(sinks) if sunk else None)
 
     def expected(qkv):
         q, k, v = np.split(qkv.astype(float), [heads * depth, (heads + kv_heads) * depth], axis=1)
@@ -261,7 +270,7 @@ def test_latent_attention_equals_the_expanded_one(
     rope, scale = Rope(tuple(100.0 ** -np.linspace(0, 1, rotary // 2)), 1.1, 4096), (plain + rotary) ** -0.5
     keys, values = (normal(heads, *s, dtype=DTYPES[dtype], scale=rank**-0.5) for s in ((rank, plain), (value, rank)))
     gain, width = 1 + normal(rank, scale=0.1), heads * (plain + rotary)
-    layer = LatentAttention(*map(device.upload, (keys, values, gain)), 1e-5, scale, interleaved)
+    layer = LatentParameters(*map(device.upload, (keys, values, gain)), 1e-5, scale, interleaved)
 
     def expected(text):
         q, latent, shared = np.split(text.astype(float), [width, width + rank], axis=1)

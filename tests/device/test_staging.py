@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from gpud.checkpoint.shards import Span
 from gpud.device.cuda.staging import FUNCTIONS, PIECE_BYTES, Lane, Lanes
 from gpud.errors import BadCheckpoint
+from gpud.formats.weight import Span
 
 
 class Rig:

@@ -1,5 +1,6 @@
 """The router and the channel, against real servers in this process."""
 
+import re
 import socket
 import threading
 import time
@@ -15,7 +16,6 @@ from gpud.checkpoint.manifest import read_manifest
 from gpud.device import open_device
 from gpud.device.interface import CpuOptions
 from gpud.errors import NoLiveCopy
-from gpud.experts import router
 from gpud.experts.channel import client as calling
 from gpud.experts.channel import lanes, messages, patience, server
 from gpud.experts.channel.client import Channel, context
@@ -35,7 +35,7 @@ ALL = ExpertSet.below(16)
 
 
 def store_of(numbers, device=None, store=None):
-    store, device = store or ExpertStore(MANIFEST.spec, MANIFEST.dtype), device or open_device("cpu", CpuOptions(2))
+    store, device = store or ExpertStore(MANIFEST.spec), device or open_device("cpu", CpuOptions(2))
     for number in numbers:
         store.add(device, number, Resident(None, device.load(MANIFEST.layout.experts[number].under(FOLDER))))
     store.warm_up(device)
@@ -122,12 +122,11 @@ def test_a_hung_call_is_made_elsewhere_and_its_late_reply_counts_for_nothing(net
 
     monkeypatch.setattr(LocalWork, "add_to", hang_once)
     monkeypatch.setattr(server, "INLINE_BYTES", 0)  # so that pings are answered meanwhile
-    monkeypatch.setattr(router, "_PATIENCE_SECONDS", 1.5 * calling.PING_PATIENCE)
     monkeypatch.setattr(patience, "FIXED_SECONDS", 2 * calling.PING_PATIENCE)
     routed = net.route({slow: ALL, spare: ALL})
     try:
         check(routed)
-        assert "no answer in" in net.channel.lost[slow]
+        assert re.search("no answer in|past its deadline", net.channel.lost[slow])  # both ends give up together
         wait_for(lambda: "past its deadline" in net.channel.ask([slow], messages.call("ping"))[slow].error)
     finally:
         release.set()
@@ -181,7 +180,7 @@ def test_a_flood_of_large_calls_queues_within_a_bound_and_holds_up_no_small_call
 ):
     monkeypatch.setattr(lanes, "MAX_BYTES", 1)
     monkeypatch.setattr(patience, "FIXED_SECONDS", 3600)
-    monkeypatch.setattr(router, "_PATIENCE_SECONDS", 3600)
+    monkeypatch.setattr(patience, "FIXED_SECONDS", 3600)
     peer, refusals, backoff = net.serve(ALL), [], calling.backoff
     monkeypatch.setattr(calling, "backoff", lambda *arguments: refusals.append(1) or backoff(1, 0.02, 1))
     routed = net.route({peer: ALL})

@@ -15,7 +15,7 @@ from tests.support.daemons import CHECKPOINTS, wait_for
 def test_a_long_wait_for_healing_is_no_stall():
     """Or the watchdog would kill a daemon whose heal_seconds is above two minutes."""
     manifest, now, entered = read_manifest(CHECKPOINTS / "mixtral"), [0.0], threading.Event()
-    router = Router(1, manifest.fingerprint, ExpertStore(manifest.spec, manifest.dtype), Channel(), 3600)
+    router = Router(1, manifest.fingerprint, ExpertStore(manifest.spec), Channel(), 3600)
     x, ids = np.zeros((1, manifest.spec.hidden), np.float32), np.zeros((1, 1), np.int32)
 
     def step():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from prometheus_client import REGISTRY
 
-from gpud.checkpoint.spec import parse_spec
+from gpud.checkpoint.manifest import read_manifest
 from gpud.device import open_device
 from gpud.device.interface import CpuOptions
 from gpud.experts.budget import Budget
@@ -15,7 +15,8 @@ from gpud.experts.loader import ExpertLoad, Loader
 from gpud.experts.store import ExpertStore
 from gpud.protocol.expert_set import NONE, ExpertSet
 
-SPEC = parse_spec((Path(__file__).parents[1] / "data/checkpoints/qwen3_moe/config.json").read_bytes())
+SPEC = read_manifest(Path(__file__).parents[1] / "data/checkpoints/qwen3_moe").spec
+EXPERT_BYTES = SPEC.expert_bytes(0)
 
 
 def until(condition):
@@ -29,11 +30,11 @@ class Rig:
     """A running loader, with reads that can fail or wait, and a virtual clock for its retries."""
 
     def __init__(self, room, in_flight):
-        self.store, self.now, self.reads, self.broken, self.arrays = ExpertStore(SPEC, "F32"), 0.0, [], set(), {}
+        self.store, self.now, self.reads, self.broken, self.arrays = ExpertStore(SPEC), 0.0, [], set(), {}
         self.gate, self.reported, self.device = threading.Event(), threading.Event(), open_device("cpu", CpuOptions(2))
         self.loads, self.pace = [], 0.0
         self.gate.set()
-        self.budget = Budget(room * self.store.expert_bytes, lambda: self.loader.loop.wake())
+        self.budget = Budget(room * EXPERT_BYTES, lambda: self.loader.loop.wake())
         self.loader = Loader({"cpu": self.budget}, in_flight, self.reported.set, lambda: self.now)
         self.loader.loop.start()
 
@@ -44,7 +45,7 @@ class Rig:
 
     def read(self, number):
         self.reads.append(number)
-        array = np.full(self.store.expert_bytes // 4, number, np.float32)
+        array = np.full(EXPERT_BYTES // 4, number, np.float32)
         self.arrays[number] = weakref.ref(array)
         self.gate.wait()
         if number in self.broken:
@@ -67,7 +68,7 @@ class Rig:
 
     @property
     def claimed(self):
-        return self.budget.used / self.store.expert_bytes
+        return self.budget.used / EXPERT_BYTES
 
     @property
     def in_memory(self):
@@ -129,7 +130,8 @@ def test_a_load_takes_more_experts_the_faster_they_come_within_the_budget(rig, p
     rig.want(*range(16))
     rig.settles(list(range(15)), 15)
     assert (list(map(len, rig.loads)), rig.reads) == (sizes, list(range(15)))
-    assert all((held.array == number).all() for number, held in rig.store.shelves()["cpu"].residents.items())
+    residents = [held for moe_index in range(2) for held in rig.store.layer("cpu", moe_index).residents.values()]
+    assert [set(held.array) for held in residents] == [{number} for number in range(15)]
 
 
 @ONE_THREAD
@@ -154,20 +156,20 @@ def test_loads_and_failures_are_counted(rig):
     rig.now += 4
     rig.gate.set()
     until(rig.reported.is_set)
-    assert totals() - before == pytest.approx([2 * rig.store.expert_bytes, 8, 1])
+    assert totals() - before == pytest.approx([2 * EXPERT_BYTES, 8, 1])
 
 
-def test_an_evicted_expert_is_freed_but_not_while_a_shelf_is_held(rig):
+def test_an_evicted_expert_is_freed_but_not_while_its_layer_is_held(rig):
     rig.want(0, 1, 2, 3)
     rig.settles([0, 1, 2, 3], 4)
-    shelf = rig.store.shelves()["cpu"]
+    layer = rig.store.layer("cpu", 0)
     rig.want(1, 2, 3, 4)
     rig.dispatch()
     assert (list(rig.store.loaded()["cpu"]), rig.in_memory, rig.claimed) == ([1, 2, 3], [0, 1, 2, 3], 4)
-    del shelf
+    del layer
     rig.settles([1, 2, 3, 4], 4)
     assert rig.in_memory == [1, 2, 3, 4]
-    rig.store.shelves()
+    rig.store.layer("cpu", 0)
     rig.want()
     rig.settles([], 0)
     assert (rig.in_memory, rig.loader.counts(rig.store)) == ([], {})
@@ -182,3 +184,13 @@ def test_a_load_that_ends_after_its_expert_was_given_up_is_dropped(rig, wanted):
     rig.gate.set()
     rig.settles(list(wanted), len(wanted))
     assert rig.in_memory == list(wanted)
+
+
+def test_a_loaded_expert_renews_the_table_of_its_own_layer_only(rig):
+    rig.want(0, SPEC.experts)
+    rig.settles([0, SPEC.experts], 2)
+    first, second = (rig.store.layer("cpu", moe_index) for moe_index in range(2))
+    rig.want(0, 1, SPEC.experts)
+    rig.settles([0, 1, SPEC.experts], 3)
+    assert rig.store.layer("cpu", 1) is second
+    assert (first.held.sum(), rig.store.layer("cpu", 0).held.sum()) == (1, 2)

@@ -92,7 +92,7 @@ class Interpreter(HostDriver):
     def launch(self, variant, grid, *arguments):
         _patched.clear()
         with np.errstate(all="ignore"):
-            variant.kernel[grid](*map(_as_triton, arguments), *variant.constants, False)
+            variant.kernel[grid](*map(_as_triton, arguments), **dict(variant.constants), CHAINED=False)
 
 
 def _as_triton(argument):

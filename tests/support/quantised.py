@@ -5,7 +5,7 @@ import json
 import ml_dtypes
 import numpy as np
 
-from gpud.checkpoint.shards import STORED
+from gpud.formats.format import STORED
 
 E4M3 = STORED["F8_E4M3"]
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])

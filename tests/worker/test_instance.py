@@ -37,7 +37,7 @@ def test_a_failed_decoder_frees_its_memory_and_only_then_its_claim(monkeypatch):
     budget = Budget(2**30, lambda: left_at_release.append(decoders[0]()))
     sizes = {"context": 64, "kv_pages": 2, "step_tokens": 64, "claim_bytes": 2**30}
     instance = Instance(InstanceTarget(id=1, name="one", attempt=0, device="cpu", **sizes), 4, lambda: None)
-    router = Router(1, "", ExpertStore(manifest.spec, manifest.dtype), Channel(), 1)
+    router = Router(1, "", ExpertStore(manifest.spec), Channel(), 1)
     instance.start(manifest, locate, router, budget, lambda: open_device("cpu", CpuOptions(2)))
     try:
         wait_for(lambda: instance.report().state != "starting")

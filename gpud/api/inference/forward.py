@@ -17,10 +17,10 @@ from gpud.api.http.quota import Quota
 from gpud.api.http.request_limit import RequestLimit, held_until_sent
 from gpud.api.http.routing import Routes, read_fields, read_message, respond, validate
 from gpud.api.http.turns import Turns
-from gpud.checkpoint.shards import DTYPES
 from gpud.control.gateway import Gateway
 from gpud.errors import Invalid
 from gpud.experts.lease import Origin, Renewal
+from gpud.formats.format import DTYPES
 from gpud.protocol.records import Body
 from gpud.protocol.wire import PROTOCOL, check_protocol
 from gpud.tokens import INFER

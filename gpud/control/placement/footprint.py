@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from gpud.checkpoint.architecture import Architecture
 from gpud.checkpoint.external.checkpoint import ExternalCheckpoint
 from gpud.checkpoint.manifest import Manifest
-from gpud.checkpoint.spec import ModelSpec
-from gpud.device.interface import LOGIT_ROWS, PAGE_TOKENS, kv_token_bytes
+from gpud.device.interface import LOGIT_ROWS, PAGE_TOKENS
 from gpud.errors import Invalid
+from gpud.layers.layer import State
 from gpud.protocol.expert_set import NONE, ExpertSet
 from gpud.sizes import format_size
 
@@ -131,13 +130,15 @@ class Sizing(NamedTuple):
 
 def measure(manifest: Manifest) -> Footprint:
     spec, model = manifest.spec, manifest.spec.architecture
+    state = model.state(spec.activation_dtype) if model else State(token_bytes=1)
+    sequence_bytes = 4 * spec.vocab + state.sequence_bytes
     return Footprint(
         expert_layers=spec.moe_layers,
         layer_experts=spec.experts,
-        expert_sizes=tuple(manifest.weight(f"expert.{n * spec.experts}").size for n in range(len(spec.moe_layers))),
-        fixed_bytes=manifest.dense_bytes + 4 * LOGIT_ROWS * spec.vocab if model else 0,
-        step_token_bytes=_step_token_bytes(spec, model) if model else 0,
-        kv_token_bytes=kv_token_bytes(spec) if model else 1,
+        expert_sizes=tuple(layout.size for layout in spec.expert_layouts),
+        fixed_bytes=manifest.dense_bytes + LOGIT_ROWS * sequence_bytes if model else 0,
+        step_token_bytes=model.step_token_bytes() if model else 0,
+        kv_token_bytes=state.token_bytes,
         max_context=spec.max_context,
     )
 
@@ -153,12 +154,3 @@ def measure_external(checkpoint: ExternalCheckpoint) -> Footprint:
         kv_token_bytes=checkpoint.kv_token_bytes,
         max_context=checkpoint.max_context,
     )
-
-
-def _step_token_bytes(spec: ModelSpec, model: Architecture) -> int:
-    attention = 2 * (model.heads + model.kv_heads) * model.head_dim
-    if latent := model.latent:
-        attention = model.heads * (model.head_dim + 2 * (latent.rank + latent.rotary + latent.value))
-    dense = max(model.shared_width, model.dense_width if len(spec.moe_layers) < spec.layers else 0)
-    feed_forward = max(spec.top_k * (spec.hidden + spec.expert.width), spec.hidden + dense)
-    return 4 * (5 * spec.hidden + attention + feed_forward)

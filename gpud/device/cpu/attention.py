@@ -1,10 +1,11 @@
 """Paged attention. For each KV head a page holds keys as [D, 32 tokens], then values as [D / 32, 32 tokens, 32]."""
 
-import numpy as np
-from numba import carray
+from typing import NamedTuple
 
-from gpud.device.cpu.native import address_of, keep_alive, kernel, long_kernel, pointer, task
-from gpud.device.cpu.rowwise import exp, rms_norm
+import numpy as np
+
+from gpud.device.cpu.native import address_of, floats, ints, keep_alive, kernel, on_stack, pointer, read, routine
+from gpud.device.cpu.rowwise import PIECE_TOKENS, ROW_COST, exp, piece_tokens, rms_norm
 from gpud.device.cpu.simd import F16, SPAN, SPAN_ROWS, half_bits, reinterpret, span_tile
 from gpud.device.cpu.thread_pool import share
 from gpud.device.interface import PAGE_TOKENS
@@ -16,6 +17,57 @@ PIECE_ROWS = 32
 """Query rows, over tokens and the heads of a group, that share each pass over the cache."""
 
 
+class AttentionCall(NamedTuple):
+    """`Device.attend`. An array that is absent has the address 0."""
+
+    pool: int
+    prepare_piece: int
+    attention_piece: int
+    qkv: int
+    """[tokens, heads + 2 * kv_heads, depth], which is changed in place."""
+    tokens: int
+    heads: int
+    kv_heads: int
+    depth: int
+    q_norm: int
+    q_norm_size: int
+    k_norm: int
+    k_norm_size: int
+    eps: float
+    clip: float
+    rotation: int
+    rotary: int
+    slots: int
+    scale: float
+    window: int
+    sinks: int
+    cache: int
+    cache_kind: int
+    part_bytes: int
+    """Of one head's keys in a page, and of its values."""
+    sequences: int
+    sequence_count: int
+    pages: int
+    out: int
+
+
+class QueryTile(NamedTuple):
+    """Neighbouring queries of one sequence."""
+
+    row: int
+    queries: int
+    position: int
+    pages: int
+    """The address of the sequence's list of pages."""
+
+
+class Tiled(NamedTuple):
+    """The arguments of a call, and its `QueryTile`s."""
+
+    call: int
+    tiles: int
+
+
 @kernel
 def store(kind: int, start: int, index: int, value: np.float32) -> None:
     if kind == F16:
@@ -24,46 +76,38 @@ def store(kind: int, start: int, index: int, value: np.float32) -> None:
         pointer(start, np.float32)[index] = value
 
 
-@kernel
-def prepare(
-    qkv: np.ndarray,
-    heads: int,
-    q_norm: np.ndarray,
-    k_norm: np.ndarray,
-    eps: float,
-    clip: float,
-    rotation: np.ndarray,
-    slots: np.ndarray,
-    kind: int,
-    cache: np.ndarray,
-) -> None:
-    """Normalise, clip and rotate qkv [T, heads + 2 * kv_heads, D] in place. cache is bytes [pages, kv_heads, 2, *]."""
-    kv_heads, depth, half = cache.shape[1], qkv.shape[2], rotation.shape[1] // 2
-    for t in range(len(qkv)):
-        row, flat = qkv[t], qkv[t].reshape(-1)
-        done = 0
-        while len(q_norm) and done < (heads + kv_heads) * depth:
-            gain = q_norm if done < heads * depth else k_norm
+@routine
+def prepare_piece(arguments: int, piece: int) -> None:
+    """Normalise, clip and rotate some tokens' qkv, and store their keys and values."""
+    own = read(arguments, AttentionCall, 0)
+    heads, kv_heads, depth, half = own.heads, own.kv_heads, own.depth, own.rotary // 2
+    width = (heads + 2 * kv_heads) * depth
+    for t in piece_tokens(piece, own.tokens):
+        flat = floats(own.qkv + 4 * t * width, width)
+        row, done = flat.reshape(-1, depth), 0
+        while own.q_norm and done < (heads + kv_heads) * depth:
+            gain = floats(own.q_norm, own.q_norm_size) if done < heads * depth else floats(own.k_norm, own.k_norm_size)
             part = flat[done : done + len(gain)]
-            rms_norm(part, gain, eps, part)
+            rms_norm(part, gain, own.eps, part)
             done += len(gain)
-        if clip < np.inf:
-            for i in range(len(flat)):
-                flat[i] = min(max(flat[i], f32(-clip)), f32(clip))
-        cos, sin = rotation[t, :half], rotation[t, half:]
+        if own.clip < np.inf:
+            for i in range(width):
+                flat[i] = min(max(flat[i], f32(-own.clip)), f32(own.clip))
+        rotation = floats(own.rotation + 4 * t * own.rotary, own.rotary)
+        cos, sin = rotation[:half], rotation[half:]
         for h in range(heads + kv_heads):
             low, high = row[h, :half], row[h, half:]
             for i in range(half):
                 low[i], high[i] = low[i] * cos[i] - high[i] * sin[i], high[i] * cos[i] + low[i] * sin[i]
-        page, offset = divmod(slots[t], SPAN)
+        page, offset = divmod(np.int64(ints(own.slots, own.tokens)[t]), SPAN)
         for h in range(kv_heads):
-            keys, values = address_of(cache[page, h, 0]), address_of(cache[page, h, 1])
+            keys = own.cache + 2 * (page * kv_heads + h) * own.part_bytes
             for i in range(depth):
-                store(kind, keys, i * SPAN + offset, row[heads + h, i])
+                store(own.cache_kind, keys, i * SPAN + offset, row[heads + h, i])
             for start in range(0, depth, SPAN):
                 part = row[heads + kv_heads + h, start : start + SPAN]
                 for i in range(len(part)):
-                    store(kind, values, (start + offset) * SPAN + i, part[i])
+                    store(own.cache_kind, keys + own.part_bytes, (start + offset) * SPAN + i, part[i])
 
 
 @kernel
@@ -83,26 +127,25 @@ def softmax(scores: np.ndarray, sink: np.float32) -> np.float32:
     return total
 
 
-@task
+@routine
 def attention_piece(arguments: int, piece: int) -> None:
     """One KV head, for a few tokens of one sequence."""
-    kind, qkv, heads, kv_heads, depth, scale, window, sinks, cache, half_page, tiles, out = carray(
-        pointer(arguments, np.int64), 12
-    )
-    tile, head = divmod(piece, kv_heads)
-    row, tokens, position, page_list = carray(pointer(tiles + 32 * tile, np.int64), 4)
-    group, end = heads // kv_heads, position + tokens
-    first_page = max(position + 1 - window, 0) // SPAN if window else 0
-    pages = carray(pointer(page_list, np.int32), -(-end // SPAN))[first_page:]
-    rows, base = tokens * group, first_page * SPAN
-    page_bytes, cache = 2 * half_page * kv_heads, cache + 2 * half_page * head
+    job = read(arguments, Tiled, 0)
+    own = read(job.call, AttentionCall, 0)
+    heads, depth, window, kind = own.heads, own.depth, own.window, own.cache_kind
+    tile, head = read(job.tiles, QueryTile, piece // own.kv_heads), piece % own.kv_heads
+    group, end = heads // own.kv_heads, tile.position + tile.queries
+    first_page = max(tile.position + 1 - window, 0) // SPAN if window else 0
+    pages = ints(tile.pages, -(-end // SPAN))[first_page:]
+    rows, base = tile.queries * group, first_page * SPAN
+    page_bytes, cache = 2 * own.part_bytes * own.kv_heads, own.cache + 2 * own.part_bytes * head
 
-    source = carray(pointer(qkv, np.float32), (row + tokens, heads + 2 * kv_heads, depth))
+    source = floats(own.qkv, (own.tokens, heads + 2 * own.kv_heads, depth))
     queries = np.empty((rows, depth), np.float32)
     for r in range(rows):
-        query = source[row + r // group, head * group + r % group]
+        query = source[tile.row + r // group, head * group + r % group]
         for i in range(depth):
-            queries[r, i] = query[i] * f32(reinterpret(scale, np.float64))
+            queries[r, i] = query[i] * f32(own.scale)
 
     scores = np.empty((rows, len(pages) * SPAN + 16), np.float32)
     stride = scores.strides[0]
@@ -114,9 +157,9 @@ def attention_piece(arguments: int, piece: int) -> None:
 
     totals = np.empty(rows, np.float32)
     for r in range(rows):
-        stop = position + r // group + 1 - base
+        stop = tile.position + r // group + 1 - base
         start = max(stop - window, 0) if window else 0
-        sink = pointer(sinks, np.float32)[head * group + r % group] if sinks else f32(-np.inf)
+        sink = floats(own.sinks, heads)[head * group + r % group] if own.sinks else f32(-np.inf)
         totals[r] = softmax(scores[r, start:stop], sink)
         scores[r, :start] = 0
         scores[r, stop:] = 0
@@ -126,47 +169,34 @@ def attention_piece(arguments: int, piece: int) -> None:
     for n, page in enumerate(pages):
         count = min(SPAN, end - base - n * SPAN)
         for span in range(spans):
-            part = cache + half_page + span * half_page // spans
+            part = cache + own.part_bytes + span * own.part_bytes // spans
             values, ahead = part + page * page_bytes, part + pages[min(n + 2, len(pages) - 1)] * page_bytes
             for r in range(0, rows, SPAN_ROWS):
                 height, target = min(SPAN_ROWS, rows - r), address_of(sums[r, span * SPAN :])
                 shares = address_of(scores[r, n * SPAN :])
                 span_tile(kind, height, shares, stride, values, SPAN, count, target, sums.strides[0], n, ahead)
 
-    result = carray(pointer(out, np.float32), (row + tokens, heads, depth))
+    result = floats(own.out, (own.tokens, heads, depth))
     for r in range(rows):
-        target_row = result[row + r // group, head * group + r % group]
+        target_row = result[tile.row + r // group, head * group + r % group]
         for i in range(depth):
             target_row[i] = sums[r, i] / totals[r]
     keep_alive(queries, scores)
 
 
-@long_kernel
-def attend(
-    board: int,
-    piece: int,
-    qkv: np.ndarray,
-    scale: float,
-    window: int,
-    sinks: np.ndarray,
-    kind: int,
-    cache: np.ndarray,
-    sequences: np.ndarray,
-    pages: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    """out [T, heads, D], from the queries that `prepare` left in qkv."""
-    (tokens, heads, depth), kv_heads = out.shape, cache.shape[1]
-    step = max(PIECE_ROWS * kv_heads // heads, 1)
-    tiles, count, seen = np.empty((tokens, 4), np.int64), 0, 0
-    for row, new, length, first_page in sequences:
+@routine
+def attend(arguments: int, _: int) -> None:
+    own = read(arguments, AttentionCall, 0)
+    numbers = own.tokens * own.heads * own.depth
+    share(own.pool, own.prepare_piece, arguments, -(-own.tokens // PIECE_TOKENS), ROW_COST * numbers)
+
+    step = max(PIECE_ROWS * own.kv_heads // own.heads, 1)
+    tiles, count, seen = np.empty((own.tokens, 4), np.int64), 0, 0
+    for row, new, length, first_page in ints(own.sequences, (own.sequence_count, 4)):
         seen += np.int64(new) * length
         for done in range(0, new, step):
-            tiles[count] = row + done, min(step, new - done), length - new + done, address_of(pages[first_page:])
+            tiles[count] = row + done, min(step, new - done), length - new + done, own.pages + 4 * first_page
             count += 1
-    sizes = (heads, kv_heads, depth, reinterpret(scale, np.int64), window, address_of(sinks) if len(sinks) else 0)
-    arguments = np.array(
-        (kind, address_of(qkv), *sizes, address_of(cache), cache.shape[3], address_of(tiles), address_of(out))
-    )
-    share(board, piece, address_of(arguments), count * kv_heads, 2 * seen * heads * depth)
-    keep_alive(arguments, tiles)
+    job = Tiled(call=arguments, tiles=address_of(tiles))
+    share(own.pool, own.attention_piece, on_stack(job), count * own.kv_heads, 4 * seen * own.heads * own.depth)
+    keep_alive(tiles)

@@ -1,39 +1,58 @@
-"""The device interface on NumPy arrays."""
+"""The device interface on NumPy arrays, which must be contiguous."""
 
 import contextlib
+import functools
 import math
 import mmap
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from msgspec.structs import astuple
 
-from gpud.checkpoint.architecture import Routing
-from gpud.checkpoint.block import scale_tile
-from gpud.checkpoint.layout import Weight
-from gpud.checkpoint.shards import DTYPES, STORED
-from gpud.device.cpu import attention, blocks, matmul, rowwise, simd
+from gpud.device.cpu import attention, experts, matmul, rowwise, simd
+from gpud.device.cpu.float_tiles import PAIRED
+from gpud.device.cpu.launcher import Launcher
+from gpud.device.cpu.native import pack, start_of
+from gpud.device.cpu.operand import Operand
 from gpud.device.cpu.thread_pool import ThreadPool
-from gpud.device.interface import PAGE_TOKENS, Attention, Batch, CpuOptions, ExpertTable, LatentAttention, padded_head
+from gpud.device.interface import (
+    PAGE_TOKENS,
+    AttentionParameters,
+    Batch,
+    CpuOptions,
+    ExpertTable,
+    LatentParameters,
+    Linear,
+    Routing,
+    padded_head,
+)
+from gpud.formats.floats import Floats
+from gpud.formats.format import DTYPES, ceil_div
+from gpud.formats.matrix import Matrix, Placed, Stack
+from gpud.formats.mlp import MlpLayout
+from gpud.formats.weight import Weight
 
-_KINDS = {dtype: simd.KINDS[name] for name, dtype in DTYPES.items()} | {STORED["F8_E4M3"]: simd.FP8}
-_ABSENT, _NO_TALLY = np.empty(0, np.float32), np.empty(0, np.int64)
+_F32, _I32 = np.dtype(np.float32), np.dtype(np.int32)
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _PAIR_FROM_TOKENS = 32
-"""Below this, memory is the limit and rounding would gain nothing."""
+"""Below this, memory is the limit and rounding inputs to bf16 would gain nothing."""
+_LONG = 2**40
+"""The products of an operation whose length only the kernel can tell."""
 
 
 class CpuDevice:
     name = "cpu"
-    replays = False
+    is_gpu = False
+    recordings = 1
 
     def __init__(self, options: CpuOptions) -> None:
-        self._team = ThreadPool(options.threads)
-        self._pairs = options.bf16_prefill and simd.PAIRED
-        if self._pairs:  # no warm-up is sure to be long enough to need it
-            matmul.multiplier(simd.BF16_PAIRS)
+        pool = ThreadPool(options.threads)
+        self._pool, self._launcher = pool.address, Launcher(pool)
+        self._pairs = options.bf16_prefill and PAIRED
+        if self._pairs:  # no warm-up is sure to be long enough to need these kernels
+            _float_operand("BF16", 1, 1, bf16_inputs=True)
 
     def load(self, weight: Weight) -> np.ndarray:
-        return weight.read(_map(weight.size)).view(STORED[weight.dtype]).reshape(weight.shape)
+        return weight.read(_map(weight.size))
 
     def load_all(self, weights: Sequence[Weight]) -> list[np.ndarray]:
         return list(map(self.load, weights))
@@ -63,93 +82,239 @@ class CpuDevice:
         return _map(math.prod(shape)).reshape(shape)
 
     def record(self, work: Callable[[], np.ndarray]) -> Callable[[], np.ndarray]:
-        return work
+        return self._launcher.record(work)
 
-    def gather(self, table: np.ndarray, rows: np.ndarray, scale: float) -> np.ndarray:
-        scaled: np.ndarray = np.multiply(table[rows], scale, dtype=np.float32)
-        return scaled
+    def embed(self, table: Linear, rows: np.ndarray, scale: float) -> np.ndarray:
+        return self._gather(_stack_operands(table.stack, False), table.memory, table.stack.depth, rows, scale)
+
+    def gather(self, x: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return self._gather(_float_operand("F32", 1, x.shape[1]), x, x.shape[1], rows, 1.0)
 
     def add_norm(
         self, x: np.ndarray, delta: np.ndarray | None, scale: float, gain: np.ndarray, eps: float, dtype: np.dtype
     ) -> np.ndarray:
-        out = np.empty_like(x)
-        rowwise.add_norm(x, x if delta is None else delta, 0.0 if delta is None else scale, gain, eps, out)
+        tokens, width = x.shape
+        out = self._launcher.empty(_F32, tokens, width)
+        call = rowwise.AddNormCall(
+            x=_at(x), delta=_at(delta), scale=scale, gain=_at(gain), eps=eps, tokens=tokens, width=width, out=_at(out)
+        )
+        self._for_each_token(rowwise.add_norm, call, tokens, width)
         return out
 
-    def linear(
-        self, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None = None, scales: np.ndarray | None = None
-    ) -> np.ndarray:
-        out, grid = np.empty((len(x), len(weight)), np.float32), (0, 0, 0)
-        if scales is not None:
-            grid = scales.ctypes.data, scales.shape[1], scale_tile(weight, scales)[0].bit_length() - 1
-        coding = self._coding(_KINDS[weight.dtype], len(x))
-        matmul.linear(self._team.board, matmul.linear_piece.address, coding, x, weight.ctypes.data, grid, out)
-        if bias is not None:
-            out += bias
+    def linear(self, x: np.ndarray, linear: Linear) -> np.ndarray:
+        (tokens, depth), rows = x.shape, linear.stack.rows
+        operands, out = (
+            _stack_operands(linear.stack, self._bf16_inputs(tokens)),
+            self._launcher.empty(_F32, tokens, rows),
+        )
+        call = matmul.LinearCall(
+            pool=self._pool,
+            prepare_piece=matmul.prepare_piece.address,
+            linear_piece=matmul.linear_piece.address,
+            operands=_at(operands),
+            operand_count=len(operands),
+            memory=_at(linear.memory),
+            bias=_at(linear.bias),
+            x=_at(x),
+            tokens=tokens,
+            out=_at(out),
+            rows=rows,
+        )
+        self._launcher.run(matmul.linear, call, 1, tokens * rows * depth)
         return out
 
-    def attend(self, qkv: np.ndarray, layer: Attention, cache: np.ndarray, batch: Batch) -> np.ndarray:
-        tokens = len(qkv)
-        qkv, kind = qkv.reshape(tokens, -1, layer.head_dim), _cache_kind(cache, layer.head_dim)
-        norms = (_ABSENT, _ABSENT) if layer.q_norm is None else (layer.q_norm, layer.k_norm)
-        attention.prepare(qkv, layer.heads, *norms, layer.eps, layer.clip, batch.rotation, batch.slots, kind, cache)
-        out = np.empty((tokens, layer.heads, layer.head_dim), np.float32)
-        team = self._team.board, attention.attention_piece.address
-        sinks = _ABSENT if layer.sinks is None else layer.sinks
-        attention.attend(*team, qkv, layer.scale, layer.window, sinks, kind, cache, batch.sequences, batch.pages, out)
-        return out.reshape(tokens, -1)
+    def attend(self, qkv: np.ndarray, layer: AttentionParameters, cache: np.ndarray, batch: Batch) -> np.ndarray:
+        out = self._launcher.empty(_F32, len(qkv), layer.heads * layer.head_dim)
+        call = attention.AttentionCall(
+            pool=self._pool,
+            prepare_piece=attention.prepare_piece.address,
+            attention_piece=attention.attention_piece.address,
+            qkv=_at(qkv),
+            tokens=len(qkv),
+            heads=layer.heads,
+            kv_heads=layer.kv_heads,
+            depth=layer.head_dim,
+            q_norm=_at(layer.q_norm),
+            q_norm_size=0 if layer.q_norm is None else len(layer.q_norm),
+            k_norm=_at(layer.k_norm),
+            k_norm_size=0 if layer.k_norm is None else len(layer.k_norm),
+            eps=layer.eps,
+            clip=layer.clip,
+            rotation=_at(batch.rotation),
+            rotary=batch.rotation.shape[1],
+            slots=_at(batch.slots),
+            scale=layer.scale,
+            window=layer.window,
+            sinks=_at(layer.sinks),
+            cache=_at(cache),
+            cache_kind=simd.KINDS[_cache_dtype(cache, layer.head_dim)],
+            part_bytes=cache.shape[3],
+            sequences=_at(batch.sequences),
+            sequence_count=len(batch.sequences),
+            pages=_at(batch.pages),
+            out=_at(out),
+        )
+        self._launcher.run(attention.attend, call, 1, _LONG)
+        return out
 
     def attend_latent(
-        self, q: np.ndarray, kv: np.ndarray, layer: LatentAttention, cache: np.ndarray, batch: Batch
+        self, q: np.ndarray, kv: np.ndarray, layer: LatentParameters, cache: np.ndarray, batch: Batch
     ) -> np.ndarray:
         from gpud.device.cpu import latent  # compiled only for the models that need it
 
-        def each_head(x: np.ndarray, weight: np.ndarray, width: int) -> np.ndarray:
-            out, coding = np.empty((tokens, heads, width), np.float32), self._coding(_KINDS[weight.dtype], tokens)
-            latent.head_linear(board, latent.head_piece.address, coding, x, weight.ctypes.data, *weight.shape[1:], out)
+        def each_head(x: np.ndarray, weights: np.ndarray, width: int) -> np.ndarray:
+            out = self._launcher.empty(_F32, tokens, heads * width)
+            operand = _float_operand(_DTYPE_NAMES[weights.dtype], *weights.shape[1:], self._bf16_inputs(tokens))
+            call = latent.HeadLinearCall(
+                operand=_at(operand),
+                memory=weights.ctypes.data,
+                heads=heads,
+                x=_at(x),
+                x_width=x.shape[1] // heads,
+                tokens=tokens,
+                out=_at(out),
+                out_width=width,
+            )
+            batches = ceil_div(tokens, matmul.token_batch(Operand(*operand[0]).input_bytes))
+            self._launcher.run(latent.head_linear, call, heads * batches, tokens * weights.size)
             return out
 
-        (tokens, depth), (heads, rank, _), board = kv.shape, layer.keys.shape, self._team.board
-        q, kind, start = q.reshape(tokens, heads, -1), _cache_kind(cache, depth), cache.ctypes.data
-        queries = each_head(q, layer.keys, padded_head(depth))
-        latent.prepare(
-            q, kv, layer.norm, layer.eps, batch.rotation, layer.interleaved, batch.slots, kind, start, queries
+        tokens, (heads, rank, _) = len(kv), layer.keys.shape
+        depth, dtype = padded_head(kv.shape[1]), _cache_dtype(cache, kv.shape[1])
+        queries, mixed = each_head(q, layer.keys, depth), self._launcher.empty(_F32, tokens, heads * rank)
+        call = latent.LatentCall(
+            pool=self._pool,
+            latent_piece=latent.latent_piece.address,
+            q=_at(q),
+            q_width=q.shape[1] // heads,
+            kv=_at(kv),
+            queries=_at(queries),
+            tokens=tokens,
+            heads=heads,
+            rank=rank,
+            depth=depth,
+            norm=_at(layer.norm),
+            eps=layer.eps,
+            rotation=_at(batch.rotation),
+            rotary=batch.rotation.shape[1],
+            interleaved=layer.interleaved,
+            slots=_at(batch.slots),
+            scale=layer.scale,
+            cache=_at(cache),
+            cache_kind=simd.KINDS[dtype],
+            page_operand=_at(_float_operand(dtype, PAGE_TOKENS, depth)),
+            sequences=_at(batch.sequences),
+            sequence_count=len(batch.sequences),
+            pages=_at(batch.pages),
+            out=_at(mixed),
         )
-        mixed, piece = np.empty((tokens, heads, rank), np.float32), latent.latent_piece.address
-        latent.attend(
-            board, piece, queries, layer.scale, self._coding(kind), start, batch.sequences, batch.pages, mixed
-        )
-        return each_head(mixed, layer.values, layer.values.shape[1]).reshape(tokens, -1)
+        self._for_each_token(latent.prepare, call, tokens, depth)
+        self._launcher.run(latent.attend, call, 1, _LONG)
+        return each_head(mixed, layer.values, layer.values.shape[1])
 
     def route(
         self,
         logits: np.ndarray,
         routing: Routing,
-        preference: np.ndarray | None = None,
+        score_bias: np.ndarray | None = None,
         tally: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
-        shape, rules = (len(logits), routing.top_k), astuple(routing)[1:]
-        ids, weights = np.empty(shape, np.int32), np.empty(shape, np.float32)
-        preference = _ABSENT if preference is None else preference
-        rowwise.route(logits, *rules, preference, ids, weights, _NO_TALLY if tally is None else tally)
+        tokens, count = logits.shape
+        ids, weights = (self._launcher.empty(dtype, tokens, routing.top_k) for dtype in (_I32, _F32))
+        call = rowwise.RouteCall(
+            logits=_at(logits),
+            tokens=tokens,
+            experts=count,
+            top_k=routing.top_k,
+            sigmoid=routing.sigmoid,
+            normalise=routing.normalise,
+            scale=routing.scale,
+            groups=routing.groups,
+            top_groups=routing.top_groups,
+            score_bias=_at(score_bias),
+            ids=_at(ids),
+            weights=_at(weights),
+            tally=_at(tally),
+        )
+        self._for_each_token(rowwise.route, call, tokens, count * routing.top_k)
         return ids, weights
 
     def experts(
-        self, x: np.ndarray, ids: np.ndarray, weights: np.ndarray, bank: ExpertTable, plus: np.ndarray | None = None
+        self, x: np.ndarray, ids: np.ndarray, weights: np.ndarray, table: ExpertTable, plus: np.ndarray | None = None
     ) -> np.ndarray:
-        out = np.zeros_like(x) if plus is None else plus.copy()
-        coding, form = self._coding(simd.KINDS[bank.block.dtype], len(x)), blocks.describe(bank.block)
-        blocks.experts(self._team.board, blocks.expert_piece.address, coding, x, ids, weights, bank.table, form, out)
+        (tokens, hidden), top_k = x.shape, ids.shape[1]
+        out = self._launcher.empty(_F32, tokens, hidden)
+        call = experts.ExpertsCall(
+            pool=self._pool,
+            prepare_piece=matmul.prepare_piece.address,
+            inner_piece=experts.inner_piece.address,
+            outer_piece=experts.outer_piece.address,
+            sum_piece=experts.sum_piece.address,
+            mlp=_at(_describe(table.layout, self._bf16_inputs(tokens))),
+            table=_at(table.addresses),
+            experts=len(table.addresses),
+            x=_at(x),
+            ids=_at(ids),
+            weights=_at(weights),
+            tokens=tokens,
+            top_k=top_k,
+            plus=_at(plus),
+            out=_at(out),
+        )
+        self._launcher.run(experts.experts, call, 1, 3 * tokens * top_k * hidden * table.layout.width)
         return out
 
-    def _coding(self, kind: int, tokens: int = 1) -> matmul.Coding:
-        if kind == simd.BF16 and self._pairs and tokens >= _PAIR_FROM_TOKENS:
-            kind = simd.BF16_PAIRS
-        return kind, matmul.multiplier(kind).address
+    def _gather(
+        self, operand: np.ndarray, memory: np.ndarray, depth: int, rows: np.ndarray, scale: float
+    ) -> np.ndarray:
+        out = self._launcher.empty(_F32, len(rows), depth)
+        call = matmul.GatherCall(
+            operand=_at(operand), memory=_at(memory), rows=_at(rows), tokens=len(rows), scale=scale, out=_at(out)
+        )
+        self._for_each_token(matmul.gather, call, len(rows), depth)
+        return out
+
+    def _for_each_token(self, task: object, call: tuple[float, ...], tokens: int, numbers: int) -> None:
+        self._launcher.run(task, call, ceil_div(tokens, rowwise.PIECE_TOKENS), rowwise.ROW_COST * tokens * numbers)
+
+    def _bf16_inputs(self, tokens: int) -> bool:
+        return self._pairs and tokens >= _PAIR_FROM_TOKENS
 
 
-def _cache_kind(cache: np.ndarray, head_dim: int) -> int:
-    return simd.F16 if cache.shape[3] == 2 * PAGE_TOKENS * padded_head(head_dim) else simd.F32
+def _at(array: np.ndarray | None) -> int:
+    return 0 if array is None else start_of(array)
+
+
+@functools.cache
+def _stack_operands(stack: Stack, bf16_inputs: bool) -> np.ndarray:
+    return matmul.operands(stack.placed, bf16_inputs)
+
+
+@functools.cache
+def _float_operand(dtype: str, rows: int, depth: int, bf16_inputs: bool = False) -> np.ndarray:
+    return matmul.operands((Placed(Matrix(Floats(dtype), rows, depth), 0, 0),), bf16_inputs)
+
+
+@functools.cache
+def _describe(layout: MlpLayout, bf16_inputs: bool) -> np.ndarray:
+    places, clamp = layout.places, layout.clamp
+    mlp = experts.Mlp(
+        operands=_at(matmul.operands((*places.gate_up, places.down), bf16_inputs)),
+        gate_up_count=len(layout.gate_up),
+        hidden=layout.hidden,
+        width=layout.width,
+        interleaved=layout.interleaved,
+        bias_kind=simd.KINDS[layout.bias] if layout.bias else experts.NO_BIAS,
+        gate_up_bias=places.gate_up_bias,
+        down_bias=places.down_bias,
+        limit=clamp.limit if clamp else 0.0,
+        alpha=clamp.alpha if clamp else 1.0,
+    )
+    return np.frombuffer(bytearray(pack(mlp)), np.uint8)
+
+
+def _cache_dtype(cache: np.ndarray, head_dim: int) -> str:
+    return "F16" if cache.shape[3] == 2 * PAGE_TOKENS * padded_head(head_dim) else "F32"
 
 
 def _map(size: int) -> np.ndarray:

@@ -3,46 +3,94 @@
 Queries are taken into the latent space, so that every head reads the same rows, as its keys and as its values.
 """
 
-import numpy as np
-from numba import carray
+from typing import NamedTuple
 
-from gpud.device.cpu.attention import PIECE_ROWS, softmax, store
-from gpud.device.cpu.matmul import NO_SCALES, Coding, bytes_in_row, input_rows, put, token_batch
-from gpud.device.cpu.native import address_of, call, keep_alive, kernel, long_kernel, pointer, task
-from gpud.device.cpu.rowwise import rms_norm
-from gpud.device.cpu.simd import F16, SPAN, SPAN_ROWS, reinterpret, span_tile
-from gpud.device.cpu.thread_pool import share, team_size
+import numpy as np
+
+from gpud.device.cpu.attention import PIECE_ROWS, QueryTile, Tiled, softmax, store
+from gpud.device.cpu.matmul import token_batch
+from gpud.device.cpu.native import address_of, call, floats, ints, keep_alive, kernel, on_stack, read, routine
+from gpud.device.cpu.operand import Operand, Product, input_rows
+from gpud.device.cpu.rowwise import piece_tokens, rms_norm
+from gpud.device.cpu.simd import F16, SPAN, SPAN_ROWS, span_tile
+from gpud.device.cpu.thread_pool import share, thread_count
 
 f32 = np.float32
 
 
-@task
-def head_piece(arguments: int, piece: int) -> None:
-    kind, multiply, x, tokens, heads, x_width, w, rows, depth, out, out_width = carray(pointer(arguments, np.int64), 11)
-    head, t = piece % heads, piece // heads * token_batch(depth)
-    count, w = min(token_batch(depth), tokens - t), w + head * rows * bytes_in_row(kind, depth)
-    source = carray(pointer(x, np.float32), (tokens, heads, x_width))
-    memory, inputs = input_rows(count, depth)
+class HeadLinearCall(NamedTuple):
+    """out[t, h, :rows] = the h-th matrix @ x[t, h, :depth]"""
+
+    operand: int
+    """The first of `heads` matrices, which lie one after another."""
+    memory: int
+    heads: int
+    x: int
+    x_width: int
+    tokens: int
+    out: int
+    out_width: int
+
+
+@routine
+def head_linear(arguments: int, piece: int) -> None:
+    """One head, for a batch of tokens."""
+    own = read(arguments, HeadLinearCall, 0)
+    matrix = read(own.operand, Operand, 0)
+    batch = token_batch(matrix.input_bytes)
+    head, t = piece % own.heads, piece // own.heads * batch
+    count = min(batch, own.tokens - t)
+    memory, inputs = input_rows(count, matrix.input_bytes)
     for n in range(count):
-        put(kind, source[t + n, head, :depth], inputs[n], 0)
-    out += 4 * (t * heads + head) * out_width
-    call(multiply, (address_of(inputs), count, w, rows, depth, out, 4 * heads * out_width, w, *NO_SCALES))
+        call(matrix.prepare, (own.x + 4 * ((t + n) * own.heads + head) * own.x_width, matrix.depth, inputs[n], 0))
+    product = Product(
+        operand=own.operand,
+        memory=own.memory + head * matrix.rows * matrix.row_bytes,
+        first=0,
+        rows=matrix.rows,
+        inputs=address_of(inputs),
+        tokens=count,
+        out=own.out + 4 * (t * own.heads + head) * own.out_width,
+        out_stride=4 * own.heads * own.out_width,
+        then=0,
+    )
+    call(matrix.multiply, (on_stack(product),))
     keep_alive(memory, inputs)
 
 
-@long_kernel
-def head_linear(
-    board: int, piece: int, coding: Coding, x: np.ndarray, w: int, rows: int, depth: int, out: np.ndarray
-) -> None:
-    """out[t, h, :rows] = w[h] @ x[t, h, :depth]"""
-    tokens, heads, width = x.shape
-    job = np.array((*coding, address_of(x), tokens, heads, width, w, rows, depth, address_of(out), out.shape[2]))
-    share(board, piece, address_of(job), heads * -(-tokens // token_batch(depth)), tokens * heads * rows * depth)
-    keep_alive(job)
+class LatentCall(NamedTuple):
+    """From queries [tokens, heads, depth] in the latent space to out [tokens, heads, rank]."""
+
+    pool: int
+    latent_piece: int
+    q: int
+    q_width: int
+    kv: int
+    queries: int
+    tokens: int
+    heads: int
+    rank: int
+    depth: int
+    """Of a row of the cache."""
+    norm: int
+    eps: float
+    rotation: int
+    rotary: int
+    interleaved: int
+    slots: int
+    scale: float
+    cache: int
+    cache_kind: int
+    page_operand: int
+    """A page, as a matrix."""
+    sequences: int
+    sequence_count: int
+    pages: int
+    out: int
 
 
 @kernel
-def _rotate(source: np.ndarray, rotation: np.ndarray, interleaved: bool, target: np.ndarray) -> None:
+def _rotate(source: np.ndarray, rotation: np.ndarray, interleaved: int, target: np.ndarray) -> None:
     half = len(rotation) // 2
     for i in range(half):
         low, high = (source[2 * i], source[2 * i + 1]) if interleaved else (source[i], source[half + i])
@@ -50,54 +98,60 @@ def _rotate(source: np.ndarray, rotation: np.ndarray, interleaved: bool, target:
         target[i], target[half + i] = low * cos - high * sin, high * cos + low * sin
 
 
-@kernel
-def prepare(
-    q: np.ndarray,
-    kv: np.ndarray,
-    norm: np.ndarray,
-    eps: float,
-    rotation: np.ndarray,
-    interleaved: bool,
-    slots: np.ndarray,
-    kind: int,
-    cache: int,
-    queries: np.ndarray,
-) -> None:
+@routine
+def prepare(arguments: int, piece: int) -> None:
     """Store kv [T, rank + rotary], and put the rotated ends of q [T, heads, *] behind the first `rank` of queries."""
-    rank, rotary, depth = len(norm), rotation.shape[1], queries.shape[2]
+    own = read(arguments, LatentCall, 0)
+    rank, rotary, depth = own.rank, own.rotary, own.depth
+    q, queries = (
+        floats(own.q, (own.tokens, own.heads, own.q_width)),
+        floats(own.queries, (own.tokens, own.heads, depth)),
+    )
+    kv, rotation = floats(own.kv, (own.tokens, rank + rotary)), floats(own.rotation, (own.tokens, rotary))
     row = np.zeros(depth, np.float32)
-    for t in range(len(q)):
-        for h in range(q.shape[1]):
-            _rotate(q[t, h, q.shape[2] - rotary :], rotation[t], interleaved, queries[t, h, rank:])
+    for t in piece_tokens(piece, own.tokens):
+        for h in range(own.heads):
+            _rotate(q[t, h, own.q_width - rotary :], rotation[t], own.interleaved, queries[t, h, rank:])
             queries[t, h, rank + rotary :] = 0
-        rms_norm(kv[t, :rank], norm, eps, row)
-        _rotate(kv[t, rank:], rotation[t], interleaved, row[rank:])
+        rms_norm(kv[t, :rank], floats(own.norm, rank), own.eps, row)
+        _rotate(kv[t, rank:], rotation[t], own.interleaved, row[rank:])
+        slot = np.int64(ints(own.slots, own.tokens)[t])
         for i in range(depth):
-            store(kind, cache, np.int64(slots[t]) * depth + i, row[i])
+            store(own.cache_kind, own.cache, slot * depth + i, row[i])
 
 
-@task
+@routine
 def latent_piece(arguments: int, piece: int) -> None:
-    """A few query rows (tokens by heads) of one sequence."""
-    kind, multiply, queries, heads, depth, rank, scale, cache, tiles, out = carray(pointer(arguments, np.int64), 10)
-    row, rows, place, page_list = carray(pointer(tiles + 32 * piece, np.int64), 4)
-    size, end = 2 if kind == F16 else 4, (place + rows - 1) // heads + 1
-    pages = cache + carray(pointer(page_list, np.int32), -(-end // SPAN)).astype(np.int64) * (SPAN * depth * size)
-    inputs = queries + 4 * depth * np.arange(row, row + rows)
+    """A few query rows of one sequence. Here a tile counts rows, of which each token has one for each head."""
+    job = read(arguments, Tiled, 0)
+    own, tile = read(job.call, LatentCall, 0), read(job.tiles, QueryTile, piece)
+    heads, depth, rank, kind, rows = own.heads, own.depth, own.rank, own.cache_kind, tile.queries
+    size, end = 2 if kind == F16 else 4, (tile.position + rows - 1) // heads + 1
+    pages = own.cache + ints(tile.pages, -(-end // SPAN)).astype(np.int64) * (SPAN * depth * size)
+    inputs = own.queries + 4 * depth * np.arange(tile.row, tile.row + rows)
 
     scores = np.empty((rows, len(pages) * SPAN + 16), np.float32)
     stride, last = scores.strides[0], len(pages) - 1
     for n, page in enumerate(pages):
-        count, target = min(SPAN, end - n * SPAN), address_of(scores[0, n * SPAN :])
-        ahead = pages[min(n + 1, last)]
-        call(multiply, (address_of(inputs), rows, page, count, depth, target, stride, ahead, *NO_SCALES))
+        product = Product(
+            operand=own.page_operand,
+            memory=page,
+            first=0,
+            rows=min(SPAN, end - n * SPAN),
+            inputs=address_of(inputs),
+            tokens=rows,
+            out=address_of(scores[0, n * SPAN :]),
+            out_stride=stride,
+            then=pages[min(n + 1, last)],
+        )
+        call(read(own.page_operand, Operand, 0).multiply, (on_stack(product),))
 
     totals = np.empty(rows, np.float32)
     for r in range(rows):
-        stop = (place + r) // heads + 1
+        stop = (tile.position + r) // heads + 1
         seen = scores[r, :stop]
         for i in range(stop):
-            seen[i] *= f32(reinterpret(scale, np.float64))
+            seen[i] *= f32(own.scale)
         totals[r] = softmax(seen, f32(-np.inf))
         scores[r, stop:] = 0
 
@@ -112,36 +166,25 @@ def latent_piece(arguments: int, piece: int) -> None:
                     kind, height, shares, stride, values, depth, count, target, 4 * depth, n, ahead + first * size
                 )
 
-    result = carray(pointer(out + 4 * row * rank, np.float32), (rows, rank))
+    result = floats(own.out + 4 * tile.row * rank, (rows, rank))
     for r in range(rows):
         for i in range(rank):
             result[r, i] = sums[r, i] / totals[r]
     keep_alive(inputs, scores)
 
 
-@long_kernel
-def attend(
-    board: int,
-    piece: int,
-    queries: np.ndarray,
-    scale: float,
-    coding: Coding,
-    cache: int,
-    sequences: np.ndarray,
-    pages: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    """out [T, heads, rank], from queries [T, heads, a row of the cache]."""
-    tokens, heads, depth = queries.shape
-    step = min(max(tokens * heads // team_size(board) // SPAN_ROWS, 1) * SPAN_ROWS, PIECE_ROWS)
-    tiles, count, seen = np.empty((tokens * heads // step + len(sequences), 4), np.int64), 0, 0
-    for row, new, length, first_page in sequences:
+@routine
+def attend(arguments: int, _: int) -> None:
+    own = read(arguments, LatentCall, 0)
+    heads, rows = own.heads, own.tokens * own.heads
+    step = min(max(rows // thread_count(own.pool) // SPAN_ROWS, 1) * SPAN_ROWS, PIECE_ROWS)
+    tiles, count, seen = np.empty((rows // step + own.sequence_count, 4), np.int64), 0, 0
+    for row, new, length, first_page in ints(own.sequences, (own.sequence_count, 4)):
         seen += np.int64(new) * length
         for done in range(0, new * heads, step):
-            rows, place = min(step, new * heads - done), (length - new) * heads + done
-            tiles[count] = row * heads + done, rows, place, address_of(pages[first_page:])
+            position = (length - new) * heads + done
+            tiles[count] = row * heads + done, min(step, new * heads - done), position, own.pages + 4 * first_page
             count += 1
-    sizes = (heads, depth, out.shape[2], reinterpret(scale, np.int64))
-    arguments = np.array((*coding, address_of(queries), *sizes, cache, address_of(tiles), address_of(out)))
-    share(board, piece, address_of(arguments), count, 2 * seen * heads * depth)
-    keep_alive(arguments, tiles)
+    job = Tiled(call=arguments, tiles=address_of(tiles))
+    share(own.pool, own.latent_piece, on_stack(job), count, 2 * seen * heads * own.depth)
+    keep_alive(tiles)

@@ -1,187 +1,174 @@
-"""Products of activations with stored weights."""
+"""Products of activations with stored matrices, in any format."""
 
 import functools
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from numba import carray
 
-from gpud.device.cpu.native import address_of, call, keep_alive, kernel, long_kernel, pointer, routine, task
-from gpud.device.cpu.simd import (
-    BF16,
-    BF16_PAIRS,
-    DOT_ROWS,
-    DOT_TOKENS,
-    F16,
-    F32,
-    FP8,
-    FP8_GAIN,
-    LANES,
-    MXFP4,
-    dot_tile,
-    from_half,
-    put_evens_first,
-    reinterpret,
-    unpack_mxfp4,
-)
-from gpud.device.cpu.thread_pool import share, team_size
+from gpud.device.cpu import float_products, panel_products
+from gpud.device.cpu.float_tiles import DOT_TOKENS
+from gpud.device.cpu.native import address_of, call, floats, ints, keep_alive, kernel, on_stack, pointer, read, routine
+from gpud.device.cpu.operand import PIECE_STEP, Operand, Product, input_rows
+from gpud.device.cpu.rowwise import PIECE_TOKENS, ROW_COST, piece_tokens
+from gpud.device.cpu.thread_pool import share, thread_count
+from gpud.formats.floats import Floats
+from gpud.formats.fp8 import Fp8
+from gpud.formats.matrix import Placed
+from gpud.formats.mxfp4 import Mxfp4
+from gpud.formats.panels import Panels
+
+_KERNELS = {Floats: float_products, Fp8: float_products, Mxfp4: float_products, Panels: panel_products}
+"""The module with each format's kernels."""
 
 PIECE_BYTES = 512 * 1024
 """The most weights for one piece of a job."""
-BLOCK_BYTES = 32 * 1024
-"""Of weights that stay in cache while the tokens pass by."""
 TOKEN_BYTES = 384 * 1024
 """Of activations that stay in L2 while the weights pass by."""
-RUN = 32
-"""Rows of inputs are padded to a multiple of this, and pieces start on one."""
-Coding = tuple[int, int]
-"""A kind of weights, and the address of its `multiplier`."""
-NO_SCALES = (0, 0, 0, 0, 0)
-f32 = np.float32
-
-
-@kernel
-def bytes_in_row(kind: int, depth: int) -> int:
-    return depth // 2 if kind == MXFP4 else depth * (4 if kind == F32 else 1 if kind == FP8 else 2)
-
-
-@kernel
-def piece_rows(board: int, kind: int, depth: int, rows: int) -> int:
-    """Long pieces stream best, but each thread needs a few of the job's `rows`, so that all finish together."""
-    return max(min(PIECE_BYTES // bytes_in_row(kind, depth), rows // (4 * team_size(board))) // RUN, 1) * RUN
-
-
-@kernel
-def token_batch(depth: int) -> int:
-    return max(TOKEN_BYTES // (4 * depth * DOT_TOKENS), 8) * DOT_TOKENS
-
-
-@kernel
-def input_rows(count: int, depth: int) -> tuple[np.ndarray, np.ndarray]:
-    """Memory for rows of inputs, and each row's address. An odd number of cache lines apart, they share no set."""
-    stride = -(-depth // RUN) * 4 * RUN + 64
-    memory, addresses = np.empty(count * stride + 64, np.uint8), np.empty(count, np.int64)
-    for n in range(count):
-        addresses[n] = -(-address_of(memory) // 64) * 64 + n * stride
-    return memory, addresses
-
-
-@kernel
-def put(kind: int, values: np.ndarray, row: int, start: int) -> None:
-    """Write `values`, padded to a whole RUN, into a row of inputs from column `start`, as `dot_tile` reads it."""
-    count, padded = len(values), -(-len(values) // RUN) * RUN
-    if kind == BF16_PAIRS:
-        halves = pointer(row + 2 * start, np.uint16)
-        for i in range(count):
-            bits = reinterpret(values[i], np.uint32)
-            halves[i] = np.uint32(bits + np.uint32(0x7FFF) + ((bits >> np.uint32(16)) & np.uint32(1))) >> np.uint32(16)
-        for i in range(count, padded):
-            halves[i] = 0
-        return
-    floats, source = pointer(row + 4 * start, np.float32), pointer(address_of(values), np.float32)
-    whole = count // RUN * RUN
-    evens_first = kind in (BF16, MXFP4)
-    if evens_first:
-        for first in range(0, whole, 2 * LANES):
-            put_evens_first(address_of(values) + 4 * first, row + 4 * (start + first))
-    else:
-        for i in range(whole):
-            floats[i] = source[i]
-    for i in range(whole, padded):
-        place = i - i % (2 * LANES) + i % 2 * LANES + i % (2 * LANES) // 2 if evens_first else i
-        floats[place] = source[i] if i < count else 0
-
-
-@kernel
-def read_floats(kind: int, address: int, first: int, count: int, gain: int) -> np.ndarray:
-    """`gain` times some elements of a stored array."""
-    values, halves = np.empty(count, np.float32), pointer(address, np.uint16)
-    for i in range(count):
-        if kind == BF16:
-            value = reinterpret(np.uint32(np.uint32(halves[first + i]) << np.uint32(16)), np.float32)
-        else:
-            value = from_half(halves[first + i]) if kind == F16 else pointer(address, np.float32)[first + i]
-        values[i] = value * f32(gain)
-    return values
+OPERAND_BYTES = 8 * len(Operand._fields)
 
 
 @functools.cache
-def multiplier(kind: int) -> Any:
-    """The routine for one kind of weights. It is compiled when a model first needs it."""
-    # Many tokens leave no registers for decoding MXFP4, so each block of it is unpacked for them first.
-    tall = BF16 if kind == MXFP4 else kind
+def operands(matrices: tuple[Placed, ...], bf16_inputs: bool = False) -> np.ndarray:
+    """An array of `Operand`s, which lives for good. The first call for a format compiles its kernels."""
+    return np.array([_KERNELS[type(placed.matrix.format)].operand(placed, bf16_inputs) for placed in matrices])
 
-    def multiply(
-        x: int, tokens: int, w: int, rows: int, depth: int, out: int, stride: int, then: int,
-        scales: int, scale_kind: int, columns: int, row: int, shift: int,
-    ) -> None:  # fmt: skip
-        """out [tokens, rows] = x @ w.T.
 
-        `x` points to the inputs' addresses, and `then` to the weights that this thread will probably read afterwards.
-        The last five describe the stored scales, of which row r of w has row (row + r) >> shift.
-        """
-        row_bytes, last, tiles = bytes_in_row(kind, depth), rows - 1, -(-tokens // DOT_TOKENS)
-        if kind == FP8:
-            band, bands = row >> shift, ((row + last) >> shift) + 1 - (row >> shift)
-            table = read_floats(scale_kind, scales, band * columns, bands * columns, FP8_GAIN)
-            scales, row = address_of(table), row - (band << shift)
-        grid = (scales, columns, row, shift)
-        if tiles == 1:
-            # Memory is the limit, and four long streams draw the most from it.
-            gap = -(-rows // DOT_ROWS)
-            for r in range(gap):
-                numbers = (r, min(r + gap, last), min(r + 2 * gap, last), min(r + 3 * gap, last))
-                dot_tile(kind, tokens, x, w, depth, numbers, grid, out, stride, x, 0)
+@kernel
+def piece_rows(pool: int, row_bytes: int, rows: int, step: int) -> int:
+    """Long pieces stream best, but each thread needs a few of the job's `rows`, so that all finish together."""
+    step = max(step, PIECE_STEP)
+    return max(min(PIECE_BYTES // row_bytes, rows // (2 * thread_count(pool))) // step, 1) * step
+
+
+@kernel
+def token_batch(input_bytes: int) -> int:
+    return max(TOKEN_BYTES // (input_bytes * DOT_TOKENS), 8) * DOT_TOKENS
+
+
+class _Preparing(NamedTuple):
+    prepare: int
+    x: int
+    tokens: int
+    depth: int
+    rows: int
+
+
+@routine
+def prepare_piece(arguments: int, piece: int) -> None:
+    job = read(arguments, _Preparing, 0)
+    for t in piece_tokens(piece, job.tokens):
+        call(job.prepare, (job.x + 4 * t * job.depth, job.depth, pointer(job.rows, np.int64)[t], 0))
+
+
+@kernel
+def prepare_inputs(pool: int, piece: int, stack: int, count: int, x: int, tokens: int) -> tuple[np.ndarray, np.ndarray]:
+    """Rows of inputs for `count` operands that all multiply x: their memory, and their addresses [count, tokens]."""
+    row_bytes = 0
+    for n in range(count):
+        row_bytes = max(row_bytes, read(stack, Operand, n).input_bytes)
+    memory, addresses = input_rows(count * tokens, row_bytes)
+    rows = addresses.reshape(count, tokens)
+    for n in range(count):
+        matrix = read(stack, Operand, n)
+        if n and matrix.prepare == read(stack, Operand, n - 1).prepare:
+            for t in range(tokens):
+                rows[n, t] = rows[n - 1, t]
         else:
-            # Arithmetic is the limit. While one block of weights is in use, the next is prefetched at an even pace.
-            tall_bytes = bytes_in_row(tall, depth)
-            block = max(BLOCK_BYTES // tall_bytes // DOT_ROWS, 1) * DOT_ROWS
-            pace, source = -(-64 * row_bytes // (tiles * tall_bytes)), w
-            if kind == MXFP4:
-                memory, unpacked = input_rows(1, block * depth // 2)
-            for first in range(0, rows, block):
-                ahead = w + (first + block) * row_bytes if first + block < rows else then
-                if kind == MXFP4:
-                    count, source = min(block, rows - first) * depth, unpacked[0] - first * tall_bytes
-                    unpack_mxfp4(w + first * row_bytes, scales + (row + first) * columns, count, unpacked[0])
-                for tile in range(tiles):
-                    t = tile * tokens // tiles
-                    height, target = (tile + 1) * tokens // tiles - t, out + t * stride
-                    for r in range(first, min(first + block, rows), DOT_ROWS):
-                        numbers = (r, min(r + 1, last), min(r + 2, last), min(r + 3, last))
-                        dot_tile(tall, height, x + 8 * t, source, depth, numbers, grid, target, stride, ahead, pace)
-                        ahead += DOT_ROWS * row_bytes // tiles
-            if kind == MXFP4:
-                keep_alive(memory)
-        if kind == FP8:
-            keep_alive(table)
-
-    multiply.__qualname__ += f"_{kind}"
-    return routine(multiply)
+            job = _Preparing(prepare=matrix.prepare, x=x, tokens=tokens, depth=matrix.depth, rows=address_of(rows[n]))
+            share(pool, piece, on_stack(job), -(-tokens // PIECE_TOKENS), ROW_COST * tokens * matrix.depth)
+    return memory, rows
 
 
-@task
+class LinearCall(NamedTuple):
+    """out [tokens, rows] = x @ the stacked matrices, transposed, + bias"""
+
+    pool: int
+    prepare_piece: int
+    linear_piece: int
+    operands: int
+    operand_count: int
+    memory: int
+    bias: int
+    """0 for none."""
+    x: int
+    tokens: int
+    out: int
+    rows: int
+
+
+class _LinearJob(NamedTuple):
+    linear: int
+    inputs: int
+    piece_rows: int
+    row_pieces: int
+    batch: int
+
+
+@routine
 def linear_piece(arguments: int, piece: int) -> None:
-    kind, multiply, x, tokens, w, rows, depth, out, size, scales, columns, shift = carray(
-        pointer(arguments, np.int64), 12
+    """Some rows of one matrix, for a batch of tokens."""
+    job = read(arguments, _LinearJob, 0)
+    linear = read(job.linear, LinearCall, 0)
+    t, first = piece // job.row_pieces * job.batch, piece % job.row_pieces * job.piece_rows
+    number, rows_before, matrix = 0, 0, read(linear.operands, Operand, 0)
+    while first >= matrix.rows:
+        first -= -(-matrix.rows // job.piece_rows) * job.piece_rows
+        number, rows_before = number + 1, rows_before + matrix.rows
+        matrix = read(linear.operands, Operand, number)
+    column = rows_before + first
+    product = Product(
+        operand=linear.operands + number * OPERAND_BYTES,
+        memory=linear.memory,
+        first=first,
+        rows=min(job.piece_rows, matrix.rows - first),
+        inputs=job.inputs + 8 * (number * linear.tokens + t),
+        tokens=min(job.batch, linear.tokens - t),
+        out=linear.out + 4 * (t * linear.rows + column),
+        out_stride=4 * linear.rows,
+        then=0,
     )
-    batch = token_batch(depth)
-    t, first = piece // -(-rows // size) * batch, piece % -(-rows // size) * size
-    w, out = w + first * bytes_in_row(kind, depth), out + 4 * (t * rows + first)
-    product = (x + 8 * t, min(batch, tokens - t), w, min(size, rows - first), depth, out, 4 * rows, w)
-    call(multiply, (*product, scales, F32, columns, first, shift))
+    call(matrix.multiply, (on_stack(product),))
+    if linear.bias:
+        bias = floats(linear.bias + 4 * column, product.rows)
+        for n in range(product.tokens):
+            out = floats(product.out + n * product.out_stride, product.rows)
+            for i in range(product.rows):
+                out[i] += bias[i]
 
 
-@long_kernel
-def linear(
-    board: int, piece: int, coding: Coding, x: np.ndarray, w: int, scales: tuple[int, ...], out: np.ndarray
-) -> None:
-    """`scales` are the address, columns and shift of float32 ones."""
-    (tokens, depth), rows = x.shape, out.shape[1]
-    memory, inputs = input_rows(tokens, depth)
-    for t in range(tokens):
-        put(coding[0], x[t], inputs[t], 0)
-    size = piece_rows(board, coding[0], depth, rows)
-    job = np.array((*coding, address_of(inputs), tokens, w, rows, depth, address_of(out), size, *scales))
-    share(board, piece, address_of(job), -(-tokens // token_batch(depth)) * -(-rows // size), tokens * rows * depth)
-    keep_alive(memory, inputs, job)
+@routine
+def linear(arguments: int, _: int) -> None:
+    own = read(arguments, LinearCall, 0)
+    matrix = read(own.operands, Operand, 0)
+    memory, inputs = prepare_inputs(own.pool, own.prepare_piece, own.operands, own.operand_count, own.x, own.tokens)
+    size, row_pieces = piece_rows(own.pool, matrix.row_bytes, own.rows, PIECE_STEP), 0
+    for n in range(own.operand_count):
+        row_pieces += -(-read(own.operands, Operand, n).rows // size)
+    batches = -(-own.tokens // token_batch(matrix.input_bytes))
+    batch = -(-own.tokens // (batches * DOT_TOKENS)) * DOT_TOKENS
+    job = _LinearJob(linear=arguments, inputs=address_of(inputs), piece_rows=size, row_pieces=row_pieces, batch=batch)
+    pieces = -(-own.tokens // batch) * row_pieces
+    share(own.pool, own.linear_piece, on_stack(job), pieces, own.tokens * own.rows * matrix.depth)
+    keep_alive(memory, inputs)
+
+
+class GatherCall(NamedTuple):
+    """out [tokens, depth] = scale * matrix[rows]"""
+
+    operand: int
+    memory: int
+    rows: int
+    tokens: int
+    scale: float
+    out: int
+
+
+@routine
+def gather(arguments: int, piece: int) -> None:
+    own = read(arguments, GatherCall, 0)
+    matrix, rows = read(own.operand, Operand, 0), ints(own.rows, own.tokens)
+    for t in piece_tokens(piece, own.tokens):
+        out = floats(own.out + 4 * t * matrix.depth, matrix.depth)
+        call(matrix.read_row, (own.operand, own.memory, np.int64(rows[t]), address_of(out)))
+        for i in range(matrix.depth):
+            out[i] *= np.float32(own.scale)

@@ -1,15 +1,20 @@
-"""What Numba lacks for systems code: raw addresses, atomics and calls through a pointer."""
+"""What Numba lacks for systems code: raw addresses, named arguments, atomics and calls through a pointer."""
 
+import functools
 import logging
+import struct
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from llvmlite import binding, ir
-from numba import __version__, cfunc, njit, types
+from numba import __version__, carray, cfunc, njit, types
 from numba.core import cgutils, codegen
 from numba.extending import intrinsic
+
+from gpud import formats
 
 log = logging.getLogger(__name__)
 
@@ -26,17 +31,20 @@ def _has_cache() -> bool:
 
 # No "nnan" or "ninf": a NaN must reach the sampler, which refuses it.
 _OPTIONS = {"cache": _has_cache(), "fastmath": {"reassoc", "contract", "arcp", "nsz"}, "error_model": "numpy"}
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_FOLDERS = (Path(__file__).parent, Path(formats.__file__).parent)
+_SOURCES = b"".join(path.read_bytes() for folder in _FOLDERS for path in sorted(folder.glob("*.py")))
 _TARGET = f"{__version__} {binding.get_host_cpu_name()} {codegen.get_host_cpu_features()}"
 _BUILD = zlib.crc32(_SOURCES + _TARGET.encode())
 
 
 def _versioned(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Numba's disk cache watches only a function's own file, so after an upgrade it could keep a stale callee.
+    """Numba's disk cache watches only a function's own file, so it could keep a stale callee or imported constant.
 
     It also numbers a function's binaries with no lock, so unlike machines that share it could run each other's code.
     """
-    function.__qualname__ += f"_{_BUILD:08x}"
+    named = [function.__globals__.get(name) for name in function.__code__.co_names]
+    constants = [value for value in named if isinstance(value, int | float)]
+    function.__qualname__ += f"_{zlib.crc32(repr(constants).encode(), _BUILD):08x}"
     return function
 
 
@@ -54,9 +62,54 @@ def routine(function: Callable[..., None]) -> Any:
     return cfunc(types.void(*[types.int64] * function.__code__.co_argcount), **_OPTIONS)(_versioned(function))
 
 
-def task(function: Callable[[int, int], None]) -> Any:
-    """A piece of a parallel job: function(address of the job's int64 arguments, piece number)."""
+def specialised(function: Callable[..., None], variant: object) -> Any:
+    """A routine that was defined for one `variant`, such as a format, which names it in the cache."""
+    function.__qualname__ += f"_{zlib.crc32(repr(variant).encode()):08x}"
     return routine(function)
+
+
+@functools.cache
+def _packer(kind: Any) -> struct.Struct:
+    return struct.Struct("".join("d" if field == types.float64 else "q" for field in _field_types(kind)))
+
+
+def pack(arguments: tuple[Any, ...]) -> bytes:
+    """A NamedTuple of ints and floats, as `read` finds it. Routines take their arguments so, and use them by name."""
+    return _packer(type(arguments)).pack(*arguments)
+
+
+def _field_types(kind: Any) -> list[Any]:
+    return [types.float64 if field is float else types.int64 for field in kind.__annotations__.values()]
+
+
+def _stored_type(kind: Any) -> Any:
+    return types.BaseTuple.from_types(_field_types(kind), kind)
+
+
+@intrinsic
+def read(_: Any, address: Any, kind: Any, index: Any) -> Any:
+    """The NamedTuple of that class with this index, in an array of them at an address."""
+    result = _stored_type(kind.instance_class)
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        first = builder.inttoptr(args[0], context.get_value_type(result).as_pointer())
+        return builder.load(builder.gep(first, [args[2]]))
+
+    return result(types.int64, kind, types.int64), emit
+
+
+@intrinsic
+def on_stack(_: Any, arguments: Any) -> Any:
+    """The address of a copy of a NamedTuple. It lasts until the caller returns, or comes by here again."""
+    stored = _stored_type(arguments.instance_class)
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        given = zip(cgutils.unpack_tuple(builder, args[0]), arguments, stored, strict=True)
+        fields = [context.cast(builder, value, source, target) for value, source, target in given]
+        copy = cgutils.alloca_once_value(builder, context.make_tuple(builder, stored, fields))
+        return builder.ptrtoint(copy, ir.IntType(64))
+
+    return types.int64(arguments), emit
 
 
 @intrinsic
@@ -118,3 +171,23 @@ def call(_: Any, function: Any, arguments: Any) -> Any:
 def keep_alive(_: Any, *arrays: Any) -> Any:
     """Numba frees an array after its last use by name, although its address may still be in use."""
     return types.void(types.StarArgTuple(arrays)), lambda context, *_: context.get_dummy_value()
+
+
+@kernel
+def floats(address: int, shape: Any) -> np.ndarray:
+    """The float32 array at an address."""
+    array: np.ndarray = carray(pointer(address, np.float32), shape)
+    return array
+
+
+@kernel
+def ints(address: int, shape: Any) -> np.ndarray:
+    """The int32 array at an address."""
+    array: np.ndarray = carray(pointer(address, np.int32), shape)
+    return array
+
+
+@kernel
+def start_of(array: np.ndarray) -> int:
+    """An array's address, for Python. NumPy's own ways take five times as long."""
+    return int(address_of(array))

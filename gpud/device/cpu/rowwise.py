@@ -1,12 +1,23 @@
 """Kernels that treat each token on its own."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numba import njit
 
-from gpud.device.cpu.native import kernel
+from gpud.device.cpu.native import fetch_add, floats, ints, kernel, read, routine
 from gpud.device.cpu.simd import reinterpret
 
 f32 = np.float32
+PIECE_TOKENS = 16
+"""In one piece of a job that treats each token on its own."""
+ROW_COST = 32
+"""Such a job takes about as long for each number as so many products do."""
+
+
+@kernel
+def piece_tokens(piece: int, tokens: int) -> range:
+    return range(piece * PIECE_TOKENS, min((piece + 1) * PIECE_TOKENS, tokens))
 
 
 @njit(inline="always")
@@ -33,13 +44,31 @@ def rms_norm(x: np.ndarray, gain: np.ndarray, eps: float, out: np.ndarray) -> No
         out[i] = x[i] * scale * gain[i]
 
 
-@kernel
-def add_norm(x: np.ndarray, delta: np.ndarray, scale: float, gain: np.ndarray, eps: float, out: np.ndarray) -> None:
-    for t in range(len(x)):
-        if scale:
-            for i in range(x.shape[1]):
-                x[t, i] += f32(scale) * delta[t, i]
-        rms_norm(x[t], gain, eps, out[t])
+class AddNormCall(NamedTuple):
+    """x [tokens, width] += scale * delta, and out = rms_norm(x) * gain"""
+
+    x: int
+    delta: int
+    """0 for none."""
+    scale: float
+    gain: int
+    eps: float
+    tokens: int
+    width: int
+    out: int
+
+
+@routine
+def add_norm(arguments: int, piece: int) -> None:
+    own = read(arguments, AddNormCall, 0)
+    for t in piece_tokens(piece, own.tokens):
+        start = 4 * t * own.width
+        x = floats(own.x + start, own.width)
+        if own.delta:
+            delta = floats(own.delta + start, own.width)
+            for i in range(own.width):
+                x[i] += f32(own.scale) * delta[i]
+        rms_norm(x, floats(own.gain, own.width), own.eps, floats(own.out + start, own.width))
 
 
 @kernel
@@ -67,40 +96,48 @@ def _keep_groups(choices: np.ndarray, groups: int, top_groups: int) -> None:
         members[group] = -np.inf
 
 
-@kernel
-def route(
-    logits: np.ndarray,
-    sigmoid: bool,
-    normalise: bool,
-    scale: float,
-    groups: int,
-    top_groups: int,
-    preference: np.ndarray,
-    ids: np.ndarray,
-    weights: np.ndarray,
-    tally: np.ndarray,
-) -> None:
-    count, top_k = logits.shape[1], ids.shape[1]
-    for t in range(len(logits)):
-        row, best = logits[t], ids[t]
-        choices = row
-        if len(preference):
-            choices = np.empty(count, np.float32)
-            for expert in range(count):
-                choices[expert] = f32(1) / (f32(1) + exp(-row[expert])) + preference[expert]
-            if top_groups < groups:
-                _keep_groups(choices, groups, top_groups)
+class RouteCall(NamedTuple):
+    """`Device.route`. An array that is absent has the address 0."""
+
+    logits: int
+    tokens: int
+    experts: int
+    top_k: int
+    sigmoid: int
+    normalise: int
+    scale: float
+    groups: int
+    top_groups: int
+    score_bias: int
+    ids: int
+    weights: int
+    tally: int
+
+
+@routine
+def route(arguments: int, piece: int) -> None:
+    own = read(arguments, RouteCall, 0)
+    for t in piece_tokens(piece, own.tokens):
+        logits = floats(own.logits + 4 * t * own.experts, own.experts)
+        best, weights = ints(own.ids + 4 * t * own.top_k, own.top_k), floats(own.weights + 4 * t * own.top_k, own.top_k)
+        choices = logits
+        if own.score_bias:
+            choices, score_bias = np.empty(own.experts, np.float32), floats(own.score_bias, own.experts)
+            for expert in range(own.experts):
+                choices[expert] = f32(1) / (f32(1) + exp(-logits[expert])) + score_bias[expert]
+            if own.top_groups < own.groups:
+                _keep_groups(choices, own.groups, own.top_groups)
         _best(choices, best)
-        highest, total = row[best[0]], f32(sigmoid)
-        for k in range(top_k):
-            logit = row[best[k]]
-            weights[t, k] = 1 / (1 + exp(-logit)) if sigmoid else exp(logit - highest)
-        if normalise:
-            total = weights[t].sum() + f32(1e-20)
-        elif not sigmoid:
-            for expert in range(count):
-                total += exp(row[expert] - highest)
-        for k in range(top_k):
-            weights[t, k] *= f32(scale) / total
-            if len(tally):
-                tally[best[k]] += 1
+        highest, total = logits[best[0]], f32(own.sigmoid)
+        for k in range(own.top_k):
+            logit = logits[best[k]]
+            weights[k] = 1 / (1 + exp(-logit)) if own.sigmoid else exp(logit - highest)
+        if own.normalise:
+            total = weights.sum() + f32(1e-20)
+        elif not own.sigmoid:
+            for expert in range(own.experts):
+                total += exp(logits[expert] - highest)
+        for k in range(own.top_k):
+            weights[k] *= f32(own.scale) / total
+            if own.tally:
+                fetch_add(own.tally + 8 * np.int64(best[k]), 1)

@@ -12,11 +12,11 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from gpud.checkpoint.shards import Span
 from gpud.device.cuda import staging
 from gpud.device.cuda.launch import Argument, Buffer, Chip, Variant, compile_variant, parameter_codes, parameters
 from gpud.device.cuda.libcuda import Launcher, LibCuda
 from gpud.errors import GpudError
+from gpud.formats.weight import Span
 
 log = logging.getLogger(__name__)
 

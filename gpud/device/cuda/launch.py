@@ -9,21 +9,22 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from gpud.checkpoint.shards import DTYPES, STORED, Span
 from gpud.errors import GpudError
+from gpud.formats.format import DTYPES, STORED
+from gpud.formats.weight import Span
 
 TYPE_NAMES = {
     DTYPES["BF16"]: "bf16",
     DTYPES["F16"]: "fp16",
     DTYPES["F32"]: "fp32",
-    STORED["F8_E4M3"]: "u8",
+    STORED["U8"]: "u8",
     np.dtype(np.int32): "i32",
     np.dtype(np.int64): "i64",
 }
 
 
 class Buffer(NamedTuple):
-    """An array in a GPU's memory. One of floats starts on a multiple of 16 bytes."""
+    """An array in a GPU's memory. One of floats or of bytes starts on a multiple of 16 bytes."""
 
     address: int
     shape: tuple[int, ...]
@@ -45,9 +46,14 @@ class Variant(NamedTuple):
     """A kernel with its constants."""
 
     kernel: Any
-    constants: tuple[object, ...]
-    warps: int = 4
-    stages: int = 3
+    constants: tuple[tuple[str, object], ...]
+    """Names and values."""
+    warps: int
+    stages: int
+
+
+def variant(kernel: Any, warps: int = 4, stages: int = 3, **constants: object) -> Variant:
+    return Variant(kernel, tuple(constants.items()), warps, stages)
 
 
 class Chip(NamedTuple):
@@ -95,13 +101,13 @@ def parameters(arguments: tuple[Argument, ...]) -> list[float]:
 
 def compile_variant(variant: Variant, arguments: tuple[Argument, ...], chip: Chip) -> Any:
     """Tiles are chosen on the largest chips. Where shared memory is smaller, the pipeline gets shorter."""
-    signature: dict[str, str] = {}
-    constants: dict[str, object] = {}
+    constants = {**dict(variant.constants), "CHAINED": chip.chained}
+    signature = dict.fromkeys(variant.kernel.arg_names, "constexpr")
     aligned = {}
-    values = (*arguments, *variant.constants, chip.chained)
-    for n, (name, value) in enumerate(zip(variant.kernel.arg_names, values, strict=True)):
-        if value is None or n >= len(arguments):
-            signature[name], constants[name] = "constexpr", value
+    given = [name for name in variant.kernel.arg_names if name not in constants]
+    for n, (name, value) in enumerate(zip(given, arguments, strict=True)):
+        if value is None:
+            constants[name] = None
         elif isinstance(value, Buffer):
             signature[name] = "*" + TYPE_NAMES[value.dtype]
             if value.dtype.kind != "i":

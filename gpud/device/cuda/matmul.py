@@ -1,9 +1,7 @@
-"""Products of activations with stored weights: plain ones, and feed-forward blocks grouped by expert.
+"""Products of activations with stored weights: plain ones, and feed-forward networks grouped by expert.
 
 A tile is BM tokens by BN outputs, summed BK terms at a time. A pair is one (token, expert), numbered token * TOP_K + k.
 """
-
-from dataclasses import dataclass
 
 import triton
 import triton.language as tl
@@ -12,63 +10,31 @@ from gpud.device.cuda import products
 from gpud.device.cuda.chain import follow
 
 
-@dataclass(frozen=True)
-class Storage:
-    """How one matrix of a feed-forward block is stored. `start`, `scales` and `bias` are offsets in bytes."""
-
-    coding: str
-    start: int
-    scales: int
-    scale_type: tl.dtype | None
-    band: int
-    """How many rows share a row of FP8 scales."""
-    columns: int
-    bias: int
-    bias_type: tl.dtype | None
-
-
-@dataclass(frozen=True)
-class Form:
-    """A feed-forward block, as one constant."""
-
-    top_k: int
-    hidden: int
-    width: int
-    limit: float | None
-    alpha: float
-    up_row: int
-    gate_up: Storage
-    down: Storage
-
-
 @triton.jit
 def linear(
     x: tl.tensor,
-    w: tl.tensor,
+    memory: tl.tensor,
     bias: tl.tensor,
-    scales: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
-    BAND: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    STORAGE: tl.constexpr,
+    FIRST: tl.constexpr,
+    OUT_WIDTH: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
+    """With one matrix of a stack, whose results start at column FIRST of out."""
     follow(CHAINED)
     n = tl.program_id(0) * BN + tl.arange(0, BN)
     t = tl.program_id(1) * BM + tl.arange(0, BM)
-    rows = tl.minimum(n, ROWS - 1)
-    if scales is None:
-        total = products.plain(x, t, t < tokens, w, rows, DEPTH, DEPTH, BK)
-    else:
-        total = products.fp8(x, t, t < tokens, w, rows, scales, rows // BAND, COLUMNS, DEPTH, BK)
+    rows = tl.minimum(n, STORAGE.rows - 1)
+    total = products.stored(x, t, t < tokens, memory.to(tl.int64), rows, rows, STORAGE, BK)
     if bias is not None:
-        total += tl.load(bias + n, n < ROWS)[None, :]
-    tl.store(out + t.to(tl.int64)[:, None] * ROWS + n[None, :], total, (t < tokens)[:, None] & (n < ROWS)[None, :])
+        total += tl.load(bias + FIRST + n, n < STORAGE.rows)[None, :]
+    at = t.to(tl.int64)[:, None] * OUT_WIDTH + FIRST + n[None, :]
+    tl.store(out + at, total, (t < tokens)[:, None] & (n < STORAGE.rows)[None, :])
 
 
 @triton.jit
@@ -136,32 +102,9 @@ def _find_pairs(
 
 
 @triton.jit
-def _block_product(
-    x: tl.tensor,
-    x_rows: tl.tensor,
-    live: tl.tensor,
-    address: tl.tensor,
-    rows: tl.tensor,
-    grid_rows: tl.tensor,
-    STORAGE: tl.constexpr,
-    DEPTH: tl.constexpr,
-    BK: tl.constexpr,
-) -> tl.tensor:
-    """With `rows` of one matrix of the block at `address`."""
-    block = tl.multiple_of(address.to(tl.pointer_type(tl.uint8)), 16)
-    if STORAGE.coding == "FP8":
-        scales = (address + STORAGE.scales).to(tl.pointer_type(STORAGE.scale_type))
-        total = products.fp8(
-            x, x_rows, live, block + STORAGE.start, rows, scales, grid_rows // STORAGE.band, STORAGE.columns, DEPTH, BK
-        )
-    elif STORAGE.coding == "MXFP4":
-        total = products.mxfp4(x, x_rows, live, block + STORAGE.start, rows, block + STORAGE.scales, DEPTH, BK)
-    else:
-        w = tl.multiple_of(address.to(tl.pointer_type(x.dtype.element_ty)), 16)
-        w += STORAGE.start // (x.dtype.element_ty.primitive_bitwidth // 8)
-        total = products.plain(x, x_rows, live, w, rows, DEPTH, DEPTH, BK)
-    if STORAGE.bias_type is not None:
-        total += tl.load((address + STORAGE.bias).to(tl.pointer_type(STORAGE.bias_type)) + rows).to(tl.float32)[None, :]
+def _with_bias(total: tl.tensor, address: tl.tensor, rows: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    if TYPE is not None:
+        total += tl.load(address.to(tl.pointer_type(TYPE)) + rows).to(tl.float32)[None, :]
     return total
 
 
@@ -176,19 +119,27 @@ def _inner_tile(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    """A tile takes gate and up rows in turn, so that one product gives both."""
-    STORAGE: tl.constexpr = FORM.gate_up
     WIDTH: tl.constexpr = FORM.width
-    both = tl.program_id(0) * BN + tl.arange(0, BN)
-    unit, is_up = tl.minimum(both // 2, WIDTH - 1), both % 2
-    rows = unit + is_up * WIDTH if FORM.limit is None else 2 * unit + is_up
-    grid_rows = unit + is_up * FORM.up_row if FORM.limit is None else rows
-    total = _block_product(x, pairs // FORM.top_k, live, address, rows, grid_rows, STORAGE, FORM.hidden, BK)
-    gate, up = tl.split(tl.reshape(total, [pairs.shape[0], BN // 2, 2]))
+    n = tl.program_id(0) * (BN // 2) + tl.arange(0, BN // 2)
+    tokens, biases = pairs // FORM.top_k, address + FORM.gate_up_bias
+    if FORM.up is None:  # a tile takes gate and up rows in turn, so that one product gives both
+        both = tl.program_id(0) * BN + tl.arange(0, BN)
+        unit, is_up = tl.minimum(both // 2, WIDTH - 1), both % 2
+        rows = 2 * unit + is_up if FORM.interleaved else unit + is_up * WIDTH
+        grid_rows = rows if FORM.interleaved else unit + is_up * FORM.up_grid_row
+        total = products.stored(x, tokens, live, address, rows, grid_rows, FORM.gate, BK)
+        gate, up = tl.split(tl.reshape(_with_bias(total, biases, rows, FORM.bias_type), [pairs.shape[0], BN // 2, 2]))
+    else:
+        units = tl.minimum(n, WIDTH - 1)
+        gate = products.stored(x, tokens, live, address, units, units, FORM.gate, BK)
+        up = products.stored(x, tokens, live, address, units, units, FORM.up, BK)
+        gate, up = (
+            _with_bias(gate, biases, units, FORM.bias_type),
+            _with_bias(up, biases, WIDTH + units, FORM.bias_type),
+        )
     if FORM.limit is not None:
         gate = tl.minimum(gate, FORM.limit, tl.PropagateNan.ALL)
         up = tl.clamp(up, -FORM.limit, FORM.limit, tl.PropagateNan.ALL) + 1
-    n = tl.program_id(0) * (BN // 2) + tl.arange(0, BN // 2)
     at = pairs.to(tl.int64)[:, None] * WIDTH + n[None, :]
     tl.store(inner + at, gate * tl.sigmoid(FORM.alpha * gate) * up, live[:, None] & (n < WIDTH)[None, :])
 
@@ -204,10 +155,10 @@ def _outer_tile(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    STORAGE: tl.constexpr = FORM.down
     n = tl.program_id(0) * BN + tl.arange(0, BN)
     rows = tl.minimum(n, FORM.hidden - 1)
-    total = _block_product(inner, pairs, live, address, rows, rows, STORAGE, FORM.width, BK)
+    total = products.stored(inner, pairs, live, address, rows, rows, FORM.down, BK)
+    total = _with_bias(total, address + FORM.down_bias, rows, FORM.bias_type)
     at = pairs.to(tl.int64)[:, None] * FORM.hidden + n[None, :]
     tl.store(parts + at, total, live[:, None] & (n < FORM.hidden)[None, :])
 

@@ -6,9 +6,9 @@ Quantised weights are the left operand, which Hopper's tensor cores take from re
 import triton
 import triton.language as tl
 
-from gpud.checkpoint.block import MX_GROUP, SCALE_BLOCK
+from gpud.formats.mxfp4 import GROUP
 
-_TILE, _GROUP = tl.constexpr(SCALE_BLOCK), tl.constexpr(MX_GROUP)
+_GROUP = tl.constexpr(GROUP)
 PRECISION = tl.constexpr("tf32x3")
 """For float32 operands. Plain TF32 cuts them short, which shrinks every product by a thousandth."""
 _E2M1, _BF16 = tl.constexpr("e2m1"), tl.constexpr("bf16")
@@ -59,7 +59,8 @@ def plain(
     total = tl.zeros([x_rows.shape[0], w_rows.shape[0]], tl.float32)
     for done in range(0, DEPTH, BK):
         inputs = _step(a, k[None, :], live[:, None], DEPTH - done, DEPTH % BK == 0)
-        total = tl.dot(inputs, _step(b, k[:, None], None, DEPTH - done, DEPTH % BK == 0), total, PRECISION)
+        weights = _step(b, k[:, None], None, DEPTH - done, DEPTH % BK == 0).to(inputs.dtype)
+        total = tl.dot(inputs, weights, total, PRECISION)
         a += BK
         b += BK
     return total
@@ -75,6 +76,7 @@ def fp8(
     scales: tl.tensor,
     bands: tl.tensor,
     COLUMNS: tl.constexpr,
+    TILE_DEPTH: tl.constexpr,
     DEPTH: tl.constexpr,
     BK: tl.constexpr,
 ) -> tl.tensor:
@@ -92,7 +94,9 @@ def fp8(
         if COLUMNS == 1:
             total = tl.dot(weights, inputs, total)
         else:
-            following = tl.load(scales + tl.minimum((done + BK) // _TILE, COLUMNS - 1))  # early, to hide its latency
+            following = tl.load(
+                scales + tl.minimum((done + BK) // TILE_DEPTH, COLUMNS - 1)
+            )  # early, to hide its latency
             total += tl.dot(weights, inputs) * scale
             scale = following.to(tl.float32)
         a += BK
@@ -126,3 +130,30 @@ def mxfp4(
         b += BK // 2
         scales += BK // _GROUP
     return tl.trans(total)
+
+
+@triton.jit
+def stored(
+    x: tl.tensor,
+    x_rows: tl.tensor,
+    live: tl.tensor,
+    address: tl.tensor,
+    rows: tl.tensor,
+    grid_rows: tl.tensor,
+    STORAGE: tl.constexpr,
+    BK: tl.constexpr,
+) -> tl.tensor:
+    """With `rows` of a matrix in any format, in the memory at `address`. `grid_rows` find their FP8 scales."""
+    DEPTH: tl.constexpr = STORAGE.depth
+    memory = tl.multiple_of(address.to(tl.pointer_type(tl.uint8)), 16)
+    if STORAGE.coding == "FP8":
+        scales, bands = (address + STORAGE.scales).to(tl.pointer_type(STORAGE.element)), grid_rows // STORAGE.tile_rows
+        codes = memory + STORAGE.values
+        total = fp8(x, x_rows, live, codes, rows, scales, bands, STORAGE.columns, STORAGE.tile_depth, DEPTH, BK)
+    elif STORAGE.coding == "MXFP4":
+        total = mxfp4(x, x_rows, live, memory + STORAGE.values, rows, memory + STORAGE.scales, DEPTH, BK)
+    else:
+        w = tl.multiple_of(address.to(tl.pointer_type(STORAGE.element)), 16)
+        w += STORAGE.values // (STORAGE.element.primitive_bitwidth // 8)
+        total = plain(x, x_rows, live, w, rows, DEPTH, DEPTH, BK)
+    return total

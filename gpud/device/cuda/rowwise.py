@@ -95,7 +95,7 @@ def _in_best_groups(choices: tl.tensor, GROUPS: tl.constexpr, TOP_GROUPS: tl.con
 @triton.jit
 def route(
     logits: tl.tensor,
-    preference: tl.tensor,
+    score_bias: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
     tally: tl.tensor,
@@ -116,8 +116,8 @@ def route(
     expert, valid = lane // BLOCK * SIZE + lane % BLOCK, (lane // BLOCK < GROUPS) & (lane % BLOCK < SIZE)
     row = tl.load(logits + t * EXPERTS + expert, valid, float("-inf"))
     scores = tl.sigmoid(row) if SIGMOID else tl.exp(row - tl.max(row))
-    if preference is not None:
-        row = scores + tl.load(preference + expert, valid, float("-inf"))
+    if score_bias is not None:
+        row = scores + tl.load(score_bias + expert, valid, float("-inf"))
         if TOP_GROUPS < GROUPS:
             valid &= _in_best_groups(row, GROUPS, TOP_GROUPS)
     keys, rank = _ordered(row, valid), tl.full(lane.shape, TOP_K, tl.int32)

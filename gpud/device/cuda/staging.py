@@ -14,8 +14,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from gpud.checkpoint.shards import Span
 from gpud.device.cpu.native import address_of, keep_alive, long_kernel
+from gpud.formats.weight import Span
 
 PIECE_BYTES = 4 * 2**20
 FUNCTIONS = ("cuMemAllocAsync", "cuEventSynchronize", "cuMemcpyHtoDAsync_v2", "cuEventRecord", "cuStreamSynchronize")

@@ -16,9 +16,10 @@ class Tile(NamedTuple):
     short: int = 0
     """The tokens of an expert's last tile, if it needs no more."""
 
-    def sizes(self, depth: int, itemsize: int) -> tuple[int, int, int]:
-        """BM, BN and BK. Four-byte inputs take half the depth, to fill the same shared memory."""
-        return self.tokens, self.outputs, max(min(self.depth * 2 // itemsize, 1 << (depth - 1).bit_length()), 32)
+    def sizes(self, depth: int, itemsize: int) -> dict[str, int]:
+        """As a kernel's constants. Four-byte inputs take half the depth, to fill the same shared memory."""
+        step = max(min(self.depth * 2 // itemsize, 1 << (depth - 1).bit_length()), 32)
+        return {"BM": self.tokens, "BN": self.outputs, "BK": step}
 
 
 VECTOR_INNER, VECTOR_OUTER = Tile(1, 2, 1024, 4, 2), Tile(1, 2, 256, 8, 4)
@@ -68,11 +69,11 @@ def linear_tile(tokens: int, outputs: int, quantised: bool = False) -> Tile:
     return Tile(64, 64, 128, 4, 4) if tokens <= 128 else Tile(128, 128, 128, 8, 3)
 
 
-def expert_tiles(tokens: int, pairs_per_expert: float, dtype: str) -> tuple[Tile, Tile]:
+def expert_tiles(tokens: int, pairs_per_expert: float, coding: str) -> tuple[Tile, Tile]:
     """For the inner product and the outer one. Both take the same number of tokens."""
-    rows = _EXPERTS.get(dtype, _EXPERTS["plain"])
+    rows = _EXPERTS.get(coding, _EXPERTS["plain"])
     row = 0 if tokens == 1 else 1 + bisect_left(_EXPERT_PAIRS, pairs_per_expert)
-    return rows[min(row, 2) if dtype == "F32" else row]  # in float32, the largest overflow sm_100's tensor memory
+    return rows[min(row, 2) if coding == "F32" else row]  # in float32, the largest overflow sm_100's tensor memory
 
 
 def latent_tile(decoding: bool, itemsize: int, shared_bytes: int) -> Tile:

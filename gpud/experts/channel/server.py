@@ -154,8 +154,9 @@ class ChannelServer:
         if share.rest is not None and (missing := np.unique(share.rest[share.rest >= 0]).tolist()):
             return ExpertReply(missing=missing)
         # Not the call's own patience, with which a client could make this worker look hung.
-        patience = call_seconds(store, call.tokens, call.top_k)
-        return _Computation(partial(_sum, share), patience, quick=ids.size * store.expert_bytes <= INLINE_BYTES)
+        patience = call_seconds(store.spec, call.row, call.tokens, call.top_k)
+        quick = ids.size * store.spec.expert_layouts[call.row].size <= INLINE_BYTES
+        return _Computation(partial(_sum, share), patience, quick)
 
     def _perform(self, work: Callable[[], Result], call: ExpertCall, key: bytes) -> bytes:
         try:

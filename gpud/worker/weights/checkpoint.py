@@ -12,10 +12,10 @@ from msgspec.structs import replace
 
 from gpud.checkpoint.extent import Extent, WrongBytes
 from gpud.checkpoint.inventory import Inventory, changed_shard
-from gpud.checkpoint.layout import Weight
 from gpud.checkpoint.manifest import derive_manifest
 from gpud.device.interface import Array, Device
 from gpud.errors import BadCheckpoint, GpudError
+from gpud.formats.weight import Weight
 from gpud.protocol.wire import ModelTarget
 from gpud.worker.link import Link
 from gpud.worker.weights.audit import Audit

@@ -1,0 +1,100 @@
+"""What a kind of layer declares, and what it is given. T tokens, H hidden size."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from msgspec import Struct
+
+from gpud.device.interface import Array, Batch, Device, ExpertTable, Linear
+
+
+class Vector(NamedTuple):
+    """Tensors of one dimension, by name and length. They are joined, and become float32."""
+
+    tensors: dict[str, int]
+
+
+class Projection(NamedTuple):
+    """Matrices that multiply the same input, by their module's name and their rows. They keep their formats."""
+
+    modules: dict[str, int]
+    depth: int
+    bias: bool = False
+    decoded: bool = False
+    """Whether the layer wants plain floats, to rearrange them."""
+
+
+class FeedForward(NamedTuple):
+    """A module with gate_proj, up_proj and down_proj."""
+
+    module: str
+    hidden: int
+    width: int
+
+
+Tensors = dict[str, Vector | Projection | FeedForward]
+"""By the key under which the layer asks `Parts` for each. Names are transformers', after `model.layers.N.`."""
+
+
+class State(NamedTuple):
+    """The bytes that a layer keeps between steps."""
+
+    token_bytes: int = 0
+    """For each token, in the pages of the KV cache."""
+    sequence_bytes: int = 0
+    """For each sequence, however long it is."""
+
+
+class Parts(Protocol):
+    """What a layer is built from. Each weight is loaded when it is asked for."""
+
+    device: Device
+    dtype: np.dtype
+    """Of the model's activations, where a device rounds them."""
+    kv_pages: int
+    step_tokens: int
+
+    def vector(self, key: str) -> Array: ...
+
+    def linear(self, key: str) -> Linear: ...
+
+    def decoded(self, key: str) -> np.ndarray:
+        """On the host."""
+
+    def mlp(self, key: str) -> tuple[ExpertTable, Array]:
+        """A table of one, and the memory that it points to."""
+
+
+class Step(NamedTuple):
+    """What differs from one pass through the layers to the next."""
+
+    batch: Batch
+    experts: Callable[[int, Array, Array, Array, Array | None], Array]
+    """(MoE index, x, ids, weights, plus): `Device.experts`, wherever the experts are."""
+    tallies: list[Array]
+    """int64 [E] for each MoE layer: the tokens routed to each expert."""
+
+
+Forward = Callable[[Array, Step], Array]
+"""From the normalised residual stream [T,H] to what is added to it."""
+
+
+class Layer(Struct, frozen=True, tag=True, kw_only=True):
+    """Half of a decoder layer: a mixer of tokens such as attention, or a feed-forward part. Its fields are sizes."""
+
+    hidden: int
+
+    def tensors(self) -> Tensors:
+        raise NotImplementedError
+
+    def state(self, dtype: np.dtype) -> State:
+        return State()
+
+    def scratch_floats(self) -> int:
+        """How many numbers a token takes while it passes through, beside the residual stream."""
+        raise NotImplementedError
+
+    def build(self, parts: Parts) -> Forward:
+        """Loads its weights, and makes room for its state."""
+        raise NotImplementedError
