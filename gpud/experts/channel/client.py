@@ -123,6 +123,11 @@ class _Pending:
     heard_at: float = 0.0
     """When the peer last answered a ping, or when the ping that it owes was sent."""
 
+    @property
+    def ping_patience(self) -> float:
+        """A ping shares the network, and the threads at both ends, with the arrays of calls like this one."""
+        return PING_PATIENCE + sum(array.nbytes for array in self.arrays) / messages.SLOW_LINK
+
 
 class Channel:
     """A process's links to the workers that it calls, and its own view of which of them are lost."""
@@ -278,8 +283,8 @@ class Flight:
             show_life()
             self._channel._give_back(pending.ping)
             pending.ping, pending.heard_at = None, waited
-        elif pending.ping and waited - pending.heard_at > PING_PATIENCE:
-            raise GpudError(f"no answer to a ping in {PING_PATIENCE:g} s")
+        elif pending.ping and waited - pending.heard_at > pending.ping_patience:
+            raise GpudError(f"no answer to a ping in {round(pending.ping_patience, 1):g} s")
         elif not pending.ping and waited - pending.heard_at > PING_AFTER:
             ping = messages.call("ping")
             ping.about = pending.link.nonce

@@ -16,6 +16,8 @@ MAX_TOKENS = 2048
 SMALL_TOKENS = 256
 """No decoding step has more. A call of up to so many never waits behind a larger one."""
 MAX_BYTES = 256 * 2**20
+SLOW_LINK = 5e6
+"""The bytes a second that deadlines allow for."""
 CONTROLLER = 0
 """The caller id of the controller."""
 _SIGNATURE, _START = 32, 36
