@@ -34,6 +34,10 @@ Stamps = dict[str, tuple[int, int]]
 """File -> (size, modification time in nanoseconds)."""
 
 
+class CheckpointUnavailable(BadCheckpoint):
+    """For a cause that may pass, such as the network, a disk or a permission."""
+
+
 class TensorEntry(Struct, frozen=True, gc=False):
     """A line of the tensor table, in the words of the file's own header."""
 
@@ -134,9 +138,11 @@ def errors_in(folder: Path) -> Iterator[None]:
     try:
         yield
     except PermissionError as error:
-        raise BadCheckpoint(
+        raise CheckpointUnavailable(
             f"the user that gpud runs as may not read {error.filename}; "
             "give it access, also to each folder above, or move the checkpoint to a place such as /srv/models"
         ) from None
-    except (BadCheckpoint, OSError) as error:
+    except OSError as error:
+        raise CheckpointUnavailable(f"{folder}: {error}") from None
+    except BadCheckpoint as error:
         raise BadCheckpoint(f"{folder}: {error}") from None

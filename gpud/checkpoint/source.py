@@ -1,7 +1,6 @@
 """A model's source: a folder, or a repository on the Hugging Face hub."""
 
 import contextlib
-import io
 import logging
 import os
 import re
@@ -9,10 +8,11 @@ import string
 import unicodedata
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
 
-from gpud.checkpoint.inventory import TEXT_FILES, missing_config
+from gpud.checkpoint.blobs import download_files
+from gpud.checkpoint.inventory import TEXT_FILES, CheckpointUnavailable, missing_config
 from gpud.checkpoint.shards import INDEX, SINGLE, missing_weights, read_index
 from gpud.checkpoint.spec import parse_spec
 from gpud.checkpoint.text_files import read_file
@@ -124,8 +124,7 @@ def download(
     """
     import huggingface_hub as hub
 
-    pinned, done, total = Repository(repository_id, folder.name), 0, 0
-    meter = _progress_meter(lambda count: on_progress(min(done + count, total), total))
+    pinned = Repository(repository_id, folder.name)
 
     def plan(offline: bool) -> dict[str, int]:
         sizes = _cached_sizes(pinned, folder) if offline else _hub_sizes(pinned)
@@ -136,12 +135,10 @@ def download(
             raise BadCheckpoint(f"{absent[0]} is missing")
         return {name: sizes.get(name, 0) for name in names}
 
-    with hub_errors(pinned):
+    with hub_errors(pinned, seen=True):
         sizes = hub_or_cache(pinned, plan)
         total = sum(sizes.values())
-        for name, size in sizes.items():
-            hub.hf_hub_download(pinned.id, name, revision=pinned.revision, tqdm_class=meter)
-            done += size
+        download_files(pinned.id, folder, list(sizes), lambda missing: on_progress(max(total - missing, 0), total))
     return list(sizes)
 
 
@@ -189,36 +186,24 @@ def hub_or_cache(repository: Repository, ask: Callable[[bool], T]) -> T:
         return found
 
 
-def _progress_meter(on_bytes: Callable[[int], None]) -> Any:
-    """A `tqdm_class` for the hub that draws nothing, and tells how much of its file has come."""
-    from tqdm import tqdm
-
-    class Meter(tqdm):  # type: ignore[misc]
-        def __init__(self, *args: Any, name: str = "", **options: Any) -> None:
-            super().__init__(*args, **options | {"file": io.StringIO(), "disable": False, "mininterval": 0.2})
-
-        def display(self, *_: Any, **__: Any) -> None:
-            on_bytes(int(self.n))
-
-    return Meter
-
-
 @contextlib.contextmanager
-def hub_errors(repository: Repository) -> Iterator[None]:
+def hub_errors(repository: Repository, seen: bool = False) -> Iterator[None]:
+    """`seen`: the hub has shown it before. If it no longer does, that is more likely the token's fault."""
     from huggingface_hub import errors
 
+    absent = CheckpointUnavailable if seen else BadCheckpoint
     try:
         yield
     except errors.GatedRepoError:
-        raise BadCheckpoint(f"{repository} is gated; accept its terms and give the daemon HF_TOKEN") from None
+        raise CheckpointUnavailable(f"{repository} is gated; accept its terms and give the daemon HF_TOKEN") from None
     except errors.RepositoryNotFoundError:
-        raise BadCheckpoint(f"{repository} is neither a folder nor a model that the Hugging Face hub shows") from None
+        raise absent(f"{repository} is neither a folder nor a model that the Hugging Face hub shows") from None
     except errors.RevisionNotFoundError:
-        raise BadCheckpoint(f"{repository.id} has no branch, tag or commit named {repository.revision!r}") from None
+        raise absent(f"{repository.id} has no branch, tag or commit named {repository.revision!r}") from None
     except errors.HFValidationError as error:
         raise BadCheckpoint(f"{repository} is neither a folder nor a Hugging Face id: {error}") from None
     except GpudError:
         raise
     except Exception as error:  # from the hub's HTTP library, the disk, or the hub itself
         cause = " ".join(word for text in (str(error), *getattr(error, "__notes__", ())) for word in text.split())
-        raise BadCheckpoint(f"{repository} is no folder, and downloading it failed: {cause}") from None
+        raise CheckpointUnavailable(f"{repository} is no folder, and downloading it failed: {cause}") from None

@@ -25,11 +25,13 @@ unwanted += ["cupy/_core/include/*", "*.pyx", "*.pxd", "*.pxi", "*.pyi"]
 package = [path.relative_to(ROOT) for path in (ROOT / "gpud").rglob("*.py")]
 modules = [".".join(path.with_suffix("").parts).removesuffix(".__init__") for path in package]
 modules += collect_submodules("huggingface_hub", lambda name: ".cli" not in name and ".inference" not in name)
+modules += ["hf_xet"]
 modules += ["numba._devicearray"]  # only C code imports it
 files = [path for path in (ROOT / "gpud").rglob("*") if path.is_file() and "__pycache__" not in path.parts]
 files = [path for path in files if path.suffix != ".py"]
 files += [ROOT / "scripts/install", ROOT / "conf/system.toml", ROOT / "conf/gpud.toml", *(ROOT / "systemd").iterdir()]
 datas = [(path, path.parent.relative_to(ROOT)) for path in files]
+datas += copy_metadata("hf_xet")  # the hub's library looks for this, and without Xet refuses files over 50 GB
 binaries = []
 
 if CUDA:

@@ -76,6 +76,7 @@ def test_a_model_that_cannot_be_had_says_why_and_fetches_no_weights(daemons, hub
     causes = {"absent": "neither a folder nor a model", "awq": "'awq'", "pickled": "pickled .bin", "gguf": "GGUF"}
     for n, (name, cause) in enumerate((causes | {"awq@v9": "no branch, tag or commit named 'v9'"}).items()):
         result = daemon.cli("deploy", f"org/{name}", "--name", n)
-        assert result.returncode == 1 and cause in result.stderr
+        assert result.returncode == 1 and cause in result.stderr and "keeps trying" not in result.stderr
+    assert daemon.items("models") == []
     assert all(name.endswith(".json") for name in hub.downloads)
     assert "has not been downloaded" in gpud("inspect", "org/absent", **environment).stderr

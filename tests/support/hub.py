@@ -12,7 +12,9 @@ class Hub:
     def __init__(self):
         self.downloads = Counter()
         self.held = None
-        """The name of a file whose download waits for `release`."""
+        """The name of a file whose download stops halfway, and waits for `release`."""
+        self.ranges = []
+        """For each download that did not begin at the start: the file, and its first byte."""
         self._commits = {}
         self._released = threading.Event()
         app = flask.Flask("hub")
@@ -60,12 +62,24 @@ class Hub:
         commit, files = self._find(**where)
         if file not in files:
             return "", 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
+        data, asked = files[file], flask.request.range
+        start = asked.ranges[0][0] if asked else 0
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{_digest(data)}"', "Content-Length": len(data) - start}
         if flask.request.method == "GET":
             self.downloads[file] += 1
-            if file == self.held:
-                self._released.wait()
-        return files[file], {"X-Repo-Commit": commit, "ETag": f'"{_digest(files[file])}"'}
+        if asked:
+            self.ranges.append((file, start))
+            headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
+        return self._send(file, data, start), 206 if asked else 200, headers
+
+    def _send(self, file, data, start):
+        middle = max(len(data) // 2, start)
+        yield data[start:middle]
+        if file == self.held:
+            self._released.wait()
+        yield data[middle:]
 
 
 def _digest(data):
-    return hashlib.sha1(data).hexdigest()
+    """As on the hub, a large file's is its SHA-256."""
+    return hashlib.new("sha256" if len(data) > 100_000 else "sha1", data).hexdigest()

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from gpud.checkpoint import gguf_header
 from gpud.checkpoint.extent import Extent
-from gpud.checkpoint.inventory import Stamps, stamp_of
+from gpud.checkpoint.inventory import Stamps, errors_in, stamp_of
 from gpud.checkpoint.shards import Span, read_tensors
 from gpud.checkpoint.text_files import parse_object, read_file
 from gpud.errors import BadCheckpoint
@@ -38,7 +38,7 @@ class ExternalCheckpoint(Struct, frozen=True):
 
 def read_external(folder: Path, choice: str, formats: Collection[Format]) -> tuple[ExternalCheckpoint, Stamps]:
     """`choice` picks among several GGUF files, and `formats` are those that the engine takes."""
-    try:
+    with errors_in(folder):
         if not folder.is_dir():
             raise BadCheckpoint("there is no such file or folder")
         names = [str(path.relative_to(folder)) for pattern in ("*", "*/*.gguf") for path in folder.glob(pattern)]
@@ -49,8 +49,6 @@ def read_external(folder: Path, choice: str, formats: Collection[Format]) -> tup
             weights = sorted({tensor.span.file for tensor in read_tensors(folder).values()})
             files, shape = [*weights, *beside_weights(names)], _config_shape(read_file(folder / "config.json"))
         stamps = {name: stamp_of(folder / name) for name in files}
-    except (BadCheckpoint, OSError) as error:
-        raise BadCheckpoint(f"{folder}: {error}") from None
     size = sum(stamps[name][0] for name in weights)
     if files is weights:
         return ExternalCheckpoint("gguf", weights[0], size, *shape), stamps

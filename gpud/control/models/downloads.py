@@ -1,87 +1,139 @@
 """Fetches the checkpoints of models whose source is on the Hugging Face hub."""
 
 import logging
-import math
 import threading
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from gpud.checkpoint import source
+from gpud.checkpoint.blobs import discard_partial_files
 from gpud.checkpoint.external import source as external_source
+from gpud.checkpoint.inventory import CheckpointUnavailable
 from gpud.control.decide.rows import ModelRow
 from gpud.control.decide.views import Download
 from gpud.control.models.catalog import check_backend
-from gpud.control.models.pinning import pin_external, pin_own
+from gpud.control.models.pinning import Draft, pin_external, pin_own
 from gpud.control.state import State
-from gpud.errors import Gone, GpudError, describe
+from gpud.errors import Gone, GpudError, Invalid, describe
 from gpud.loop import Loop, backoff
+from gpud.protocol.wire import Format
 from gpud.sizes import format_size
 
 log = logging.getLogger(__name__)
 
+LOG_SECONDS = 3.0
+
+
+@dataclass
+class _Attempts:
+    """Those at one model's download."""
+
+    repository: str | None
+    folder: str | None
+    thread: threading.Thread | None = None
+    failures: int = 0
+    due: float = 0.0
+    """When to try next."""
+    logged_at: float = 0.0
+
+    @property
+    def running(self) -> bool:
+        return self.thread is not None and self.thread.is_alive()
+
 
 class Downloads:
-    """Runs a download for each model that is not pinned yet, and pins the model once its files are there."""
+    """Runs a download for each model that is not pinned yet, and pins the model once its files are there.
+
+    A failure that may pass is tried again. A model that can never work is deleted, with the cause in that event.
+    """
 
     def __init__(self, state: State) -> None:
         self.loop = Loop("downloader", self._start_downloads, 1.0)
         self._state = state
-        self._attempts: dict[int, tuple[int, float]] = {}
-        """For each download: failures in a row, and when to try next."""
+        self._attempts: dict[int, _Attempts] = {}
 
     def _start_downloads(self) -> None:
         state = self._state
         with state.lock:
-            for removed in self._attempts.keys() - state.store.models.by_id.keys():
-                del self._attempts[removed]
-                state.downloads.pop(removed, None)
-            for model in state.store.models:
-                failures, due = self._attempts.get(model.id, (0, 0.0))
-                if model.pinned is None and state.clock() >= due:
-                    self._attempts[model.id] = failures, math.inf
-                    threading.Thread(
-                        target=self._download, args=(model, failures), name="download", daemon=True
-                    ).start()
+            wanted = {model.id: model for model in state.store.models if not model.pinned and not model.removed}
+            for model in wanted.values():
+                attempts = self._attempts.setdefault(model.id, _Attempts(model.repository, model.folder))
+                if not attempts.running and state.clock() >= attempts.due:
+                    attempts.logged_at = state.clock()
+                    attempts.thread = threading.Thread(None, self._try, "download", (model, attempts), daemon=True)
+                    attempts.thread.start()
+            for number in self._attempts.keys() - wanted.keys():
+                if not self._attempts[number].running:
+                    self._end(number, {model.repository for model in wanted.values()})
 
-    def _download(self, model: ModelRow, failures: int) -> None:
-        state, logged_at = self._state, self._state.clock()
+    def _end(self, number: int, still_wanted: set[str | None]) -> None:
+        attempts = self._attempts.pop(number)
+        self._state.downloads.pop(number, None)
+        if attempts.folder and attempts.repository not in still_wanted:  # on a thread, since that disk may hang
+            threading.Thread(None, discard_partial_files, "discard", (Path(attempts.folder),), daemon=True).start()
 
-        def save(**fields: object) -> ModelRow:
-            with state.store.transaction():
-                if model.id not in state.store.models.by_id:
-                    raise Gone(f"{model.name} was removed")
-                return state.store.models.change(model, **fields)
-
-        def on_progress(done: int, total: int) -> None:
-            nonlocal logged_at
-            with state.lock:
-                save()
-                state.downloads[model.id] = Download(done, total)
-            if state.clock() - logged_at >= 3:
-                logged_at = state.clock()
-                log.info("%s: downloaded %s of %s", model.name, format_size(done), format_size(total))
-
+    def _try(self, model: ModelRow, attempts: _Attempts) -> None:
+        state = self._state
         try:
-            repository, choice = external_source.parse_stored(model.source)
-            if model.outside:
-                folder, formats = (
-                    Path(model.folder or external_source.commit_folder(repository)),
-                    check_backend(state, model),
-                )
-                save(folder=str(folder))
-                choice = external_source.download_external(repository.id, folder, choice, formats, on_progress)
-                draft = pin_external(save(), folder, choice, formats)
-            else:
-                folder = Path(model.folder or source.download_config(repository, model.backend == "builtin"))
-                save(folder=str(folder))
-                source.download_rest(repository.id, folder, on_progress)
-                draft = pin_own(save(), folder)
-            with state.store.transaction():
-                save(pinned=draft.row.pinned)
-                if draft.inventory:
-                    state.store.checkpoints.add_inventory(model.id, draft.inventory)
+            self._download(model, attempts)
         except Exception as error:
             with state.lock:
-                if model.id in state.store.models.by_id:
+                if self._is_wanted(model):
                     log.error("%s: %s", model.name, describe(error), exc_info=not isinstance(error, GpudError))
                     state.downloads[model.id] = Download(failure=describe(error))
-                    self._attempts[model.id] = failures + 1, state.clock() + backoff(failures + 1, 5.0, 600.0)
+                    attempts.failures += 1
+                    attempts.due = state.clock() + backoff(attempts.failures, 5.0, 600.0)
+
+    def _download(self, model: ModelRow, attempts: _Attempts) -> None:
+        store, formats = self._state.store, check_backend(self._state, model)
+        try:
+            draft = self._fetch(model, attempts, formats)
+        except CheckpointUnavailable:
+            raise
+        except Invalid as error:  # a commit never changes, so neither would this
+            with store.transaction(), store.events.because(str(error)):
+                store.models.remove(self._current(model))
+            log.error("%s can never be served, so it was removed: %s", model.name, error)
+            return
+        with store.transaction():
+            store.models.change(self._current(model), pinned=draft.row.pinned)
+            if draft.inventory:
+                store.checkpoints.add_inventory(model.id, draft.inventory)
+
+    def _fetch(self, model: ModelRow, attempts: _Attempts, formats: set[Format]) -> Draft:
+        repository, choice = external_source.parse_stored(model.source)
+        if model.folder:
+            folder = model.path
+        elif model.outside:
+            folder = external_source.commit_folder(repository)
+        else:
+            folder = source.download_config(repository, model.backend == "builtin")
+        with self._state.store.transaction():
+            attempts.folder = self._state.store.models.change(self._current(model), folder=str(folder)).folder
+
+        on_progress = partial(self._on_progress, model, attempts)
+        if model.outside:
+            choice = external_source.download_external(repository.id, folder, choice, formats, on_progress)
+            return pin_external(self._current(model), folder, choice, formats)
+        source.download_rest(repository.id, folder, on_progress)
+        return pin_own(self._current(model), folder)
+
+    def _on_progress(self, model: ModelRow, attempts: _Attempts, done: int, total: int) -> None:
+        state = self._state
+        with state.lock:
+            state.downloads[self._current(model).id] = Download(done, total)
+        if state.clock() - attempts.logged_at >= LOG_SECONDS:
+            attempts.logged_at = state.clock()
+            log.info("%s: downloaded %s of %s", model.name, format_size(done), format_size(total))
+
+    def _is_wanted(self, model: ModelRow) -> bool:
+        row = self._state.store.models.by_id.get(model.id)
+        return row is not None and not row.removed
+
+    def _current(self, model: ModelRow) -> ModelRow:
+        """Ends the download of a model that was removed."""
+        with self._state.lock:
+            if not self._is_wanted(model):
+                raise Gone(f"{model.name} was removed")
+            return self._state.store.models.by_id[model.id]
