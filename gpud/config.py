@@ -12,18 +12,19 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-import msgspec
 from msgspec import Meta, Struct
 
 from gpud.errors import Invalid
 from gpud.files import read_text, user_path
+from gpud.protocol.validation import read_setting
 from gpud.protocol.wire import OWN_BACKENDS, BackendSpec, Format, Labels, Name, ProxyMode
 from gpud.sizes import parse_size
 
 DEFAULT_LISTEN = "127.0.0.1:8620"
 Seconds = Annotated[float, Meta(ge=0, le=86400)]
-Route = Annotated[str, Meta(pattern=r"^/[!-~]*$")]
-Variable = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+Route = Annotated[str, Meta(pattern=r"^/[!-~]*$", description="a path without spaces, such as /health")]
+Variable = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", description="a variable's name, such as API_KEY")]
+Flag = Annotated[str, Meta(pattern=r"^-[^\s=]+( \S+)?$", description="a flag, or one with a space and its value")]
 PLACEHOLDER = re.compile(r"{(\w+)}")
 PLACEHOLDERS = (
     *("path", "port", "socket", "name", "devices", "gpus", "threads"),
@@ -46,7 +47,7 @@ class Backend(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     formats: Annotated[tuple[Format, ...], Meta(min_length=1)] = ("safetensors", "gguf")
     gpus: Annotated[tuple[Annotated[int, Meta(ge=0, le=64)], ...], Meta(min_length=1)] = (0, 1)
     overhead: str | int = "512MiB"
-    allow_parameters: tuple[Annotated[str, Meta(pattern=r"^-[^\s=]+( \S+)?$")], ...] = ()
+    allow_parameters: tuple[Flag, ...] = ()
     allow_env: tuple[Variable, ...] = ()
     start_seconds: Seconds = 1800.0
     hang_seconds: Seconds = 120.0
@@ -236,10 +237,8 @@ def base_url(text: str) -> str:
 
 def load_settings(file: str | None, environment: Mapping[str, str], flags: Mapping[str, Any]) -> Settings:
     values = (_from_file(user_path(file)) if file else {}) | _from_environment(environment) | dict(flags)
-    try:
-        return msgspec.convert(values, Settings, strict=False)
-    except msgspec.ValidationError as error:
-        raise Invalid(f"bad setting: {error}") from None
+    settings: Settings = read_setting(values, Settings)
+    return settings
 
 
 def _address(setting: str, text: str) -> tuple[str, int]:
@@ -268,7 +267,7 @@ def _from_file(path: Path) -> dict[str, Any]:
         pasted = "; the file has no-break spaces or curly quotes" if re.search("[\xa0\u201c\u201d]", text) else ""
         raise Invalid(f"{path}: {error}{pasted}") from None
     for key in values.keys() - Settings.__struct_fields__:
-        close = difflib.get_close_matches(key, Settings.__struct_fields__, 1)
+        close = difflib.get_close_matches(key.lower(), Settings.__struct_fields__, 1)
         raise Invalid(f"{path}: unknown setting `{key}`" + (f"; did you mean `{close[0]}`?" if close else ""))
     return values
 

@@ -16,8 +16,8 @@ DIGEST_HEADER = "X-Gpud-Sha256"
 FIRST_RESTART, LONGEST_RESTART = 1.0, 60.0
 """The controller's backoff for an instance that has failed, in seconds."""
 
-Name = Annotated[str, Meta(pattern=r"^[^\W_][\w.+-]*(?![\s\S])", max_length=128)]
-"""Letters, digits and `._+-`, starting with a letter or digit."""
+_NAME_RULE = "a name of up to 128 letters, digits and . _ + - that starts with a letter or digit"
+Name = Annotated[str, Meta(pattern=r"^[^\W_][\w.+-]*(?![\s\S])", max_length=128, description=_NAME_RULE)]
 Labels = Annotated[
     dict[Annotated[str, Meta(min_length=1, max_length=128)], Annotated[str, Meta(max_length=1024)]], Meta(max_length=64)
 ]

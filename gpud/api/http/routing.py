@@ -13,6 +13,7 @@ import msgspec
 from gpud.api.http.json_bodies import LIMITS, Fields, JsonAllowance, parse_fields, split_fields
 from gpud.errors import GpudError, Invalid
 from gpud.protocol import wire
+from gpud.protocol.validation import without_patterns
 from gpud.tokens import JOIN, WORKER
 
 T = TypeVar("T")
@@ -131,9 +132,7 @@ def validate(fields: Mapping[str, Any], kind: type[T], strict: bool = True) -> T
         if unknown := re.fullmatch(r"unknown field `(.*)`", message):
             close = difflib.get_close_matches(unknown[1][:64], known, 1)
             message += f"; did you mean `{close[0]}`?" if close else ", which cannot be set here"
-        if message.endswith("at `name`") and "regex" in message:
-            message = "name must start with a letter or digit, and have only those and . _ + -"
-        raise Invalid(message) from None
+        raise Invalid(without_patterns(message, kind)) from None
 
 
 @functools.cache

@@ -16,7 +16,7 @@ MAX_DEPTH = 64
 MAX_VALUES = 2**18
 """In the tools, in the template's variables, and in one call's arguments."""
 
-Name = Annotated[str, Meta(pattern=f"^{NAME}$", max_length=256)]
+Name = Annotated[str, Meta(pattern=f"^{NAME}$", max_length=256, description="a name of letters, digits and _ . : / -")]
 Label = Annotated[str, Meta(max_length=1024)]
 
 

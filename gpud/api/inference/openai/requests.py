@@ -26,7 +26,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Length = Annotated[int, Meta(ge=UNLIMITED, le=_MOST_TOKENS, description="-1 is the rest of the context")]
 TopCount = Annotated[int, Meta(ge=0, le=20)]
 Stop = Annotated[str, Meta(max_length=1024)]
-TokenKey = Annotated[str, Meta(pattern=r"^[0-9]{1,10}$")]
+TokenKey = Annotated[str, Meta(pattern=r"^[0-9]{1,10}$", description="a token id")]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 
 
