@@ -15,10 +15,11 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from gpud.checkpoint.shards import Span, missing_weights, read_tensors
+from gpud.checkpoint.shards import missing_weights, read_tensors
 from gpud.checkpoint.spec import parse_spec
 from gpud.checkpoint.text_files import read_file
 from gpud.errors import BadCheckpoint
+from gpud.formats.weight import Span
 
 TEXT_FILES = (
     "tokenizer.json",

@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from gpud.checkpoint.text_files import parse_object, read_file
 from gpud.errors import BadCheckpoint
 from gpud.formats.format import STORED
-from gpud.formats.weight import Span as Span
+from gpud.formats.weight import Span
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"

@@ -12,9 +12,10 @@ from msgspec import Struct
 from gpud.checkpoint import gguf_header
 from gpud.checkpoint.extent import Extent
 from gpud.checkpoint.inventory import Stamps, errors_in, stamp_of
-from gpud.checkpoint.shards import Span, read_tensors
+from gpud.checkpoint.shards import read_tensors
 from gpud.checkpoint.text_files import parse_object, read_file
 from gpud.errors import BadCheckpoint
+from gpud.formats.weight import Span
 from gpud.protocol.wire import Format
 
 PIECE_BYTES = 2**28
