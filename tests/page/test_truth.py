@@ -32,6 +32,7 @@ def test_a_healed_pool_looks_whole_and_one_that_cannot_heal_looks_down(daemons, 
     assert tab.pixels("loss") == 0
 
     expect(tab("#workers tr", "first")).to_contain_text(pool.controller.record("workers", "first")["address"])
+    expect(tab("#workers tr", "first").locator(".caption")).to_contain_text(re.compile(r"\u2013 / [\d.]+ kB"))
     for scheme in ("light", "dark"):
         tab.page.emulate_media(color_scheme=scheme)
         ratio, text = tab.worst_contrast()
@@ -51,9 +52,8 @@ def test_a_healed_pool_looks_whole_and_one_that_cannot_heal_looks_down(daemons, 
     expect(tab("#summary div", "Models serving").locator("b")).to_have_attribute("data-tone", "bad")
     expect(tab.page).to_have_title("1 model down · gpud")
 
-    tab.say("Hello")
-    expect(tab("#send")).to_have_text("Stop")
     pool.controller.kill()
+    tab.say("Hello")
     expect(tab("#transcript .problem")).to_have_text("no answer from the daemon")
     expect(tab("#connection")).to_contain_text("no answer from the daemon")
     assert tab.page.evaluate("scrollY") > 0

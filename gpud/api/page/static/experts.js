@@ -26,7 +26,6 @@ const [canvas, choice] = [byId("map"), byId("map-model")];
 const changedMap = changes();
 let colours = new Map();
 let wantedCopies = new Map();
-let latest = null;
 let map = null;
 let grid = null;
 let mode = "Worker";
@@ -40,8 +39,8 @@ export const mapPoll = new Poll(async (signal) => {
     if (error.status !== 404) throw error; // just removed, as the next overview will say
   });
   if (reply?.layers.length) {
-    latest = { name, ...reply };
-    show();
+    map = { name, ...unpack(reply) };
+    draw();
   }
   return 3;
 });
@@ -57,14 +56,6 @@ export function offerMaps({ models, workers }) {
   byId("experts").hidden = !choice.value;
   if (choice.value !== before) return choose();
   mapPoll.wake();
-  if (latest && map.wanted !== wantedOf(latest.name)) show();
-  else draw();
-}
-
-const wantedOf = (name) => wantedCopies.get(name) ?? 1;
-
-function show() {
-  map = unpack(latest, wantedOf(latest.name));
   draw();
 }
 
@@ -76,13 +67,7 @@ function choose() {
 const isLoaded = (copy) => copy.state === "loaded";
 const isLost = (copy) => copy.state === "lost" || copy.state === "failed";
 
-/** Lost copies are a loss only while the expert has fewer live ones than are wanted. */
-function unreplaced(copies, wanted) {
-  const live = new Set(copies.filter(isLoaded).map((copy) => copy.worker)).size;
-  return live < wanted ? copies : copies.filter((copy) => !isLost(copy));
-}
-
-function unpack({ name, layers, tokens, copies }, wanted) {
+function unpack({ layers, tokens, copies }) {
   const columns = tokens.length / layers.length;
   const means = layers.map((_, row) => sum(tokens.slice(row * columns, (row + 1) * columns), Number) / columns);
   const experts = tokens.map((tokens, n) => ({
@@ -94,7 +79,6 @@ function unpack({ name, layers, tokens, copies }, wanted) {
     const members = copy.edges.flatMap((start, n) => (n % 2 ? [] : experts.slice(start, copy.edges[n + 1])));
     for (const expert of members) expert.copies.push(copy);
   }
-  for (const expert of experts) expert.copies = unreplaced(expert.copies, wanted);
   const shown = experts.flatMap((expert) => expert.copies);
   const held = new Map([...Map.groupBy(shown, (copy) => copy.worker)].map(([worker, own]) => [worker, own.length]));
   // The largest holders come first, which keeps each of them in one plane as far as possible.
@@ -104,15 +88,16 @@ function unpack({ name, layers, tokens, copies }, wanted) {
   for (const expert of experts) expert.missing = isMissing(expert.copies);
   const lost = shown.filter(isLost).length;
   const loading = shown.filter((copy) => copy.state === "loading").length;
+  const unknown = shown.filter((copy) => copy.state === "unknown").length;
   const missing = experts.filter((expert) => expert.missing).length;
-  return { name, wanted, layers, columns, experts, held, missing, lost, loading };
+  return { layers, columns, experts, held, missing, lost, loading, unknown };
 }
 
 /** From 0 to 1, by the logarithm of the expert's share of its layer's tokens. An even share is in the middle. */
 const heat = (share) => Math.min(Math.max(0.5 + Math.log(share) / Math.log(HEAT_RANGE) / 2, 0), 1);
 
 /** By worker, a plane shows one copy of each expert. The last one shows all the rest, as stripes. */
-const planes = () => (mode === "Worker" ? Math.min(map.wanted, MOST_PLANES) : 1);
+const planes = () => (mode === "Worker" ? Math.min(wantedCopies.get(map.name) ?? 1, MOST_PLANES) : 1);
 
 function look(number, plane) {
   const { copies: all, missing, tokens, share } = map.experts[number];
@@ -123,7 +108,7 @@ function look(number, plane) {
     if (isLost(copy)) return ["loss", 1];
     if (mode === "Traffic") return tokens ? ["heat", 0.12 + 0.88 * heat(share) ** 1.5] : ["track", 1];
     if (singled && copy.worker !== singled) return ["track", 1];
-    return [colours.get(copy.worker) ?? "faint", copy.state === "loading" ? 0.2 : calm];
+    return [colours.get(copy.worker) ?? "faint", isLoaded(copy) ? calm : 0.2];
   };
   return { stripes: copies.length ? copies.map(stripe) : [["track", 1]] };
 }
@@ -158,6 +143,7 @@ function losses() {
   return [
     red.some(Boolean) && h("span.problem", {}, swatch(variable("loss")), red.filter(Boolean).join(", ")),
     map.loading > 0 && h("span.faint", {}, copies(map.loading, "loading (pale)")),
+    map.unknown > 0 && h("span.faint", {}, copies(map.unknown, "not reported yet (pale)")),
   ];
 }
 

@@ -36,7 +36,7 @@ function row(model, instances) {
       note(model.state_message),
     ),
     h("td.wide", {}, instanceList(model, instances)),
-    h("td.number.experts", {}, model.expert_layers.length ? count(model.experts.loaded) : "–"),
+    h("td.number.experts", {}, model.expert_layers.length && state !== "unknown" ? count(model.experts.loaded) : "–"),
   );
 }
 

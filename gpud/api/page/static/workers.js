@@ -44,7 +44,11 @@ function draw() {
 
 const labels = (worker) => Object.entries(worker.labels).map(([name, value]) => `${name}=${value}`);
 const isLost = (worker) => toneOf(worker.state) === "bad";
-const ailing = (worker) => worker.experts.failed > 0 || worker.devices.some((device) => device.state === "failed");
+/** Nothing is known of what a silent worker holds. */
+const isSilent = (worker) => isLost(worker) || worker.devices.some((device) => device.state === "unknown");
+const hasFailed = (device) => device.state === "failed";
+const usable = (worker) => worker.devices.filter((device) => !hasFailed(device));
+const ailing = (worker) => worker.experts.failed > 0 || worker.devices.some(hasFailed);
 
 function matches(worker, words) {
   const texts = [worker.name, worker.state, worker.cluster, worker.address, ...labels(worker)];
@@ -77,7 +81,7 @@ function fleet(found) {
 
 function row(worker, colour) {
   const lost = isLost(worker);
-  const { loaded, loading, failed } = lost ? {} : worker.experts;
+  const { loaded, loading, failed } = isSilent(worker) ? {} : worker.experts;
   const facts = [worker.cluster !== "default" && worker.cluster, ...labels(worker)].filter(Boolean);
   return h(
     "tr",
@@ -110,22 +114,21 @@ function row(worker, colour) {
 
 /** Devices of one product share a line, with a bar for each. */
 function devices(worker) {
-  const { ready = [], failed = [] } = Object.groupBy(worker.devices, (device) => device.state);
+  const failed = worker.devices.filter(hasFailed);
   return [
-    [...Map.groupBy(ready, (device) => device.product).values()].map((alike) => line(worker, alike)),
+    [...Map.groupBy(usable(worker), (device) => device.product).values()].map((alike) => line(worker, alike)),
     failed.map((device) => h("div.problem", {}, `${device.name} failed: ${device.state_message}`)),
   ];
 }
 
-/** Nothing is known of a lost worker's memory but its size. */
 function memoryOf(worker, devices) {
-  const used = isLost(worker) ? null : sum(devices, (device) => device.used_bytes);
+  const used = isSilent(worker) ? null : sum(devices, (device) => device.used_bytes);
   const budget = sum(devices, (device) => device.budget_bytes);
   return memory(used, budget);
 }
 
 function eachDevice(worker) {
-  const ready = worker.devices.filter((device) => device.state === "ready");
+  const ready = usable(worker);
   const sharesALine = new Set(ready.map((device) => device.product)).size < ready.length;
   const notes = ready.map((device) => note(`${device.name}: ${memoryOf(worker, [device])}`));
   return sharesALine && disclosure("Each device", notes);
@@ -135,7 +138,7 @@ function line(worker, alike) {
   const [{ name, product }] = alike;
   const title = h("span", {}, alike.length > 1 ? `${alike.length} ×` : name, " ", h("span.faint", {}, product));
   const bars = alike.map((device) => {
-    const share = isLost(worker) ? 0 : device.used_bytes / device.budget_bytes;
+    const share = isSilent(worker) ? 0 : device.used_bytes / device.budget_bytes;
     return bar("meter", `${worker.name}/${device.name}: ${memoryOf(worker, [device])}`, share);
   });
   return [h("div.caption", {}, title, h("span", {}, memoryOf(worker, alike))), h("div.bars", {}, bars)];
