@@ -1,5 +1,6 @@
 """Each operation of each device against plain NumPy in float64, on sizes that no tile divides."""
 
+import itertools
 import math
 from concurrent.futures import ThreadPoolExecutor
 
@@ -288,3 +289,40 @@ def test_latent_attention_equals_the_expanded_one(
     cache = device.cache(8, 1, rank + rotary, DTYPES[dtype], parts=1)
     assert cache.nbytes == 8 * PAGE_TOKENS * -(-(rank + rotary) // 32) * 32 * DTYPES[dtype].itemsize
     check_steps(device, rope, texts, list(map(expected, texts)), attend, dtype)
+
+
+@pytest.mark.parametrize("window", [0, 300])
+def test_cpu_attention_over_many_blocks_does_not_depend_on_the_chunks(normal, window):
+    device, rope = open_device("cpu", CpuOptions(2)), Rope((1.0, 0.1), 1.0, 4096)
+    layer = AttentionParameters(4, 2, 32, 0.3, window, math.inf, None, None, 1e-5)
+    qkv, packer = normal(700, 8 * 32), Packer(rope.frequencies, rope.gain)
+
+    def in_chunks(*ends):
+        cache, results = device.cache(22, 2, 32, F32), []
+        for start, end in itertools.pairwise((0, *ends)):
+            runs = [Run([0] * (end - start), start, np.arange(22, dtype=np.int32), Phase.PREFILL)]
+            results.append(
+                device.attend(qkv[start:end].copy(), layer, cache, packer.unpack(device, packer.pack(runs), runs))
+            )
+        return np.concatenate(results)
+
+    q, k, v = (x.reshape(700, -1, 32).astype(float) for x in np.split(qkv, [128, 192], axis=1))
+    expected = plain_attention(rotated(q, rope), rotated(k, rope).repeat(2, 1), v.repeat(2, 1), 0.3, window)
+    check(device, whole := in_chunks(700), expected)
+    assert np.array_equal(in_chunks(1, 255, 257, 590, 699, 700), whole)
+
+
+def test_a_recording_on_the_cpu_keeps_what_later_operations_read(normal):
+    device, x, weight = open_device("cpu", CpuOptions(2)), normal(2, 64), normal(64, 64, scale=0.1)
+    linear, gain = float_linear(device, weight), np.ones(64, np.float32)
+
+    def work():
+        stream = device.linear(x, linear)
+        for _ in range(3):
+            delta = device.linear(device.linear(stream, linear), linear)
+            normed = device.add_norm(stream, delta, 1.0, gain, 1e-5, F32)
+        return normed
+
+    replay = device.record(work)
+    x[:] = normal(2, 64)
+    assert np.array_equal(replay(), work())

@@ -7,12 +7,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpud.device.cpu.attention import PIECE_ROWS, QueryTile, Tiled, softmax, store
+from gpud.device.cpu.attention import (
+    BLOCK,
+    LOG2_E,
+    PIECE_ROWS,
+    SCORE_STRIDE,
+    QueryTile,
+    Tiled,
+    add_values,
+    finish_row,
+    page_addresses,
+    start_softmax,
+    weigh_row,
+)
+from gpud.device.cpu.attention_tiles import SPAN, SPAN_ROWS, store_span
 from gpud.device.cpu.matmul import token_batch
 from gpud.device.cpu.native import address_of, call, floats, ints, keep_alive, kernel, on_stack, read, routine
 from gpud.device.cpu.operand import Operand, Product, input_rows
 from gpud.device.cpu.rowwise import piece_tokens, rms_norm
-from gpud.device.cpu.simd import F16, SPAN, SPAN_ROWS, span_tile
+from gpud.device.cpu.simd import F16
 from gpud.device.cpu.thread_pool import share, thread_count
 
 f32 = np.float32
@@ -108,16 +121,19 @@ def prepare(arguments: int, piece: int) -> None:
         floats(own.queries, (own.tokens, own.heads, depth)),
     )
     kv, rotation = floats(own.kv, (own.tokens, rank + rotary)), floats(own.rotation, (own.tokens, rotary))
-    row = np.zeros(depth, np.float32)
+    row, size = np.zeros(depth, np.float32), 2 if own.cache_kind == F16 else 4
     for t in piece_tokens(piece, own.tokens):
         for h in range(own.heads):
             _rotate(q[t, h, own.q_width - rotary :], rotation[t], own.interleaved, queries[t, h, rank:])
-            queries[t, h, rank + rotary :] = 0
+            query = queries[t, h]
+            for i in range(depth):
+                query[i] = query[i] * f32(own.scale * LOG2_E) if i < rank + rotary else 0
         rms_norm(kv[t, :rank], floats(own.norm, rank), own.eps, row)
         _rotate(kv[t, rank:], rotation[t], own.interleaved, row[rank:])
         slot = np.int64(ints(own.slots, own.tokens)[t])
-        for i in range(depth):
-            store(own.cache_kind, own.cache, slot * depth + i, row[i])
+        for first in range(0, depth, SPAN):
+            store_span(own.cache_kind, address_of(row) + 4 * first, SPAN, own.cache + size * (slot * depth + first), 0)
+    keep_alive(row)
 
 
 @routine
@@ -127,50 +143,32 @@ def latent_piece(arguments: int, piece: int) -> None:
     own, tile = read(job.call, LatentCall, 0), read(job.tiles, QueryTile, piece)
     heads, depth, rank, kind, rows = own.heads, own.depth, own.rank, own.cache_kind, tile.queries
     size, end = 2 if kind == F16 else 4, (tile.position + rows - 1) // heads + 1
-    pages = own.cache + ints(tile.pages, -(-end // SPAN)).astype(np.int64) * (SPAN * depth * size)
+    pages = page_addresses(tile.pages, end, own.cache, SPAN * depth * size)
     inputs = own.queries + 4 * depth * np.arange(tile.row, tile.row + rows)
+    memory, softmax = start_softmax(rows, rank)
 
-    scores = np.empty((rows, len(pages) * SPAN + 16), np.float32)
-    stride, last = scores.strides[0], len(pages) - 1
-    for n, page in enumerate(pages):
-        product = Product(
-            operand=own.page_operand,
-            memory=page,
-            first=0,
-            rows=min(SPAN, end - n * SPAN),
-            inputs=address_of(inputs),
-            tokens=rows,
-            out=address_of(scores[0, n * SPAN :]),
-            out_stride=stride,
-            then=pages[min(n + 1, last)],
-        )
-        call(read(own.page_operand, Operand, 0).multiply, (on_stack(product),))
+    for first in range(0, end, BLOCK):
+        tokens, first_page = min(BLOCK, end - first), first // SPAN
+        for n in range(-(-tokens // SPAN)):
+            product = Product(
+                operand=own.page_operand,
+                memory=pages[first_page + n],
+                first=0,
+                rows=min(SPAN, tokens - n * SPAN),
+                inputs=address_of(inputs),
+                tokens=rows,
+                out=softmax.scores + 4 * n * SPAN,
+                out_stride=SCORE_STRIDE,
+                then=pages[first_page + n + 1],
+            )
+            call(read(own.page_operand, Operand, 0).multiply, (on_stack(product),))
+        for r in range(rows):
+            weigh_row(softmax, r, tokens, np.int64(0), (tile.position + r) // heads + 1 - first)
+        add_values(softmax, kind, address_of(pages) + 8 * first_page, tokens, np.int64(0), SPAN * size, depth * size)
 
-    totals = np.empty(rows, np.float32)
     for r in range(rows):
-        stop = (tile.position + r) // heads + 1
-        seen = scores[r, :stop]
-        for i in range(stop):
-            seen[i] *= f32(own.scale)
-        totals[r] = softmax(seen, f32(-np.inf))
-        scores[r, stop:] = 0
-
-    sums = np.empty((rows, depth), np.float32)
-    for n, page in enumerate(pages):
-        count, ahead = min(SPAN, end - n * SPAN), pages[min(n + 1, last)]
-        for first in range(0, rank, SPAN):
-            for r in range(0, rows, SPAN_ROWS):
-                height, shares = min(SPAN_ROWS, rows - r), address_of(scores[r, n * SPAN :])
-                values, target = page + first * size, address_of(sums[r, first:])
-                span_tile(
-                    kind, height, shares, stride, values, depth, count, target, 4 * depth, n, ahead + first * size
-                )
-
-    result = floats(own.out + 4 * tile.row * rank, (rows, rank))
-    for r in range(rows):
-        for i in range(rank):
-            result[r, i] = sums[r, i] / totals[r]
-    keep_alive(inputs, scores)
+        finish_row(softmax, r, floats(own.out + 4 * (tile.row + r) * rank, rank))
+    keep_alive(inputs, memory, pages)
 
 
 @routine
@@ -185,6 +183,6 @@ def attend(arguments: int, _: int) -> None:
             position = (length - new) * heads + done
             tiles[count] = row * heads + done, min(step, new * heads - done), position, own.pages + 4 * first_page
             count += 1
-    job = Tiled(call=arguments, tiles=address_of(tiles))
+    job = Tiled(call=arguments, tiles=address_of(tiles), tile_count=count)
     share(own.pool, own.latent_piece, on_stack(job), count, 2 * seen * heads * own.depth)
     keep_alive(tiles)

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 import struct
 import zlib
 from collections.abc import Callable
@@ -13,8 +14,6 @@ from llvmlite import binding, ir
 from numba import __version__, carray, cfunc, njit, types
 from numba.core import cgutils, codegen
 from numba.extending import intrinsic
-
-from gpud import formats
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +30,24 @@ def _has_cache() -> bool:
 
 # No "nnan" or "ninf": a NaN must reach the sampler, which refuses it.
 _OPTIONS = {"cache": _has_cache(), "fastmath": {"reassoc", "contract", "arcp", "nsz"}, "error_model": "numpy"}
-_FOLDERS = (Path(__file__).parent, Path(formats.__file__).parent)
-_SOURCES = b"".join(path.read_bytes() for folder in _FOLDERS for path in sorted(folder.glob("*.py")))
+_PACKAGES = Path(__file__).parents[3]
+_IMPORT = re.compile(r"^from (gpud[.\w]+) import (.+)", re.MULTILINE)
 _TARGET = f"{__version__} {binding.get_host_cpu_name()} {codegen.get_host_cpu_features()}"
-_BUILD = zlib.crc32(_SOURCES + _TARGET.encode())
+
+
+@functools.cache
+def _source_version(module: str) -> int:
+    """Changes with the module, and with all that it imports from its own package, the CPU's kernels or the formats."""
+    text, imported = _file(module).read_text(), []
+    for source, names in _IMPORT.findall(text):
+        if source.startswith((module.rpartition(".")[0], "gpud.device.cpu", "gpud.formats")):
+            modules = [source, *(f"{source}.{name}" for name in re.findall(r"\w+", names))]
+            imported += [name for name in modules if _file(name).exists()]
+    return zlib.crc32(repr([text, _TARGET, *map(_source_version, imported)]).encode())
+
+
+def _file(module: str) -> Path:
+    return _PACKAGES / f"{module.replace('.', '/')}.py"
 
 
 def _versioned(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -44,7 +57,7 @@ def _versioned(function: Callable[..., Any]) -> Callable[..., Any]:
     """
     named = [function.__globals__.get(name) for name in function.__code__.co_names]
     constants = [value for value in named if isinstance(value, int | float)]
-    function.__qualname__ += f"_{zlib.crc32(repr(constants).encode(), _BUILD):08x}"
+    function.__qualname__ += f"_{zlib.crc32(repr(constants).encode(), _source_version(function.__module__)):08x}"
     return function
 
 

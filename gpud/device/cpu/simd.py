@@ -26,9 +26,6 @@ LANES = 16 if AVX512 else 8 if "avx" in FEATURES else 4
 _CONVERTS_HALVES = "f16c" in FEATURES or not _TRIPLE.startswith("x86")
 """Without F16C, LLVM would call a routine that Numba cannot link, and abort."""
 
-SPAN = 32
-SPAN_ROWS = 8 if AVX512 else 2
-
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 FLOAT = ir.FloatType()
 FLOATS = ir.VectorType(FLOAT, LANES)
@@ -198,61 +195,6 @@ def wide(context: Any, builder: Any) -> Emitter:
     """For a function with vectors. Without this attribute, LLVM splits 512-bit vectors in two on Intel's cores."""
     set.add(builder.function.attributes, f'"min-legal-vector-width"="{32 * LANES}"')
     return Emitter(builder)
-
-
-@intrinsic
-def span_tile(
-    _: Any,
-    kind: Any,
-    rows: Any,
-    a: Any,
-    a_stride: Any,
-    b: Any,
-    b_row: Any,
-    depth: Any,
-    out: Any,
-    out_stride: Any,
-    keep: Any,
-    ahead: Any,
-) -> Any:
-    """out [rows, SPAN] = a [rows, depth] @ b [depth, SPAN], added to what out holds if `keep`.
-
-    a and out are float32, and b's rows are `b_row` elements apart. Bytes that lie like b's are prefetched from `ahead`.
-    """
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        kind, rows, a, a_stride, b, b_row, depth, out, out_stride, keep, ahead = args
-        e, vectors = wide(context, builder), range(SPAN // LANES)
-        for stored, height in e.cases(kind, rows, (F16, F32), SPAN_ROWS):
-            size = ELEMENT_BYTES[stored]
-            sums = [e.sums(len(vectors)) for _ in range(height)]
-            places = {(r, v): e.at(e.at(out, r, out_stride), v, 4 * LANES) for r in range(height) for v in vectors}
-            with builder.if_then(builder.icmp_signed("!=", keep, I64(0))):
-                for (r, v), place in places.items():
-                    builder.store(e.load(place, F32), sums[r][v])
-            with e.loop(depth) as k:
-                offset = e.at(I64(0), builder.mul(k, b_row), size)
-                e.prefetch(e.at(ahead, offset))
-                line = [e.widen(e.load(e.at(e.at(b, offset), v, LANES * size), stored), stored) for v in vectors]
-                for r in range(height):
-                    factor = e.scalar(e.at(e.at(a, r, a_stride), k, 4), FLOAT)
-                    for v in vectors:
-                        e.accumulate(sums[r][v], e.fma, e.splat(factor), line[v])
-            for (r, v), place in places.items():
-                e.store(builder.load(sums[r][v]), place)
-        return context.get_dummy_value()
-
-    return types.void(*[types.int64] * 11), emit
-
-
-@intrinsic
-def half_bits(_: Any, value: Any) -> Any:
-    """float32 -> the bits of the nearest float16."""
-
-    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        return Emitter(builder).to_half(args[0])
-
-    return types.uint16(types.float32), emit
 
 
 @intrinsic
