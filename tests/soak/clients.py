@@ -1,5 +1,6 @@
 """The soak's users. Each checks what it gets, and notes every request that fails."""
 
+import contextlib
 import json
 import threading
 import time
@@ -10,6 +11,7 @@ import numpy as np
 import requests
 
 from tests.soak.rounds import HEAL_SECONDS, Failure
+from tests.support import hogs
 from tests.support.cluster import FORWARD, GREEDY, MODEL
 from tests.support.daemons import CHECKPOINTS, FORWARD_TOLERANCE, LOGPROB_TOLERANCE
 
@@ -113,6 +115,29 @@ class Asker:
                     seen += 1
                 self._journal.count("right tokens", len(choice["token_ids"]))
         raise Refused("connection", "the stream broke off")
+
+
+class Abuser:
+    """A key of its own, with the worst bodies and manners. It may be refused, but the others must not notice."""
+
+    def __init__(self, pool, journal):
+        self._controller, self._journal = pool.controller, journal
+        self._key = pool.controller.call("POST", "/api/v1/keys", {"name": "abuser"})["key"]
+        wide = {"model": MODEL, "prompt": "x", "n": 128, "max_tokens": 4, "logprobs": 20, "ignore_eos": True}
+        endless = wide | {"max_tokens": 100, "stream": True}
+        self._abuses = [
+            hogs.Abuse(hogs.too_many_lists),
+            hogs.Abuse(lambda: b'{"model": "%s", ' % MODEL.encode() + hogs.costliest_values()[1:]),
+            hogs.Abuse(lambda: json.dumps(wide).encode()),
+            hogs.Abuse(lambda: json.dumps(endless).encode(), connections=4, manner="never reads"),
+            hogs.Abuse(lambda: hogs.longest_text(2**22), connections=4, manner="stalls"),
+        ]
+
+    def abuse(self, random):
+        with contextlib.closing(hogs.Hog(self._controller.url, self._key, random.choice(self._abuses))) as hog:
+            time.sleep(random.uniform(0.1, 1))
+        assert hog.statuses.keys() <= {200, 400, 429, 503}, f"the abuser got {hog.statuses}"
+        self._journal.count("abuses")
 
 
 class Writer:

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from tests.soak import usage
-from tests.soak.clients import Asker, Journal, Reader, Writer
+from tests.soak.clients import Abuser, Asker, Journal, Reader, Writer
 from tests.soak.rounds import CONTROLLER, HEAL_SECONDS, Outage, Round, excuse
 from tests.support.cluster import ALL, HEAD, MODEL, WHOLE, Pool
 from tests.support.daemons import wait_for
@@ -37,6 +37,7 @@ class Soak:
         pool.join("--token-file", pool.controller.folder / "join.token", **{n: r | shared for n, r in ROOMS.items()})
         self._asker = Asker(pool, motor, self._journal, self._random)
         self._writer, self._reader = Writer(pool, self._journal), Reader(pool, self._journal)
+        self._abuser = Abuser(pool, self._journal)
         self._gauges = usage.Gauges(daemons.all)
         pool.deploy(replicas=2, expert_copies=2)
 
@@ -65,6 +66,7 @@ class Soak:
         asker = self._asker
         pauses = {asker.through_controller: 0.5, asker.through_coordinator: 0.8, asker.forward: 0.5}
         pauses |= {self._writer.write: 0.25, self._reader.read: 0.5, lambda _: self._gauges.sample(): 1}
+        pauses[self._abuser.abuse] = 2
         with ThreadPoolExecutor(len(pauses) + 3 * BURST) as self._threads:
             for number, (step, pause) in enumerate(pauses.items()):
                 self._threads.submit(self._watch, self._repeat, step, pause, Random(f"{self._seed} {number}"))

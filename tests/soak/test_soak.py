@@ -16,7 +16,7 @@ def test_one_minute():
     command = [Path(__file__).parents[2] / "scripts" / "soak", "--minutes", "1", "--seed", "2"]
     done = subprocess.run(command, env=clean_environment(PYTHON=sys.executable), capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    for evidence in ("rounds", "whole streams", "right sums", "acknowledged writes", "events"):
+    for evidence in ("rounds", "whole streams", "right sums", "acknowledged writes", "events", "abuses"):
         assert f" {evidence}\n" in done.stdout
 
 
