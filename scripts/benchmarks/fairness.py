@@ -145,7 +145,7 @@ def main() -> None:
         daemon = daemons.start(devices=f"cpu={BUDGET_BYTES}", require_token="true")
         daemon.token = (daemon.folder / "admin.token").read_text().strip()
         daemon.deploy(options.model, name="model", max_context=options.context)
-        heavy, light = with_key(daemon, "heavy"), with_key(daemon, "light")
+        light = with_key(daemon, "light")
         ready = memory_bytes(daemon, "VmRSS")
         cap = memory_bytes(daemon, "VmData") + ALLOWANCE_BYTES + STACK_BYTES
         resource.prlimit(daemon.process.pid, resource.RLIMIT_DATA, (cap, cap))
@@ -155,6 +155,7 @@ def main() -> None:
         medians, misses = {}, []
         for name in (name for name in rows if name == ORDINARY or re.search(options.only, name)):
             Path(f"/proc/{daemon.process.pid}/clear_refs").write_text("5")  # forgets the peak
+            heavy = with_key(daemon, f"heavy-{len(medians)}")  # a new one, which has not used up its share yet
             with suffering(heavy, rows[name]) as statuses:
                 streams, checks = observe(light, options.vocab, options.repeats)
             growth = memory_bytes(daemon, "VmHWM") - ready

@@ -1,7 +1,7 @@
 """waitress, set up for long streams and many connections."""
 
+import _thread
 import functools
-import logging
 import resource
 import socket
 import threading
@@ -22,6 +22,7 @@ from gpud.loop import Loop
 
 SPARE_THREADS = 16
 """For heartbeats, health checks and the rest of the API, whatever the streams and transfers take."""
+HEALTH_CHECKS = ("/healthz", "/readyz", "/health")
 
 
 class _Threads(ThreadedTaskDispatcher):
@@ -29,16 +30,25 @@ class _Threads(ThreadedTaskDispatcher):
 
     def __init__(self, most: int) -> None:
         super().__init__()
-        logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # it warns of each task that finds no idle thread
         self._most = most
         self._resizing = threading.Lock()
         self.set_thread_count(SPARE_THREADS)
 
     def add_task(self, task: Any) -> None:
-        super().add_task(task)
+        with self.lock:
+            if task.requests and getattr(task.requests[0], "path", "") in HEALTH_CHECKS:
+                self.queue.appendleft(task)
+            else:
+                self.queue.append(task)
+            self.queue_cv.notify()
         with self._resizing:
             if len(self.threads) - self.stop_count < (needed := self._needed()):
                 self.set_thread_count(needed)
+
+    def start_new_thread(self, target: Any, thread_no: int) -> None:
+        """`Thread.start` waits until the thread runs. In a burst, the loop would do little else."""
+        thread = threading.Thread(target=target, name=f"waitress-{thread_no}", args=(thread_no,), daemon=True)
+        _thread.start_new_thread(thread.start, ())
 
     def trim(self) -> None:
         with self._resizing:
