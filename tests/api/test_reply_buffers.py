@@ -1,3 +1,4 @@
+import contextlib
 import random
 import socket
 import threading
@@ -51,3 +52,19 @@ def test_a_reader_that_has_left_ends_the_reply(ends):
     channel.handle_write()
     with pytest.raises(ClientDisconnected):
         channel.write_soon(b"token")
+
+
+def test_a_reply_that_is_not_read_waits_in_its_thread_and_not_in_a_buffer(ends):
+    (channel, reader), read = ends, 0
+    channel.adj.outbuf_high_watermark = 2**16
+    writer = threading.Thread(target=channel.write_soon, args=[bytes(2**22)], daemon=True)
+    writer.start()
+    channel.server.woken.wait()
+    channel.requests = ["one that is being answered"]
+    reader.setblocking(False)
+    while read < 2**22:
+        assert channel.total_outbufs_len <= 2**17
+        channel.handle_write()
+        with contextlib.suppress(BlockingIOError):
+            read += len(reader.recv(2**20))
+    writer.join()

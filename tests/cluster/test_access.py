@@ -12,8 +12,9 @@ import psutil
 import pytest
 import requests
 
+from gpud.api.http.access import Access
 from gpud.control.fleet.credentials import logs_token
-from gpud.tokens import forwarding_token
+from gpud.tokens import INFER, forwarding_token
 from tests.support.daemons import Daemons, wait_for
 from tests.support.engines import FAKE, write_config, write_gguf
 from tests.support.routes import all_routes
@@ -147,3 +148,45 @@ def test_no_token_prompt_or_environment_value_is_shown(pair):
     shown |= {"worker's metrics": worker.get("/metrics").text, "worker's log": worker.log, "log": controller.log}
     secrets = pair.tokens | {"prompt": PROMPT, "model's": VALUE, "daemon's": OWN, "engine's": engine_key}
     assert [(place, name) for place, text in shown.items() for name, secret in secrets.items() if secret in text] == []
+
+
+def new_key(pair, name):
+    """Its header, once the worker knows it."""
+    headers = {"Authorization": f"Bearer {pair.controller.call('POST', '/api/v1/keys', {'name': name})['key']}"}
+    wait_for(lambda: pair.worker.get("/v1/models", headers=headers).ok)
+    return headers
+
+
+def test_a_key_has_one_prefix_cache_of_its_own_at_every_entrance(pair):
+    def cached(daemon, headers):
+        body = {"model": "mixtral", "prompt": "a start of its own " * 4, "max_tokens": 1}
+        return daemon.post("/v1/completions", body, headers=headers).json()["usage"]["prompt_tokens_details"]
+
+    def salt(daemon, headers, **fields):
+        reply = daemon.post("/v1/completions", {"model": "tiny", **fields}, headers=headers)
+        return reply.json()["request"]["cache_salt"]
+
+    own, other = new_key(pair, "own"), new_key(pair, "other")
+    own_id = Access(bool, lambda _: INFER, list).identify(own.get).id
+    pretender = other | {"X-Gpud-Caller": own_id}
+    asks = [(pair.controller, own), (pair.worker, own), (pair.worker, pretender)]
+    assert [cached(*ask)["cached_tokens"] for ask in asks] == [0, 64, 0]
+    first, *rest = [salt(*ask) for ask in [*asks, (pair.controller, pretender)]]
+    assert [found == first for found in rest] == [True, False, False]
+    assert first not in (salt(pair.worker, other, cache_salt=first), salt(pair.worker, own, cache_salt="x"))
+
+
+def test_revoking_a_key_ends_its_streams_on_every_daemon(pair, tmp_path):
+    doomed = new_key(pair, "doomed")
+    endless = {"model": "mixtral", "prompt": "x", "n": 128, "max_tokens": 3000, "ignore_eos": True, "stream": True}
+    waiting = {"model": "tiny", "stream": True, "until": str(tmp_path / "never")}
+    with contextlib.ExitStack() as stack:
+        streams = [
+            stack.enter_context(daemon.post("/v1/completions", body, headers=doomed, stream=True))
+            for daemon in (pair.controller, pair.worker)
+            for body in (endless, waiting)
+        ]
+        pair.controller.call("DELETE", "/api/v1/keys/doomed")
+        for stream in streams:
+            *_, error, done = filter(None, stream.iter_lines())
+            assert b"revoked" in error and done == b"data: [DONE]"
