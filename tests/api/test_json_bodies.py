@@ -26,9 +26,9 @@ def test_a_lone_surrogate_becomes_a_replacement_character_and_nothing_else_chang
 
 
 def test_only_what_is_outside_strings_is_counted(texts):
-    exact = {VALUES: 3, CONTAINERS: 3, STRINGS: 3, FRACTIONS: 2}
+    exact = {VALUES: 3, CONTAINERS: 3, STRINGS: 3, FRACTIONS: 1}
     for text in texts:
-        data = json.dumps({text: [text, 1.5e-30, [True], text]}).encode()
+        data = json.dumps({text: [text, 1.5, [True], text]}).encode()
         JsonAllowance(exact).admit(data)
         for kind, count in exact.items():
             with pytest.raises(Invalid, match=f"at most {count - 1} {kind}"):
@@ -39,7 +39,8 @@ def test_only_what_is_outside_strings_is_counted(texts):
     ("data", "cause"),
     [
         (b'{"a": ' + b"9" * 101 + b"}", "100 digits"),
-        (b'{"a": "\xff"}', "not UTF-8"),
+        (b'{"a": [' + b"1e-320," * 2**16 + b"0]}", "32768 decimal points and exponents"),
+        (b'{"a": "\xff"}', "UTF-8"),
         (b'{"a": "\\ud83c\0\0"}', "not a JSON object"),
         (b'{"a": ' + b"[" * 100_000, "nested too deeply"),
     ],

@@ -26,7 +26,7 @@ from gpud.protocol.wire import PROTOCOL, check_protocol
 from gpud.tokens import INFER
 
 BINARY = "application/octet-stream"
-COMPUTING_BYTES = 24 * 2**20
+COMPUTING_BYTES = 16 * 2**20
 """Of one caller's bodies are worked on at once, which takes several times that in memory. The others wait."""
 RENEWALS = 32
 MAX_HEADER_BYTES = 2**16
