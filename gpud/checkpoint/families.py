@@ -1,13 +1,17 @@
 """The model families whose arithmetic gpud knows. Tensor names do not fix it, so support is by allow-list."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
-from gpud.checkpoint.unhonoured import DECODER, EXPERTS, GENERIC, LATENT, Unhonoured
+from gpud.checkpoint.architecture import Architecture
+from gpud.checkpoint.configs import common
+from gpud.checkpoint.configs.common import Trait
+from gpud.checkpoint.unhonoured import DECODER, EXPERTS, GENERIC, LATENT, Unhonoured, first_unhonoured
+from gpud.errors import BadCheckpoint
 
-Trait = Literal["partly rotary", "router bias", "sigmoid router", "sinks", "whole norm"]
-"""Parts of a family that no config key tells of."""
+Reader = Callable[[Mapping[str, Any], Mapping[str, Any], Collection[Trait]], Architecture]
+"""(config.json, what `Family.read` makes of it, the family's traits). It raises BadCheckpoint for what it cannot do."""
 
 # Keys that only some families read. Any other family gets this neutral value, whatever its config.json says,
 # because that is what transformers computes. Where another engine would act on the key, it is in `unhonoured`.
@@ -56,6 +60,12 @@ class Family:
     """Whether gpud's decoder can run the layers around the experts."""
     unhonoured: Unhonoured = field(default_factory=dict)
     """Keys that other engines act on in this family alone. They concern the experts unless it is `builtin`."""
+    reader: Reader = common.read_architecture
+
+    def architecture(self, raw: Mapping[str, Any]) -> Architecture:
+        if problem := first_unhonoured("config.json", raw, self.unhonoured_by_decoder()):
+            raise BadCheckpoint(problem)
+        return self.reader(raw, self.read(raw), self.traits)
 
     def unhonoured_by_experts(self) -> Unhonoured:
         return EXPERTS if self.builtin else {**EXPERTS, **self.unhonoured}

@@ -1,5 +1,6 @@
 """Finds a model's weights among a checkpoint's tensors, by their names and shapes."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -51,7 +52,7 @@ _QUANTISED = {
     "weight_scale_2": "NVFP4",
     "weight.absmax": "bitsandbytes",
 }
-_LAYER = re.compile(r"model\.(?:language_model\.)?layers\.(\d{1,9})\.")
+_LAYER = re.compile(r"(model|model\.language_model|language_model\.model|backbone)\.layers\.(\d{1,9})\.")
 _EXPERT = re.compile(r"\.(experts|block_sparse_moe\.(in|out)put_linear)\.")
 _HARMLESS = re.compile(
     r"""
@@ -68,15 +69,15 @@ def find_layout(spec: ModelSpec, tensors: dict[str, Tensor]) -> tuple[ModelSpec,
     for suffix, method in _QUANTISED.items():
         if name := next((name for name in tensors if name.endswith(suffix)), None):
             raise Unsupported(f"tensor {name} is quantised ({method}), which is not supported")
-    table = TensorTable(tensors)
-    spec, name, experts = _find_experts(spec, table)
+    table, root = TensorTable(tensors), _find_root(tensors)
+    spec, name, experts = _find_experts(spec, table, root)
     if stray := next((name for name in _strays(spec, table) if _EXPERT.search(name)), None):
         raise Unsupported(f"tensor {stray} has no part in the experts that config.json describes")
     if spec.architecture is None:
         return spec, Layout(name, experts, {})
 
     try:
-        dense = _find_dense(spec, spec.architecture, table)
+        dense = _find_dense(spec, spec.architecture, table, root)
         if strays := _strays(spec, table):
             raise Unsupported(f"tensor {strays[0]} has no part in the model that config.json describes")
     except Unsupported as error:
@@ -89,14 +90,17 @@ def _strays(spec: ModelSpec, table: TensorTable) -> list[str]:
 
     def is_harmless(name: str) -> bool:
         layer = _LAYER.match(name)
-        return bool(_HARMLESS.fullmatch(name) or (layer and int(layer[1]) >= spec.layers))
+        return bool(_HARMLESS.fullmatch(name) or (layer and int(layer[2]) >= spec.layers))
 
     return sorted(name for name in table.unused if not is_harmless(name))
 
 
-def _find_experts(spec: ModelSpec, table: TensorTable) -> tuple[ModelSpec, str, list[Weight]]:
-    nested = any(name.startswith("model.language_model.") for name in table.unused)
-    root = "model.language_model" if nested else "model"
+def _find_root(tensors: dict[str, Tensor]) -> str:
+    """The module that holds the embedding and the layers."""
+    return next((layer[1] for layer in map(_LAYER.match, tensors) if layer), "model")
+
+
+def _find_experts(spec: ModelSpec, table: TensorTable, root: str) -> tuple[ModelSpec, str, list[Weight]]:
     prefixes = {n: f"{root}.layers.{n}." for n in spec.moe_layers}
     schemes = _SCHEMES[:1] if spec.clamp else _SCHEMES
     scheme = next((s for s in schemes if any(s.found(prefix, table) for prefix in prefixes.values())), None)
@@ -166,18 +170,19 @@ def find_mlps(
     ]
 
 
-def _find_dense(spec: ModelSpec, model: Architecture, table: TensorTable) -> dict[str, DenseWeight]:
+def _find_dense(spec: ModelSpec, model: Architecture, table: TensorTable, root: str) -> dict[str, DenseWeight]:
     ends: Tensors = {
-        "embedding": Projection({"model.embed_tokens": spec.vocab}, spec.hidden),
-        "norm": Vector({"model.norm.weight": spec.hidden}),
+        "embedding": Projection({f"{root}.embed_tokens": spec.vocab}, spec.hidden),
+        "norm": Vector({f"{root}.norm.weight": spec.hidden}, model.norm_offset),
     }
-    if not model.tied_embeddings or "lm_head.weight" in table:  # a fine-tune may untie it, and keep the config
-        ends["head"] = Projection({"lm_head": spec.vocab}, spec.hidden)
+    head = "language_model.lm_head" if root == "language_model.model" else "lm_head"
+    if not model.tied_embeddings or f"{head}.weight" in table:  # a fine-tune may untie it, and keep the config
+        ends["head"] = Projection({head: spec.vocab}, spec.hidden)
     # The embedding is read a row at a time, which FP8's kernels cannot do.
-    floats.read(table, Wanted("model.embed_tokens.weight", spec.vocab, spec.hidden))
+    floats.read(table, Wanted(f"{root}.embed_tokens.weight", spec.vocab, spec.hidden))
     dense = find_declared(table, "", ends)
     for n, layer in enumerate(model.layers):
-        found = find_declared(table, f"model.layers.{n}.", layer.tensors())
+        found = find_declared(table, f"{root}.layers.{n}.", layer.tensors(model.norm_offset))
         dense |= {f"{n}.{key}": weight for key, weight in found.items()}
     return dense
 
@@ -190,15 +195,15 @@ def find_declared(table: TensorTable, prefix: str, tensors: Tensors) -> dict[str
         spellings = (f"{prefix}{other}.{leaf}" for other in _SPELLINGS.get(module, ()))
         return next((other for other in spellings if other in table), prefix + name)
 
-    def vector(lengths: dict[str, int]) -> DenseWeight:
-        parts = [table.take(spelt(name), length) for name, length in lengths.items()]
-        stored = [StoredMatrix(Matrix(Floats(part.dtype), part.shape[0], 1), Source((part.span,))) for part in parts]
-        return _stacked(stored)._replace(decoded=DTYPES["F32"])
+    def vector(declared: Vector) -> DenseWeight:
+        parts = [table.take(spelt(name), *shape) for name, shape in declared.shapes().items()]
+        stored = [StoredMatrix(Matrix(Floats(p.dtype), math.prod(p.shape), 1), Source((p.span,))) for p in parts]
+        return _stacked(stored)._replace(decoded=DTYPES["F32"], offset=declared.offset)
 
     found = {}
     for key, declared in tensors.items():
         if isinstance(declared, Vector):
-            found[key] = vector(declared.tensors)
+            found[key] = vector(declared)
         elif isinstance(declared, FeedForward):
             names = [f"{prefix}{declared.module}.{name}" for name in _PROJECTIONS]
             found[key] = DenseWeight(*find_mlps(table, names, declared.hidden, declared.width)[0])
@@ -209,7 +214,7 @@ def find_declared(table: TensorTable, prefix: str, tensors: Tensors) -> dict[str
                 decoded=stored[0].matrix.format.input_dtype if declared.decoded else None
             )
             if declared.bias:
-                found[f"{key}_bias"] = vector({f"{name}.bias": rows for name, rows in declared.modules.items()})
+                found[f"{key}_bias"] = vector(Vector({f"{name}.bias": rows for name, rows in declared.modules.items()}))
     return found
 
 

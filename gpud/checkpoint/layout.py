@@ -17,6 +17,8 @@ class DenseWeight(NamedTuple):
     layout: Stack | MlpLayout
     decoded: np.dtype | None = None
     """The floats that it becomes, if it does not keep its format."""
+    offset: float = 0.0
+    """What is then added to each."""
 
     @property
     def size(self) -> int:

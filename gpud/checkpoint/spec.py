@@ -6,7 +6,8 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from gpud.checkpoint.architecture import Architecture, Count, Positions, Size, parse_architecture
+from gpud.checkpoint.architecture import Architecture
+from gpud.checkpoint.configs.common import Count, Positions, Size
 from gpud.checkpoint.families import FAMILIES
 from gpud.checkpoint.generation_config import check_generation
 from gpud.checkpoint.quantisation import check_quantisation
@@ -120,7 +121,7 @@ def _resolve(raw: dict[str, Any], generation_config: str | None) -> ModelSpec:
     if family.builtin:
         try:
             check_generation(generation_config, raw)
-            architecture = parse_architecture(raw, family)
+            architecture = family.architecture(raw)
         except BadCheckpoint as error:
             refusal = str(error)
     if architecture and not architecture.moe_layers:

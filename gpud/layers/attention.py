@@ -20,6 +20,7 @@ class Attention(Layer, frozen=True, kw_only=True):
     output_bias: bool
     qk_norm: Literal["none", "head", "whole"]
     norm_eps: float
+    norm_offset: float = 0.0
     clip: float | None
     sinks: bool
 
@@ -32,7 +33,8 @@ class Attention(Layer, frozen=True, kw_only=True):
         }
         if self.qk_norm != "none":
             for key, whole in (("q_norm", queries), ("k_norm", keys)):
-                tensors[key] = Vector({f"self_attn.{key}.weight": self.head_dim if self.qk_norm == "head" else whole})
+                length = self.head_dim if self.qk_norm == "head" else whole
+                tensors[key] = Vector({f"self_attn.{key}.weight": length}, self.norm_offset)
         if self.sinks:
             tensors["sinks"] = Vector({"self_attn.sinks": self.heads})
         return tensors

@@ -1,6 +1,6 @@
 """What a kind of layer declares, and what it is given. T tokens, H hidden size."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -10,9 +10,14 @@ from gpud.device.interface import Array, Batch, Device, ExpertTable, Linear
 
 
 class Vector(NamedTuple):
-    """Tensors of one dimension, by name and length. They are joined, and become float32."""
+    """Small tensors, by name and length or shape. They are flattened and joined, and become float32."""
 
-    tensors: dict[str, int]
+    tensors: Mapping[str, int | tuple[int, ...]]
+    offset: float = 0.0
+    """Added to each number: 1 for a norm that multiplies by 1 + weight."""
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: (shape,) if isinstance(shape, int) else shape for name, shape in self.tensors.items()}
 
 
 class Projection(NamedTuple):

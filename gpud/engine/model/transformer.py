@@ -12,6 +12,7 @@ from gpud.layers.layer import Forward, Step
 class _Sublayer(NamedTuple):
     norm: Array
     forward: Forward
+    mixes_tokens: bool
 
 
 class Transformer:
@@ -20,15 +21,19 @@ class Transformer:
     def __init__(self, model: Architecture, weights: DenseWeights) -> None:
         self._model, self._device, self._dtype = model, weights.device, weights.dtype
 
-        def build(number: int) -> tuple[_Sublayer, _Sublayer]:
+        def build(number: int) -> list[_Sublayer]:
             layer, parts = model.layers[number], weights.of_layer(number)
-            mixer = _Sublayer(parts.vector("attention_norm"), layer.mixer.build(parts))
-            return mixer, _Sublayer(parts.vector("mlp_norm"), layer.feed_forward.build(parts))
+            halves = (("attention_norm", layer.mixer), ("mlp_norm", layer.feed_forward))
+            return [
+                _Sublayer(parts.vector(key), half.build(parts), half is layer.mixer) for key, half in halves if half
+            ]
 
         with ThreadPoolExecutor(8, "load-dense") as pool:
             ends = pool.map(weights.linear, [key for key in ("embedding", "head") if key in weights])
-            self._layers = list(pool.map(build, range(len(model.layers))))
+            sublayers = [sublayer for layer in pool.map(build, range(len(model.layers))) for sublayer in layer]
             tables = list(ends)
+        mixed = max((n + 1 for n, sublayer in enumerate(sublayers) if sublayer.mixes_tokens), default=1)
+        self._body, self._tail = sublayers[:mixed], sublayers[mixed:]
         self._embedding, self._head = tables[0], tables[-1]
         self._norm = self._device.upload(weights.decoded("norm").reshape(-1) * model.logit_scale)
 
@@ -36,14 +41,15 @@ class Transformer:
         """float32 [L, vocabulary], or None if the batch asks for no logits."""
         device, batch, wanted = self._device, step.batch, step.batch.logit_rows.shape[0]
         stream, delta = device.embed(self._embedding, batch.tokens, self._model.embedding_scale), None
-        for number, (mixer, feed_forward) in enumerate(self._layers, start=1):
-            delta = mixer.forward(self._add_norm(stream, delta, mixer.norm), step)
-            if number == len(self._layers) and wanted < batch.tokens.shape[0]:
-                # Every token is in the cache now, so the rest is needed only for logits.
-                if not wanted:
-                    return None
-                stream, delta = device.gather(stream, batch.logit_rows), device.gather(delta, batch.logit_rows)
-            delta = feed_forward.forward(self._add_norm(stream, delta, feed_forward.norm), step)
+        for sublayer in self._body:
+            delta = sublayer.forward(self._add_norm(stream, delta, sublayer.norm), step)
+        # Every token is in the caches now, so the rest is needed only for logits.
+        if not wanted:
+            return None
+        if wanted < batch.tokens.shape[0]:
+            stream, delta = device.gather(stream, batch.logit_rows), device.gather(delta, batch.logit_rows)
+        for sublayer in self._tail:
+            delta = sublayer.forward(self._add_norm(stream, delta, sublayer.norm), step)
         return device.linear(self._add_norm(stream, delta, self._norm), self._head)
 
     def _add_norm(self, stream: Array, delta: Array | None, gain: Array) -> Array:

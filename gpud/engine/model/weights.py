@@ -41,10 +41,11 @@ class DenseWeights:
         return Linear(stack, self._load(key), self.vector(f"{key}_bias") if f"{key}_bias" in self else None)
 
     def decoded(self, key: str) -> np.ndarray:
-        _, stack, dtype = self._dense[self._prefix + key]
+        _, stack, dtype, offset = self._dense[self._prefix + key]
         assert isinstance(stack, Stack)
         with self._locate(self._prefix + key) as weight:
-            return stack.dequantise(weight.read()).astype(dtype, copy=False)
+            numbers = stack.dequantise(weight.read())
+        return (numbers + offset if offset else numbers).astype(dtype, copy=False)
 
     def mlp(self, key: str) -> tuple[ExpertTable, Array]:
         layout, memory = self._dense[self._prefix + key].layout, self._load(key)
