@@ -92,6 +92,7 @@ def test_requests_pass_through_as_they_are_and_secrets_stay_in(pool, at):
     odd = {"model": "m", "messages": 7, "best_of": 9, "grammar": {"é": [None]}}
     for daemon in (near, home):
         reply = daemon.call("POST", "/v1/chat/completions", odd)
+        assert reply["request"].pop("cache_salt")
         assert (reply["request"], reply["route"]) == (odd, "/v1/chat/completions")
         assert [model["id"] for model in daemon.call("GET", "/v1/models")["data"]] == ["m"]
         streamed = events(daemon.post("/v1/completions", {"stream": True}, stream=True))
