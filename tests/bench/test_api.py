@@ -55,8 +55,8 @@ def test_a_completed_benchmark_has_every_result_and_each_request(daemon):
 def test_a_repeat_gets_nothing_from_the_prefix_cache(daemon):
     assert {r["cached_tokens"] for r in daemon.record("benchmarks", "again")["raw_metrics"]["requests"]} == {0}
     body = {"model": "tiny", "prompt": [7] * 70, "max_tokens": 1}
-    replies = [daemon.call("POST", "/v1/completions", body | {"cache_salt": salt}) for salt in "aba"]
-    assert [bool(r["usage"]["prompt_tokens_details"]["cached_tokens"]) for r in replies] == [False, False, True]
+    replies = [daemon.call("POST", "/v1/completions", body | {"cache_salt": salt}) for salt in "aab"]
+    assert [bool(r["usage"]["prompt_tokens_details"]["cached_tokens"]) for r in replies] == [False, True, False]
 
 
 def test_the_snapshot_says_what_it_ran_on(daemon):
