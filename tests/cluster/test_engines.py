@@ -215,8 +215,8 @@ def test_one_gguf_of_a_repository_is_downloaded(pool, tmp_path):
     for name in ("tiny-Q4_K_M.gguf", "tiny-Q8_0.gguf"):
         write_gguf(tmp_path / name)
     pool.hub.publish("org/tiny", "a" * 40, tmp_path)
-    model = pool.deploy("near", "org/tiny", "error", name="unsure")
-    assert "among: tiny-Q4_K_M.gguf, tiny-Q8_0.gguf" in model["state_message"]
+    unsure = pool.near.cli("deploy", "org/tiny", "--backend", "fake")
+    assert "among: tiny-Q4_K_M.gguf, tiny-Q8_0.gguf" in unsure.stderr and pool.near.items("models") == []
     model = pool.deploy("near", "org/tiny:q8_0")
     assert (model["revision"], set(pool.hub.downloads)) == ("a" * 40, {"tiny-Q8_0.gguf"})
     assert ask(pool.near)["argv"][0].endswith(f"{'a' * 40}/tiny-Q8_0.gguf")
