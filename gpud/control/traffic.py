@@ -19,7 +19,7 @@ class ExpertTraffic:
 
     def count(self, model: ModelRow | None, counts: Mapping[int, int]) -> None:
         """`counts` is by expert number. It comes from outside, so what cannot be true is left out."""
-        if model is None or model.pinned is None or model.outside:
+        if model is None or model.pinned is None or not model.pinned.footprint.experts:
             return
         experts = model.pinned.footprint.experts
         counts = {expert: tokens for expert, tokens in counts.items() if 0 <= expert < experts and 0 < tokens < 2**53}

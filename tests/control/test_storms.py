@@ -18,6 +18,7 @@ from tests.support import simulation
 from tests.support.storm import play
 
 TELLING = [
+    162,  # traffic for a model with no experts
     481,  # a pause that a full disk forgets
     6217,  # a copy that is taken back as it is evicted
     9007,  # a trade between full devices
