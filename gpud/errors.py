@@ -8,6 +8,8 @@ class GpudError(Exception):
 
     status = 500
     type = "server_error"
+    code: str | None = None
+    """Tells a cause that a program may act on from the others of its type."""
 
 
 class Invalid(GpudError):
@@ -17,6 +19,10 @@ class Invalid(GpudError):
 
 class BadCheckpoint(Invalid):
     type = "checkpoint_error"
+
+
+class NoSuchFolder(BadCheckpoint):
+    code = "no_such_folder"
 
 
 class Unauthorized(GpudError):
@@ -37,6 +43,10 @@ class NotFound(GpudError):
 class Conflict(GpudError):
     status = 409
     type = "conflict_error"
+
+
+class AlreadyExists(Conflict):
+    code = "already_exists"
 
 
 class Gone(GpudError):
@@ -60,8 +70,11 @@ class NoLiveCopy(Unavailable):
     type = "no_live_copy_error"
 
 
-def from_reply(kind: str, status: int, message: str) -> GpudError:
+def from_reply(kind: str, status: int, message: str, code: object = None) -> GpudError:
     """The error that another daemon's reply stands for."""
+    for coded in (AlreadyExists, NoSuchFolder):
+        if code == coded.code:
+            return coded(message)
     kinds = {kind.status: kind for kind in GpudError.__subclasses__()}
     return (NoLiveCopy if kind == NoLiveCopy.type else kinds.get(status, GpudError))(message)
 

@@ -18,7 +18,7 @@ from msgspec import Struct
 from gpud.checkpoint.shards import missing_weights, read_tensors
 from gpud.checkpoint.spec import parse_spec
 from gpud.checkpoint.text_files import read_file
-from gpud.errors import BadCheckpoint
+from gpud.errors import BadCheckpoint, NoSuchFolder
 from gpud.formats.weight import Span
 
 TEXT_FILES = (
@@ -75,7 +75,7 @@ class Inventory(Struct, frozen=True, kw_only=True):
 def read_inventory(folder: Path) -> Inventory:
     with errors_in(folder):
         if not folder.is_dir():
-            raise BadCheckpoint("this is not a folder" if folder.exists() else "there is no such folder")
+            raise BadCheckpoint("this is not a folder") if folder.exists() else NoSuchFolder("there is no such folder")
         if not (folder / "config.json").is_file():
             raise BadCheckpoint(missing_config(os.listdir(folder)))
         config = read_file(folder / "config.json")
@@ -145,5 +145,7 @@ def errors_in(folder: Path) -> Iterator[None]:
         ) from None
     except OSError as error:
         raise CheckpointUnavailable(f"{folder}: {error}") from None
+    except NoSuchFolder as error:
+        raise NoSuchFolder(f"{folder}: {error}") from None
     except BadCheckpoint as error:
         raise BadCheckpoint(f"{folder}: {error}") from None

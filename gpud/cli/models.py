@@ -9,7 +9,7 @@ import click
 from gpud.cli.connection import with_client
 from gpud.cli.output import json_option, print_json, print_moves, print_table, progress_bar
 from gpud.cli.waiting import wait_for_model
-from gpud.errors import BadCheckpoint, Conflict, GpudError, Invalid
+from gpud.errors import AlreadyExists, BadCheckpoint, GpudError, Invalid, NoSuchFolder
 from gpud.http import Client, path_of
 from gpud.sizes import format_size
 
@@ -46,8 +46,13 @@ def deploy(
     selector = dict(selector.split("=", 1) for selector in selectors)
     try:
         reply = client.call("POST", "/api/v1/models", {"source": source, "worker_selector": selector, **fields})
-    except (Conflict, Invalid) as error:
-        raise GpudError(f"{error}{_advice(str(error), source)}") from None
+    except AlreadyExists as error:
+        raise GpudError(f"{error}. `gpud scale` changes it, and --name deploys another.") from None
+    except NoSuchFolder as error:
+        if not os.path.isdir(source):
+            raise
+        advice = "It may be on another machine, or a service with a /tmp of its own."
+        raise GpudError(f"{error} for the controller. {advice}") from None
     if not fields["dry_run"]:
         reply = wait_for_model(client, reply)
     if as_json:
@@ -58,14 +63,6 @@ def deploy(
         )
     else:
         _print_state(reply)
-
-
-def _advice(refusal: str, source: str) -> str:
-    if refusal.endswith("already exists"):
-        return ". `gpud scale` changes it, and --name deploys another."
-    if refusal.endswith("no such folder") and os.path.isdir(source):
-        return " for the controller. It may be on another machine, or a service with a /tmp of its own."
-    return ""
 
 
 def _print_state(model: dict[str, Any]) -> None:

@@ -25,6 +25,7 @@ class EventStream:
 class Problem(Struct):
     message: str
     type: str
+    code: str | None = None
 
 
 class Error(Struct):

@@ -22,7 +22,8 @@ PUBLIC = "public"
 
 
 def error_record(error: GpudError) -> object:
-    return {"error": {"message": str(error), "type": error.type}}
+    code = {"code": error.code} if error.code else {}
+    return {"error": {"message": str(error), "type": error.type, **code}}
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from gpud.control.store.by_name import in_order, with_names
 from gpud.control.store.checkpoints import CheckpointRecords
 from gpud.control.store.events import Events
 from gpud.control.store.migrations import migrations
-from gpud.errors import Conflict, GpudError, Invalid, NotFound, Unavailable
+from gpud.errors import AlreadyExists, GpudError, Invalid, NotFound, Unavailable
 from gpud.protocol import wire
 
 DATABASE = "gpud.db"
@@ -58,7 +58,7 @@ class Table(Generic[R]):
 
     def add(self, row: R) -> R:
         if row.name in self.by_name:
-            raise Conflict(f"a {self.noun} named {row.name!r} already exists")
+            raise AlreadyExists(f"a {self.noun} named {row.name!r} already exists")
         number = self._table.insert(self._columns(row)).last_rowid
         row = self._remember(msgspec.structs.replace(row, id=number))
         self._tell("created", row)
