@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from gpud.checkpoint.rope import Rope
 from gpud.device import open_device
 from gpud.device.batch import Packer, Run
+from gpud.device.cpu.native import built_once
 from gpud.device.interface import (
     PAGE_TOKENS,
     AttentionParameters,
@@ -326,3 +328,19 @@ def test_a_recording_on_the_cpu_keeps_what_later_operations_read(normal):
     replay = device.record(work)
     x[:] = normal(2, 64)
     assert np.array_equal(replay(), work())
+
+
+def test_threads_that_meet_a_new_matrix_together_share_one_description_of_it():
+    entered, second = threading.Event(), threading.Event()
+
+    @built_once
+    def describe(_):
+        if entered.is_set():
+            second.set()
+        entered.set()
+        second.wait(0.2)  # which a second build would end
+        return object()
+
+    with ThreadPoolExecutor(2) as pool:
+        first, other = pool.map(describe, [1, 1])
+    assert first is other is describe(1)

@@ -1,7 +1,6 @@
 """The device interface on NumPy arrays, which must be contiguous."""
 
 import contextlib
-import functools
 import math
 import mmap
 from collections.abc import Callable, Sequence
@@ -11,7 +10,7 @@ import numpy as np
 from gpud.device.cpu import attention, experts, matmul, rowwise, simd
 from gpud.device.cpu.float_tiles import PAIRED
 from gpud.device.cpu.launcher import Launcher
-from gpud.device.cpu.native import pack, start_of
+from gpud.device.cpu.native import built_once, pack, start_of
 from gpud.device.cpu.operand import Operand
 from gpud.device.cpu.thread_pool import ThreadPool
 from gpud.device.interface import (
@@ -285,17 +284,17 @@ def _at(array: np.ndarray | None) -> int:
     return 0 if array is None else start_of(array)
 
 
-@functools.cache
+@built_once
 def _stack_operands(stack: Stack, bf16_inputs: bool) -> np.ndarray:
     return matmul.operands(stack.placed, bf16_inputs)
 
 
-@functools.cache
+@built_once
 def _float_operand(dtype: str, rows: int, depth: int, bf16_inputs: bool = False) -> np.ndarray:
     return matmul.operands((Placed(Matrix(Floats(dtype), rows, depth), 0, 0),), bf16_inputs)
 
 
-@functools.cache
+@built_once
 def _describe(layout: MlpLayout, bf16_inputs: bool) -> np.ndarray:
     places, clamp = layout.places, layout.clamp
     mlp = experts.Mlp(

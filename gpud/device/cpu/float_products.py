@@ -1,6 +1,5 @@
 """The CPU's kernels for weights that are multiplied as floats: unquantised ones, FP8 and gpt-oss's MXFP4."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from gpud.device.cpu.float_tiles import (
     put_evens_first,
     unpack_mxfp4,
 )
-from gpud.device.cpu.native import address_of, floats, keep_alive, kernel, pointer, read, specialised
+from gpud.device.cpu.native import address_of, built_once, floats, keep_alive, kernel, pointer, read, specialised
 from gpud.device.cpu.operand import Operand, Product, input_rows
 from gpud.device.cpu.simd import BF16, F16, F32, FP8_GAIN, KINDS, LANES, reinterpret, stored_float
 from gpud.formats import mxfp4
@@ -68,7 +67,7 @@ def read_floats(kind: int, address: int, first: int, count: int, gain: int) -> n
     return values
 
 
-@functools.cache
+@built_once
 def _row_reader(kind: int) -> Any:
     def read_row(operand: int, memory: int, row: int, out: int) -> None:
         matrix = read(operand, Operand, 0)
@@ -79,7 +78,7 @@ def _row_reader(kind: int) -> Any:
     return specialised(read_row, kind)
 
 
-@functools.cache
+@built_once
 def _preparer(kind: int) -> Any:
     evens_first = kind in (BF16, MXFP4)
 
@@ -108,7 +107,7 @@ def _preparer(kind: int) -> Any:
     return specialised(prepare, kind)
 
 
-@functools.cache
+@built_once
 def _multiplier(kind: int) -> Any:
     """It is compiled when a model first needs it."""
     # Many tokens leave no registers for decoding MXFP4, so each block of it is unpacked for them first.

@@ -1,13 +1,24 @@
 """Products of activations with stored matrices, in any format."""
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from gpud.device.cpu import float_products, panel_products
 from gpud.device.cpu.float_tiles import DOT_TOKENS
-from gpud.device.cpu.native import address_of, call, floats, ints, keep_alive, kernel, on_stack, pointer, read, routine
+from gpud.device.cpu.native import (
+    address_of,
+    built_once,
+    call,
+    floats,
+    ints,
+    keep_alive,
+    kernel,
+    on_stack,
+    pointer,
+    read,
+    routine,
+)
 from gpud.device.cpu.operand import PIECE_STEP, Operand, Product, input_rows
 from gpud.device.cpu.rowwise import PIECE_TOKENS, ROW_COST, piece_tokens
 from gpud.device.cpu.thread_pool import share, thread_count
@@ -27,7 +38,7 @@ TOKEN_BYTES = 384 * 1024
 OPERAND_BYTES = 8 * len(Operand._fields)
 
 
-@functools.cache
+@built_once
 def operands(matrices: tuple[Placed, ...], bf16_inputs: bool = False) -> np.ndarray:
     """An array of `Operand`s, which lives for good. The first call for a format compiles its kernels."""
     return np.array([_KERNELS[type(placed.matrix.format)].operand(placed, bf16_inputs) for placed in matrices])

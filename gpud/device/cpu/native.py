@@ -4,10 +4,11 @@ import functools
 import logging
 import re
 import struct
+import threading
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from llvmlite import binding, ir
@@ -16,6 +17,8 @@ from numba.core import cgutils, codegen
 from numba.extending import intrinsic
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
+_building = threading.RLock()
 
 
 def _has_cache() -> bool:
@@ -73,6 +76,18 @@ def long_kernel(function: Callable[..., Any]) -> Any:
 def routine(function: Callable[..., None]) -> Any:
     """A function of int64s that is called by its address. A kernel would be compiled again into each of its callers."""
     return cfunc(types.void(*[types.int64] * function.__code__.co_argcount), **_OPTIONS)(_versioned(function))
+
+
+def built_once(function: Callable[..., T]) -> Callable[..., T]:
+    """For what kernels know by its address. `functools.cache` may build it twice, and drop the one in use."""
+    cached = functools.cache(function)
+
+    @functools.cache
+    def locked(*args: Any, **options: Any) -> T:
+        with _building:
+            return cached(*args, **options)
+
+    return locked
 
 
 def specialised(function: Callable[..., None], variant: object) -> Any:

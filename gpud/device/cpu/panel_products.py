@@ -1,15 +1,14 @@
 """The CPU's kernels for `Panels`. They are compiled for each format when a model first needs it."""
 
-import functools
 from typing import Any, NamedTuple
 
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from gpud.device.cpu.native import read, specialised
+from gpud.device.cpu.native import built_once, read, specialised
 from gpud.device.cpu.operand import Operand, Product
-from gpud.device.cpu.panel_tiles import PACE_UNIT, TILE_PANELS, TILE_TOKENS, PanelCode, Tile
+from gpud.device.cpu.panel_tiles import TILE_PANELS, TILE_TOKENS, PanelCode, Tile
 from gpud.device.cpu.simd import I64, wide
 from gpud.formats.matrix import Placed
 from gpud.formats.panels import ROWS, Panels
@@ -42,7 +41,7 @@ def operand(placed: Placed, bf16_inputs: bool) -> Operand:
     )
 
 
-@functools.cache
+@built_once
 def _routines(form: Panels) -> _Routines:
     code = PanelCode(form)
     return _Routines(_preparer(code), _multiplier(code), _row_reader(code))
@@ -85,7 +84,7 @@ def _row_reader(code: PanelCode) -> Any:
 
 
 def _multiplier(code: PanelCode) -> Any:
-    block = code.form.block
+    block, chunk = code.form.block, code.form.chunk
 
     @intrinsic
     def multiply_tile(
@@ -114,7 +113,7 @@ def _multiplier(code: PanelCode) -> Any:
         tokens, stride, blocks = product.tokens, product.out_stride, matrix.depth // block
         panels, tiles = -(-product.rows // ROWS), -(-tokens // TILE_TOKENS)
         # A tile's panels lie far apart, since two long streams draw more from memory than one.
-        gap = -(-panels // TILE_PANELS)
+        gap, pace = -(-panels // TILE_PANELS), panel_bytes // (tiles * (matrix.depth // chunk))
         for first in range(gap):
             second = first + gap
             starts = (w + first * panel_bytes, w + min(second, panels - 1) * panel_bytes)
@@ -125,8 +124,6 @@ def _multiplier(code: PanelCode) -> Any:
                 outs = (out + 4 * ROWS * first, out + 4 * ROWS * second)
                 # Several tiles share out the prefetching of the next panels.
                 ahead = AHEAD_BYTES if tiles == 1 else panel_bytes + tile * panel_bytes // tiles
-                multiply_tile(
-                    height, product.inputs + 8 * t, starts, blocks, outs, rows, stride, ahead, -(-PACE_UNIT // tiles)
-                )
+                multiply_tile(height, product.inputs + 8 * t, starts, blocks, outs, rows, stride, ahead, pace)
 
     return specialised(multiply, code.form)

@@ -15,17 +15,19 @@ from gpud.formats.format import ceil_div
 from gpud.formats.panels import ROWS, VECTOR_BYTES, Panels
 
 TILE_TOKENS, TILE_PANELS = (6, 2) if AVX512 else (4, 1)
-PACE_UNIT = 256
 
 _FLOATS = ir.VectorType(FLOAT, ROWS)
 _SMALLEST_PEAK = 0x0D000000  # the bits of 4e-31, whose inverse is still finite
 
 
 class InputLayout(NamedTuple):
-    """Where each array starts in a block of one token's inputs, in bytes. Its int8 values start at 0."""
+    """A block of one token's inputs, in bytes. It starts with its chunks.
 
-    corrections: int
-    """int32 for each group: what its sum starts from, to make up for the `bias` of the weights' bytes."""
+    A chunk has its int8 values, and then perhaps an int32 for each group that starts in it. The group's sum starts from
+    that, to make up for the `bias` of the weights' bytes.
+    """
+
+    chunk_bytes: int
     sums: int
     """float32 for each group: minus the sum of its values, which the weights' offset multiplies."""
     gain: int
@@ -41,7 +43,7 @@ class Tile(NamedTuple):
     blocks: Any
     ahead: Any
     pace: Any
-    """For each PACE_UNIT bytes that are read of a panel, so many are prefetched, from `ahead` bytes past its start."""
+    """Prefetching starts `ahead` bytes into each panel, and moves on by `pace` bytes with each chunk."""
 
 
 class PanelCode:
@@ -56,9 +58,10 @@ class PanelCode:
         self.signed = highest - lowest > byte_dots.LARGEST_UNSIGNED
         self.bias = -lowest - (128 if self.signed else 0)
         self.quads_at_once = byte_dots.quads_at_once(128 if self.signed else highest - lowest)
-        sums = form.block + (4 * form.groups if self.bias else 0)
+        chunk_bytes = form.chunk + (4 * ceil_div(form.chunk, form.group) if self.bias else 0)
+        sums = form.block // form.chunk * chunk_bytes
         gain = sums + (0 if form.offsets == "none" else 4 * form.groups)
-        self.inputs = InputLayout(form.block, sums, gain, gain + 4)
+        self.inputs = InputLayout(chunk_bytes, sums, gain, gain + 4)
 
     def round_inputs(self, e: Emitter, source: Any, target: Any) -> None:
         """From one block of floats to one of inputs."""
@@ -75,14 +78,19 @@ class PanelCode:
         inverse, rounded = e.splat(b.fdiv(FLOAT(127), peak), ROWS), []
         for n, vector in enumerate(vectors):
             rounded.append(b.fptosi(e.invoke("llvm.rint.v16f32", _FLOATS, b.fmul(vector, inverse)), WORDS))
-            e.store(b.trunc(rounded[-1], ir.VectorType(I8, ROWS)), e.at(target, n, ROWS))
+            chunk, column = divmod(n * ROWS, form.chunk)
+            e.store(
+                b.trunc(rounded[-1], ir.VectorType(I8, ROWS)), e.at(target, chunk * self.inputs.chunk_bytes + column)
+            )
         for group in range(form.groups):
             lanes = WORDS(None)
             for values in rounded[group * form.group // ROWS :][: form.group // ROWS]:
                 lanes = b.add(lanes, values)
             total = e.invoke("llvm.vector.reduce.add.v16i32", I32, lanes)
             if self.bias:
-                e.store(b.mul(total, I32(-self.bias)), e.at(target, self.inputs.corrections + 4 * group))
+                chunk, column = divmod(group * form.group, form.chunk)
+                place = chunk * self.inputs.chunk_bytes + form.chunk + 4 * (column // form.group)
+                e.store(b.mul(total, I32(-self.bias)), e.at(target, place))
             if form.offsets != "none":
                 e.store(b.sitofp(b.neg(total), FLOAT), e.at(target, self.inputs.sums + 4 * group))
 
@@ -90,10 +98,11 @@ class PanelCode:
         """The products, by token and by panel."""
         b, form = e.b, self.form
         totals = [[cgutils.alloca_once_value(b, _FLOATS(None)) for _ in tile.panels] for _ in tile.inputs]
+        ahead = cgutils.alloca_once_value(b, tile.ahead)
         with e.loop(tile.blocks) as number:
             offset = e.at(I64(form.head_bytes), number, form.layout.size)
             inputs = [e.at(row, number, self.inputs.size) for row in tile.inputs]
-            sums = self._block_sums(e, tile, offset, inputs)
+            sums = self._block_sums(e, tile, offset, inputs, ahead)
             for p, panel in enumerate(tile.panels):
                 block = e.at(panel, offset)
                 factors = self._floats(e, e.at(block, form.layout.factors))
@@ -130,18 +139,19 @@ class PanelCode:
                 weights = b.fmul(b.fsub(b.fmul(levels, factor), offset), scale)
                 e.store(weights, e.at(out, e.at(column, number, form.block), 4))
 
-    def _block_sums(self, e: Emitter, tile: Tile, offset: Any, inputs: list[Any]) -> list[list[Any]]:
+    def _block_sums(self, e: Emitter, tile: Tile, offset: Any, inputs: list[Any], ahead: Any) -> list[list[Any]]:
         """Variables, by token and by panel, with the integer sums of scale * level * input over one block."""
         b, form = e.b, self.form
         blocks, chunks = [e.at(panel, offset) for panel in tile.panels], form.block // form.chunk
-        starts = [self._correction(e, x, I64(0)) if form.groups == 1 else WORDS(None) for x in inputs]
+        starts = [self._correction(e, x, 0) if form.groups == 1 else WORDS(None) for x in inputs]
         sums = [[cgutils.alloca_once_value(b, start) for _ in blocks] for start in starts]
         with e.loop(I64(chunks)) as chunk:
-            self._prefetch(
-                e, tile, e.at(offset, chunk, form.layout.size // chunks), ceil_div(form.layout.size, 64 * chunks)
-            )
             codes = [e.at(block, chunk, form.chunk_bytes) for block in blocks]
-            values = [e.at(x, chunk, form.chunk) for x in inputs]
+            values = [e.at(x, chunk, self.inputs.chunk_bytes) for x in inputs]
+            for line in range(ceil_div(form.layout.size, 64 * chunks)):
+                for panel in tile.panels:
+                    e.prefetch(e.at(e.at(panel, b.load(ahead)), line, 64))
+            e.accumulate(ahead, b.add, tile.pace)
             if form.groups == 1:
                 dots = [[b.load(total) for total in own] for own in sums]
                 self._add_dots(e, dots, codes, values, range(form.chunk // 4))
@@ -151,12 +161,12 @@ class PanelCode:
             else:
                 for n, first in enumerate(range(0, form.chunk // 4, form.group // 4)):
                     group = e.at(I64(n), chunk, form.chunk // form.group)
-                    dots = [[self._correction(e, x, group)] * len(blocks) for x in inputs]
+                    dots = [[self._correction(e, x, n)] * len(blocks) for x in values]
                     self._add_dots(e, dots, codes, values, range(first, first + form.group // 4))
                     for p, block in enumerate(blocks):
                         scales = self._scales(e, block, group)
                         for own, results in zip(sums, dots, strict=True):
-                            e.accumulate(own[p], b.add, b.mul(results[p], scales))
+                            b.store(e.settled(b.add(b.load(own[p]), b.mul(results[p], scales))), own[p])
         return sums
 
     def _add_dots(self, e: Emitter, dots: list[list[Any]], codes: list[Any], values: list[Any], quads: range) -> None:
@@ -185,8 +195,8 @@ class PanelCode:
             return byte_dots.look_up(e, [level + self.bias for level in form.levels], codes)
         return b.xor(codes, filled(WORDS, 0x80808080)) if self.signed else codes
 
-    def _correction(self, e: Emitter, inputs: Any, group: Any) -> Any:
-        return _spread(e, e.at(e.at(inputs, self.inputs.corrections), group, 4), I32) if self.bias else WORDS(None)
+    def _correction(self, e: Emitter, chunk: Any, group: int) -> Any:
+        return _spread(e, e.at(chunk, self.form.chunk + 4 * group), I32) if self.bias else WORDS(None)
 
     def _scales(self, e: Emitter, block: Any, group: Any) -> Any:
         scales = e.b.sext(e.load(e.at(e.at(block, self.form.layout.scales), group, ROWS), BYTES, ROWS), WORDS)
@@ -212,13 +222,6 @@ class PanelCode:
 
     def _with_row_factors(self, e: Emitter, panel: Any, values: Any) -> Any:
         return e.b.fmul(values, e.load(panel, F32, ROWS)) if self.form.row_factors else values
-
-    def _prefetch(self, e: Emitter, tile: Tile, offset: Any, lines: int) -> None:
-        first, step = (e.b.udiv(e.b.mul(size, tile.pace), I64(PACE_UNIT)) for size in (offset, I64(64)))
-        for line in range(lines):
-            distance = e.at(e.at(tile.ahead, first), line, step)
-            for panel in tile.panels:
-                e.prefetch(e.at(panel, distance))
 
 
 def _spread(e: Emitter, address: Any, kind: Any) -> Any:

@@ -151,6 +151,12 @@ class Emitter:
     def fma(self, total: Any, first: Any, second: Any) -> Any:
         return self.invoke(f"llvm.fmuladd.v{total.type.count}f32", total.type, first, second, total)
 
+    def settled(self, vector: Any) -> Any:
+        """The same, worked out before any later load. LLVM would put a sum off, and run out of registers meanwhile."""
+        if not AVX512:
+            return vector
+        return self.b.asm(ir.FunctionType(vector.type, [vector.type]), "", "=v,0,~{memory}", [vector], side_effect=True)
+
     def prefetch(self, address: Any) -> None:
         """Into L2, for reading."""
         line = self.b.inttoptr(address, ir.IntType(8).as_pointer())
