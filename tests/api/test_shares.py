@@ -60,7 +60,7 @@ def test_a_caller_rests_once_it_has_had_its_share_of_the_interpreter():
 
 
 def test_a_health_check_passes_the_requests_that_wait_for_a_thread():
-    threads, served, release = _Threads(most=0), [], threading.Event()
+    threads, served, release = _Threads("threads", most=0), [], threading.Event()
     threads.set_thread_count(1)
 
     def add(path):

@@ -1,11 +1,11 @@
 """waitress, set up for long streams and many connections."""
 
-import _thread
 import functools
 import resource
 import socket
 import threading
 import time
+from collections import deque
 from typing import Any
 
 import flask
@@ -28,11 +28,14 @@ HEALTH_CHECKS = ("/healthz", "/readyz", "/health")
 class _Threads(ThreadedTaskDispatcher):
     """As many as there are open requests. waitress takes its threads in turn, so idle ones would all hold memory."""
 
-    def __init__(self, most: int) -> None:
+    def __init__(self, name: str, most: int) -> None:
         super().__init__()
         self._most = most
         self._resizing = threading.Lock()
+        self._unstarted: deque[int] = deque()
+        self.loop = Loop(name, self._tend, 5.0)
         self.set_thread_count(SPARE_THREADS)
+        self._tend()
 
     def add_task(self, task: Any) -> None:
         with self.lock:
@@ -46,11 +49,15 @@ class _Threads(ThreadedTaskDispatcher):
                 self.set_thread_count(needed)
 
     def start_new_thread(self, target: Any, thread_no: int) -> None:
-        """`Thread.start` waits until the thread runs. In a burst, the loop would do little else."""
-        thread = threading.Thread(target=target, name=f"waitress-{thread_no}", args=(thread_no,), daemon=True)
-        _thread.start_new_thread(thread.start, ())
+        """`Thread.start` waits until the thread runs. In a burst, waitress's loop would do little else."""
+        self._unstarted.append(thread_no)
+        self.loop.wake()
 
-    def trim(self) -> None:
+    def _tend(self) -> None:
+        """Starts the threads that are needed, and ends those that have become idle."""
+        while self._unstarted:
+            super().start_new_thread(self.handler_thread, self._unstarted[0])
+            self._unstarted.popleft()  # only now, so that a start that fails is tried again
         with self._resizing:
             if len(self.threads) - self.stop_count > (enough := self._needed() + SPARE_THREADS):
                 self.set_thread_count(enough)
@@ -65,10 +72,10 @@ class HttpServer:
         # waitress waits for ever for a client that has frozen in the middle of a reply, and its thread with it.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 60_000)
         others = TRANSFERS + WATCHERS + 2 * RENEWALS + SPARE_THREADS
-        self._threads = _Threads(2 * max_requests + others)  # what all callers together may have open
+        self._threads = _Threads(f"{name}-threads", 2 * max_requests + others)  # for all callers together
         self._next_sweep = 0.0
         self._sockets: dict[int, Any] = {}
-        self.loops = [Loop(name, self._poll, 1.0), Loop(f"{name}-threads", self._threads.trim, 5.0)]
+        self.loops = [Loop(name, self._poll, 1.0), self._threads.loop]
         self._server: Any = create_server(
             app,
             map=self._sockets,
