@@ -81,6 +81,20 @@ def test_a_health_check_passes_the_requests_that_wait_for_a_thread():
     assert served[1] == "/healthz"
 
 
+def test_a_burst_gets_one_thread_for_each_request():
+    threads, release, served = _Threads("threads", most=1000), threading.Event(), []
+    wait_for(lambda: threads.active_count == 0)
+    task = SimpleNamespace(requests=[], service=lambda: (served.append(1), release.wait()))
+    for _ in range(40):
+        threads.add_task(task)
+    assert len(threads.threads) == 40
+    threads.loop.start()
+    wait_for(lambda: len(served) == 40)
+    release.set()
+    threads.loop.stop()
+    threads.shutdown()
+
+
 def test_a_whole_reply_keeps_its_order_and_stays_within_its_callers_memory():
     token, call, quota = SampledToken(7, -0.5, [(8, -1.5)] * 20), ToolCall("f", "{}"), Quota(2**18)
     written = [[Reasoning("a")], [], [Reasoning("é"), Content("b")], [call], [Content("c")]]

@@ -63,8 +63,9 @@ class _Threads(ThreadedTaskDispatcher):
                 self.set_thread_count(enough)
 
     def _needed(self) -> int:
+        """waitress counts a thread as active before it has started, while its task is still in the queue."""
         with self.lock:
-            return min(self.active_count + len(self.queue), self._most)
+            return min(self.active_count - len(self._unstarted) + len(self.queue), self._most)
 
 
 class HttpServer:
