@@ -1,52 +1,192 @@
-"""Which `quantization_config` gpud can run. Only weights are quantised here; activations keep their precision."""
+"""Which `quantization_config` gpud can run, and what it says of the tensors. Only the weights' part of it matters."""
 
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
-from gpud.checkpoint.readers.fp8 import TILE
 from gpud.checkpoint.refusal import Unsupported
+from gpud.checkpoint.text_files import parse_object
+from gpud.formats.fp8 import WHOLE
 
-_BLOCK = [TILE, TILE]
+MODELOPT_FILE = "hf_quant_config.json"
+"""Where ModelOpt describes a checkpoint whose config.json does not."""
+SMALLEST_GROUP = 16
+
+Keys = dict[str, Any]
+Tile = tuple[int, int]
+"""The rows and columns that share an FP8 scale."""
+PER_TENSOR, PER_ROW, MX_TILE = (WHOLE, WHOLE), (1, WHOLE), (1, 32)
+_TILE_SIDES = (32, 64, 128, 256)
 
 
-def check_quantisation(config: Any) -> None:
+class IntegerScheme(NamedTuple):
+    bits: int
+    group: int
+    """How many columns of a row share a scale. WHOLE for all of them."""
+    zero_points: bool = True
+
+
+class Quantisation(NamedTuple):
+    """The schemes that a config names. Which one a module has, if any, its tensors show."""
+
+    packing: str = ""
+    """Of integers: awq, gptq, gptq_v2 or compressed-tensors. Their tensors alone cannot always tell these apart."""
+    integers: tuple[IntegerScheme, ...] = ()
+    tiles: tuple[Tile, ...] = ((128, 128), PER_ROW, PER_TENSOR, MX_TILE)
+
+
+class _Section(NamedTuple):
+    """An object in a config, with the words that name it in an error."""
+
+    name: str
+    keys: Keys
+
+    def require(self, key: str, *allowed: Any) -> Any:
+        """Its value. None among the `allowed` lets it be absent."""
+        value = self.keys.get(key)
+        if value not in allowed:
+            raise self.refusal(key, " or ".join(repr(one) for one in allowed if one is not None) or "none")
+        return allowed[allowed.index(value)]
+
+    def refusal(self, key: str, supported: str) -> Unsupported:
+        return Unsupported(f"{self.name} with {key} {self.keys.get(key)!r} is not supported, only with {supported}")
+
+    def section(self, key: str) -> "_Section":
+        inner = self.keys.get(key)
+        return _Section(self.name, inner if isinstance(inner, dict) else {})
+
+    def sections(self, key: str) -> list["_Section"]:
+        outer = self.section(key)
+        return [outer.section(name) for name in outer.keys]
+
+
+def parse_quantisation(config: Any, modelopt_file: str | None = None) -> Quantisation:
+    if not config and modelopt_file is not None:
+        whole = _Section(f"{MODELOPT_FILE}: quantisation 'modelopt'", parse_object(MODELOPT_FILE, modelopt_file))
+        return _modelopt(whole)
     if not config:
-        return
+        return Quantisation()
     keys = config if isinstance(config, dict) else {"quant_method": config}
-    method = keys.get("quant_method") or keys.get("quant_algo") or ("mlx" if "group_size" in keys else None)
+    method = keys.get("quant_method")
+    if not method:
+        method = "modelopt" if {"quant_algo", "quantization"} & set(keys) else "mlx" if "group_size" in keys else None
     name = f"config.json: quantisation {method!r}"
-    if method == "fp8":
-        _require(name, keys, "weight_block_size", _BLOCK)
-        _require(name, keys, "fmt", "e4m3", "e4m3fn", "float8_e4m3fn", "fp8_e4m3", None)
-        _require(name, keys, "scale_fmt", "float", "ue8m0", None)
-        _require(name, keys, "expert_dtype", "fp8", None)
-        _require(name, keys, "store_dtype", "fp8", None)
-        _require(name, keys, "activation_scheme", "dynamic", None)
-    elif method == "compressed-tensors":
-        _check_compressed_tensors(name, keys)
-    elif method != "mxfp4":
-        raise Unsupported(f"{name} is not supported, only FP8 and MXFP4")
+    if str(method).lower() not in _METHODS:
+        raise Unsupported(f"{name} is not supported, only {', '.join(_METHODS)}")
+    return _METHODS[str(method).lower()](_Section(name, keys))
 
 
-def _check_compressed_tensors(name: str, keys: dict[str, Any]) -> None:
-    _require(name, keys, "format", "float-quantized")
-    _require(name, keys, "transform_config", {}, None)
-    _require(f"{name} and sparsity_config", _section(keys, "sparsity_config"), "format", "dense", None)
-    groups = _section(keys, "config_groups")
-    for group in [_section(groups, key) for key in groups] or [{}]:
-        _require(name, group, "format", "float-quantized", None)
-        weights = _section(group, "weights")
-        _require(name, weights, "strategy", "channel", "block")
-        _require(name, weights, "block_structure", _BLOCK, None)
-        _require(name, weights, "type", "float", None)
-        _require(name, weights, "num_bits", 8, None)
-        _require(name, weights, "symmetric", True, None)
+def _awq(config: _Section) -> Quantisation:
+    config.require("version", "gemm", "GEMM", None)
+    config.require("format", "gemm", None)
+    config.require("backend", "autoawq", "auto", "gemm", None)
+    config.require("zero_point", True, None)
+    return Quantisation("awq", (IntegerScheme(config.require("bits", 4, None) or 4, _group_size(config, 128)),))
 
 
-def _section(keys: dict[str, Any], key: str) -> dict[str, Any]:
-    section = keys.get(key)
-    return section if isinstance(section, dict) else {}
+def _gptq(config: _Section) -> Quantisation:
+    config.require("is_marlin_format", False, None)
+    config.require("pack_dtype", "int32", None)
+    config.require("rotation", None)
+    versions = [config.require(key, "gptq", "gptq_v2", None) for key in ("checkpoint_format", "format")]
+    schemes = []
+    for changes in [{}, *(override.keys for override in config.sections("dynamic"))]:
+        some_modules = _Section(config.name, config.keys | changes)
+        schemes.append(IntegerScheme(some_modules.require("bits", 4, 8), _group_size(some_modules, 128)))
+        if schemes[-1].group != WHOLE:  # within one group, the order of the columns makes no difference
+            some_modules.require("desc_act", False, None)
+    return Quantisation(versions[0] or versions[1] or "gptq", _distinct(schemes))
 
 
-def _require(name: str, keys: dict[str, Any], key: str, *allowed: object) -> None:
-    if keys.get(key) not in allowed:
-        raise Unsupported(f"{name} with {key} {keys.get(key)!r} is not supported, only with {allowed[0]!r}")
+def _fp8(config: _Section) -> Quantisation:
+    config.require("fmt", "e4m3", "e4m3fn", "float8_e4m3fn", "fp8_e4m3", None)
+    config.require("scale_fmt", "float", "ue8m0", None)
+    config.require("expert_dtype", "fp8", None)
+    config.require("store_dtype", "fp8", None)
+    config.require("activation_scheme", "dynamic", "static", None)
+    if config.keys.get("weight_block_size") is None:
+        return Quantisation(tiles=(PER_TENSOR, PER_ROW))
+    return Quantisation(tiles=(_tile(config, "weight_block_size"),))
+
+
+def _mxfp8(config: _Section) -> Quantisation:
+    config.require("weight_block_size", list(MX_TILE), None)
+    return Quantisation(tiles=(MX_TILE,))
+
+
+_MODELOPT_ALGORITHMS = ("NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8")
+
+
+def _modelopt(config: _Section) -> Quantisation:
+    if "quantization" in config.keys:
+        config = config.section("quantization")
+    mixed = config.require("quant_algo", *_MODELOPT_ALGORITHMS, "MIXED_PRECISION") == "MIXED_PRECISION"
+    for part in config.sections("quantized_layers") if mixed else [config]:
+        if "NVFP4" in part.require("quant_algo", *_MODELOPT_ALGORITHMS):
+            part.require("group_size", 16, None)
+    return Quantisation()
+
+
+_COMPRESSED_FORMATS = (
+    *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
+)
+
+
+def _compressed_tensors(config: _Section) -> Quantisation:
+    config.require("format", *_COMPRESSED_FORMATS, "mixed-precision")
+    config.require("transform_config", {}, None)
+    sparsity = config.section("sparsity_config")._replace(name=f"{config.name} and sparsity_config")
+    sparsity.require("format", "dense", None)
+    integers, tiles = [], []
+    for group in config.sections("config_groups") or [config.section("config_groups")]:
+        group.require("format", *_COMPRESSED_FORMATS, None)
+        weights = group.section("weights")
+        strategy = weights.require("strategy", "group", "channel", "tensor", "block", "tensor_group")
+        bits = weights.require("num_bits", 4, 8, None) or 8
+        weights.require("actorder", "weight", "static", False, None)
+        if weights.require("type", "int", "float", None) == "int":
+            weights.require("strategy", "group", "channel", "tensor")
+            size = _group_size(weights, None) if strategy == "group" else WHOLE
+            integers.append(IntegerScheme(bits, size, weights.require("symmetric", True, False, None) is False))
+            continue
+        weights.require("symmetric", True, None)
+        if bits == 4:
+            weights.require("group_size", 16, 32)
+        elif strategy == "block":
+            tiles.append(_tile(weights, "block_structure") if weights.keys.get("block_structure") else (128, 128))
+        elif strategy == "group":
+            tiles.append((1, weights.require("group_size", *_TILE_SIDES)))
+        else:
+            tiles.append(PER_ROW if weights.require("strategy", "channel", "tensor") == "channel" else PER_TENSOR)
+    return Quantisation("compressed-tensors", _distinct(integers), _distinct(tiles))
+
+
+_METHODS: dict[str, Callable[[_Section], Quantisation]] = {
+    "awq": _awq,
+    "gptq": _gptq,
+    "compressed-tensors": _compressed_tensors,
+    "modelopt": _modelopt,
+    "fp8": _fp8,
+    "mxfp8": _mxfp8,
+    "mxfp4": lambda _: Quantisation(),
+}
+
+
+def _group_size(config: _Section, default: int | None) -> int:
+    size = config.keys.get("group_size", default)
+    if size == -1:
+        return WHOLE
+    if not isinstance(size, int) or not 0 < size <= WHOLE or size % SMALLEST_GROUP:
+        raise config.refusal("group_size", f"a multiple of {SMALLEST_GROUP}, or -1 for whole rows")
+    return size
+
+
+def _tile(config: _Section, key: str) -> Tile:
+    sides = config.keys.get(key)
+    if not isinstance(sides, list) or len(sides) != 2 or sides[0] not in (1, *_TILE_SIDES) or sides[1] not in _TILE_SIDES:
+        raise config.refusal(key, "two sides of 32, 64, 128 or 256, of which the first may be 1")
+    return int(sides[0]), int(sides[1])
+
+
+def _distinct(values: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple(dict.fromkeys(values))
