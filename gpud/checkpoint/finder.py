@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gpud.checkpoint.architecture import Architecture
 from gpud.checkpoint.layout import DenseWeight, Layout
-from gpud.checkpoint.readers import floats, read_matrices
+from gpud.checkpoint.readers import floats, is_stored, read_matrices
 from gpud.checkpoint.refusal import Unsupported, for_experts_backend
 from gpud.checkpoint.shards import Tensor
 from gpud.checkpoint.spec import ModelSpec
@@ -31,12 +31,13 @@ class _Scheme(NamedTuple):
     names: tuple[str, ...]
 
     def found(self, prefix: str, table: TensorTable) -> bool:
-        return any(prefix + name.format(0) + end in table for name in self.names for end in ("", "_blocks"))
+        return any(is_stored(table, prefix + name.format(0)) for name in self.names)
 
 
 _PROJECTIONS = ("gate_proj.weight", "up_proj.weight", "down_proj.weight")
 _SCHEMES = (
     _Scheme(True, ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")),
+    _Scheme(True, ("mlp.experts.gate_up_proj.weight", "mlp.experts.down_proj.weight")),
     _Scheme(True, ("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight")),
     _Scheme(True, ("block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.experts.down_proj")),
     _Scheme(False, tuple("mlp.experts.{}." + name for name in _PROJECTIONS)),
@@ -46,12 +47,6 @@ _SPELLINGS = {
     "mlp.gate": ("mlp.router", "block_sparse_moe.gate", "block_sparse_moe.router.layer", "block_sparse_moe.router"),
 }
 """A module as layers name it -> what else checkpoints call it."""
-_QUANTISED = {
-    "qweight": "AWQ or GPTQ",
-    "weight_packed": "compressed-tensors",
-    "weight_scale_2": "NVFP4",
-    "weight.absmax": "bitsandbytes",
-}
 _LAYER = re.compile(r"(model|model\.language_model|language_model\.model|backbone)\.layers\.(\d{1,9})\.")
 _EXPERT = re.compile(r"\.(experts|block_sparse_moe\.(in|out)put_linear)\.")
 _HARMLESS = re.compile(
@@ -59,6 +54,8 @@ _HARMLESS = re.compile(
       (model\.)?(mtp|mtp_\w+)\..*                                             # heads that predict further tokens
     | (model\.)?(visual|vision_tower|vision_model|multi_modal_projector)\..*  # which no text passes through
     | .*\.(original_)?inv_freq                                                # RoPE's frequencies, in old files
+    | .*[._](input|output|activation)_(scale|global_scale|zero_point)         # for engines that quantise activations
+    | .*\.((q|k|v|kv|prob)_(scale|zero_point)|[kv]_proj\.[kv]_bias)           # or the KV cache
     """,
     re.VERBOSE,
 )
@@ -66,10 +63,9 @@ _HARMLESS = re.compile(
 
 def find_layout(spec: ModelSpec, tensors: dict[str, Tensor]) -> tuple[ModelSpec, Layout]:
     """Also returns `spec`, with what only the tensors can tell."""
-    for suffix, method in _QUANTISED.items():
-        if name := next((name for name in tensors if name.endswith(suffix)), None):
-            raise Unsupported(f"tensor {name} is quantised ({method}), which is not supported")
-    table, root = TensorTable(tensors), _find_root(tensors)
+    if name := next((name for name in tensors if name.endswith("weight.absmax")), None):
+        raise Unsupported(f"tensor {name} is quantised by bitsandbytes, which is not supported")
+    table, root = TensorTable(tensors, spec.quantisation), _find_root(tensors)
     spec, name, experts = _find_experts(spec, table, root)
     if stray := next((name for name in _strays(spec, table) if _EXPERT.search(name)), None):
         raise Unsupported(f"tensor {stray} has no part in the experts that config.json describes")
@@ -149,9 +145,10 @@ def find_mlps(
     """One, or one for each of so many `experts`. gpt-oss's, which have a clamp, have biases too."""
     *first_names, down_name = names
     transposed = _is_transposed(table, names, hidden, width)
-    wanted = [Wanted(name, 2 * width // len(first_names), hidden, experts, transposed) for name in first_names]
+    rows, gate_and_up = 2 * width // len(first_names), len(first_names) == 1 and not clamp
+    wanted = [Wanted(name, rows, hidden, experts, transposed, gate_and_up) for name in first_names]
     wanted.append(Wanted(down_name, hidden, width, experts, transposed))
-    stored = [read_matrices(table, one) for one in wanted]
+    stored = [part for one in wanted for part in _by_part(read_matrices(table, one), experts or 1)]
     *gate_up, down = (matrices[0].matrix for matrices in stored)
     if not clamp:
         layout = MlpLayout(tuple(gate_up), down)
@@ -170,13 +167,19 @@ def find_mlps(
     ]
 
 
+def _by_part(matrices: list[StoredMatrix], count: int) -> list[list[StoredMatrix]]:
+    """A list of `count`, or one for gate and one for up if a reader has split them."""
+    parts = len(matrices) // count
+    return [matrices[part::parts] for part in range(parts)]
+
+
 def _find_dense(spec: ModelSpec, model: Architecture, table: TensorTable, root: str) -> dict[str, DenseWeight]:
     ends: Tensors = {
         "embedding": Projection({f"{root}.embed_tokens": spec.vocab}, spec.hidden),
         "norm": Vector({f"{root}.norm.weight": spec.hidden}, model.norm_offset),
     }
     head = "language_model.lm_head" if root == "language_model.model" else "lm_head"
-    if not model.tied_embeddings or f"{head}.weight" in table:  # a fine-tune may untie it, and keep the config
+    if not model.tied_embeddings or is_stored(table, f"{head}.weight"):  # a fine-tune may untie it, and keep the config
         ends["head"] = Projection({head: spec.vocab}, spec.hidden)
     # The embedding is read a row at a time, which FP8's kernels cannot do.
     floats.read(table, Wanted(f"{root}.embed_tokens.weight", spec.vocab, spec.hidden))
@@ -193,7 +196,7 @@ def find_declared(table: TensorTable, prefix: str, tensors: Tensors) -> dict[str
     def spelt(name: str) -> str:
         module, _, leaf = name.rpartition(".")
         spellings = (f"{prefix}{other}.{leaf}" for other in _SPELLINGS.get(module, ()))
-        return next((other for other in spellings if other in table), prefix + name)
+        return next((other for other in spellings if is_stored(table, other)), prefix + name)
 
     def vector(declared: Vector) -> DenseWeight:
         parts = [table.take(spelt(name), *shape) for name, shape in declared.shapes().items()]

@@ -8,6 +8,7 @@ from gpud.checkpoint.architecture import Architecture
 from gpud.checkpoint.finder import find_layout
 from gpud.checkpoint.inventory import Inventory, Stamps, errors_in, read_inventory
 from gpud.checkpoint.layout import Layout
+from gpud.checkpoint.quantisation import MODELOPT_FILE
 from gpud.checkpoint.shards import Tensor
 from gpud.checkpoint.spec import ModelSpec, parse_spec
 from gpud.errors import NotFound
@@ -64,7 +65,10 @@ class Manifest(Struct, frozen=True):
 def derive_manifest(inventory: Inventory) -> Manifest:
     """Reads no file."""
     tensors = {name: Tensor(Span(t.file, t.offset, t.size), t.dtype, t.shape) for name, t in inventory.tensors.items()}
-    spec, layout = find_layout(parse_spec(inventory.config, inventory.texts.get("generation_config.json")), tensors)
+    spec = parse_spec(
+        inventory.config, inventory.texts.get("generation_config.json"), inventory.texts.get(MODELOPT_FILE)
+    )
+    spec, layout = find_layout(spec, tensors)
     return Manifest(spec, layout, inventory.texts, inventory.fingerprint, inventory.stamps)
 
 

@@ -183,7 +183,12 @@ def _group_size(config: _Section, default: int | None) -> int:
 
 def _tile(config: _Section, key: str) -> Tile:
     sides = config.keys.get(key)
-    if not isinstance(sides, list) or len(sides) != 2 or sides[0] not in (1, *_TILE_SIDES) or sides[1] not in _TILE_SIDES:
+    if (
+        not isinstance(sides, list)
+        or len(sides) != 2
+        or sides[0] not in (1, *_TILE_SIDES)
+        or sides[1] not in _TILE_SIDES
+    ):
         raise config.refusal(key, "two sides of 32, 64, 128 or 256, of which the first may be 1")
     return int(sides[0]), int(sides[1])
 

@@ -10,7 +10,7 @@ from gpud.checkpoint.architecture import Architecture
 from gpud.checkpoint.configs.common import Count, Positions, Size
 from gpud.checkpoint.families import FAMILIES
 from gpud.checkpoint.generation_config import check_generation
-from gpud.checkpoint.quantisation import check_quantisation
+from gpud.checkpoint.quantisation import Quantisation, parse_quantisation
 from gpud.checkpoint.refusal import Unsupported, for_experts_backend
 from gpud.checkpoint.text_files import parse_object
 from gpud.checkpoint.unhonoured import first_unhonoured
@@ -50,6 +50,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     top_k: int
     expert_width: int
     clamp: Clamp | None
+    quantisation: Quantisation = Quantisation()
     expert_layouts: tuple[MlpLayout, ...] = ()
     """For each MoE layer. Their formats and sizes may differ."""
     max_context: int
@@ -84,20 +85,20 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         return self.architecture
 
 
-def parse_spec(text: str | bytes, generation_config: str | None = None) -> ModelSpec:
+def parse_spec(text: str | bytes, generation_config: str | None = None, modelopt_file: str | None = None) -> ModelSpec:
     """`find_layout` completes it: only tensors show how experts are stored and, for some families, in which layers."""
     try:
-        return _resolve(parse_object("config.json", text), generation_config)
+        return _resolve(parse_object("config.json", text), generation_config, modelopt_file)
     except (msgspec.ValidationError, RecursionError) as error:
         raise BadCheckpoint(f"config.json: {error}") from None
 
 
-def _resolve(raw: dict[str, Any], generation_config: str | None) -> ModelSpec:
+def _resolve(raw: dict[str, Any], generation_config: str | None, modelopt_file: str | None) -> ModelSpec:
     name = str(raw.get("model_type"))
     if isinstance(raw.get("text_config"), dict):
         raw = raw | raw["text_config"]
     experts = next((raw[key] for key in EXPERT_COUNT_KEYS if key in raw), None)
-    check_quantisation(raw.get("quantization_config") or raw.get("compression_config"))
+    quantisation = parse_quantisation(raw.get("quantization_config") or raw.get("compression_config"), modelopt_file)
     if name not in FAMILIES or experts == 0:
         sparse = experts != 0 and any(value for key, value in raw.items() if "expert" in key or key == "ffn_config")
         verdict = "is not supported" if sparse else "is a dense model, with no experts"
@@ -137,6 +138,7 @@ def _resolve(raw: dict[str, Any], generation_config: str | None) -> ModelSpec:
         top_k=top_k,
         expert_width=width,
         clamp=clamp,
+        quantisation=quantisation,
         max_context=architecture.rope.max_context if architecture else config.max_position_embeddings,
         eos_tokens=(eos,) if isinstance(eos, int) else tuple(eos or ()),
         architecture=architecture,

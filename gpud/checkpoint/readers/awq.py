@@ -44,7 +44,11 @@ def read(table: TensorTable, wanted: Wanted) -> list[StoredMatrix] | None:
     if table.quantisation.packing != "awq" or name not in table:
         return None
     scheme = declared_scheme(table, name)
-    block, groups, words = block_size(name, scheme, wanted.depth), ceil_div(wanted.depth, scheme.group), ceil_div(wanted.rows, 8)
+    block, groups, words = (
+        block_size(name, scheme, wanted.depth),
+        ceil_div(wanted.depth, scheme.group),
+        ceil_div(wanted.rows, 8),
+    )
     codes = table.take(name, *wanted.leading, wanted.depth, words, dtypes=["I32"])
     zeros = table.take(f"{wanted.module}.qzeros", *wanted.leading, groups, words, dtypes=["I32"])
     scales = table.take(f"{wanted.module}.scales", *wanted.leading, groups, wanted.rows)

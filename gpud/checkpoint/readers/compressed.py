@@ -80,5 +80,7 @@ def read(table: TensorTable, wanted: Wanted) -> list[StoredMatrix] | None:
     table.skip(f"{module}.weight_shape")
 
     zero_points = len(tensors) > 2
-    form = integer_format("", bits, block, table.dtype_of(scale_name), 0 if zero_points else 2 ** (bits - 1), zero_points)
+    form = integer_format(
+        "", bits, block, table.dtype_of(scale_name), 0 if zero_points else 2 ** (bits - 1), zero_points
+    )
     return as_panels(wanted, form, _Unpacker(rows, groups, scheme.group, packed, packed_zeros), *tensors)

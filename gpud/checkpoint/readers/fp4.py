@@ -45,7 +45,9 @@ def read(table: TensorTable, wanted: Wanted) -> list[StoredMatrix] | None:
         return None
     form = NVFP4 if table.dtype_of(scale_name) == "F8_E4M3" else MXFP4
     if wanted.depth % form.block:
-        raise BadCheckpoint(f"tensor {name} has {wanted.depth} inputs, but {form.name} needs a multiple of {form.block}")
+        raise BadCheckpoint(
+            f"tensor {name} has {wanted.depth} inputs, but {form.name} needs a multiple of {form.block}"
+        )
     shape = (*wanted.leading, wanted.rows)
     codes = table.take(name, *shape, wanted.depth // 2, dtypes=["U8"])
     scales = table.take(scale_name, *shape, wanted.depth // form.block, dtypes=["F8_E4M3", "F8_E8M0", "U8"])

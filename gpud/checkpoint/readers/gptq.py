@@ -77,4 +77,6 @@ def check_input_order(folder: Path, tensors: Mapping[str, Tensor]) -> None:
 
 
 def _reordered(name: str) -> Unsupported:
-    return Unsupported(f"tensor {name} puts the inputs in groups out of order, as desc_act does, which is not supported")
+    return Unsupported(
+        f"tensor {name} puts the inputs in groups out of order, as desc_act does, which is not supported"
+    )
