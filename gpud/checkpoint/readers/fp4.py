@@ -6,8 +6,6 @@ MXFP4 has a power of two for each 32 columns. NVFP4 has an E4M3 scale for each 1
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from gpud.checkpoint.readers.repacking import as_panels, fields, read_array, read_rows
 from gpud.checkpoint.tensors import TensorTable, Wanted
 from gpud.errors import BadCheckpoint
