@@ -11,15 +11,18 @@ import os
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from gpud.checkpoint.shards import missing_weights, read_tensors
+from gpud.checkpoint.gguf import files as gguf_files
+from gpud.checkpoint.shards import Tensor, missing_weights, read_tensors
 from gpud.checkpoint.spec import parse_spec
 from gpud.checkpoint.text_files import read_file
 from gpud.errors import BadCheckpoint, NoSuchFolder
 from gpud.formats.weight import Span
+from gpud.protocol.wire import Format
 
 TEXT_FILES = (
     "tokenizer.json",
@@ -29,6 +32,7 @@ TEXT_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+GGUF_TOKENIZER = "gguf tokenizer"
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
 
 Stamps = dict[str, tuple[int, int]]
@@ -54,10 +58,12 @@ class Inventory(Struct, frozen=True, kw_only=True):
 
     fingerprint: str
     """Names the checkpoint between processes. A deployed model keeps the one that it was given."""
+    format: Format = "safetensors"
     config: str
+    """config.json, or as JSON the metadata of a GGUF model, short of its vocabulary."""
     tensors: dict[str, TensorEntry]
     texts: dict[str, str]
-    """The tokenizer, the chat template and the generation defaults, by file name."""
+    """The tokenizer, the chat template and the generation defaults, by file name. GGUF's vocabulary is JSON."""
     stamps: Stamps
     """Of the shards."""
 
@@ -72,26 +78,46 @@ class Inventory(Struct, frozen=True, kw_only=True):
             raise BadCheckpoint(f"the stored record of the checkpoint is damaged: {error}") from None
 
 
-def read_inventory(folder: Path) -> Inventory:
+def read_inventory(folder: Path, choice: str = "") -> Inventory:
+    """`choice` picks among the folder's GGUF models."""
     with errors_in(folder):
         if not folder.is_dir():
             raise BadCheckpoint("this is not a folder") if folder.exists() else NoSuchFolder("there is no such folder")
+        names = gguf_files.file_names(folder)
+        if gguf_files.means_gguf(names, choice):
+            return _read_gguf(folder, gguf_files.choose_build(names, choice))
         if not (folder / "config.json").is_file():
             raise BadCheckpoint(missing_config(os.listdir(folder)))
         config = read_file(folder / "config.json")
         parse_spec(config)  # that a model is not supported matters more than any fault of its shards
-        tensors = {
-            name: TensorEntry(tensor.span.file, tensor.span.offset, tensor.span.size, tensor.dtype, tensor.shape)
-            for name, tensor in read_tensors(folder).items()
-        }
-        stamps = {file: stamp_of(folder / file) for file in sorted({tensor.file for tensor in tensors.values()})}
-        return Inventory(
-            fingerprint=take_fingerprint(folder, config, tensors, stamps),
-            config=config,
-            tensors=tensors,
-            texts={name: read_file(folder / name) for name in TEXT_FILES if (folder / name).is_file()},
-            stamps=stamps,
-        )
+        tensors = read_tensors(folder)
+        texts = {name: read_file(folder / name) for name in TEXT_FILES if (folder / name).is_file()}
+        return _take_inventory(folder, "safetensors", config, tensors, texts)
+
+
+def _read_gguf(folder: Path, parts: list[str]) -> Inventory:
+    headers = {part: (gguf_files.header_of(folder, part), (folder / part).stat().st_size) for part in parts}
+    metadata, tensors = gguf_files.join_parts(headers)
+    config, texts = split_gguf_metadata(metadata)
+    return _take_inventory(folder, "gguf", config, tensors, texts)
+
+
+def split_gguf_metadata(metadata: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
+    """An inventory's `config` and `texts`. The vocabulary is large, and most processes never parse it."""
+    vocabulary = {key: value for key, value in metadata.items() if key.startswith("tokenizer.") and type(value) is list}
+    rest = {key: value for key, value in metadata.items() if key not in vocabulary}
+    return msgspec.json.encode(rest).decode(), {GGUF_TOKENIZER: msgspec.json.encode(vocabulary).decode()}
+
+
+def _take_inventory(
+    folder: Path, format: Format, config: str, tensors: Mapping[str, Tensor], texts: dict[str, str]
+) -> Inventory:
+    entries = {
+        name: TensorEntry(t.span.file, t.span.offset, t.span.size, t.dtype, t.shape) for name, t in tensors.items()
+    }
+    stamps = {file: stamp_of(folder / file) for file in sorted({entry.file for entry in entries.values()})}
+    fingerprint = take_fingerprint(folder, config, entries, stamps)
+    return Inventory(fingerprint=fingerprint, format=format, config=config, tensors=entries, texts=texts, stamps=stamps)
 
 
 def take_fingerprint(folder: Path, config: str, tensors: Mapping[str, TensorEntry], stamps: Stamps) -> str:

@@ -17,7 +17,7 @@ from hypothesis.extra import numpy as arrays
 from gpud.bench.sharegpt import read_openings
 from gpud.checkpoint.external.checkpoint import read_external
 from gpud.checkpoint.external.source import parse_external_source, parse_stored
-from gpud.checkpoint.gguf_header import read_settings
+from gpud.checkpoint.gguf.files import header_of
 from gpud.checkpoint.manifest import read_manifest
 from gpud.checkpoint.shards import INDEX, SINGLE, read_tensors
 from gpud.checkpoint.source import Repository
@@ -156,7 +156,8 @@ def test_a_gguf_header_gives_what_the_library_wrote(scratch, fields):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()
-    assert json.loads(json.dumps(read_settings(scratch / "model.gguf"))) == fields
+    common = {"general.architecture": "some", "tokenizer.ggml.tokens": ["a", "▁b"]}
+    assert header_of(scratch, "model.gguf").metadata == common | {f"some.{key}": v for key, v in fields.items()}
 
 
 def test_a_damaged_gguf_header(tmp_path):

@@ -1,7 +1,6 @@
 """A checkpoint for an outside engine. gpud reads only enough of it to claim memory, and moves its files whole."""
 
 import hashlib
-import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from gpud.checkpoint import gguf_header
 from gpud.checkpoint.extent import Extent
+from gpud.checkpoint.gguf import files as gguf_files
 from gpud.checkpoint.inventory import Stamps, errors_in, stamp_of
 from gpud.checkpoint.shards import read_tensors
 from gpud.checkpoint.text_files import parse_object, read_file
@@ -23,7 +22,6 @@ PIECE_BYTES = 2**28
 ASSUMED_CONTEXT = 4096
 """For a checkpoint that states none."""
 _BESIDE_WEIGHTS = (".json", ".jinja", ".model", ".tiktoken", ".py", "merges.txt", "vocab.txt")
-_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
 
 
 class ExternalCheckpoint(Struct, frozen=True):
@@ -42,10 +40,9 @@ def read_external(folder: Path, choice: str, formats: Collection[Format]) -> tup
     with errors_in(folder):
         if not folder.is_dir():
             raise BadCheckpoint("there is no such file or folder")
-        names = [str(path.relative_to(folder)) for pattern in ("*", "*/*.gguf") for path in folder.glob(pattern)]
-        names = [name for name in names if (folder / name).is_file()]
+        names = gguf_files.file_names(folder)
         if weights := choose_gguf(names, choice, formats):
-            files, shape = weights, _gguf_shape(gguf_header.read_settings(folder / weights[0]))
+            files, shape = weights, _gguf_shape(gguf_files.header_of(folder, weights[0]).metadata)
         else:
             weights = sorted({tensor.span.file for tensor in read_tensors(folder).values()})
             files, shape = [*weights, *beside_weights(names)], _config_shape(read_file(folder / "config.json"))
@@ -60,27 +57,13 @@ def choose_gguf(names: Collection[str], choice: str, formats: Collection[Format]
     """The parts of one GGUF model, in order. None of them means that the engine is to have the safetensors."""
     if not choice and "safetensors" in formats and any(name.endswith(".safetensors") for name in names):
         return []
-    # A vision projector or an importance matrix is GGUF too, but no model.
-    models = sorted(
-        {_part(name, 1) for name in names if re.fullmatch(r"(?!.*mmproj)(?!.*imatrix\.gguf).*\.gguf", name)}
-    )
+    models = gguf_files.builds(names)
     if "gguf" not in formats:
         found = "GGUF" if models or choice else "no safetensors"
         raise BadCheckpoint(f"this backend takes only safetensors, and the source has {found} weights")
-    if choice in names:
-        chosen = [_part(choice, 1)]
-    else:
-        word = re.compile(rf"(^|[-./]){re.escape(choice)}($|[-./])", re.IGNORECASE)
-        chosen = [name for name in models if not choice or word.search(name)]
-    if not chosen and not models:
+    if not models and choice not in names:
         raise BadCheckpoint(f"this backend takes {' or '.join(sorted(formats))}, and the source has no such weights")
-    if len(chosen) != 1:
-        raise BadCheckpoint(f"choose one GGUF model, as SOURCE:Q4_K_M or SOURCE:FILE, among: {', '.join(models)}")
-    count = int(split[2]) if (split := _PART.search(chosen[0])) else 1
-    parts = [_part(chosen[0], n + 1) for n in range(max(count, 1))]
-    if absent := [part for part in parts if part not in names]:
-        raise BadCheckpoint(f"part {absent[0]} is missing; finish the download")
-    return parts
+    return gguf_files.choose_build(names, choice)
 
 
 def beside_weights(names: Collection[str]) -> list[str]:
@@ -99,10 +82,6 @@ def pieces(stamps: Stamps) -> Iterator[tuple[str, str, Extent]]:
             yield f"file.{number}.{n}", file, Extent((span,))
 
 
-def _part(name: str, number: int) -> str:
-    return _PART.sub(rf"-{number:05}-of-\2", name)
-
-
 def _number(fields: Mapping[str, Any], *keys: str) -> int:
     """The first of them that is a positive number, or the largest where each layer has its own. Else 0."""
     values = (fields.get(key) for key in keys)
@@ -119,7 +98,9 @@ def _shape(layers: int, kv_heads: int, head_values: int, context: int) -> tuple[
     )
 
 
-def _gguf_shape(fields: Mapping[str, Any]) -> tuple[int, int, int]:
+def _gguf_shape(metadata: Mapping[str, Any]) -> tuple[int, int, int]:
+    prefix = f"{metadata.get('general.architecture')}."
+    fields = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
     width = _number(fields, "embedding_length") // (_number(fields, "attention.head_count") or 1)
     return _shape(
         _number(fields, "block_count"),

@@ -1,0 +1,90 @@
+"""GGUF's tensors under transformers' names."""
+
+import re
+from collections.abc import Mapping
+
+from gpud.checkpoint.shards import Tensor
+
+_ENDS = {
+    "token_embd.weight": "model.embed_tokens.weight",
+    "output_norm.weight": "model.norm.weight",
+    "output.weight": "lm_head.weight",
+}
+_MODULES = {
+    "attn_norm": "input_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_output": "self_attn.o_proj",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "attn_q_a": "self_attn.q_a_proj",
+    "attn_q_a_norm": "self_attn.q_a_layernorm",
+    "attn_q_b": "self_attn.q_b_proj",
+    "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+    "attn_kv_a_norm": "self_attn.kv_a_layernorm",
+    "attn_kv_b": "self_attn.kv_b_proj",
+    "attn_k_b": "self_attn.k_b_proj",
+    "attn_v_b": "self_attn.v_b_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+    "ffn_gate_inp": "mlp.gate",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+}
+_PROJECTIONS = ("gate", "up", "down")
+_IN_A_LAYER = {
+    **{f"{ours}.{leaf}": f"{theirs}.{leaf}" for ours, theirs in _MODULES.items() for leaf in ("weight", "bias")},
+    **{f"ffn_{name}_shexp.weight": f"mlp.shared_experts.{name}_proj.weight" for name in _PROJECTIONS},
+    **{f"ffn_{name}_exps.weight": f"mlp.experts.{name}" for name in _PROJECTIONS},
+    **{f"ffn_{name}_exps.bias": f"mlp.experts.{name}_bias" for name in _PROJECTIONS},
+    "attn_sinks.weight": "self_attn.sinks",
+    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
+}
+"""After `blk.N.`, and after `model.layers.N.`."""
+_WHEREVER = {
+    "ffn_gate_inp_shexp.weight": {
+        f"ffn_{name}_shexp.weight": f"mlp.shared_expert.{name}_proj.weight" for name in _PROJECTIONS
+    },
+    "ffn_gate_up_exps.weight": {
+        "ffn_gate_up_exps.weight": "mlp.experts.gate_up_proj",
+        "ffn_down_exps.weight": "mlp.experts.down_proj",
+    },
+}
+"""Names that differ in a layer that has some tensor."""
+_LAYER = re.compile(r"blk\.(\d{1,9})\.(.*)", re.ASCII | re.DOTALL)
+
+
+class PairedRows(Tensor, frozen=True, array_like=True, gc=False):
+    """q or k, where a head's rows 2n and 2n + 1 are row n of the first and of the second half of transformers' head."""
+
+    head_rows: int
+
+
+def transformers_name(name: str, tensors: Mapping[str, Tensor]) -> str:
+    """A name that is not known is kept, at least in part, so that the tensor is refused as a stray."""
+    match = _LAYER.fullmatch(name)
+    if not match:
+        return _ENDS.get(name, name)
+    layer, rest = match.groups()
+    special = (names[rest] for sign, names in _WHEREVER.items() if rest in names and f"blk.{layer}.{sign}" in tensors)
+    return f"model.layers.{layer}.{next(special, _IN_A_LAYER.get(rest, rest))}"
+
+
+def gguf_name(name: str) -> str:
+    """The other way, for a tensor that a file lacks."""
+    ends = {theirs: ours for ours, theirs in _ENDS.items()}
+    in_a_layer = {theirs: ours for names in (_IN_A_LAYER, *_WHEREVER.values()) for ours, theirs in names.items()}
+    match = re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name)
+    return f"blk.{match[1]}.{in_a_layer.get(match[2], match[2])}" if match else ends.get(name, name)
+
+
+def as_in_transformers(name: str, tensor: Tensor, paired_head_rows: int) -> Tensor:
+    """`paired_head_rows` is 0 unless the converter has reordered q and k."""
+    if paired_head_rows and re.search(r"\.attn_[qk]\.(weight|bias)$", name):
+        return PairedRows(tensor.span, tensor.dtype, tensor.shape, paired_head_rows)
+    if name.endswith(".ffn_gate_inp_shexp.weight") and len(tensor.shape) == 1:  # ggml drops a leading 1
+        return Tensor(tensor.span, tensor.dtype, (1, *tensor.shape))
+    return tensor
