@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gpud.checkpoint.architecture import Architecture
 from gpud.checkpoint.layout import DenseWeight, Layout
-from gpud.checkpoint.readers import floats, is_stored, read_matrices
+from gpud.checkpoint.readers import gguf, is_stored, read_matrices
 from gpud.checkpoint.refusal import Unsupported, for_experts_backend
 from gpud.checkpoint.shards import Tensor
 from gpud.checkpoint.spec import ModelSpec
@@ -19,7 +19,7 @@ from gpud.formats.format import DTYPES
 from gpud.formats.matrix import Matrix, Stack
 from gpud.formats.mlp import Clamp, MlpLayout
 from gpud.formats.mxfp4 import Mxfp4
-from gpud.formats.weight import Source, StoredMatrix, Weight, assemble
+from gpud.formats.weight import StoredMatrix, Weight, assemble
 from gpud.layers.layer import FeedForward, Projection, Tensors, Vector
 
 
@@ -35,8 +35,12 @@ class _Scheme(NamedTuple):
 
 
 _PROJECTIONS = ("gate_proj.weight", "up_proj.weight", "down_proj.weight")
-_SCHEMES = (
+_SCHEMES_WITH_BIASES = (
     _Scheme(True, ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")),
+    _Scheme(True, ("mlp.experts.gate", "mlp.experts.up", "mlp.experts.down")),  # GGUF's, as gpud names them
+)
+_SCHEMES = (
+    *_SCHEMES_WITH_BIASES,
     _Scheme(True, ("mlp.experts.gate_up_proj.weight", "mlp.experts.down_proj.weight")),
     _Scheme(True, ("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight")),
     _Scheme(True, ("block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.experts.down_proj")),
@@ -98,7 +102,7 @@ def _find_root(tensors: dict[str, Tensor]) -> str:
 
 def _find_experts(spec: ModelSpec, table: TensorTable, root: str) -> tuple[ModelSpec, str, list[Weight]]:
     prefixes = {n: f"{root}.layers.{n}." for n in spec.moe_layers}
-    schemes = _SCHEMES[:1] if spec.clamp else _SCHEMES
+    schemes = _SCHEMES_WITH_BIASES if spec.clamp else _SCHEMES
     scheme = next((s for s in schemes if any(s.found(prefix, table) for prefix in prefixes.values())), None)
     if scheme is None:
         raise Unsupported("there are no expert tensors in a layout that gpud knows")
@@ -182,7 +186,7 @@ def _find_dense(spec: ModelSpec, model: Architecture, table: TensorTable, root: 
     if not model.tied_embeddings or is_stored(table, f"{head}.weight"):  # a fine-tune may untie it, and keep the config
         ends["head"] = Projection({head: spec.vocab}, spec.hidden)
     # The embedding is read a row at a time, which FP8's kernels cannot do.
-    floats.read(table, Wanted(f"{root}.embed_tokens.weight", spec.vocab, spec.hidden))
+    table.take(f"{root}.embed_tokens.weight", spec.vocab, spec.hidden, dtypes=gguf.READABLE)
     dense = find_declared(table, "", ends)
     for n, layer in enumerate(model.layers):
         found = find_declared(table, f"{root}.layers.{n}.", layer.tensors(model.norm_offset))
@@ -200,7 +204,7 @@ def find_declared(table: TensorTable, prefix: str, tensors: Tensors) -> dict[str
 
     def vector(declared: Vector) -> DenseWeight:
         parts = [table.take(spelt(name), *shape) for name, shape in declared.shapes().items()]
-        stored = [StoredMatrix(Matrix(Floats(p.dtype), math.prod(p.shape), 1), Source((p.span,))) for p in parts]
+        stored = [StoredMatrix(Matrix(Floats(p.dtype), math.prod(p.shape), 1), gguf.in_order(p)) for p in parts]
         return _stacked(stored)._replace(decoded=DTYPES["F32"], offset=declared.offset)
 
     found = {}

@@ -1,12 +1,15 @@
 """A checkpoint as this release of gpud understands it. It is derived in each process, and never stored or sent."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
+import msgspec
 from msgspec import Struct
 
 from gpud.checkpoint.architecture import Architecture
 from gpud.checkpoint.finder import find_layout
-from gpud.checkpoint.inventory import Inventory, Stamps, errors_in, read_inventory
+from gpud.checkpoint.gguf.model import TextFiles, find_model
+from gpud.checkpoint.inventory import GGUF_TOKENIZER, Inventory, Stamps, errors_in, read_inventory
 from gpud.checkpoint.layout import Layout
 from gpud.checkpoint.quantisation import MODELOPT_FILE
 from gpud.checkpoint.shards import Tensor
@@ -18,7 +21,7 @@ from gpud.formats.weight import Span, Weight
 class Manifest(Struct, frozen=True):
     spec: ModelSpec
     layout: Layout
-    texts: dict[str, str]
+    texts: Mapping[str, str]
     """The tokenizer, the chat template and the generation defaults."""
     fingerprint: str
     stamps: Stamps
@@ -65,6 +68,10 @@ class Manifest(Struct, frozen=True):
 def derive_manifest(inventory: Inventory) -> Manifest:
     """Reads no file."""
     tensors = {name: Tensor(Span(t.file, t.offset, t.size), t.dtype, t.shape) for name, t in inventory.tensors.items()}
+    if inventory.format == "gguf":
+        metadata = msgspec.json.decode(inventory.config)
+        texts = TextFiles(metadata, inventory.texts[GGUF_TOKENIZER])
+        return Manifest(*find_model(metadata, tensors), texts, inventory.fingerprint, inventory.stamps)
     spec = parse_spec(
         inventory.config, inventory.texts.get("generation_config.json"), inventory.texts.get(MODELOPT_FILE)
     )
@@ -72,7 +79,7 @@ def derive_manifest(inventory: Inventory) -> Manifest:
     return Manifest(spec, layout, inventory.texts, inventory.fingerprint, inventory.stamps)
 
 
-def read_manifest(folder: Path) -> Manifest:
-    inventory = read_inventory(folder)
+def read_manifest(folder: Path, choice: str = "") -> Manifest:
+    inventory = read_inventory(folder, choice)
     with errors_in(folder):
         return derive_manifest(inventory)

@@ -57,6 +57,9 @@ class TensorTable:
         """The spelling that the checkpoint has, or else the first."""
         return next((name for name in names if name in self), names[0])
 
+    def peek(self, name: str) -> Tensor:
+        return self._tensors[name]
+
     def dtype_of(self, name: str) -> str | None:
         return self._tensors[name].dtype if name in self else None
 

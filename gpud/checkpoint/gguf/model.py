@@ -1,14 +1,19 @@
-"""From a GGUF model's metadata and tensors to its spec and layout, by way of transformers' terms."""
+"""From a GGUF model's metadata and tensors to its spec, layout and text files, by way of transformers' terms."""
 
+import contextlib
+import functools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+import msgspec
 
 from gpud.checkpoint.finder import find_layout
 from gpud.checkpoint.gguf.config import conversion_of, derive_config
 from gpud.checkpoint.gguf.names import as_in_transformers, gguf_name, transformers_name
 from gpud.checkpoint.gguf.types import PANELS
+from gpud.checkpoint.gguf.vocabulary import derive_texts
 from gpud.checkpoint.layout import Layout
 from gpud.checkpoint.refusal import Unsupported, for_experts_backend
 from gpud.checkpoint.shards import Tensor
@@ -16,34 +21,48 @@ from gpud.checkpoint.spec import ModelSpec, parse_spec
 from gpud.errors import BadCheckpoint
 from gpud.formats.format import DTYPES
 
-_WAY_OUT = "deploy it with the `llama.cpp` backend"
+
+class TextFiles(Mapping[str, str]):
+    """Made when one is first asked for, since a worker that only holds experts needs none."""
+
+    def __init__(self, metadata: dict[str, Any], vocabulary: str) -> None:
+        self._metadata, self._vocabulary = metadata, vocabulary
+
+    @functools.cached_property
+    def _files(self) -> dict[str, str]:
+        with _errors_in_gguf_terms({}):
+            return derive_texts(self._metadata | msgspec.json.decode(self._vocabulary))
+
+    def __getitem__(self, name: str) -> str:
+        return self._files[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
 
 
 def find_model(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> tuple[ModelSpec, Layout]:
     """Refuses what gpud's decoder cannot run, since the transformers adapter reads no GGUF."""
     names = {transformers_name(name, tensors): name for name in tensors}
-    try:
-        return _find(metadata, tensors, names)
-    except Unsupported as error:
-        raise BadCheckpoint(f"{_in_gguf_terms(error.cause, names)}; {_WAY_OUT}") from None
-    except BadCheckpoint as error:
-        raise BadCheckpoint(_in_gguf_terms(str(error), names)) from None
+    with _errors_in_gguf_terms(names):
+        config = derive_config(metadata, tensors)
+        spec = _with_decoder(parse_spec(json.dumps(config)))
+        if shadowed := tensors.keys() - names.values():
+            raise Unsupported(f"tensor {min(shadowed)} has the same part in the model as another")
+        _check_types(tensors)
+        paired = config["head_dim"] if conversion_of(metadata).pairs_rows else 0
+        renamed = {new: as_in_transformers(old, tensors[old], paired) for new, old in names.items()}
+        spec, layout = find_layout(spec, renamed)
+        return _with_decoder(spec), Layout("GGUF", layout.experts, layout.dense)
 
 
-def _find(
-    metadata: Mapping[str, Any], tensors: Mapping[str, Tensor], names: Mapping[str, str]
-) -> tuple[ModelSpec, Layout]:
-    config = derive_config(metadata, tensors)
-    spec = _with_decoder(parse_spec(json.dumps(config)))
-    if shadowed := tensors.keys() - names.values():
-        raise Unsupported(f"tensor {min(shadowed)} has the same part in the model as another")
+def _check_types(tensors: Mapping[str, Tensor]) -> None:
+    known = [*DTYPES, *PANELS]
     for name, tensor in tensors.items():
-        if tensor.dtype not in PANELS and tensor.dtype not in DTYPES:
-            known = ", ".join([*DTYPES, *PANELS])
-            raise Unsupported(f"tensor {name} has type {tensor.dtype}, where gpud reads {known}")
-    paired = config["head_dim"] if conversion_of(metadata).pairs_rows else 0
-    spec, layout = find_layout(spec, {new: as_in_transformers(old, tensors[old], paired) for new, old in names.items()})
-    return _with_decoder(spec), Layout("GGUF", layout.experts, layout.dense)
+        if tensor.dtype not in known:
+            raise Unsupported(f"tensor {name} has type {tensor.dtype}, where gpud reads {', '.join(known)}")
 
 
 def _with_decoder(spec: ModelSpec) -> ModelSpec:
@@ -52,6 +71,17 @@ def _with_decoder(spec: ModelSpec) -> ModelSpec:
     return spec
 
 
-def _in_gguf_terms(message: str, names: Mapping[str, str]) -> str:
-    message = re.sub(r"(?<=^tensor )\S+", lambda match: names.get(match[0]) or gguf_name(match[0]), message)
-    return message.replace("config.json:", "GGUF metadata:").replace("config.json", "the metadata")
+@contextlib.contextmanager
+def _errors_in_gguf_terms(names: Mapping[str, str]) -> Iterator[None]:
+    """Users never saw the derived config or names. `names` gives the file's name for each of transformers'."""
+
+    def reworded(message: str) -> str:
+        message = re.sub(r"(?<=^tensor )\S+", lambda match: names.get(match[0]) or gguf_name(match[0]), message)
+        return message.replace("config.json:", "GGUF metadata:").replace("config.json", "the metadata")
+
+    try:
+        yield
+    except Unsupported as error:
+        raise BadCheckpoint(f"{reworded(error.cause)}; deploy it with the `llama.cpp` backend") from None
+    except BadCheckpoint as error:
+        raise BadCheckpoint(reworded(str(error))) from None

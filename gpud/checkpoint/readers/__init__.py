@@ -1,10 +1,10 @@
 """A reader knows one way in which checkpoints store a matrix, and says how that becomes one of gpud's formats."""
 
-from gpud.checkpoint.readers import awq, compressed, floats, fp4, fp8, gptq, mxfp4
+from gpud.checkpoint.readers import awq, compressed, floats, fp4, fp8, gguf, gptq, mxfp4
 from gpud.checkpoint.tensors import TensorTable, Wanted
 from gpud.formats.weight import StoredMatrix
 
-READERS = (mxfp4.read, fp8.read, fp4.read, compressed.read, awq.read, gptq.read)
+READERS = (gguf.read, mxfp4.read, fp8.read, fp4.read, compressed.read, awq.read, gptq.read)
 """Each returns None for a matrix that is not its own. One that none of them takes must be floats."""
 
 

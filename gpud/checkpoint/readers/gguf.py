@@ -17,7 +17,7 @@ from gpud.formats.matrix import Matrix
 from gpud.formats.panels import ROWS
 from gpud.formats.weight import Source, Span, StoredMatrix
 
-_READABLE = (*DTYPES, *PANELS)
+READABLE = (*DTYPES, *PANELS)
 
 
 class ToPanels(NamedTuple):
@@ -74,7 +74,7 @@ def read(table: TensorTable, wanted: Wanted) -> list[StoredMatrix] | None:
     kind = table.dtype_of(wanted.name)
     if kind not in PANELS and not isinstance(table.peek(wanted.name), PairedRows):
         return None
-    tensor = table.take(wanted.name, *wanted.stored_shape(wanted.rows, wanted.depth), dtypes=_READABLE)
+    tensor = table.take(wanted.name, *wanted.stored_shape(wanted.rows, wanted.depth), dtypes=READABLE)
     if kind not in PANELS:
         return [StoredMatrix(Matrix(Floats(tensor.dtype), wanted.rows, wanted.depth), in_order(tensor))]
     if wanted.transposed:
@@ -93,8 +93,8 @@ def _latent(table: TensorTable, wanted: Wanted) -> StoredMatrix:
     key_name, value_name = wanted.name.replace("kv_b", "k_b"), wanted.name.replace("kv_b", "v_b")
     shape = table.shape_of(key_name)
     heads, plain = shape[0], shape[-1]
-    keys = table.take(key_name, heads, wanted.depth, plain, dtypes=_READABLE)
-    values = table.take(value_name, heads, wanted.rows // heads - plain, wanted.depth, dtypes=_READABLE)
+    keys = table.take(key_name, heads, wanted.depth, plain, dtypes=READABLE)
+    values = table.take(value_name, heads, wanted.rows // heads - plain, wanted.depth, dtypes=READABLE)
     if wanted.rows % heads:
         raise BadCheckpoint(f"tensor {key_name} has {heads} heads, which config.json contradicts")
     dtype = keys.dtype if keys.dtype == values.dtype and keys.dtype in DTYPES else "BF16"
