@@ -26,6 +26,7 @@ NEUTRAL: Mapping[str, Any] = {
     "layer_types": None,
     "logits_scaling": 1.0,
     "max_window_layers": None,
+    "mlp_layer_types": None,
     "mlp_only_layers": None,
     "moe_intermediate_size": None,
     "moe_layer_freq": 1,
@@ -34,6 +35,7 @@ NEUTRAL: Mapping[str, Any] = {
     "norm_topk_prob": True,
     "qkv_bias": False,
     "residual_multiplier": 1.0,
+    "rotary_dim": None,
     "routed_scaling_factor": 1.0,
     "scoring_func": "sigmoid",
     "shared_expert_intermediate_size": 0,
@@ -93,6 +95,14 @@ _QWEN = {
     "sliding_window": 4096,
     "use_sliding_window": False,
 }
+_DENSE_QWEN = {
+    "layer_types": None,
+    "max_position_embeddings": 32768,
+    "max_window_layers": 28,
+    "sliding_window": 4096,
+    "use_sliding_window": False,
+}
+_DENSE = {"num_experts": 0, "num_experts_per_tok": 0}
 _GROUPED = {
     "first_k_dense_replace": 1,
     "moe_intermediate_size": None,
@@ -124,6 +134,15 @@ FAMILIES: Mapping[str, Family] = {
         traits=("partly rotary", "sigmoid router"),
         spelling={"qkv_bias": "attention_bias"},
     ),
+    "glm4_moe_lite": Family(
+        "GLM-4.7-Flash",
+        _GROUPED
+        | {"attention_bias": False, "kv_lora_rank": 512, "mlp_layer_types": None, "routed_scaling_factor": 1.8}
+        | {"q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256}
+        | {"max_position_embeddings": 202752, "rms_norm_eps": 1e-5},
+        traits=("sigmoid router",),
+        unhonoured=LATENT,
+    ),
     "gpt_oss": Family(
         "gpt-oss",
         {
@@ -152,6 +171,21 @@ FAMILIES: Mapping[str, Family] = {
         },
     ),
     "kimi_k2": Family("Kimi-K2", _DEEPSEEK, traits=("sigmoid router",), unhonoured=LATENT),
+    "kimi_k25": Family("Kimi K2.5", _DEEPSEEK, traits=("sigmoid router",), unhonoured=LATENT),
+    "llama": Family(
+        "Llama",
+        {"attention_bias": False, "max_position_embeddings": 2048},
+        fixed=_DENSE,
+        unhonoured={"bias": (False,), "logit_scale": (1,), "mlp_bias": (False,), "qkv_bias": (False,)},
+    ),
+    "minimax_m2": Family(
+        "MiniMax-M2",
+        {"head_dim": 128, "max_position_embeddings": 196608, "rope_theta": 5e6, "rotary_dim": None}
+        | {"scoring_func": "sigmoid"},
+        fixed={"use_qk_norm": True},
+        traits=("partly rotary", "sigmoid router", "whole norm"),
+        unhonoured={"attention_bias": (False,), "use_qk_norm": (True,), "use_routing_bias": (True,)},
+    ),
     "mixtral": Family(
         "Mixtral",
         {"max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None},
@@ -163,11 +197,18 @@ FAMILIES: Mapping[str, Family] = {
         traits=("whole norm",),
         unhonoured=GENERIC,
     ),
+    "qwen2": Family("Qwen2", _DENSE_QWEN, fixed=_DENSE | {"qkv_bias": True}, traits=("late windows",)),
     "qwen2_moe": Family(
         "Qwen2-MoE",
         _QWEN
         | {"layer_types": None, "max_window_layers": 28, "qkv_bias": True, "shared_expert_intermediate_size": 5632},
         unhonoured=GENERIC,
+    ),
+    "qwen3": Family(
+        "Qwen3",
+        _DENSE_QWEN | {"attention_bias": False, "head_dim": 128},
+        fixed=_DENSE | {"use_qk_norm": True},
+        traits=("late windows",),
     ),
     "qwen3_moe": Family(
         "Qwen3-MoE",
@@ -182,14 +223,12 @@ FAMILIES: Mapping[str, Family] = {
     "ernie4_5_moe": _experts_only("ERNIE 4.5", num_experts="moe_num_experts", num_experts_per_tok="moe_k"),
     "exaone_moe": replace(_experts_only("K-EXAONE"), unhonoured={"swiglu_limits": ([],)}),
     "flex_olmo": _experts_only("FlexOlmo", "intermediate_size"),
-    "glm4_moe_lite": _experts_only("GLM-4.7-Flash"),
     "glm4v_moe": _experts_only("GLM-4.5V"),
     "glm_moe_dsa": _experts_only("GLM-5"),
     "granitemoehybrid": _experts_only("Granite 4.0 H", "intermediate_size"),
     "granitemoeshared": _experts_only("Granite MoE, shared experts", "intermediate_size"),
     "hunyuan_v1_moe": _experts_only("Hunyuan-A13B", "intermediate_size", num_experts_per_tok="moe_topk"),
     "minimax": _experts_only("MiniMax-M1", "intermediate_size"),
-    "minimax_m2": _experts_only("MiniMax-M2", "intermediate_size"),
     "phimoe": _experts_only("Phi-3.5-MoE", "intermediate_size"),
     "qwen3_5_moe": _experts_only("Qwen3.5"),
     "qwen3_5_moe_text": _experts_only("Qwen3.5, text only"),

@@ -48,7 +48,10 @@ _SCHEMES = (
     _Scheme(False, tuple(f"block_sparse_moe.experts.{{}}.w{n}.weight" for n in (1, 3, 2))),
 )
 _SPELLINGS = {
-    "mlp.gate": ("mlp.router", "block_sparse_moe.gate", "block_sparse_moe.router.layer", "block_sparse_moe.router"),
+    "mlp.gate": (
+        *("mlp.router", "block_sparse_moe.gate", "block_sparse_moe.router.layer", "block_sparse_moe.router"),
+        *("mlp", "block_sparse_moe"),  # MiniMax has the router's score bias beside it
+    ),
 }
 """A module as layers name it -> what else checkpoints call it."""
 _LAYER = re.compile(r"(model|model\.language_model|language_model\.model|backbone)\.layers\.(\d{1,9})\.")
@@ -57,6 +60,7 @@ _HARMLESS = re.compile(
     r"""
       (model\.)?(mtp|mtp_\w+)\..*                                             # heads that predict further tokens
     | (model\.)?(visual|vision_tower|vision_model|multi_modal_projector)\..*  # which no text passes through
+    | (model\.)?(mm_projector|embed_vision|embed_audio|audio_tower)\..*       # nor through these
     | .*\.(original_)?inv_freq                                                # RoPE's frequencies, in old files
     | .*[._](input|output|activation)_(scale|global_scale|zero_point)         # for engines that quantise activations
     | .*\.((q|k|v|kv|prob)_(scale|zero_point)|[kv]_proj\.[kv]_bias)           # or the KV cache
@@ -81,7 +85,11 @@ def find_layout(spec: ModelSpec, tensors: dict[str, Tensor]) -> tuple[ModelSpec,
         if strays := _strays(spec, table):
             raise Unsupported(f"tensor {strays[0]} has no part in the model that config.json describes")
     except Unsupported as error:
+        if not experts:
+            raise
         return replace(spec, architecture=None, refusal=for_experts_backend(error.cause)), Layout(name, experts, {})
+    if not experts:
+        spec = replace(spec, dense_layout=next(w.layout for w in dense.values() if isinstance(w.layout, MlpLayout)))
     return spec, Layout(name, experts, dense)
 
 
@@ -101,6 +109,8 @@ def _find_root(tensors: dict[str, Tensor]) -> str:
 
 
 def _find_experts(spec: ModelSpec, table: TensorTable, root: str) -> tuple[ModelSpec, str, list[Weight]]:
+    if not spec.moe_layers:
+        return spec, "dense", []
     prefixes = {n: f"{root}.layers.{n}." for n in spec.moe_layers}
     schemes = _SCHEMES_WITH_BIASES if spec.clamp else _SCHEMES
     scheme = next((s for s in schemes if any(s.found(prefix, table) for prefix in prefixes.values())), None)

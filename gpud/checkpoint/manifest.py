@@ -29,7 +29,7 @@ class Manifest(Struct, frozen=True):
     @property
     def dtype(self) -> str:
         """The formats of the experts' weights, such as BF16, FP8 or MXFP4."""
-        names = (matrix.format.name for layout in self.spec.expert_layouts for matrix in layout.matrices)
+        names = (matrix.format.name for layout in self.spec.main_layouts for matrix in layout.matrices)
         return ", ".join(dict.fromkeys(names))
 
     @property
@@ -50,7 +50,7 @@ class Manifest(Struct, frozen=True):
     @property
     def backends(self) -> list[str]:
         """Those of gpud's own that can serve it."""
-        return ["builtin", "experts"] if self.spec.architecture else ["experts"]
+        return [name for name, can in (("builtin", self.spec.architecture), ("experts", self.spec.experts)) if can]
 
     def check_decoder(self) -> Architecture:
         """Raises BadCheckpoint unless the `builtin` backend can serve it."""

@@ -77,7 +77,7 @@ def cached_folder(repository: Repository) -> Path:
     return Path(config).parent
 
 
-def download_config(repository: Repository, builtin: bool = False) -> Path:
+def download_config(repository: Repository, backend: str = "experts") -> Path:
     """Fetch config.json alone, so that an unsupported model is refused before its weights come.
 
     Returns the folder of the commit that the repository is at. Its name is that commit.
@@ -93,8 +93,7 @@ def download_config(repository: Repository, builtin: bool = False) -> Path:
         except errors.RemoteEntryNotFoundError:
             raise BadCheckpoint(missing_config(list_repo_files(repository.id, revision=repository.revision))) from None
     spec = parse_spec(read_file(folder / "config.json"), generation_config="{}")  # which is checked once it is here
-    if builtin:
-        spec.check_decoder()
+    spec.check_backend(backend)
     return folder
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from gpud.checkpoint.architecture import Architecture
-from gpud.checkpoint.configs.common import Count, Positions, Size
+from gpud.checkpoint.configs.common import Count, CountOrZero, Positions, Size
 from gpud.checkpoint.families import FAMILIES
 from gpud.checkpoint.generation_config import check_generation
 from gpud.checkpoint.quantisation import Quantisation, parse_quantisation
@@ -28,8 +28,8 @@ class _Config(Struct, kw_only=True):
     intermediate_size: Size | None = None
     moe_intermediate_size: Size | None
     num_hidden_layers: Count
-    num_experts: Count
-    num_experts_per_tok: Count | Annotated[list[Count], Meta(min_length=1)]
+    num_experts: CountOrZero
+    num_experts_per_tok: CountOrZero | Annotated[list[Count], Meta(min_length=1)] | None = None
     hidden_act: str = "silu"
     swiglu_limit: Annotated[float, Meta(gt=0)] | None
     swiglu_alpha: float = 1.702
@@ -46,13 +46,15 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     layers: int
     moe_layers: tuple[int, ...]
     experts: int
-    """In each MoE layer."""
+    """In each MoE layer. 0 for a dense model, which has none of those."""
     top_k: int
     expert_width: int
     clamp: Clamp | None
     quantisation: Quantisation = Quantisation()
     expert_layouts: tuple[MlpLayout, ...] = ()
     """For each MoE layer. Their formats and sizes may differ."""
+    dense_layout: MlpLayout | None = None
+    """Of a dense model's first MLP."""
     max_context: int
     eos_tokens: tuple[int, ...]
     architecture: Architecture | None
@@ -63,7 +65,12 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     @property
     def activation_dtype(self) -> np.dtype:
         """Where a device rounds activations, and for the KV cache."""
-        return self.expert_layouts[0].down.format.input_dtype
+        return self.main_layouts[0].down.format.input_dtype
+
+    @property
+    def main_layouts(self) -> tuple[MlpLayout, ...]:
+        """Of the networks that have most of the weights, and so speak for the model's format."""
+        return (self.dense_layout,) if self.dense_layout else self.expert_layouts
 
     @property
     def expert_count(self) -> int:
@@ -84,6 +91,13 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
             raise BadCheckpoint(self.refusal)
         return self.architecture
 
+    def check_backend(self, backend: str) -> None:
+        """One of gpud's own."""
+        if backend == "builtin":
+            self.check_decoder()
+        elif not self.experts:
+            raise BadCheckpoint("this is a dense model, with no experts; deploy it with the `builtin` backend")
+
 
 def parse_spec(text: str | bytes, generation_config: str | None = None, modelopt_file: str | None = None) -> ModelSpec:
     """`find_layout` completes it: only tensors show how experts are stored and, for some families, in which layers."""
@@ -97,23 +111,23 @@ def _resolve(raw: dict[str, Any], generation_config: str | None, modelopt_file: 
     name = str(raw.get("model_type"))
     if isinstance(raw.get("text_config"), dict):
         raw = raw | raw["text_config"]
-    experts = next((raw[key] for key in EXPERT_COUNT_KEYS if key in raw), None)
     quantisation = parse_quantisation(raw.get("quantization_config") or raw.get("compression_config"), modelopt_file)
-    if name not in FAMILIES or experts == 0:
-        sparse = experts != 0 and any(value for key, value in raw.items() if "expert" in key or key == "ffn_config")
-        verdict = "is not supported" if sparse else "is a dense model, with no experts"
-        raise Unsupported(f"config.json: model_type {name!r} {verdict}")
+    if name not in FAMILIES:
+        raise Unsupported(f"config.json: model_type {name!r} is not supported")
     family = FAMILIES[name]
-    raw = raw | {"num_experts": experts}
+    counts = (raw[key] for key in EXPERT_COUNT_KEYS if raw.get(key) is not None)
+    raw = raw | {"num_experts": next(counts, family.defaults.get("num_experts"))}
     if problem := first_unhonoured("config.json", raw, family.unhonoured_by_experts()):
         raise Unsupported(problem)
     config = msgspec.convert(family.read(raw), _Config)
 
     picks, eos = config.num_experts_per_tok, config.eos_token_id
-    top_k = picks if isinstance(picks, int) else max(picks)
+    top_k = max(picks) if isinstance(picks, list) else picks or 0
     if config.hidden_act not in ("silu", "swish"):
         raise Unsupported(f"config.json: hidden_act {config.hidden_act!r} is not supported, only silu")
-    if top_k > config.num_experts:
+    if config.num_experts and not top_k:
+        raise BadCheckpoint("config.json: num_experts_per_tok is missing or 0")
+    if 0 < config.num_experts < top_k:
         raise BadCheckpoint("config.json: num_experts_per_tok exceeds the number of experts")
     if not (width := config.moe_intermediate_size or config.intermediate_size):
         raise BadCheckpoint("config.json: there is neither moe_intermediate_size nor intermediate_size")
@@ -125,17 +139,18 @@ def _resolve(raw: dict[str, Any], generation_config: str | None, modelopt_file: 
             architecture = family.architecture(raw)
         except BadCheckpoint as error:
             refusal = str(error)
-    if architecture and not architecture.moe_layers:
-        raise Unsupported("config.json: every layer is dense")
+    if not architecture and not config.num_experts:
+        raise Unsupported(refusal)
+    moe_layers = architecture.moe_layers if architecture else tuple(range(config.num_hidden_layers))
     clamp = Clamp(config.swiglu_limit, config.swiglu_alpha) if config.swiglu_limit else None
     return ModelSpec(
         family=name,
         vocab=config.vocab_size,
         hidden=config.hidden_size,
         layers=config.num_hidden_layers,
-        moe_layers=architecture.moe_layers if architecture else tuple(range(config.num_hidden_layers)),
-        experts=config.num_experts,
-        top_k=top_k,
+        moe_layers=moe_layers,
+        experts=config.num_experts if moe_layers else 0,
+        top_k=top_k if moe_layers else 0,
         expert_width=width,
         clamp=clamp,
         quantisation=quantisation,

@@ -147,14 +147,17 @@ def verify(client: Client, model: str) -> None:
     with progress_bar() as bar:
         verdicts = [
             client.send("POST", path_of("models", model, "layers", layer, "verify"), timeout=(3, None)).json()
-            for layer in bar.track(layers, description=f"verifying {model}")
+            for layer in bar.track(layers or [0], description=f"verifying {model}")
         ]
     checked = sum(verdict["checked"] for verdict in verdicts)
     if faults := [fault for verdict in verdicts for fault in verdict["faults"]]:
         raise GpudError("\n".join([f"{len(faults)} faults, in {checked} copies checked:", *faults]))
-    if not checked:
+    if not layers:
+        click.echo(f"{model} has no experts. Its files match the recorded hashes.")
+    elif checked:
+        click.echo(f"All {checked} resident copies match the checkpoint.")
+    else:
         raise GpudError(f"{model} has no resident copy to verify")
-    click.echo(f"All {checked} resident copies match the checkpoint.")
 
 
 @click.command()

@@ -112,6 +112,8 @@ class Gateway:
         return found
 
     def verify(self, name: str, layer: int) -> Verdict:
+        if layer == 0 and _is_dense(dense := self._state.store.models.named(name)):
+            return Verdict(0, self._verifier.dense_faults(dense))
         model, row = self._find(name, layer)
         assert model.pinned
         experts, size = model.pinned.footprint.layer_experts, model.pinned.footprint.expert_sizes[row]
@@ -136,6 +138,8 @@ class Gateway:
         model = self._state.store.models.named(name)
         if model.outside:
             raise Conflict(f"{name} runs under {model.backend}, which keeps its experts to itself; use backend experts")
+        if _is_dense(model):
+            raise Conflict(f"{name} is a dense model, with no experts; use /v1/chat/completions or /v1/completions")
         if model.pinned is None or (not self._targets.routes.get(model.id) and not self._placed(model)):
             cause = self._state.shortfalls.get(model.id, "it is stopped, or still downloading")
             raise Unavailable(f"{name} has no experts loaded: {cause}")
@@ -158,3 +162,7 @@ class Gateway:
 
     def _peer(self, worker: int, caller: int = CONTROLLER) -> Peer:
         return peer_of(self._state.store.workers.by_id[worker], caller, self._state.settings.guarded)
+
+
+def _is_dense(model: ModelRow) -> bool:
+    return not model.outside and model.pinned is not None and not model.pinned.footprint.experts

@@ -40,6 +40,8 @@ class Rebalancer:
             if model.pinned is None or model.id in state.shortfalls:
                 cause = state.shortfalls.get(model.id, "it is still downloading")
                 raise Conflict(f"{name} cannot be rebalanced: {cause}")
+            if not model.outside and not model.pinned.footprint.experts:
+                raise Conflict(f"{name} is a dense model, with no experts to rebalance")
             allocation, demand, tokens = self._facts(world := state.world(), model)
         # Planning takes long enough to hold up heartbeats, so it is done outside the lock.
         if outlook := traffic.plan(allocation, demand, tokens) if tokens is not None else None:

@@ -120,8 +120,9 @@ class ExpertStore:
 
     def warm_up(self, device: Device) -> None:
         """Compile every kernel that a call of any size will need."""
-        spec, absent = self.spec, device.upload(np.zeros(self.spec.experts, np.int64))
+        spec = self.spec
         for layout in set(spec.expert_layouts):
+            absent = device.upload(np.zeros(spec.experts, np.int64))
             for tokens in {1, 2, 32 * spec.experts // spec.top_k, 64 * spec.experts // spec.top_k}:
                 ids = np.full((tokens, spec.top_k), -1, np.int32)
                 inputs = (np.zeros((tokens, spec.hidden), np.float32), ids, np.zeros(ids.shape, np.float32))

@@ -130,7 +130,7 @@ def test_the_manual_lists_each_family_with_its_formats_and_backends():
             family.title,
             name,
             "Floats, " + ("MXFP4" if "swiglu_limit" in family.defaults else "FP8"),
-            "`builtin`, " * family.builtin + "`experts`",
+            "`builtin`" if "num_experts" in family.fixed else "`builtin`, " * family.builtin + "`experts`",
         )
         for name, family in FAMILIES.items()
     ]

@@ -11,12 +11,12 @@ from gpud.checkpoint.manifest import read_manifest
 from gpud.checkpoint.shards import SINGLE
 from gpud.checkpoint.source import Repository, download_config, download_rest
 from gpud.engine.text.tokenizer import Tokenizer
-from tests.support.daemons import CHECKPOINTS, GRANITE, LOGPROB_TOLERANCE
+from tests.support.daemons import CHECKPOINTS, GRANITE, LOGPROB_TOLERANCE, Daemons
+from tests.support.oracle import NEW_TOKENS, Oracle, Rig, load, logprobs_of, save_random
 from tests.support.quantised import to_fp8, to_mxfp4, write_tensors
 
 pytestmark = pytest.mark.slow
 
-NEW_TOKENS, NEAR_TIE = 12, 0.05
 BASE = {"vocab_size": 263, "hidden_size": 72, "intermediate_size": 52, "num_hidden_layers": 2, "pad_token_id": None}
 BASE |= {"num_attention_heads": 6, "num_key_value_heads": 2, "num_experts_per_tok": 3, "max_position_embeddings": 1024}
 QWEN = {"num_experts": 7, "moe_intermediate_size": 37}
@@ -31,11 +31,16 @@ LATENT = {"kv_lora_rank": 27, "q_lora_rank": 35, "qk_nope_head_dim": 13, "qk_rop
 SIZES = {
     "deepseek_v3": GROUPED | LATENT | {"num_key_value_heads": 6},
     "glm4_moe": GROUPED | {"head_dim": 24},
+    "glm4_moe_lite": GROUPED | LATENT | {"num_key_value_heads": 6},
     "gpt_oss": {"num_local_experts": 6, "head_dim": 20},
     "granitemoe": {"num_local_experts": 5},
+    "llama": {},
+    "minimax_m2": {"num_local_experts": 7, "head_dim": 24},
     "mixtral": {"num_local_experts": 6},
     "olmoe": {"num_experts": 9},
+    "qwen2": {},
     "qwen2_moe": QWEN | {"shared_expert_intermediate_size": 45},
+    "qwen3": {"head_dim": 20},
     "qwen3_moe": QWEN | {"head_dim": 20},
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
@@ -162,6 +167,29 @@ CASES = {
         {"layer_types": ["full_attention", "sliding_attention"], "rope_theta": 100.0},
         {"sliding_window": 5, "attention_bias": False},
     ),
+    "llama-3": Case(
+        "llama",
+        "bfloat16",
+        {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 64}, "rope_theta": 500.0},
+        {"attention_bias": True, "head_dim": 16},
+        prompt=555,
+    ),
+    "dense-qwen2-late-windows": Case(
+        "qwen2", "float16", WINDOW | {"max_window_layers": 1}, {"num_hidden_layers": 3, "tie_word_embeddings": True}
+    ),
+    "dense-qwen3-yarn": Case(
+        "qwen3", "float32", {"rope_scaling": YARN, "layer_types": ["sliding_attention", "full_attention"]}, WINDOW
+    ),
+    "glm-flash": Case(
+        "glm4_moe_lite",
+        "bfloat16",
+        {"routed_scaling_factor": 0.7, "rope_theta": 100.0},
+        {"num_hidden_layers": 3, "mlp_layer_types": ["sparse", "dense", "sparse"], "v_head_dim": 23},
+    ),
+    "minimax-m2": Case("minimax_m2", "bfloat16", {"rotary_dim": 12, "rope_theta": 100.0}),
+    "minimax-m2-fused": Case(
+        "minimax_m2", "float32", {"partial_rotary_factor": 0.25}, {}, {"save_original_format": False}
+    ),
 }
 WIDE = {"hidden_size": 138, "intermediate_size": 261, "moe_intermediate_size": 133}
 QUANTISED = {
@@ -181,83 +209,42 @@ CODINGS = {
 }
 
 
-def load(folder, config=None):
-    from transformers import AutoModelForCausalLM
-
-    if config:
-        (folder / "config.json").write_text(json.dumps(config))
-    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return AutoModelForCausalLM.from_pretrained(folder, dtype="float32", **plain)
-
-
-def logprobs_of(model, tokens):
-    import torch
-
-    with torch.no_grad():
-        return model(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1).numpy()
-
-
 def build(folder, case):
     """Returns the config, spelt as the case spells it."""
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
     config = {"model_type": case.family} | BASE | SIZES[case.family] | case.rest | case.arithmetic
-    (folder / "config.json").write_text(json.dumps(config))
-    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
-    torch.manual_seed(0)
-    for name, weight in model.named_buffers():
-        if name.endswith("e_score_correction_bias"):
-            weight.normal_(std=0.2)
-    for name, weight in sorted(model.named_parameters()):
-        if "norm" in name:
-            weight.data.uniform_(0.6, 1.4)
-        elif name.endswith("sinks"):
-            weight.data.normal_(2.0)
-        else:
-            gain = 2.5 if name.endswith(("lm_head.weight", "gate.weight", "router.weight")) else 1.0
-            weight.data.normal_(std=0.3 if name.endswith("bias") else gain * weight.shape[-1] ** -0.5)
-    model.to(getattr(torch, case.dtype)).save_pretrained(folder, **case.saving)
-    shutil.copy(CHECKPOINTS / "mixtral" / "tokenizer.json", folder)
+    save_random(folder, config, case.dtype, **case.saving)
     return config
 
 
 def check(daemon, folder, model, length):
-    """Returns the sequence that the reference generates, and its logprobs."""
-    tokens = np.random.default_rng(0).integers(256, size=length).tolist()
-    for _ in range(NEW_TOKENS):
-        tokens.append(int(logprobs_of(model, tokens)[-1].argmax()))
-    reference = logprobs_of(model, tokens[:-1])[-NEW_TOKENS:]
-    second, best = np.sort(reference)[:, -2:].T
-
-    name = daemon.deploy(folder)["name"]
-    done, worst = 0, 0.0
-    while done < NEW_TOKENS:  # after a near tie that goes the other way, go on from the reference's choice
-        body = {"model": name, "prompt": tokens[: length + done], "max_tokens": NEW_TOKENS - done, "temperature": 0}
-        body |= {"ignore_eos": True, "logprobs": 0, "return_token_ids": True}
-        (choice,) = daemon.call("POST", "/v1/completions", body)["choices"]
-        for token, logprob in zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True):
-            worst = max(worst, abs(logprob - reference[done, token]))
-            done += 1
-            if token != tokens[length + done - 1]:
-                assert best[done - 1] - second[done - 1] < NEAR_TIE
-                break
-    print(f"worst logprob error: {worst:.5f}")
-    assert worst <= LOGPROB_TOLERANCE
-    daemon.call("DELETE", f"/api/v1/models/{name}")
-    return tokens, reference
+    return Oracle(model).check_alone(daemon, folder, length)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_agrees_with_transformers(daemon, tmp_path, name):
     case = CASES[name]
     config = build(tmp_path, case)
-    tokens, reference = check(daemon, tmp_path, load(tmp_path, config), case.prompt)
+    tokens = check(daemon, tmp_path, model := load(tmp_path, config), case.prompt)
+    reference = logprobs_of(model, tokens[:-1])
 
     for key in case.arithmetic:
         without = load(tmp_path, {other: value for other, value in config.items() if other != key})
-        change = (logprobs_of(without, tokens[:-1])[-NEW_TOKENS:] - reference)[range(NEW_TOKENS), tokens[-NEW_TOKENS:]]
+        change = (logprobs_of(without, tokens[:-1]) - reference)[range(NEW_TOKENS), tokens[-NEW_TOKENS:]]
         assert np.abs(change).max() > 2 * LOGPROB_TOLERANCE, f"this case would pass even if {key} were ignored"
+
+
+@pytest.fixture(scope="module")
+def rig(tmp_path_factory):
+    with Daemons(tmp_path_factory.mktemp("rig")) as made:
+        yield Rig(made)
+
+
+@pytest.mark.parametrize(
+    "name", ["llama-3", "dense-qwen2-late-windows", "glm-flash", "minimax-m2", "gpt-oss-transposed"]
+)
+def test_the_answer_is_the_same_however_it_is_served(rig, tmp_path, name):
+    config = build(tmp_path, CASES[name])
+    Oracle(load(tmp_path, config)).check_every_way(rig, tmp_path, 530)
 
 
 @pytest.mark.parametrize("name", QUANTISED)
@@ -290,6 +277,14 @@ def test_kimi_k2_is_deepseek_v3_by_another_name(daemon, tmp_path):
     model = load(tmp_path, config := build(tmp_path, Case("deepseek_v3", "bfloat16", keys, {"rope_theta": 50000.0})))
     (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "kimi_k2"}))
     check(daemon, tmp_path, model, 43)
+
+
+def test_kimi_k25_is_kimi_k2_beside_a_vision_tower(rig, tmp_path):
+    text = {"model_type": "kimi_k2"} | BASE | SIZES["deepseek_v3"] | {"routed_scaling_factor": 2.827}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = {"model_type": "kimi_k25", "text_config": text, "vision_config": vision, "projection_hidden_size": 16}
+    save_random(tmp_path, config := config | {"tie_word_embeddings": False}, "bfloat16")
+    Oracle(load(tmp_path, config)).check_every_way(rig, tmp_path, 43)
 
 
 @pytest.mark.parametrize(

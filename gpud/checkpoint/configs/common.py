@@ -16,12 +16,13 @@ from gpud.layers.latent_attention import LatentAttention
 from gpud.layers.mlp import Mlp
 from gpud.layers.moe import Moe
 
-Trait = Literal["partly rotary", "router bias", "sigmoid router", "sinks", "whole norm"]
+Trait = Literal["late windows", "partly rotary", "router bias", "sigmoid router", "sinks", "whole norm"]
 """Parts of a family that no config key tells of."""
 
 _Keys = TypeVar("_Keys")
 Size = Annotated[int, Meta(gt=0, le=2**24)]
 Count = Annotated[int, Meta(gt=0, le=4096)]
+CountOrZero = Annotated[int, Meta(ge=0, le=4096)]
 Positions = Annotated[int, Meta(gt=1, lt=2**31)]
 
 
@@ -34,8 +35,8 @@ class Config(Struct, kw_only=True):
     num_attention_heads: Count
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
-    num_experts: Count
-    num_experts_per_tok: Count
+    num_experts: CountOrZero
+    num_experts_per_tok: CountOrZero = 0
     max_position_embeddings: Positions = 4096
     rms_norm_eps: Annotated[float, Meta(ge=0)] = 1e-6
     tie_word_embeddings: bool = False
@@ -54,14 +55,16 @@ class Config(Struct, kw_only=True):
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None
     logits_scaling: rope.Positive
     max_window_layers: int | None
+    mlp_layer_types: list[Literal["dense", "sparse"]] | None
     mlp_only_layers: list[int] | None
     moe_intermediate_size: Size | None
     moe_layer_freq: Literal[1]
     n_group: Count
-    n_shared_experts: Annotated[int, Meta(ge=0, le=4096)] | None
+    n_shared_experts: CountOrZero | None
     norm_topk_prob: bool
     qkv_bias: bool
     residual_multiplier: float
+    rotary_dim: Count | None
     routed_scaling_factor: float
     scoring_func: Literal["sigmoid"]
     shared_expert_intermediate_size: Annotated[int, Meta(ge=0, le=2**24)]
@@ -105,7 +108,7 @@ def read_architecture(raw: Mapping[str, Any], keys: Mapping[str, Any], traits: C
     share = positions.partial_rotary_factor
     rotary = latent.qk_rope_head_dim if latent else int(head_dim * share)
     group = config.num_experts // config.n_group
-    windows = _windows(config)
+    windows = read_windows(config, traits)
     layer_types = ["sliding_attention" if window else "full_attention" for window in windows]
     require(
         (raw.get("layer_types") not in (None, layer_types), "this family cannot have these layer_types"),
@@ -190,12 +193,7 @@ def read_feed_forwards(config: Config, traits: Collection[Trait]) -> list[Mlp | 
     layers: list[Mlp | Moe] = [
         Mlp(hidden=hidden, module="mlp", width=config.intermediate_size)
     ] * config.num_hidden_layers
-    sparse = [
-        n
-        for n in range(max(config.first_k_dense_replace, 0), config.num_hidden_layers)
-        if n not in (config.mlp_only_layers or ()) and (n + 1) % config.decoder_sparse_step == 0
-    ]
-    for moe_index, n in enumerate(sparse):
+    for moe_index, n in enumerate(_moe_layers(config)):
         layers[n] = Moe(
             hidden=hidden,
             moe_index=moe_index,
@@ -208,7 +206,22 @@ def read_feed_forwards(config: Config, traits: Collection[Trait]) -> list[Mlp | 
     return layers
 
 
-def _windows(config: Config) -> tuple[int, ...]:
+def _moe_layers(config: Config) -> list[int]:
+    layers, kinds = config.num_hidden_layers, config.mlp_layer_types
+    if not config.num_experts:
+        return []
+    if kinds is not None:
+        require((len(kinds) != layers, f"mlp_layer_types has {len(kinds)} entries for {layers} layers"))
+        return [n for n, kind in enumerate(kinds) if kind == "sparse"]
+    return [
+        n
+        for n in range(max(config.first_k_dense_replace, 0), layers)
+        if n not in (config.mlp_only_layers or ()) and (n + 1) % config.decoder_sparse_step == 0
+    ]
+
+
+def read_windows(config: Config, traits: Collection[Trait]) -> tuple[int, ...]:
+    """How many tokens each layer sees; 0 for all."""
     layers = config.num_hidden_layers
     window = (config.sliding_window or 0) if config.use_sliding_window else 0
     if config.layer_types is not None:
@@ -216,16 +229,19 @@ def _windows(config: Config) -> tuple[int, ...]:
             raise BadCheckpoint(f"config.json: layer_types has {len(config.layer_types)} entries for {layers} layers")
         if not window and "sliding_attention" in config.layer_types:
             raise BadCheckpoint("config.json: layer_types has sliding_attention, but no sliding_window is in use")
-        return tuple(window * (kind == "sliding_attention") for kind in config.layer_types)
-    if config.max_window_layers is not None:
-        return tuple(window * (n % 2 == 0 and n < config.max_window_layers) for n in range(layers))
-    return (window,) * layers
+        return tuple(window if kind == "sliding_attention" else 0 for kind in config.layer_types)
+    if config.max_window_layers is None:
+        return (window,) * layers
+    if "late windows" in traits:
+        return tuple(window if n >= config.max_window_layers else 0 for n in range(layers))
+    return tuple(window if n % 2 == 0 and n < config.max_window_layers else 0 for n in range(layers))
 
 
 def read_rope_config(config: Config) -> rope.RopeConfig:
+    share = config.rotary_dim / config.head_dim if config.rotary_dim and config.head_dim else 1.0
     keys = {
         "rope_theta": config.rope_theta,
-        "partial_rotary_factor": config.partial_rotary_factor or 1.0,
+        "partial_rotary_factor": config.partial_rotary_factor or share,
         **{
             key: value
             for key, value in (config.rope_parameters or {}).items()

@@ -108,7 +108,7 @@ class Downloads:
         elif model.outside:
             folder = external_source.commit_folder(repository)
         else:
-            folder = source.download_config(repository, model.backend == "builtin")
+            folder = source.download_config(repository, model.backend)
         with self._state.store.transaction():
             attempts.folder = self._state.store.models.change(self._current(model), folder=str(folder)).folder
 

@@ -58,8 +58,8 @@ def pin_own(row: ModelRow, folder: Path) -> Draft:
     inventory = read_inventory(folder)
     with errors_in(folder):
         manifest = derive_manifest(inventory)
+    manifest.spec.check_backend(row.backend)
     if row.backend == "builtin":
-        manifest.check_decoder()
         Tokenizer(manifest.texts, ())  # so that a broken tokenizer is refused now, and not on a worker later
     row = structs.replace(
         row, folder=str(folder), pinned=OwnPin(manifest.fingerprint, manifest.stamps, measure(manifest))

@@ -28,11 +28,10 @@ class Verifier:
         layer, count = manifest.spec.moe_layers[moe_index], manifest.spec.experts
         experts = [f"expert.{moe_index * count + index}" for index in range(count)]
         titles = {name: f"layer {layer}, expert {index}" for index, name in enumerate(experts)}
-        if moe_index == 0:
-            titles |= {name: f"the weight {name}" for name in manifest.layout.dense}
         on_disk = {name: self._fault_on_disk(model, name, title) for name, title in titles.items()}
 
-        faults = list(dict.fromkeys(filter(None, on_disk.values())))
+        dense = self.dense_faults(model) if moe_index == 0 else []
+        faults = list(dict.fromkeys([*filter(None, on_disk.values()), *dense]))
         for copy in copies:
             name = experts[copy.expert]
             if on_disk[name] and not self._hashes.is_recorded(model.id, name):
@@ -45,6 +44,11 @@ class Verifier:
             elif copy.sha256 != hashlib.sha256(manifest.weight(name).under(model.path).read().data).hexdigest():
                 faults.append(f"{titles[name]} on {copy.place} differs from the checkpoint")
         return faults
+
+    def dense_faults(self, model: ModelRow) -> list[str]:
+        names = self._checkpoints.manifest(model).layout.dense
+        faults = (self._fault_on_disk(model, name, f"the weight {name}") for name in names)
+        return list(dict.fromkeys(filter(None, faults)))
 
     def _fault_on_disk(self, model: ModelRow, name: str, title: str) -> str:
         try:

@@ -50,7 +50,8 @@ class Decoder:
         self._recordings: dict[int, Callable[[], Array]] = {}
         """By the number of sequences, oldest first. They are good while the device's experts stay where they are."""
         self._recorded_version = -1
-        self._tally = device.upload(np.zeros(spec.expert_count, np.int64))
+        self._no_tally = np.zeros(max(spec.expert_count, 1), np.int64)  # a GPU has no empty arrays
+        self._tally = device.upload(self._no_tally)
         self._tallies = device.split(self._tally, [((spec.experts,), np.dtype(np.int64))] * len(spec.moe_layers))
 
     def step(self, runs: Sequence[Run], meanwhile: Callable[[], object] = _nothing) -> list[Logits]:
@@ -70,12 +71,12 @@ class Decoder:
 
     def tally(self) -> np.ndarray:
         """int64 [expert number]: the tokens routed so far."""
-        return self._device.download(self._tally).copy()
+        return self._device.download(self._tally)[: self._spec.expert_count].copy()
 
     def warm_up(self) -> None:
         """Compile every kernel, with no experts. Only the cache's first page is touched."""
         spec, limits = self._spec, self.limits
-        absent = self._device.upload(np.zeros(spec.experts, np.int64))
+        absent = self._device.upload(self._no_tally[: max(spec.experts, 1)])
         tables = [ExpertTable(absent, layout) for layout in spec.expert_layouts]
         page = np.zeros(1, np.int32)
         shapes = [(Phase.DECODE, 1, 1), (Phase.DECODE, 2, 1), (Phase.PREFILL, 1, 2)]
@@ -87,7 +88,7 @@ class Decoder:
             if count * length <= limits.step_tokens:
                 runs = [Run([0] * length, 0, page, phase)] * count
                 self._fetch(self._forward_with(tables, self._upload(runs)))
-        self._device.upload(np.zeros(spec.expert_count, np.int64), into=self._tally)
+        self._device.upload(self._no_tally, into=self._tally)
 
     def _upload(self, runs: Sequence[Run]) -> Batch:
         return self._packer.unpack(self._device, self._device.upload(self._packer.pack(runs)), runs)
