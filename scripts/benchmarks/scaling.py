@@ -15,7 +15,7 @@ from gpud.api.http.listing import page_of
 from gpud.api.http.routing import read_fields
 from gpud.api.inference.openai.dialects import ChatDialect
 from gpud.bench.sharegpt import read_openings
-from gpud.checkpoint.gguf_header import read_settings
+from gpud.checkpoint.gguf.header import read_header
 from gpud.checkpoint.shards import INDEX, read_tensors
 from gpud.control.decide.rows import wall_time
 from gpud.engine.sampling.sampler import Sampling
@@ -59,7 +59,7 @@ def safetensors(count: int, folder: Path) -> Job:
 def gguf(count: int, folder: Path) -> Job:
     start = b"GGUF" + struct.pack("<IQQQIIQ", 3, 0, 1, 0, 9, 8, count)
     (path := folder / "model.gguf").write_bytes(start + (struct.pack("<Q", 5) + b"token") * count)
-    return lambda: read_settings(path)
+    return lambda: read_header(path)
 
 
 def sharegpt(count: int, _: Path) -> Job:
