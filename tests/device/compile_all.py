@@ -16,7 +16,7 @@ from gpud.formats.matrix import Matrix, Stack
 from gpud.formats.mlp import Clamp, MlpLayout
 from gpud.formats.mxfp4 import Mxfp4
 from tests.support.interpreter import Compiler
-from tests.support.matrices import mlp_layout
+from tests.support.matrices import PANELS, mlp_layout
 
 SHARED_BYTES = {80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
 BF16, F16, F32 = DTYPES.values()
@@ -111,9 +111,25 @@ def large(device):
     attend_latent(device, F32, 9)
 
 
+def quantised(device):
+    """Every feature of panels for one token and for a few, and one format in every tile."""
+    for form in PANELS.values():
+        for tokens in (1, 2):
+            device.linear(fake(BF16, tokens, 2048 + form.block), linear(form, 5120, 2048 + form.block))
+    four, six, rows = PANELS["4 bits, minima"], PANELS["6 bits"], PANELS["4 bits, rows"]
+    for tokens in (1, 2, 300, 1000):
+        feed_forward(device, mlp_layout(2048, 768, four, down=six), tokens)
+    for tokens in (1, 1000):
+        feed_forward(device, mlp_layout(2048, 768, rows, Floats("BF16"), Fp8("F8_E8M0", 1, 32)), tokens)
+    for form in (six, rows):
+        device.embed(linear(form, 151936, 2048), fake(I32, 2), 1.0)
+    for form in (four, Fp8("F32", WHOLE, WHOLE), Fp8("F32", 32, 32)):
+        device.linear(fake(BF16, 1000, 2048), linear(form, 5120, 2048))
+
+
 def main(capability):
     driver = Compiler(Chip(capability, SHARED_BYTES[capability], 100, capability >= 90))
-    for part in (plain, large):
+    for part in (plain, large, quantised):
         part(CudaDevice("cuda:0", driver))
     print(json.dumps([(binary.metadata.name, binary.metadata.shared) for binary in driver.binaries]))
 

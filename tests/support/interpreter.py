@@ -129,7 +129,11 @@ def _dot_scaled(codes, scales, _, inputs, *rest):
 
 
 def _inline_asm(text, constraints, values, *_):
-    """Four bytes in, and four bf16 out."""
+    """Words in and a word out, or four bytes in and four bf16 out."""
+    if constraints.count("=") == 1:
+        words = np.broadcast_arrays(*(value.data.view(np.uint32) for value in values))
+        word = ptx.run(text, {f"${n}": given for n, given in enumerate(words, 1)})["$0"]
+        return SimpleNamespace(get_result=lambda _: interpreter.TensorHandle(word, tl.uint32))
     assert constraints == "=r,=r,r"
     codes = np.ascontiguousarray(values[0].data)
     registers = ptx.run(text, {"$2": codes.view(np.uint32)})

@@ -12,9 +12,9 @@ def _permute(low, high, selector):
     """Each nibble picks one of the eight bytes; with its top bit set, it spreads that byte's sign."""
     result = np.zeros_like(low)
     for place in range(4):
-        nibble = int(selector.flat[0]) >> 4 * place & 15
-        byte = (high if nibble & 4 else low) >> 8 * (nibble & 3) & 255
-        result |= ((byte >> 7) * 255 if nibble & 8 else byte) << 8 * place
+        nibble = selector >> 4 * place & 15
+        byte = np.where(nibble & 4, high, low) >> 8 * (nibble & 3) & 255
+        result |= np.where(nibble & 8, (byte >> 7) * 255, byte) << 8 * place
     return result
 
 
@@ -27,6 +27,11 @@ def _multiply_add(*words):
     return (a * b + c).astype(ml_dtypes.bfloat16).view(np.uint32)
 
 
+def _round_pair(*words):
+    high, low = (word.view(np.float32).astype(ml_dtypes.bfloat16).view(np.uint16).astype(np.uint32) for word in words)
+    return high << 16 | low
+
+
 INSTRUCTIONS = {
     "mov.b32": lambda a: a,
     "and.b32": np.bitwise_and,
@@ -35,6 +40,7 @@ INSTRUCTIONS = {
     "abs.f16x2": lambda a: a & 0x7FFF7FFF,
     "set.eq.u32.f16x2": _equal,
     "fma.rn.bf16x2": _multiply_add,
+    "cvt.rn.bf16x2.f32": _round_pair,
 }
 
 

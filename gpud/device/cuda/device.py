@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpud.device.cuda import attention, latent, matmul, rowwise, tiles, vector
+from gpud.device.cuda import attention, latent, matmul, panels, rowwise, tiles, vector
 from gpud.device.cuda.launch import Buffer, Driver, Variant, variant
 from gpud.device.cuda.storage import input_dtype, mlp_storage, storage
 from gpud.device.interface import (
@@ -23,6 +23,7 @@ from gpud.device.interface import (
 from gpud.formats.floats import Floats
 from gpud.formats.format import STORED, ceil_div
 from gpud.formats.mlp import MlpLayout
+from gpud.formats.panels import Panels
 from gpud.formats.weight import Weight
 
 _F16, _F32, _I32, _I64 = map(np.dtype, (np.float16, np.float32, np.int32, np.int64))
@@ -116,6 +117,12 @@ class CudaDevice:
 
     def embed(self, table: Linear, rows: Buffer, scale: float) -> Buffer:
         (matrix,) = table.stack.matrices
+        if isinstance(matrix.format, Panels):
+            out = self._empty(_F32, rows.shape[0], matrix.depth)
+            kernel = variant(panels.embed, warps=1, STORAGE=storage(table.stack.placed[0]), BK=1024)
+            grid = (rows.shape[0], ceil_div(matrix.depth, 1024))
+            self._driver.launch(kernel, grid, table.memory, rows, float(scale), out)
+            return out
         floats = table.memory._replace(shape=(matrix.rows, matrix.depth), dtype=matrix.format.input_dtype)
         return self._gather(floats, rows, scale, _F32)
 
@@ -136,18 +143,22 @@ class CudaDevice:
         x, tokens, depth, first = self._converted(x, input_dtype(stack.matrices)), x.shape[0], stack.depth, 0
         out = self._empty(_F32, tokens, stack.rows)
         for placed in stack.placed:
-            rows, plain = placed.matrix.rows, isinstance(placed.matrix.format, Floats)
-            if tokens == 1 and plain and rows == stack.rows:
-                kernel, count = _vector(
-                    vector.vector_linear, tiles.vector_tile(depth), rows, depth, ROWS=rows, DEPTH=depth
-                )
+            rows, form, stored = placed.matrix.rows, placed.matrix.format, storage(placed)
+            if tokens == 1 and isinstance(form, Floats) and rows == stack.rows:
+                tile = tiles.vector_tile(depth)
+                kernel, count = _vector(vector.vector_linear, tile, rows, depth, ROWS=rows, DEPTH=depth)
                 self._driver.launch(kernel, (count,), x, memory._replace(dtype=x.dtype), bias, out)
-                continue
-            tile = tiles.linear_tile(tokens, rows, not plain)
-            place = {"STORAGE": storage(placed), "FIRST": first, "OUT_WIDTH": stack.rows}
-            kernel = variant(matmul.linear, tile.warps, tile.stages, **place, **tile.sizes(depth, x.dtype.itemsize))
-            grid = (ceil_div(rows, tile.outputs), ceil_div(tokens, tile.tokens))
-            self._driver.launch(kernel, grid, x, memory, bias, out, tokens)
+            elif tokens == 1 and isinstance(form, Panels):
+                tile = tiles.panel_vector_tile(depth, form.chunk)
+                constants = {"STORAGE": stored, "FIRST": first, "BN": tile.outputs, "BK": tile.depth}
+                kernel = variant(vector.vector_panels, tile.warps, tile.stages, **constants)
+                self._driver.launch(kernel, (ceil_div(rows, tile.outputs),), x, memory, bias, out)
+            else:
+                tile = tiles.linear_tile(tokens, rows, stored.coding)
+                place = {"STORAGE": stored, "FIRST": first, "OUT_WIDTH": stack.rows}
+                kernel = variant(matmul.linear, tile.warps, tile.stages, **place, **tile.sizes(depth, x.dtype.itemsize))
+                grid = (ceil_div(rows, tile.outputs), ceil_div(tokens, tile.tokens))
+                self._driver.launch(kernel, grid, x, memory, bias, out, tokens)
             first += rows
         return out
 
@@ -332,6 +343,11 @@ class CudaDevice:
 
 def _expert_tiles(tokens: int, ids: Buffer, table: ExpertTable) -> tuple[tiles.Tile, tiles.Tile]:
     form = mlp_storage(table.layout, ids.shape[1])
-    codings = {part.coding for part in (form.gate, form.up, form.down) if part}
-    coding = "FP8" if "FP8" in codings else form.gate.coding  # whose tiles must be no deeper than its scales reach
-    return tiles.expert_tiles(tokens, tokens * ids.shape[1] / table.addresses.shape[0], coding)
+    gate, up, down = form.gate, form.up or form.gate, form.down
+    pairs_per_expert = tokens * ids.shape[1] / table.addresses.shape[0]
+    first, second = tiles.expert_tiles(tokens, pairs_per_expert, {gate.coding, up.coding, down.coding})
+    if tokens == 1 and gate.panels and up.panels:
+        first = tiles.panel_vector_tile(form.hidden, max(gate.panels.chunk, up.panels.chunk))
+    if tokens == 1 and down.panels:
+        second = tiles.panel_vector_tile(form.width, down.panels.chunk)
+    return first, second

@@ -29,7 +29,7 @@ def linear(
     follow(CHAINED)
     n = tl.program_id(0) * BN + tl.arange(0, BN)
     t = tl.program_id(1) * BM + tl.arange(0, BM)
-    rows = tl.minimum(n, STORAGE.rows - 1)
+    rows = products.rows_from(tl.program_id(0) * BN, BN, STORAGE)
     total = products.stored(x, t, t < tokens, memory.to(tl.int64), rows, rows, STORAGE, BK)
     if bias is not None:
         total += tl.load(bias + FIRST + n, n < STORAGE.rows)[None, :]
@@ -120,23 +120,30 @@ def _inner_tile(
     BK: tl.constexpr,
 ) -> None:
     WIDTH: tl.constexpr = FORM.width
-    n = tl.program_id(0) * (BN // 2) + tl.arange(0, BN // 2)
-    tokens, biases = pairs // FORM.top_k, address + FORM.gate_up_bias
-    if FORM.up is None:  # a tile takes gate and up rows in turn, so that one product gives both
-        both = tl.program_id(0) * BN + tl.arange(0, BN)
-        unit, is_up = tl.minimum(both // 2, WIDTH - 1), both % 2
-        rows = 2 * unit + is_up if FORM.interleaved else unit + is_up * WIDTH
-        grid_rows = rows if FORM.interleaved else unit + is_up * FORM.up_grid_row
-        total = products.stored(x, tokens, live, address, rows, grid_rows, FORM.gate, BK)
-        gate, up = tl.split(tl.reshape(_with_bias(total, biases, rows, FORM.bias_type), [pairs.shape[0], BN // 2, 2]))
+    GATE: tl.constexpr = FORM.gate
+    UP: tl.constexpr = FORM.up
+    RUN: tl.constexpr = GATE.run
+    BM: tl.constexpr = pairs.shape[0]
+    tokens, first = pairs // FORM.top_k, tl.program_id(0) * (BN // 2)
+    if FORM.interleaved:
+        rows = products.rows_from(2 * first, BN, GATE)
+        total = products.stored(x, tokens, live, address, rows, rows, GATE, BK)
+        gate, up = tl.split(tl.reshape(total, [BM, BN // 2, 2]))
+    elif UP is None:  # a tile takes runs of gate's and up's rows in turn, so that one product gives both
+        run = tl.arange(0, BN // RUN)
+        unit, is_up = tl.minimum(first + run // 2 * RUN, WIDTH - 1), run % 2
+        rows, padded_rows = unit + is_up * WIDTH, unit + is_up * FORM.up_padded_row
+        total = products.stored(x, tokens, live, address, rows, padded_rows, GATE, BK)
+        total = tl.permute(tl.reshape(total, [BM, BN // 2 // RUN, 2, RUN]), [0, 1, 3, 2])
+        gate, up = tl.split(tl.reshape(total, [BM, BN // 2, 2]))
     else:
-        units = tl.minimum(n, WIDTH - 1)
-        gate = products.stored(x, tokens, live, address, units, units, FORM.gate, BK)
-        up = products.stored(x, tokens, live, address, units, units, FORM.up, BK)
-        gate, up = (
-            _with_bias(gate, biases, units, FORM.bias_type),
-            _with_bias(up, biases, WIDTH + units, FORM.bias_type),
-        )
+        gate_rows, up_rows = products.rows_from(first, BN // 2, GATE), products.rows_from(first, BN // 2, UP)
+        gate = products.stored(x, tokens, live, address, gate_rows, gate_rows, GATE, BK)
+        up = products.stored(x, tokens, live, address, up_rows, up_rows, UP, BK)
+    n = first + tl.arange(0, BN // 2)
+    units, biases = tl.minimum(n, WIDTH - 1), address + FORM.gate_up_bias
+    gate = _with_bias(gate, biases, 2 * units if FORM.interleaved else units, FORM.bias_type)
+    up = _with_bias(up, biases, 2 * units + 1 if FORM.interleaved else WIDTH + units, FORM.bias_type)
     if FORM.limit is not None:
         gate = tl.minimum(gate, FORM.limit, tl.PropagateNan.ALL)
         up = tl.clamp(up, -FORM.limit, FORM.limit, tl.PropagateNan.ALL) + 1
@@ -155,10 +162,11 @@ def _outer_tile(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
+    DOWN: tl.constexpr = FORM.down
     n = tl.program_id(0) * BN + tl.arange(0, BN)
-    rows = tl.minimum(n, FORM.hidden - 1)
-    total = products.stored(inner, pairs, live, address, rows, rows, FORM.down, BK)
-    total = _with_bias(total, address + FORM.down_bias, rows, FORM.bias_type)
+    rows = products.rows_from(tl.program_id(0) * BN, BN, DOWN)
+    total = products.stored(inner, pairs, live, address, rows, rows, DOWN, BK)
+    total = _with_bias(total, address + FORM.down_bias, tl.minimum(n, FORM.hidden - 1), FORM.bias_type)
     at = pairs.to(tl.int64)[:, None] * FORM.hidden + n[None, :]
     tl.store(parts + at, total, live[:, None] & (n < FORM.hidden)[None, :])
 

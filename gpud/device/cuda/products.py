@@ -6,6 +6,7 @@ Quantised weights are the left operand, which Hopper's tensor cores take from re
 import triton
 import triton.language as tl
 
+from gpud.device.cuda import decode, panels
 from gpud.formats.mxfp4 import GROUP
 
 _GROUP = tl.constexpr(GROUP)
@@ -75,17 +76,19 @@ def fp8(
     w_rows: tl.tensor,
     scales: tl.tensor,
     bands: tl.tensor,
-    COLUMNS: tl.constexpr,
-    TILE_DEPTH: tl.constexpr,
-    DEPTH: tl.constexpr,
+    STORAGE: tl.constexpr,
     BK: tl.constexpr,
 ) -> tl.tensor:
-    """`bands` are the rows of `scales` for w_rows. Scales multiply float32 sums, so that no weight is rounded."""
+    """`bands` are the rows of `scales` for w_rows. A scale that covers a whole step multiplies float32 sums, so that
+    no weight is rounded. Shorter ones multiply the weights, which is exact too for powers of two."""
+    DEPTH: tl.constexpr = STORAGE.depth
+    COLUMNS: tl.constexpr = STORAGE.columns
+    TILE_DEPTH: tl.constexpr = STORAGE.tile_depth
     k = tl.arange(0, BK)
     a = x + x_rows.to(tl.int64)[None, :] * DEPTH + k[:, None]
     b = w + w_rows.to(tl.int64)[:, None] * DEPTH + k[None, :]
     scales += bands[:, None] * COLUMNS
-    scale = tl.load(scales).to(tl.float32)
+    scale = decode.to_float(tl.load(scales), STORAGE)
     total = tl.zeros([w_rows.shape[0], x_rows.shape[0]], tl.float32)
     for done in range(0, DEPTH, BK):
         codes = _step(b, k[None, :], None, DEPTH - done, DEPTH % BK == 0)
@@ -93,12 +96,17 @@ def fp8(
         weights = tl.inline_asm_elementwise(_E4M3_TO_BF16, "=r,=r,r", [codes], tl.bfloat16, is_pure=True, pack=4)
         if COLUMNS == 1:
             total = tl.dot(weights, inputs, total)
+        elif TILE_DEPTH < BK:
+            tile = tl.arange(0, BK // TILE_DEPTH)[None, :]
+            each = _step(scales + done // TILE_DEPTH + tile, tile, None, COLUMNS - done // TILE_DEPTH, DEPTH % BK == 0)
+            tiles = tl.reshape(weights, [w_rows.shape[0], BK // TILE_DEPTH, TILE_DEPTH]).to(tl.float32)
+            tiles *= decode.to_float(each, STORAGE)[:, :, None]
+            total = tl.dot(tl.reshape(tiles.to(tl.bfloat16), weights.shape), inputs, total)
         else:
-            following = tl.load(
-                scales + tl.minimum((done + BK) // TILE_DEPTH, COLUMNS - 1)
-            )  # early, to hide its latency
+            # The next step's scale is fetched early, to hide its latency.
+            following = tl.load(scales + tl.minimum((done + BK) // TILE_DEPTH, COLUMNS - 1))
             total += tl.dot(weights, inputs) * scale
-            scale = following.to(tl.float32)
+            scale = decode.to_float(following, STORAGE)
         a += BK
         b += BK
     return tl.trans(total * scale if COLUMNS == 1 else total)
@@ -133,23 +141,38 @@ def mxfp4(
 
 
 @triton.jit
+def rows_from(first: tl.tensor, COUNT: tl.constexpr, STORAGE: tl.constexpr) -> tl.tensor:
+    """COUNT rows as `stored` takes them. Those past the matrix's end are replaced by its last."""
+    return tl.minimum(first + STORAGE.run * tl.arange(0, COUNT // STORAGE.run), STORAGE.rows - 1)
+
+
+@triton.jit
 def stored(
     x: tl.tensor,
     x_rows: tl.tensor,
     live: tl.tensor,
     address: tl.tensor,
     rows: tl.tensor,
-    grid_rows: tl.tensor,
+    padded_rows: tl.tensor,
     STORAGE: tl.constexpr,
     BK: tl.constexpr,
 ) -> tl.tensor:
-    """With `rows` of a matrix in any format, in the memory at `address`. `grid_rows` find their FP8 scales."""
+    """With `rows` of a matrix in any format, in the memory at `address`. They may reach into the next matrix;
+    `padded_rows` are the same ones, if the first matrix's last band is counted as whole."""
     DEPTH: tl.constexpr = STORAGE.depth
     memory = tl.multiple_of(address.to(tl.pointer_type(tl.uint8)), 16)
     if STORAGE.coding == "FP8":
-        scales, bands = (address + STORAGE.scales).to(tl.pointer_type(STORAGE.element)), grid_rows // STORAGE.tile_rows
-        codes = memory + STORAGE.values
-        total = fp8(x, x_rows, live, codes, rows, scales, bands, STORAGE.columns, STORAGE.tile_depth, DEPTH, BK)
+        scales = (memory + STORAGE.scales).to(tl.pointer_type(STORAGE.element))
+        bands = padded_rows // STORAGE.tile_rows
+        total = fp8(x, x_rows, live, memory + STORAGE.values, rows, scales, bands, STORAGE, BK)
+    elif STORAGE.coding == "panels":
+        x += x_rows.to(tl.int64) * DEPTH
+        if x_rows.shape[0] == 1:
+            total = panels.one_token(x, memory + STORAGE.values, padded_rows // 8, STORAGE, BK, False)
+        elif x_rows.shape[0] <= panels.FEW and 4 * STORAGE.panels.chunk <= BK:
+            total = panels.few_tokens(x, live, memory + STORAGE.values, padded_rows // 8, STORAGE, BK)
+        else:
+            total = panels.many_tokens(x, live, memory + STORAGE.values, padded_rows // 8, STORAGE, BK)
     elif STORAGE.coding == "MXFP4":
         total = mxfp4(x, x_rows, live, memory + STORAGE.values, rows, memory + STORAGE.scales, DEPTH, BK)
     else:

@@ -14,6 +14,45 @@ from gpud.formats.fp8 import Fp8
 from gpud.formats.matrix import Matrix, Placed
 from gpud.formats.mlp import MlpLayout
 from gpud.formats.mxfp4 import Mxfp4
+from gpud.formats.panels import Offsets, Panels
+
+EIGHT = 8
+"""Kernels take the rows of `Panels` so many at a time: half a panel."""
+
+
+@dataclass(frozen=True)
+class PanelCoding:
+    """What `decode` needs of `Panels`. Fields mean what they do there and in its `BlockLayout`."""
+
+    block: int
+    group: int
+    chunk: int
+    low_bits: int
+    high_bits: int
+    """The widths of the planes."""
+    offsets: Offsets
+    gain: float
+    chunk_bytes: int
+    block_bytes: int
+    head_bytes: int
+    panel_bytes: int
+    scales: int
+    minima: int
+    factors: int
+    offset_factors: int
+    has_table: bool
+    table: tuple[int, ...]
+    """Four words, with the byte for each code."""
+    zero: int
+    """The byte whose level is 0."""
+    centre: int
+    """A byte whose weight is small."""
+    wide: bool
+    """Whether bytes use their eighth bit, which bf16's fraction cannot hold."""
+    raised_by: int
+    """See `decode.raised_level`."""
+    turn: int
+    """How many neighbouring columns Triton gives a thread: more where bytes are loaded. It matters for speed only."""
 
 
 @dataclass(frozen=True)
@@ -27,11 +66,15 @@ class Storage:
     values: int
     scales: int
     element: tl.dtype | None = None
-    """Of floats, or of FP8's scales."""
+    """Of floats, or of scales as they are loaded."""
+    scale_dtype: str = ""
     tile_rows: int = 1
     tile_depth: int = 1
     columns: int = 1
     """These three describe the grid of FP8's scales."""
+    panels: PanelCoding | None = None
+    run: int = 1
+    """Its product takes runs of so many rows, and is told the first row of each."""
 
 
 @dataclass(frozen=True)
@@ -42,8 +85,8 @@ class MlpStorage:
     gate: Storage
     up: Storage | None
     """None if its rows are among `gate`'s, or follow them in the same format."""
-    up_grid_row: int
-    """Where up's rows start then, in the grid of FP8's scales."""
+    up_padded_row: int
+    """Where up's rows start then, if gate's last band is counted as whole."""
     interleaved: bool
     down: Storage
     bias_type: tl.dtype | None
@@ -64,13 +107,50 @@ def storage(placed: Placed) -> Storage:
             "FP8",
             *place,
             element=_triton_type(form.scale_dtype),
+            scale_dtype=form.scale_dtype,
             tile_rows=form.tile_rows,
             tile_depth=form.tile_depth,
             columns=form.grid(matrix.rows, matrix.depth)[1],
         )
     if isinstance(form, Mxfp4):
         return Storage("MXFP4", *place)
-    raise GpudError(f"a GPU cannot run {form.name} weights")
+    element, coding = _triton_type(form.factor_dtype), _panel_coding(form, matrix.depth)
+    return Storage("panels", *place, element, form.factor_dtype, panels=coding, run=EIGHT)
+
+
+def _panel_coding(form: Panels, depth: int) -> PanelCoding:
+    layout = form.layout
+    if form.levels:
+        wide = not all(-64 <= level < 64 for level in form.levels)
+        zero = centre = 128 if wide else 64
+    else:
+        wide, zero, centre = form.bits == 8, form.zero, 2 ** (form.bits - 1)
+    table = np.array([level + zero for level in form.levels], np.uint8).view(np.uint32)
+    loads_bytes = layout.scales < layout.factors or form.factor_dtype not in DTYPES
+    return PanelCoding(
+        block=form.block,
+        group=form.group,
+        chunk=form.chunk,
+        low_bits=form.planes[0],
+        high_bits=form.bits - form.planes[0],
+        offsets=form.offsets,
+        gain=form.gain,
+        chunk_bytes=form.chunk_bytes,
+        block_bytes=layout.size,
+        head_bytes=form.head_bytes,
+        panel_bytes=form.panel_bytes(depth),
+        scales=layout.scales,
+        minima=layout.minima,
+        factors=layout.factors,
+        offset_factors=layout.offset_factors,
+        has_table=bool(form.levels),
+        table=tuple(table.tolist()),
+        zero=zero,
+        centre=centre,
+        wide=wide,
+        raised_by=0 if wide else 128,
+        turn=8 if loads_bytes else 4,
+    )
 
 
 @functools.cache
@@ -78,13 +158,15 @@ def mlp_storage(layout: MlpLayout, top_k: int) -> MlpStorage:
     places, clamp = layout.places, layout.clamp
     gate, up = places.gate_up[0], places.gate_up[-1]
     band = gate.matrix.format.band
+    if gate is up and not layout.interleaved and layout.width % storage(gate).run:
+        raise GpudError(f"a GPU cannot run fused {gate.matrix.format.name} experts {layout.width} wide; use the CPU")
     return MlpStorage(
         top_k=top_k,
         hidden=layout.hidden,
         width=layout.width,
         gate=storage(gate),
         up=None if gate.matrix.format == up.matrix.format else storage(up),
-        up_grid_row=layout.width if gate is up else ceil_div(layout.width, band) * band,
+        up_padded_row=layout.width if gate is up else ceil_div(layout.width, band) * band,
         interleaved=layout.interleaved,
         down=storage(places.down),
         bias_type=_triton_type(layout.bias) if layout.bias else None,
@@ -102,4 +184,4 @@ def input_dtype(matrices: tuple[Matrix, ...]) -> np.dtype:
 
 
 def _triton_type(dtype: str) -> tl.dtype:
-    return tl.dtype(TYPE_NAMES[DTYPES[dtype]])
+    return tl.dtype(TYPE_NAMES[DTYPES[dtype]]) if dtype in DTYPES else tl.uint8

@@ -1,6 +1,6 @@
 """Tile sizes for each kind of product. Most won a search on an H200, at Qwen3-30B-A3B's shapes.
 
-A quantised tile is never deeper than one FP8 scale reaches.
+Those for panels were chosen from the compiled code alone: its registers, loads and instructions.
 """
 
 from bisect import bisect_left
@@ -54,26 +54,44 @@ _EXPERTS = {
         (Tile(32, 64, 128, 2, 3, 16), Tile(32, 64, 128, 2, 3, 16)),
         (Tile(64, 128, 64, 4, 4, 16), Tile(64, 128, 64, 4, 4, 16)),
     ],
+    "panels": [
+        (Tile(16, 64, 128, 2, 4),) * 2,
+        (Tile(16, 64, 128, 2, 4),) * 2,
+        (Tile(32, 64, 128, 2, 3, 16),) * 2,
+        (Tile(128, 128, 64, 4, 3, 16),) * 2,
+    ],
 }
+_QUANTISED = ("panels", "FP8", "MXFP4")
+"""A product with matrices of several codings takes the tiles of the first."""
 
 
 def vector_tile(depth: int) -> Tile:
     return Tile(1, 2 if depth <= 2048 else 4, 2048, 8, 2)
 
 
-def linear_tile(tokens: int, outputs: int, quantised: bool = False) -> Tile:
-    if not quantised:
+def panel_vector_tile(depth: int, chunk: int) -> Tile:
+    """A panel for each program. A thread takes one chunk of four rows in a step, so its loads are 16 bytes wide."""
+    chunks = min(max(1 << (depth // chunk - 1).bit_length(), 8), 32)
+    return Tile(1, 16, chunks * chunk, chunks // 8)
+
+
+def linear_tile(tokens: int, outputs: int, coding: str = "plain") -> Tile:
+    if coding == "panels":
+        if tokens <= 128:
+            return Tile(16 if tokens <= 16 else 32, 32, 256, 2, 4)
+        return Tile(128, 128, 64, 4, 3)
+    if coding not in _QUANTISED:
         return _LINEAR[bisect_left(_LINEAR_TOKENS, tokens)][bisect_left(_LINEAR_OUTPUTS, outputs)]
     if tokens <= 16:
         return Tile(16, 32, 128, 2, 8) if outputs < 16384 else Tile(16, 64, 128, 2, 4)
     return Tile(64, 64, 128, 4, 4) if tokens <= 128 else Tile(128, 128, 128, 8, 3)
 
 
-def expert_tiles(tokens: int, pairs_per_expert: float, coding: str) -> tuple[Tile, Tile]:
+def expert_tiles(tokens: int, pairs_per_expert: float, codings: set[str]) -> tuple[Tile, Tile]:
     """For the inner product and the outer one. Both take the same number of tokens."""
-    rows = _EXPERTS.get(coding, _EXPERTS["plain"])
+    rows = _EXPERTS[next((coding for coding in _QUANTISED if coding in codings), "plain")]
     row = 0 if tokens == 1 else 1 + bisect_left(_EXPERT_PAIRS, pairs_per_expert)
-    return rows[min(row, 2) if coding == "F32" else row]  # in float32, the largest overflow sm_100's tensor memory
+    return rows[min(row, 2) if codings == {"F32"} else row]  # in float32, the largest overflow sm_100's tensor memory
 
 
 def latent_tile(decoding: bool, itemsize: int, shared_bytes: int) -> Tile:

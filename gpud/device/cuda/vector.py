@@ -1,4 +1,4 @@
-"""Products of one token with unquantised weights, which only memory limits.
+"""Products of one token, which only memory limits.
 
 They need neither tensor cores nor shared memory. Each program takes BN rows, BK numbers at a time, and has the first
 AHEAD steps on their way into registers before the token itself exists.
@@ -7,6 +7,7 @@ AHEAD steps on their way into registers before the token itself exists.
 import triton
 import triton.language as tl
 
+from gpud.device.cuda import panels, products
 from gpud.device.cuda.chain import follow
 
 
@@ -54,6 +55,27 @@ def vector_linear(
     if bias is not None:
         total += tl.load(bias + n, n < ROWS)
     tl.store(out + n, total, n < ROWS)
+
+
+@triton.jit
+def vector_panels(
+    x: tl.tensor,
+    memory: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    STORAGE: tl.constexpr,
+    FIRST: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """With one matrix of a stack, whose results start at out[FIRST]."""
+    eights = products.rows_from(tl.program_id(0) * BN, BN, STORAGE) // 8
+    total = panels.one_token(x, memory + STORAGE.values, eights, STORAGE, BK, CHAINED)
+    n = tl.program_id(0) * BN + tl.arange(0, BN)[None, :]
+    if bias is not None:
+        total += tl.load(bias + FIRST + n, n < STORAGE.rows)
+    tl.store(out + FIRST + n, total, n < STORAGE.rows)
 
 
 @triton.jit
