@@ -17,7 +17,7 @@ import msgspec
 from msgspec import Struct
 
 from gpud.checkpoint.gguf import files as gguf_files
-from gpud.checkpoint.shards import Tensor, missing_weights, read_tensors
+from gpud.checkpoint.shards import Tensor, read_tensors
 from gpud.checkpoint.spec import parse_spec
 from gpud.checkpoint.text_files import read_file
 from gpud.errors import BadCheckpoint, NoSuchFolder
@@ -155,8 +155,7 @@ def changed_shard(folder: Path, stamps: Stamps) -> str | None:
 def missing_config(names: list[str]) -> str:
     if {"snapshots", "blobs"} <= set(names):
         return "this is a whole entry of a Hugging Face cache; name the model's id, or a folder in snapshots/"
-    gguf = [name for name in names if name.endswith(".gguf")]
-    return missing_weights(gguf) if gguf else "config.json is missing"
+    return "config.json is missing"
 
 
 @contextlib.contextmanager

@@ -70,8 +70,9 @@ def derive_manifest(inventory: Inventory) -> Manifest:
     tensors = {name: Tensor(Span(t.file, t.offset, t.size), t.dtype, t.shape) for name, t in inventory.tensors.items()}
     if inventory.format == "gguf":
         metadata = msgspec.json.decode(inventory.config)
-        texts = TextFiles(metadata, inventory.texts[GGUF_TOKENIZER])
-        return Manifest(*find_model(metadata, tensors), texts, inventory.fingerprint, inventory.stamps)
+        spec, layout = find_model(metadata, tensors)
+        texts = TextFiles(metadata, inventory.texts[GGUF_TOKENIZER], spec.vocab)
+        return Manifest(spec, layout, texts, inventory.fingerprint, inventory.stamps)
     spec = parse_spec(
         inventory.config, inventory.texts.get("generation_config.json"), inventory.texts.get(MODELOPT_FILE)
     )

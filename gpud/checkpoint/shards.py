@@ -72,7 +72,6 @@ def read_index(path: Path) -> dict[str, str]:
 def missing_weights(names: list[str]) -> str:
     for suffix, cause in (
         (".safetensors", f"there are safetensors files, but no {SINGLE} and no {INDEX} that names them"),
-        (".gguf", "the weights are GGUF, and gpud reads safetensors; deploy them with the `llama.cpp` backend"),
         (".bin", "the weights are pickled .bin files; convert them to safetensors, or use the `vllm` backend"),
     ):
         if any(name.endswith(suffix) for name in names):

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from gpud.checkpoint.blobs import download_files
+from gpud.checkpoint.gguf.files import choose_build, means_gguf
 from gpud.checkpoint.inventory import TEXT_FILES, CheckpointUnavailable, missing_config
 from gpud.checkpoint.shards import INDEX, SINGLE, missing_weights, read_index
 from gpud.checkpoint.spec import parse_spec
@@ -68,13 +69,25 @@ def default_name(source: Path | Repository) -> str:
 
 def cached_folder(repository: Repository) -> Path:
     """Without using the network."""
-    from huggingface_hub import try_to_load_from_cache
+    try:
+        return commit_folder(repository, offline=True)
+    except CheckpointUnavailable:
+        raise BadCheckpoint(
+            f"{repository} is no folder, and has not been downloaded from the Hugging Face hub"
+        ) from None
+
+
+def commit_folder(repository: Repository, offline: bool = False) -> Path:
+    """Where the files of the commit that the repository is at belong. Its name is that commit."""
+    from huggingface_hub import snapshot_download
+
+    def find(offline: bool) -> str:
+        return snapshot_download(
+            repository.id, revision=repository.revision, allow_patterns=["config.json"], local_files_only=offline
+        )
 
     with hub_errors(repository):
-        config = try_to_load_from_cache(repository.id, "config.json", revision=repository.revision)
-    if not isinstance(config, str):
-        raise BadCheckpoint(f"{repository} is no folder, and has not been downloaded from the Hugging Face hub")
-    return Path(config).parent
+        return Path(find(True) if offline else hub_or_cache(repository, find))
 
 
 def download_config(repository: Repository, backend: str = "experts") -> Path:
@@ -91,17 +104,25 @@ def download_config(repository: Repository, backend: str = "experts") -> Path:
         try:
             folder = Path(hub_or_cache(repository, fetch)).parent
         except errors.RemoteEntryNotFoundError:
-            raise BadCheckpoint(missing_config(list_repo_files(repository.id, revision=repository.revision))) from None
+            names = list_repo_files(repository.id, revision=repository.revision)
+            if means_gguf(names, choice=""):
+                return commit_folder(repository)
+            raise BadCheckpoint(missing_config(names)) from None
     spec = parse_spec(read_file(folder / "config.json"), generation_config="{}")  # which is checked once it is here
     spec.check_backend(backend)
     return folder
 
 
-def download_rest(repository_id: str, folder: Path, on_progress: Callable[[int, int], None]) -> None:
+def download_rest(repository_id: str, folder: Path, on_progress: Callable[[int, int], None], choice: str = "") -> str:
+    """Returns the choice that picks the files that came, whatever else is in the folder."""
+
     def pick(names: Collection[str]) -> list[str]:
+        if means_gguf(names, choice):
+            return choose_build(names, choice)
         return [*(name for name in TEXT_FILES if name in names), weights_file(names)]
 
-    download(repository_id, folder, pick, on_progress)
+    first = download(repository_id, folder, pick, on_progress)[0]
+    return first if first.endswith(".gguf") else ""
 
 
 def weights_file(names: Collection[str]) -> str:

@@ -9,7 +9,7 @@ import click
 from gpud.cli.connection import with_client
 from gpud.cli.output import json_option, print_json, print_moves, print_table, progress_bar
 from gpud.cli.waiting import wait_for_model
-from gpud.errors import AlreadyExists, BadCheckpoint, GpudError, Invalid, NoSuchFolder
+from gpud.errors import AlreadyExists, GpudError, Invalid, NoSuchFolder
 from gpud.http import Client, path_of
 from gpud.sizes import format_size
 
@@ -102,16 +102,13 @@ def remove(client: Client, model: str) -> None:
 @json_option
 def inspect(source: str, as_json: bool) -> None:
     """Describe a checkpoint, or say why it is unsupported. Needs no daemon and no network."""
+    from gpud.checkpoint.external.source import parse_external_source
     from gpud.checkpoint.families import FAMILIES
     from gpud.checkpoint.manifest import read_manifest
-    from gpud.checkpoint.source import cached_folder, parse_source
+    from gpud.checkpoint.source import cached_folder
 
-    origin = parse_source(source)
-    if source.endswith(".gguf"):
-        raise BadCheckpoint(
-            f"{source} is GGUF, which only an outside engine serves; deploy it with --backend llama.cpp"
-        )
-    manifest = read_manifest(origin if isinstance(origin, Path) else cached_folder(origin))
+    origin, choice = parse_external_source(source)
+    manifest = read_manifest(origin if isinstance(origin, Path) else cached_folder(origin), choice)
     spec = manifest.spec
     facts = {
         "family": spec.family,

@@ -84,6 +84,8 @@ def _checkpoint(client: ExpertClient, source: str | Path | None) -> Path:
         folder = sources.download_config(found)
         sources.download_rest(found.id, folder, lambda *_: None)
     manifest = read_manifest(folder)
+    if manifest.layout.name == "GGUF":
+        raise BadCheckpoint(f"{found} is GGUF; the adapter needs a model that was deployed from safetensors")
     if manifest.fingerprint != origin.fingerprint or sample_experts(manifest, folder) != origin.expert_samples:
         raise BadCheckpoint(
             f"{found} is not the checkpoint that the pool serves as {client.name}, {origin.source}: "

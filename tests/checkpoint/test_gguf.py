@@ -86,7 +86,7 @@ def test_the_inventory_is_enough_and_the_tokenizer_waits_until_it_is_needed(tmp_
         ("mixtral", "llama.block_count", None, "llama.block_count is missing"),
         ("mixtral", "llama.block_count", "two", "llama.block_count: Expected `int"),
         ("mixtral", "llama.block_count", 3, "tensor blk.2.ffn_gate_exps.weight is missing"),
-        ("mixtral", "llama.block_count", 1, "tensor blk.1.* lies past llama.block_count"),
+        ("mixtral", "llama.block_count", 1, "tensor blk.1.* lies past the block_count of 1"),
         ("mixtral", "llama.expert_count", 4, r"blk.0.ffn_gate_exps.weight has shape \[8, 112, 64\], but the metadata"),
         ("mixtral", "llama.expert_used_count", 9, "GGUF metadata: .* exceeds the number of experts"),
         ("mixtral", "llama.attention.head_count_kv", [2, 4], r"head_count_kv \[2, 4\] is not supported"),
@@ -121,13 +121,19 @@ def test_bad_metadata_is_refused_by_name(tmp_path, family, key, value, cause):
         ("blk.0.ffn_up_exps.scale", (np.ones(8, np.float32), "F32"), "tensor blk.0.ffn_up_exps.scale has no part"),
         ("blk.0.post_attention_norm.weight", (np.ones(64, np.float32), "F32"), "the same part in the model"),
         ("output.weight", (np.zeros((4, 66), np.uint8), "IQ2_XXS"), "output.weight has type IQ2_XXS.*`llama.cpp`"),
-        ("token_embd.weight", (np.zeros((200, 64), np.float32), "F32"), "has 259 tokens, but .* 200"),
     ],
 )
 def test_a_bad_tensor_is_refused_by_its_own_name(tmp_path, name, tensor, cause):
     model = Converted("mixtral")
     model.tensors = {key: one for key, one in (model.tensors | {name: tensor}).items() if one}
     with pytest.raises(BadCheckpoint, match=cause):
+        deployable(model.write(tmp_path / "m.gguf"))
+
+
+def test_more_tokens_than_the_embedding_has_rows(tmp_path):
+    model = Converted("granitemoe")
+    model.tensors["token_embd.weight"] = np.zeros((200, 64), np.float32), "F32"
+    with pytest.raises(BadCheckpoint, match=r"has 259 tokens, but token_embd\.weight only 200"):
         deployable(model.write(tmp_path / "m.gguf"))
 
 

@@ -95,7 +95,7 @@ def test_a_folder_that_may_not_be_read_says_whose_permission_is_missing(monkeypa
         ({"files": {SINGLE: POINTER}}, "Git LFS pointer"),
         ({"files": {"tokenizer.json": POINTER}}, "tokenizer.json is a Git LFS pointer"),
         ({"files": {SINGLE: None, "pytorch_model.bin": b""}}, "pickled"),
-        ({"files": {SINGLE: None, "config.json": None, "model.gguf": b""}}, "GGUF.*`llama.cpp` backend"),
+        ({"files": {SINGLE: None, "config.json": None, "model.gguf": b""}}, "model.gguf is not a GGUF file"),
         ({"files": {"config.json": None}}, "config.json is missing"),
         ({"files": {"config.json": b"{"}}, "config.json"),
         ({"files": {"config.json": {"model_type": "gpt2"}}}, "'gpt2' is not supported.*`vllm`"),

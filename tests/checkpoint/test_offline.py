@@ -24,10 +24,11 @@ for name in sys.argv[1:]:
 """
 FETCH_EXTERNAL = """
 import sys
-from gpud.checkpoint.external import source as source
+from gpud.checkpoint.external import source
+from gpud.checkpoint.source import commit_folder
 for name in sys.argv[1:]:
     repository, choice = source.parse_stored(name)
-    folder = source.commit_folder(repository)
+    folder = commit_folder(repository)
     choice = source.download_external(repository.id, folder, choice, {"gguf", "safetensors"}, lambda *_: None)
     print(folder.name, choice)
 """

@@ -174,7 +174,6 @@ def test_a_start_that_fails_says_why_and_a_change_mends_it(pool):
     ("fields", "cause"),
     [
         ({"backend": "vllm"}, "'vllm' is unknown .* builtin, experts, fake, touchy"),
-        ({"backend": "builtin"}, "a GGUF file needs an outside engine"),
         ({"backend_parameters": ["--port=1"]}, "'--port' is not allowed; .*--note TEXT.*backends.fake of worker near"),
         ({"env": {"LD_PRELOAD": SECRET}}, "'LD_PRELOAD' is not allowed; the entry allows SECRET"),
         ({"expert_copies": 2}, "holds its own experts"),

@@ -13,8 +13,6 @@ from gpud.checkpoint.source import (
     Repository,
     default_name,
     download,
-    hub_errors,
-    hub_or_cache,
     parse_repository,
     parse_source,
     weights_file,
@@ -68,19 +66,6 @@ def parse_stored(text: str) -> tuple[Repository, str]:
     repository = parse_repository(name)
     assert repository
     return repository, choice
-
-
-def commit_folder(repository: Repository, offline: bool = False) -> Path:
-    """Where the files of the commit that the repository is at belong. Its name is that commit."""
-    from huggingface_hub import snapshot_download
-
-    def find(offline: bool) -> str:
-        return snapshot_download(
-            repository.id, revision=repository.revision, allow_patterns=["config.json"], local_files_only=offline
-        )
-
-    with hub_errors(repository):
-        return Path(find(True) if offline else hub_or_cache(repository, find))
 
 
 def download_external(

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from gpud.checkpoint.gguf.metadata import Metadata
+from gpud.checkpoint.gguf.names import layer_of
 from gpud.checkpoint.refusal import Unsupported
 from gpud.checkpoint.shards import Tensor
 from gpud.errors import BadCheckpoint
@@ -58,6 +59,9 @@ def derive_config(metadata: Mapping[str, Any], tensors: Tensors) -> Config:
 def _common(keys: Metadata, tensors: Tensors) -> Config:
     if "token_embd.weight" not in tensors:
         raise BadCheckpoint("tensor token_embd.weight is missing")
+    blocks = keys.size("block_count")
+    if extra := next((name for name in tensors if layer_of(name) >= max(blocks, 0)), None):
+        raise BadCheckpoint(f"tensor {extra} lies past the block_count of {blocks}")
     hidden, heads, context = (
         keys.size("embedding_length"),
         keys.size("attention.head_count"),
@@ -67,7 +71,7 @@ def _common(keys: Metadata, tensors: Tensors) -> Config:
         "vocab_size": keys.size("vocab_size", tensors["token_embd.weight"].shape[0]),
         "hidden_size": hidden,
         "intermediate_size": keys.size("feed_forward_length"),
-        "num_hidden_layers": keys.size("block_count") - keys.size("nextn_predict_layers", 0),
+        "num_hidden_layers": blocks - keys.size("nextn_predict_layers", 0),
         "num_attention_heads": heads,
         "num_key_value_heads": keys.size("attention.head_count_kv", heads),
         "head_dim": keys.size("attention.key_length", hidden // max(heads, 1)),

@@ -25,13 +25,13 @@ from gpud.formats.format import DTYPES
 class TextFiles(Mapping[str, str]):
     """Made when one is first asked for, since a worker that only holds experts needs none."""
 
-    def __init__(self, metadata: dict[str, Any], vocabulary: str) -> None:
-        self._metadata, self._vocabulary = metadata, vocabulary
+    def __init__(self, metadata: dict[str, Any], vocabulary: str, embedding_rows: int) -> None:
+        self._metadata, self._vocabulary, self._embedding_rows = metadata, vocabulary, embedding_rows
 
     @functools.cached_property
     def _files(self) -> dict[str, str]:
         with _errors_in_gguf_terms({}):
-            return derive_texts(self._metadata | msgspec.json.decode(self._vocabulary))
+            return derive_texts(self._metadata | msgspec.json.decode(self._vocabulary), self._embedding_rows)
 
     def __getitem__(self, name: str) -> str:
         return self._files[name]

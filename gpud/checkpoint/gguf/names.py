@@ -63,6 +63,12 @@ class PairedRows(Tensor, frozen=True, array_like=True, gc=False):
     head_rows: int
 
 
+def layer_of(name: str) -> int:
+    """-1 for a tensor outside the layers."""
+    match = _LAYER.fullmatch(name)
+    return int(match[1]) if match else -1
+
+
 def transformers_name(name: str, tensors: Mapping[str, Tensor]) -> str:
     """A name that is not known is kept, at least in part, so that the tensor is refused as a stray."""
     match = _LAYER.fullmatch(name)

@@ -44,8 +44,10 @@ class TokenType(enum.IntEnum):
     BYTE = 6
 
 
-def derive_texts(metadata: Mapping[str, Any]) -> dict[str, str]:
+def derive_texts(metadata: Mapping[str, Any], embedding_rows: int) -> dict[str, str]:
     vocabulary = _Vocabulary(metadata)
+    if len(vocabulary) > embedding_rows:
+        raise BadCheckpoint(f"the vocabulary has {len(vocabulary)} tokens, but token_embd.weight only {embedding_rows}")
     files = {
         "tokenizer.json": vocabulary.tokenizer(),
         "tokenizer_config.json": vocabulary.named_tokens() | {"chat_template": _templates(metadata)},
@@ -77,6 +79,9 @@ class _Vocabulary:
         numbered = enumerate(zip(self._tokens, self._types, strict=True))
         self._ids = {token: n for n, (token, kind) in numbered if kind != TokenType.UNUSED}
 
+    def __len__(self) -> int:
+        return len(self._tokens)
+
     def named_tokens(self) -> Json:
         ids = {name: self._id_of(role) for role, name in _ROLES.items()}
         return {name: self._tokens[n] for name, n in ids.items() if n is not None}
@@ -107,7 +112,9 @@ class _Vocabulary:
             for pattern in pre.patterns
         ]
         spelling = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-        merges = self._keys.get("merges", list[str])
+        merges = self._keys.get("merges", list[str], [])
+        if not merges and self._types.count(TokenType.NORMAL) > 256:
+            raise BadCheckpoint("GGUF metadata: tokenizer.ggml.merges is missing")
         return {
             "normalizer": {"type": "NFC"} if self._keys.get("normalizer.nfc", bool, pre.composes) else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*cuts, spelling]},

@@ -40,7 +40,8 @@ class Catalog:
 
     def ensure(self, text: str) -> None:
         """Deploy a source, unless some model already has it."""
-        if all(model.source != str(source.parse_source(text)) for model in self._state.store.models.listed()):
+        named = str(external_source.parse_external_source(text))
+        if all(model.source != named for model in self._state.store.models.listed()):
             self.create(NewModel(source=text))
 
     def preview(self, wish: NewModel) -> Split:

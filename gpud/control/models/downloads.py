@@ -105,8 +105,8 @@ class Downloads:
         repository, choice = external_source.parse_stored(model.source)
         if model.folder:
             folder = model.path
-        elif model.outside:
-            folder = external_source.commit_folder(repository)
+        elif model.outside or choice:
+            folder = source.commit_folder(repository)
         else:
             folder = source.download_config(repository, model.backend)
         with self._state.store.transaction():
@@ -116,8 +116,8 @@ class Downloads:
         if model.outside:
             choice = external_source.download_external(repository.id, folder, choice, formats, on_progress)
             return pin_external(self._current(model), folder, choice, formats)
-        source.download_rest(repository.id, folder, on_progress)
-        return pin_own(self._current(model), folder)
+        choice = source.download_rest(repository.id, folder, on_progress, choice)
+        return pin_own(self._current(model), folder, choice)
 
     def _on_progress(self, model: ModelRow, attempts: _Attempts, done: int, total: int) -> None:
         state = self._state

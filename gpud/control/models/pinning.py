@@ -41,21 +41,16 @@ def pin_source(
     origin, choice = named
     if row.outside:
         return _draft_external(row, named, formats, dry_run)
-    if choice:
-        raise BadCheckpoint(
-            f"{named}: this is not a folder. The {row.backend} backend reads a folder of safetensors; "
-            "a GGUF file needs an outside engine such as llama.cpp"
-        )
     if isinstance(origin, Path):
-        return pin_own(row, origin)
+        return pin_own(row, origin, choice)
     if dry_run:
         with contextlib.suppress(BadCheckpoint):
-            return pin_own(row, source.cached_folder(origin))
+            return pin_own(row, source.cached_folder(origin), choice)
     return Draft(row)
 
 
-def pin_own(row: ModelRow, folder: Path) -> Draft:
-    inventory = read_inventory(folder)
+def pin_own(row: ModelRow, folder: Path, choice: str = "") -> Draft:
+    inventory = read_inventory(folder, choice)
     with errors_in(folder):
         manifest = derive_manifest(inventory)
     manifest.spec.check_backend(row.backend)
@@ -75,7 +70,7 @@ def _draft_external(
         return pin_external(row, named.origin, named.choice, formats)
     if dry_run:
         with contextlib.suppress(BadCheckpoint):
-            return pin_external(row, external_source.commit_folder(named.origin, offline=True), named.choice, formats)
+            return pin_external(row, source.commit_folder(named.origin, offline=True), named.choice, formats)
     return Draft(row)
 
 
