@@ -46,9 +46,13 @@ class Turns:
             try:
                 yield
             finally:
-                if len(self._accounts) > 1:  # a daemon's only caller has nobody to make way for
-                    earliest = self._clock() - BURST_SECONDS / SHARE
-                    account.paid_until = max(account.paid_until, earliest) + (self._cpu_clock() - began) / SHARE
+                self.charge(caller, self._cpu_clock() - began)
+
+    def charge(self, caller: str, seconds: float) -> None:
+        """CPU time, for a caller that has had a turn."""
+        if len(self._accounts) > 1:  # a daemon's only caller has nobody to make way for
+            account, earliest = self._accounts[caller], self._clock() - BURST_SECONDS / SHARE
+            account.paid_until = max(account.paid_until, earliest) + seconds / SHARE
 
     def paced(self, caller: str, items: Iterable[T]) -> Iterator[T]:
         """Each item is made in a turn of its own."""

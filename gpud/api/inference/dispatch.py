@@ -28,6 +28,8 @@ from gpud.worker.worker import Worker
 
 INSTANCE_HEADER = "X-Gpud-Instance"
 """Keeps a request to one of the daemon's own instances, as a benchmark needs."""
+REFUSAL_SECONDS = 0.002
+"""What a request costs outside its turns. One that is refused waits for no model, so nothing else slows a flood."""
 MAX_INTERRUPTIONS = 2
 """One worker that dies on a request is bad luck. After a second, the request is suspect and goes to no third."""
 
@@ -49,6 +51,13 @@ class Dispatcher:
         return dict.fromkeys(self._worker.served_models() if self._worker else (), self._started)
 
     def answer(self, dialect: Dialect[Any]) -> flask.Response:
+        try:
+            return self._answer(dialect)
+        except GpudError:
+            self._turns.charge(current_caller().id, REFUSAL_SECONDS)
+            raise
+
+    def _answer(self, dialect: Dialect[Any]) -> flask.Response:
         request, only = self._read(dialect), flask.request.headers.get(INSTANCE_HEADER, "")
         # A coordinator has chosen this worker, and cuts whatever passes through here when that instance goes.
         worker = self._worker
