@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import numpy as np
 import requests
 
+from gpud.api.http.json_bodies import CONTAINERS, LIMITS
 from tests.soak.rounds import HEAL_SECONDS, Failure
 from tests.support import hogs
 from tests.support.cluster import FORWARD, GREEDY, MODEL
@@ -118,7 +119,10 @@ class Asker:
 
 
 class Abuser:
-    """A key of its own, with the worst bodies and manners. It may be refused, but the others must not notice."""
+    """A key of its own, with bad bodies and manners. It may be refused, but the others must not notice.
+
+    Its bodies stay near 1 MB: the allocator keeps much of what larger ones took, which would hide a leak.
+    """
 
     def __init__(self, pool, journal):
         self._controller, self._journal = pool.controller, journal
@@ -126,16 +130,23 @@ class Abuser:
         wide = {"model": MODEL, "prompt": "x", "n": 128, "max_tokens": 4, "logprobs": 20, "ignore_eos": True}
         endless = wide | {"max_tokens": 100, "stream": True}
         self._abuses = [
-            hogs.Abuse(hogs.too_many_lists),
-            hogs.Abuse(lambda: b'{"model": "%s", ' % MODEL.encode() + hogs.costliest_values()[1:]),
+            hogs.Abuse(lambda: hogs.too_many_lists(LIMITS[CONTAINERS])),
+            hogs.Abuse(lambda: json.dumps({"model": MODEL, "prompt": [[1]] * 50_000}).encode()),
             hogs.Abuse(lambda: json.dumps(wide).encode()),
             hogs.Abuse(lambda: json.dumps(endless).encode(), connections=4, manner="never reads"),
-            hogs.Abuse(lambda: hogs.longest_text(2**22), connections=4, manner="stalls"),
+            hogs.Abuse(lambda: hogs.longest_text(2**19), connections=4, manner="stalls"),
         ]
 
+    def try_each(self):
+        for abuse in self._abuses:
+            self._keep_up(abuse, 1)
+
     def abuse(self, random):
-        with contextlib.closing(hogs.Hog(self._controller.url, self._key, random.choice(self._abuses))) as hog:
-            time.sleep(random.uniform(0.1, 1))
+        self._keep_up(random.choice(self._abuses), random.uniform(0.1, 1))
+
+    def _keep_up(self, abuse, seconds):
+        with contextlib.closing(hogs.Hog(self._controller.url, self._key, abuse)) as hog:
+            time.sleep(seconds)
         assert hog.statuses.keys() <= {200, 400, 429, 503}, f"the abuser got {hog.statuses}"
         self._journal.count("abuses")
 

@@ -45,6 +45,7 @@ class Soak:
         """Returns what went wrong."""
         self._settle()
         self._asker.learn()
+        self._abuser.try_each()  # so that the usual memory includes its part
         self._gauges.sample()
         first = {name: samples[0] for (name, _), samples in self._gauges.lives.items()}
         usual = first | dict.fromkeys(ROOMS, np.max([first[name] for name in ROOMS], 0))

@@ -21,8 +21,8 @@ class Abuse(NamedTuple):
     content_type: str = "application/json"
 
 
-def too_many_lists():
-    return b'{"prompt": [' + b"[1]," * 2_000_000 + b"[1]]}"
+def too_many_lists(count=2_000_000):
+    return b'{"prompt": [' + b"[1]," * count + b"[1]]}"
 
 
 def costliest_values():
