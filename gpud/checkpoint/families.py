@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gpud.checkpoint.architecture import Architecture
-from gpud.checkpoint.configs import common
+from gpud.checkpoint.configs import common, qwen3_5
 from gpud.checkpoint.configs.common import Trait
 from gpud.checkpoint.unhonoured import DECODER, EXPERTS, GENERIC, LATENT, Unhonoured, first_unhonoured
 from gpud.errors import BadCheckpoint
@@ -123,6 +123,28 @@ _DEEPSEEK = _GROUPED | {
     "routed_scaling_factor": 2.5,
     "topk_group": 4,
 }
+_GATED_ATTENTION = {
+    "attention_bias": False,
+    "head_dim": 256,
+    "layer_types": None,
+    "max_position_embeddings": 32768,
+    "partial_rotary_factor": 0.25,
+}
+_QWEN3_5 = Family(
+    "Qwen3.5 and 3.6",
+    _GATED_ATTENTION | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
+    fixed={"use_qk_norm": True},
+    traits=("partly rotary",),
+    unhonoured={
+        "attn_output_gate": (True,),
+        "decoder_sparse_step": (1,),
+        "mlp_only_layers": ([],),
+        "norm_topk_prob": (True,),
+        "output_gate_type": ("silu", "swish"),
+    },
+    reader=qwen3_5.read_qwen3_5,
+)
+_QWEN3_5_DENSE = replace(_QWEN3_5, defaults=_GATED_ATTENTION, fixed=_DENSE | {"use_qk_norm": True})
 _GPT_OSS_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 
 FAMILIES: Mapping[str, Family] = {
@@ -210,11 +232,21 @@ FAMILIES: Mapping[str, Family] = {
         fixed=_DENSE | {"use_qk_norm": True},
         traits=("late windows",),
     ),
+    "qwen3_5": replace(_QWEN3_5_DENSE, title="Qwen3.5 and 3.6, dense"),
+    "qwen3_5_text": replace(_QWEN3_5_DENSE, title="Qwen3.5 and 3.6, dense, text only"),
+    "qwen3_5_moe": _QWEN3_5,
+    "qwen3_5_moe_text": replace(_QWEN3_5, title="Qwen3.5 and 3.6, text only"),
     "qwen3_moe": Family(
         "Qwen3-MoE",
         _QWEN | {"attention_bias": False},
         fixed={"use_qk_norm": True},
         unhonoured={"shared_expert_intermediate_size": (0,)},
+    ),
+    "qwen3_next": replace(
+        _QWEN3_5,
+        title="Qwen3-Next",
+        defaults={**_QWEN3_5.defaults, "decoder_sparse_step": 1, "mlp_only_layers": None, "norm_topk_prob": True},
+        reader=qwen3_5.read_qwen3_next,
     ),
     "afmoe": _experts_only("Trinity"),
     "deepseek_v2": _experts_only("DeepSeek-V2"),
@@ -230,9 +262,6 @@ FAMILIES: Mapping[str, Family] = {
     "hunyuan_v1_moe": _experts_only("Hunyuan-A13B", "intermediate_size", num_experts_per_tok="moe_topk"),
     "minimax": _experts_only("MiniMax-M1", "intermediate_size"),
     "phimoe": _experts_only("Phi-3.5-MoE", "intermediate_size"),
-    "qwen3_5_moe": _experts_only("Qwen3.5"),
-    "qwen3_5_moe_text": _experts_only("Qwen3.5, text only"),
-    "qwen3_next": _experts_only("Qwen3-Next"),
     "qwen3_vl_moe": _experts_only("Qwen3-VL"),
     "solar_open": _experts_only("Solar Open"),
 }

@@ -10,6 +10,21 @@ from gpud.device.interface import PAGE_TOKENS, Array, Batch, Device, Phase
 _I32, _F32 = np.dtype(np.int32), np.dtype(np.float32)
 
 
+NO_SLOT = -1
+
+
+class StateSlots(NamedTuple):
+    """Where a run's recurrent state is read and written. No run of a step writes a slot that another one uses."""
+
+    source: int = 0
+    """The state before its tokens. Kernels find NO_SLOT here at a sequence's start, which stands for zeros."""
+    target: int = 0
+    """For the state after them. It may be `source`."""
+    saved: int = NO_SLOT
+    saved_after: int = 0
+    """The state after so many of them, at least one, also goes to `saved`."""
+
+
 class Run(NamedTuple):
     """The next tokens of one sequence."""
 
@@ -21,6 +36,7 @@ class Run(NamedTuple):
     phase: Phase
     logit_rows: int = 1
     """Logits are wanted after so many of its tokens, counted from the last. 0 for a chunk in the middle of a prompt."""
+    state: StateSlots = StateSlots()
 
 
 def step_phase(runs: Sequence[Run]) -> Phase:
@@ -35,7 +51,7 @@ class Packer:
 
     def size(self, tokens: int, logit_rows: int, sequences: int, pages: int) -> int:
         """In int32 words."""
-        return tokens * (2 * len(self._frequencies) + 2) + logit_rows + 4 * sequences + pages
+        return tokens * (2 * len(self._frequencies) + 2) + logit_rows + 8 * sequences + pages
 
     def pack(self, runs: Sequence[Run]) -> np.ndarray:
         tokens: list[int] = []
@@ -56,7 +72,8 @@ class Packer:
         )
         angles = places.astype(np.float32)[:, None] * self._frequencies  # in float32, as the models were trained
         rotation = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self._gain
-        parts = [rotation.view(np.int32), tokens, slots, np.array(logit_rows, np.int32), sequences, pages]
+        states = [run.state if run.start else run.state._replace(source=NO_SLOT) for run in runs]
+        parts = [rotation.view(np.int32), tokens, slots, np.array(logit_rows, np.int32), sequences, states, pages]
         return np.concatenate(parts, axis=None, dtype=np.int32)
 
     def unpack(self, device: Device, packed: Array, runs: Sequence[Run]) -> Batch:
@@ -64,7 +81,7 @@ class Packer:
         counts = [len(run.tokens) for run in runs]
         tokens, logits, sequences = sum(counts), sum(run.logit_rows for run in runs), len(runs)
         pages = packed.shape[0] - self.size(tokens, logits, sequences, 0)
-        shapes = [(tokens,), (tokens,), (logits,), (sequences, 4), (pages,)]
+        shapes = [(tokens,), (tokens,), (logits,), (sequences, 4), (sequences, 4), (pages,)]
         parts = [((tokens, 2 * len(self._frequencies)), _F32), *((shape, _I32) for shape in shapes)]
-        rotation, ids, slots, logit_rows, table, page_lists = device.split(packed, parts)
-        return Batch(ids, rotation, slots, logit_rows, table, page_lists, max(counts), step_phase(runs))
+        rotation, ids, slots, logit_rows, table, states, page_lists = device.split(packed, parts)
+        return Batch(ids, rotation, slots, logit_rows, table, page_lists, max(counts), step_phase(runs), states)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from msgspec import Struct
@@ -11,6 +11,9 @@ from msgspec import Struct
 from gpud.formats.matrix import Stack
 from gpud.formats.mlp import MlpLayout
 from gpud.formats.weight import Weight
+
+if TYPE_CHECKING:
+    from gpud.device.recurrence import Recurrence
 
 Array = Any
 """The device's own array type. Callers use only its `shape`, `dtype` and `nbytes`."""
@@ -83,6 +86,8 @@ class Batch(NamedTuple):
     """The most new tokens of any sequence."""
     phase: Phase
     """DECODE if every sequence decodes."""
+    states: Array = None
+    """[S, 4]: each sequence's `StateSlots`. Only layers with a recurrent state read it."""
 
 
 @dataclass(frozen=True)
@@ -154,6 +159,9 @@ class Device(Protocol):
 
     def record(self, work: Callable[[], Array]) -> Callable[[], Array]:
         """A function that does `work` again, on what its input arrays then hold, without returning to Python."""
+
+    def recurrence(self) -> "Recurrence":
+        """Its operations for layers with a recurrent state."""
 
     def embed(self, table: Linear, rows: Array, scale: float) -> Array:
         """scale * table[rows], as float32. The table is one matrix."""

@@ -172,4 +172,4 @@ def _run(chunk: Chunk) -> Run:
     sequence, start = chunk.sequence, chunk.sequence.computed
     end, pages = start + chunk.size, np.array(sequence.lease.pages, np.int32)
     logit_rows = 1 if end == sequence.length else 0
-    return Run(sequence.tokens(start, end), start, pages, sequence.phase, logit_rows)
+    return Run(sequence.tokens(start, end), start, pages, sequence.phase, logit_rows, sequence.state.slots)

@@ -100,6 +100,14 @@ class Pages:
             del self._held[lease.caller]
         lease.pages, lease.published = array("i"), 0
 
+    def forget(self, caller: str, key: bytes) -> None:
+        """The page with this key, if there is one that nobody holds, becomes empty."""
+        page = self._page_of.get(key)
+        if page is not None and page not in self._leases:
+            self._uncache(caller, page)
+            del self._page_of[key], self._key_of[page]
+            self._empty.append(page)
+
     def _hold(self, lease: PageLease, page: int) -> None:
         if page not in self._leases:
             self._leases[page] = 0

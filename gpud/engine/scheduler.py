@@ -15,6 +15,7 @@ from gpud.engine.model.decoder import Limits
 from gpud.engine.pages import Pages
 from gpud.engine.sequence import Finish, Sequence, SequenceGroup, SequenceStatus, pages_held
 from gpud.engine.shares import can_take, divide
+from gpud.engine.states import States
 from gpud.errors import Busy
 
 MAX_SEQUENCES = 4096
@@ -50,6 +51,7 @@ class BatchScheduler:
 
     def __init__(self, limits: Limits, clock: Callable[[], float]) -> None:
         self.pages = Pages(limits.kv_pages, limits.idle_pages, clock)
+        self.states = States(limits.state_slots, limits.idle_states, clock) if limits.state_slots else None
         self._limits, self._clock = limits, clock
         self._slots = min(limits.sequences, limits.step_tokens)
         self._groups: dict[str, list[SequenceGroup]] = {}  # unfinished, by caller, oldest first
@@ -71,7 +73,7 @@ class BatchScheduler:
         cached = {}
         for sequence in group.sequences:
             if sequence.prompt not in cached:
-                cached[sequence.prompt] = len(self.pages.find(sequence.reusable_keys())) * PAGE_TOKENS
+                cached[sequence.prompt] = len(self._resumable_keys(sequence)) * PAGE_TOKENS
             sequence.computed = cached[sequence.prompt]
         group.waiting += group.sequences
         self._groups.setdefault(group.caller, []).append(group)
@@ -86,7 +88,10 @@ class BatchScheduler:
         self._grow()
         self._give_turn(self._now - before)
         self._admit()
-        return self._share_tokens()
+        chunks = self._share_tokens()
+        if self.states:
+            return [Chunk(sequence, self.states.plan(sequence, size)) for sequence, size in chunks]
+        return chunks
 
     def advance(self, chunk: Chunk) -> None:
         """The chunk has been computed."""
@@ -95,6 +100,8 @@ class BatchScheduler:
         full = sequence.computed // PAGE_TOKENS
         if full > sequence.lease.published:
             self.pages.publish(sequence.lease, sequence.page_keys(sequence.lease.published, full))
+        if self.states:
+            self.states.advance(sequence, chunk.size)
 
     def append(self, sequence: Sequence, token: int) -> Finish | None:
         """Returns why that was the last token, if it was."""
@@ -196,7 +203,7 @@ class BatchScheduler:
         """Run it, if there is room or it has a right to some. Otherwise nobody is preempted for it."""
         if self._whom_to_preempt(sequence, self._slot_resource(sequence)) is None:
             return False
-        self.pages.reuse(sequence.lease, sequence.reusable_keys())
+        self.pages.reuse(sequence.lease, self._resumable_keys(sequence))
         sequence.computed = len(sequence.lease.pages) * PAGE_TOKENS
         for resource_of in (self._page_resource, self._slot_resource):  # freeing pages frees slots as well
             victims = self._whom_to_preempt(sequence, resource_of(sequence))
@@ -207,12 +214,20 @@ class BatchScheduler:
             if resource_of(sequence).free < resource_of(sequence).needed:
                 self.pages.release(sequence.lease)
                 return False
+        if self.states:
+            self.states.start(sequence, len(self.pages.find(sequence.reusable_keys())))
         self.pages.grow(sequence.lease, sequence.missing_pages)
         sequence.status, sequence.phase = SequenceStatus.RUNNING, Phase.PREFILL
         sequence.group.waiting.remove(sequence)
         sequence.group.running.append(sequence)
         self._running[sequence.group.caller].append(sequence)
         return True
+
+    def _resumable_keys(self, sequence: Sequence) -> list[bytes]:
+        """Of the pages that it need not compute."""
+        keys = sequence.reusable_keys()
+        cached = keys[: len(self.pages.find(keys))]
+        return self.states.resumable(cached) if self.states else cached
 
     # Preemption
 
@@ -259,11 +274,15 @@ class BatchScheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self.pages.release(sequence.lease)
+        if self.states:
+            self.states.release(sequence)
         sequence.group.running.remove(sequence)
         self._running[sequence.group.caller].remove(sequence)
 
     def _slot_resource(self, _: Sequence) -> _Resource:
         free = self._slots - sum(map(len, self._running.values()))
+        if self.states:
+            free = min(free, self.states.room)
         return _Resource(1, free, self._slots_of, lambda group: len(group.running))
 
     def _page_resource(self, sequence: Sequence) -> _Resource:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
+from gpud.device.batch import StateSlots
 from gpud.device.interface import PAGE_TOKENS, Phase
 from gpud.engine.pages import PageLease, page_key
 from gpud.engine.sampling.sampler import SampledToken, Sampler
@@ -82,6 +83,23 @@ class SequenceGroup:
         return sum(len(prompt.tokens) for prompt in self.prompts)
 
 
+class StateLease:
+    """One sequence's slots of recurrent state, for a model that has any."""
+
+    def __init__(self, caller: str) -> None:
+        self.own = PageLease(caller)
+        self.source = PageLease(caller)
+        """The saved state that it starts from, until its first step is over."""
+        self.saving = PageLease(caller)
+        """Where the step under way saves a state."""
+        self.slots = StateSlots()
+        """Those three, for that step."""
+        self.milestones: list[int] = []
+        """After so many of its tokens, states are yet to be saved that will stay."""
+        self.passing: bytes | None = None
+        """The key of the state that it saved last, if the next one replaces it."""
+
+
 class Sequence:
     """One choice: a prompt, the tokens generated after it, and how much of both is in the KV cache."""
 
@@ -91,6 +109,7 @@ class Sequence:
         self.status = SequenceStatus.WAITING
         self.phase = Phase.PREFILL
         self.lease = PageLease(group.caller)
+        self.state = StateLease(group.caller)
         self.length = len(prompt.tokens)
         self.computed = 0
         """How many of its tokens are in the KV cache. While it waits, how many were when that was last looked up."""

@@ -6,7 +6,9 @@ from typing import Literal
 import numpy as np
 
 from gpud.device.interface import Array, AttentionParameters, padded_head
+from gpud.device.recurrence import Gate
 from gpud.layers.layer import Forward, Layer, Parts, Projection, State, Step, Tensors, Vector
+from gpud.layers.recurrent import upload_columns
 
 
 class Attention(Layer, frozen=True, kw_only=True):
@@ -23,27 +25,31 @@ class Attention(Layer, frozen=True, kw_only=True):
     norm_offset: float = 0.0
     clip: float | None
     sinks: bool
+    gated: bool = False
+    """Whether each head's query is followed by a gate, whose sigmoid multiplies the head's result."""
+    module: str = "self_attn"
 
     def tensors(self) -> Tensors:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        modules = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
+        rows = {"q": 2 * queries if self.gated else queries, "k": keys, "v": keys}
+        modules = {f"{self.module}.{name}_proj": count for name, count in rows.items()}
         tensors: Tensors = {
-            "output": Projection({"self_attn.o_proj": self.hidden}, queries, self.output_bias),
+            "output": Projection({f"{self.module}.o_proj": self.hidden}, queries, self.output_bias),
             "qkv": Projection(modules, self.hidden, self.qkv_bias),
         }
         if self.qk_norm != "none":
             for key, whole in (("q_norm", queries), ("k_norm", keys)):
                 length = self.head_dim if self.qk_norm == "head" else whole
-                tensors[key] = Vector({f"self_attn.{key}.weight": length}, self.norm_offset)
+                tensors[key] = Vector({f"{self.module}.{key}.weight": length}, self.norm_offset)
         if self.sinks:
-            tensors["sinks"] = Vector({"self_attn.sinks": self.heads})
+            tensors["sinks"] = Vector({f"{self.module}.sinks": self.heads})
         return tensors
 
     def state(self, dtype: np.dtype) -> State:
         return State(token_bytes=2 * self.kv_heads * padded_head(self.head_dim) * dtype.itemsize)
 
     def scratch_floats(self) -> int:
-        return 2 * (self.heads + self.kv_heads) * self.head_dim
+        return 2 * (self.heads + self.kv_heads) * self.head_dim * (3 if self.gated else 1)
 
     def build(self, parts: Parts) -> Forward:
         device, qkv, output = parts.device, parts.linear("qkv"), parts.linear("output")
@@ -61,7 +67,19 @@ class Attention(Layer, frozen=True, kw_only=True):
             sinks=parts.vector("sinks") if self.sinks else None,
         )
 
-        def forward(x: Array, step: Step) -> Array:
-            return device.linear(device.attend(device.linear(x, qkv), parameters, cache, step.batch), output)
+        def attend(projected: Array, step: Step) -> Array:
+            return device.attend(projected, parameters, cache, step.batch)
 
-        return forward
+        mix = self._gated(parts, attend) if self.gated else attend
+        return lambda x, step: device.linear(mix(device.linear(x, qkv), step), output)
+
+    def _gated(self, parts: Parts, attend: Forward) -> Forward:
+        size, recurrence, dtype = self.head_dim, parts.device.recurrence(), parts.dtype
+        queries = [(2 * size * head, size) for head in range(self.heads)]
+        qkv = upload_columns(parts.device, [*queries, (2 * size * self.heads, 2 * size * self.kv_heads)])
+        gate = Gate(upload_columns(parts.device, [(start + size, size) for start, _ in queries]), size, sigmoid=True)
+
+        def gated(projected: Array, step: Step) -> Array:
+            return recurrence.gate(attend(recurrence.pick(projected, qkv), step), projected, gate, dtype)
+
+        return gated

@@ -6,7 +6,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from msgspec import Struct
 
-from gpud.device.interface import Array, Batch, Device, ExpertTable, Linear
+from gpud.device.interface import PAGE_TOKENS, Array, Batch, Device, ExpertTable, Linear
+
+FEWEST_SLOTS, MOST_SLOTS = 8, 128
 
 
 class Vector(NamedTuple):
@@ -48,7 +50,13 @@ class State(NamedTuple):
     token_bytes: int = 0
     """For each token, in the pages of the KV cache."""
     sequence_bytes: int = 0
-    """For each sequence, however long it is."""
+    """For each sequence, however long it is: a slot of recurrent state. `Batch.states` says which."""
+
+    def slots(self, kv_pages: int) -> int:
+        """An instance's recurrent states get as much memory as its KV cache, within bounds on their number."""
+        if not self.sequence_bytes:
+            return 0
+        return min(max(kv_pages * PAGE_TOKENS * self.token_bytes // self.sequence_bytes, FEWEST_SLOTS), MOST_SLOTS)
 
 
 class Parts(Protocol):
@@ -59,6 +67,7 @@ class Parts(Protocol):
     """Of the model's activations, where a device rounds them."""
     kv_pages: int
     step_tokens: int
+    state_slots: int
 
     def vector(self, key: str) -> Array: ...
 

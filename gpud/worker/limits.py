@@ -5,6 +5,7 @@ import math
 from gpud.checkpoint.manifest import Manifest
 from gpud.device.interface import LOGIT_ROWS, PAGE_TOKENS
 from gpud.engine.model.decoder import Limits
+from gpud.layers.layer import FEWEST_SLOTS
 from gpud.protocol.wire import InstanceTarget
 
 _SHARED_CPU_TOKENS = 64
@@ -14,14 +15,20 @@ _SHARED_CPU_TOKENS = 64
 def instance_limits(target: InstanceTarget, manifest: Manifest, max_batch: int) -> Limits:
     spec = manifest.spec
     page_bytes = PAGE_TOKENS * manifest.kv_token_bytes
-    step_bytes = target.claim_bytes - manifest.dense_bytes - target.kv_pages * page_bytes
+    state = manifest.check_decoder().state(spec.activation_dtype)
+    slots = state.slots(target.kv_pages)
+    step_bytes = target.claim_bytes - manifest.dense_bytes - target.kv_pages * page_bytes - slots * state.sequence_bytes
     step_tokens, sequences = _fit_step(step_bytes, target.step_tokens, max_batch, row_bytes=4 * spec.vocab)
     limits = Limits(target.context, target.kv_pages, step_tokens, sequences)
+    if slots:  # a quarter of them are left for saved states
+        limits = limits._replace(state_slots=slots, sequences=min(sequences, slots - slots // 4))
     if target.device != "cpu":
         return limits
     # Host memory is taken page by page, so prompts that are over may keep only a small share of it.
-    weights = manifest.dense_bytes + manifest.expert_bytes
-    return limits._replace(idle_pages=max(weights / 25, 64e6) / page_bytes, shared_prompt_tokens=_SHARED_CPU_TOKENS)
+    idle_bytes = max((manifest.dense_bytes + manifest.expert_bytes) / 25, 64e6)
+    if slots:
+        limits = limits._replace(idle_states=max(idle_bytes / state.sequence_bytes, FEWEST_SLOTS))
+    return limits._replace(idle_pages=idle_bytes / page_bytes, shared_prompt_tokens=_SHARED_CPU_TOKENS)
 
 
 def _fit_step(step_bytes: int, tokens: int, sequences: int, row_bytes: int) -> tuple[int, int]:

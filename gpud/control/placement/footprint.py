@@ -32,6 +32,8 @@ class Footprint(Struct, frozen=True, dict=True):
     step_token_bytes: int
     kv_token_bytes: int
     max_context: int
+    state_bytes: int = 0
+    """One sequence's recurrent state."""
 
     @property
     def experts(self) -> int:
@@ -119,6 +121,7 @@ class Sizing(NamedTuple):
         pages = pages or -(-context // PAGE_TOKENS)
         step = min(512 if device == "cpu" else 2048, pages * PAGE_TOKENS)
         claim = sizes.fixed_bytes + step * sizes.step_token_bytes + pages * PAGE_TOKENS * sizes.kv_token_bytes
+        claim += State(sizes.kv_token_bytes, sizes.state_bytes).slots(pages) * sizes.state_bytes
         return InstanceMemory(context, pages, step, claim)
 
     def largest(self, device: str, size: float) -> InstanceMemory:
@@ -131,15 +134,15 @@ class Sizing(NamedTuple):
 def measure(manifest: Manifest) -> Footprint:
     spec, model = manifest.spec, manifest.spec.architecture
     state = model.state(spec.activation_dtype) if model else State(token_bytes=1)
-    sequence_bytes = 4 * spec.vocab + state.sequence_bytes
     return Footprint(
         expert_layers=spec.moe_layers,
         layer_experts=spec.experts,
         expert_sizes=tuple(layout.size for layout in spec.expert_layouts),
-        fixed_bytes=manifest.dense_bytes + LOGIT_ROWS * sequence_bytes if model else 0,
+        fixed_bytes=manifest.dense_bytes + LOGIT_ROWS * 4 * spec.vocab if model else 0,
         step_token_bytes=model.step_token_bytes() if model else 0,
         kv_token_bytes=state.token_bytes,
         max_context=spec.max_context,
+        state_bytes=state.sequence_bytes,
     )
 
 

@@ -24,6 +24,7 @@ from gpud.device.interface import (
     Routing,
     padded_head,
 )
+from gpud.device.recurrence import Recurrence
 from gpud.formats.floats import Floats
 from gpud.formats.format import DTYPES, ceil_div
 from gpud.formats.matrix import Matrix, Placed, Stack
@@ -82,6 +83,11 @@ class CpuDevice:
 
     def record(self, work: Callable[[], np.ndarray]) -> Callable[[], np.ndarray]:
         return self._launcher.record(work)
+
+    def recurrence(self) -> Recurrence:
+        from gpud.device.cpu.recurrence import CpuRecurrence  # compiled only for the models that need it
+
+        return CpuRecurrence(self._launcher, _map)
 
     def embed(self, table: Linear, rows: np.ndarray, scale: float) -> np.ndarray:
         return self._gather(_stack_operands(table.stack, False), table.memory, table.stack.depth, rows, scale)

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpud.device.cuda import attention, latent, matmul, panels, rowwise, tiles, vector
 from gpud.device.cuda.launch import Buffer, Driver, Variant, variant
+from gpud.device.cuda.recurrence import CudaRecurrence
 from gpud.device.cuda.storage import input_dtype, mlp_storage, storage
 from gpud.device.interface import (
     PAGE_TOKENS,
@@ -114,6 +115,9 @@ class CudaDevice:
 
     def record(self, work: Callable[[], Buffer]) -> Callable[[], Buffer]:
         return self._driver.record(work)
+
+    def recurrence(self) -> CudaRecurrence:
+        return CudaRecurrence(self._driver)
 
     def embed(self, table: Linear, rows: Buffer, scale: float) -> Buffer:
         (matrix,) = table.stack.matrices

@@ -26,6 +26,9 @@ class Limits(NamedTuple):
     idle_pages: float = math.inf
     shared_prompt_tokens: int = 1024
     """The most tokens of prompts in a step while several callers use the instance."""
+    state_slots: int = 0
+    """For the recurrent states of running sequences, and for saved ones. 0 for a model that has none."""
+    idle_states: float = math.inf
 
 
 def _nothing() -> None:
@@ -40,9 +43,8 @@ class Decoder:
         self._spec, self._device, self._router = manifest.spec, device, router
         self._gpu = cast(Gpu, device) if device.is_gpu else None
         spec, model = manifest.spec, manifest.check_decoder()
-        self._transformer = Transformer(
-            model, DenseWeights(manifest, device, locate, limits.kv_pages, limits.step_tokens)
-        )
+        weights = DenseWeights(manifest, device, locate, limits.kv_pages, limits.step_tokens, limits.state_slots)
+        self._transformer = Transformer(model, weights)
         self._packer = Packer(model.rope.frequencies, model.rope.gain)
         pages = limits.sequences * -(-limits.context // PAGE_TOKENS)
         words = self._packer.size(limits.sequences, limits.sequences, limits.sequences, pages)
@@ -74,7 +76,7 @@ class Decoder:
         return self._device.download(self._tally)[: self._spec.expert_count].copy()
 
     def warm_up(self) -> None:
-        """Compile every kernel, with no experts. Only the cache's first page is touched."""
+        """Compile every kernel, with no experts. Only the cache's first page and the first state are touched."""
         spec, limits = self._spec, self.limits
         absent = self._device.upload(self._no_tally[: max(spec.experts, 1)])
         tables = [ExpertTable(absent, layout) for layout in spec.expert_layouts]

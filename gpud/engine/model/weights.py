@@ -19,9 +19,11 @@ Locate = Callable[[str], AbstractContextManager[Weight]]
 class DenseWeights:
     """The `Parts` from which layers are built."""
 
-    def __init__(self, manifest: Manifest, device: Device, locate: Locate, kv_pages: int, step_tokens: int) -> None:
+    def __init__(
+        self, manifest: Manifest, device: Device, locate: Locate, kv_pages: int, step_tokens: int, state_slots: int
+    ) -> None:
         self.device, self.dtype = device, manifest.spec.activation_dtype
-        self.kv_pages, self.step_tokens = kv_pages, step_tokens
+        self.kv_pages, self.step_tokens, self.state_slots = kv_pages, step_tokens, state_slots
         self._dense, self._locate, self._prefix = manifest.layout.dense, locate, ""
 
     def __contains__(self, key: str) -> bool:
