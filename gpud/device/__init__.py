@@ -22,8 +22,8 @@ def _open(name: str, cpu: CpuOptions) -> Device:
 
         return CpuDevice(cpu)
     try:
-        from gpud.device.cuda.device import CudaDevice
         from gpud.device.cuda.driver import CupyDriver
+        from gpud.device.cuda.proof import ProvenDevice
     except ImportError as error:
         raise GpudError(f"{name} needs gpud's `cuda12` or `cuda13` extra: {error}") from None
-    return CudaDevice(name, CupyDriver(int(name.removeprefix("cuda:"))))
+    return ProvenDevice(name, CupyDriver(int(name.removeprefix("cuda:"))))

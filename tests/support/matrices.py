@@ -3,13 +3,13 @@
 import numpy as np
 
 from gpud.device.interface import Linear
+from gpud.device.samples import random_memory as random_memory
+from gpud.device.samples import random_numbers as random_numbers
 from gpud.formats.floats import Floats
-from gpud.formats.format import DTYPES, STORED
-from gpud.formats.fp8 import Fp8
-from gpud.formats.matrix import Matrix, Stack, lay_out
+from gpud.formats.format import DTYPES
+from gpud.formats.matrix import Matrix, Stack
 from gpud.formats.mlp import MlpLayout
-from gpud.formats.mxfp4 import Mxfp4
-from gpud.formats.panels import Panels, Unpacked
+from gpud.formats.panels import Panels
 
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _CURVE = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -52,50 +52,3 @@ def mlp_layout(hidden, width, gate, up=None, down=None):
 
 def float_mlp(hidden, width, dtype):
     return mlp_layout(hidden, width, Floats(_NAMES[dtype]))
-
-
-def random_numbers(rng, form, rows, depth):
-    """Any codes and scales, with factors that make the weights about as large as a trained model's."""
-    blocks, groups, packed = (rows, depth // form.block), (rows, depth // form.group), form.offsets == "packed minimum"
-    scale = 1 if form.groups == 1 else 15 if packed else 127
-    level = max(form.levels) * form.gain if form.levels else 2 ** (form.bits - 1)
-    size = 1 if form.row_factors else 2 / (scale * level * depth**0.5)
-    minima = {"zero point": 2**form.bits, "minimum": 64, "packed minimum": 16}.get(form.offsets)
-
-    def factors(size):
-        return (size * rng.uniform(0.5, 2, blocks)).astype(np.float32).astype(STORED[form.factor_dtype])
-
-    return Unpacked(
-        codes=rng.integers(2**form.bits, size=(rows, depth), dtype=np.uint8),
-        factors=factors(size),
-        scales=rng.integers(0 if packed else -128, scale + 1, groups, np.int8) if form.groups > 1 else None,
-        minima=rng.integers(minima, size=groups, dtype=np.uint8) if minima else None,
-        offset_factors=None if form.offsets in ("none", "zero point") else factors(depth**-0.5 / (minima or 1)),
-        row_factors=rng.uniform(0.5, 2, rows).astype(np.float32) / (level * depth**0.5) if form.row_factors else None,
-    )
-
-
-def random_memory(rng, matrices):
-    """uint8, for matrices in any formats."""
-    placed, size = lay_out(matrices)
-    memory = np.zeros(size, np.uint8)
-    for matrix, *starts in placed:
-        for start, array in zip(starts, _random_runs(rng, matrix), strict=False):
-            memory[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
-    return memory
-
-
-def _random_runs(rng, matrix):
-    form, shape = matrix.format, (matrix.rows, matrix.depth)
-    if isinstance(form, Panels):
-        return [form.pack(random_numbers(rng, form, *shape))]
-    if isinstance(form, Mxfp4):
-        return [
-            rng.integers(256, size=matrix.sizes[0], dtype=np.uint8),
-            rng.integers(117, 121, matrix.sizes[1], np.uint8),
-        ]
-    values = rng.standard_normal(shape, np.float32)
-    if isinstance(form, Fp8):
-        scales = np.full(form.grid(*shape), matrix.depth**-0.5 / 64, np.float32)
-        return [(64 * values).astype(STORED["F8_E4M3"]), scales.astype(STORED[form.scale_dtype])]
-    return [(values * matrix.depth**-0.5).astype(DTYPES[form.dtype])]
