@@ -11,8 +11,11 @@ from gguf import MODEL_ARCH, GGMLQuantizationType
 from gpud.checkpoint.shards import read_tensors
 from gpud.formats.format import STORED
 from tests.support.daemons import CHECKPOINTS
+from tests.support.oracle import NEW_TOKENS, Oracle, load, random_prompt, save_random
 from tests.support.quantised import E2M1, write_tensors
 
+INT8_TOLERANCE = 0.15
+BF16 = STORED["BF16"]
 ARCHITECTURES = {
     "deepseek_v3": MODEL_ARCH.DEEPSEEK2,
     "glm4_moe": MODEL_ARCH.GLM4_MOE,
@@ -86,25 +89,27 @@ class Converted:
         self._originals = _read_floats(self._folder)
         self.architecture = gguf.MODEL_ARCH_NAMES[ARCHITECTURES[self._config["model_type"]]]
         own = {f"{self.architecture}.{key}": value for key, value in _settings(self._config).items()}
-        self.metadata = own | _vocabulary()
-        self.tensors = {name: (array, "F32") for name, array in _rearranged(self._config, self._originals).items()}
+        self.metadata = own | _vocabulary(self._folder, self._config)
+        self.tensors = {
+            name: (array, "BF16") if _is_matrix(name) and array.dtype == BF16 else (array.astype(np.float32), "F32")
+            for name, array in _rearranged(self._config, self._originals).items()
+        }
         """Name -> (floats or bytes, type)."""
 
     def quantise(self, kinds, twin_folder):
         """Matrices get random weights in each of `kinds` in turn. The twin is the same model as plain safetensors."""
         rng, sizes = np.random.default_rng(0), [array.size for array in self._originals.values()]
-        twin = np.concatenate([array.reshape(-1) for array in self._originals.values()])
+        twin = np.concatenate([array.reshape(-1) for array in self._originals.values()], dtype=np.float32)
 
         def like_originals(flat):
             parts = zip(self._originals.items(), np.split(flat, np.cumsum(sizes)), strict=False)
             return {name: part.reshape(array.shape) for (name, array), part in parts}
 
         places = _rearranged(self._config, like_originals(np.arange(twin.size)))
-        matrices = [name for name in places if re.search(r"(?<!norm|inks|_inp)\.weight", name) and "inp_" not in name]
-        for n, name in enumerate(matrices):
+        for n, name in enumerate(filter(_is_matrix, places)):
             kind, (array, _) = kinds[n % len(kinds)], self.tensors[name]
             if array.shape[-1] % gguf.GGML_QUANT_SIZES[GGMLQuantizationType[kind]][0] == 0:
-                data, twin[places[name]] = random_blocks(rng, kind, array.shape, array.std())
+                data, twin[places[name]] = random_blocks(rng, kind, array.shape, array.astype(float).std())
                 self.tensors[name] = data, kind
         twin_folder.mkdir()
         for file in ("config.json", "tokenizer.json"):
@@ -118,7 +123,10 @@ class Converted:
         for key, value in self.metadata.items():
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
         for name, (array, kind) in self.tensors.items():
-            writer.add_tensor(name, np.ascontiguousarray(array), raw_dtype=GGMLQuantizationType[kind])
+            data = np.ascontiguousarray(array)
+            writer.add_tensor(
+                name, data.view(np.uint8) if kind == "BF16" else data, raw_dtype=GGMLQuantizationType[kind]
+            )
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
@@ -126,16 +134,49 @@ class Converted:
         return writer.format_shard_names(path)[0]
 
 
+def twins(folder, checkpoint, kinds, **changes):
+    """A random model wide enough for any type, as GGUF, and an oracle that runs its dequantised twin.
+
+    Each token picks every expert, or the rounding of activations would now and then change the choice.
+    """
+    config = json.loads((CHECKPOINTS / checkpoint / "config.json").read_text())
+    config.pop("quantization_config", None)
+    widths = ("hidden_size", "intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size")
+    counts = ("num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok")
+    sizes = dict.fromkeys(widths, 256) | dict.fromkeys(counts, 4) | {"n_group": 1, "kv_lora_rank": 32}
+    (original := folder / "original").mkdir()
+    save_random(original, config | {key: size for key, size in sizes.items() if key in config} | changes, "bfloat16")
+    shutil.copyfile(CHECKPOINTS / checkpoint / "tokenizer_config.json", original / "tokenizer_config.json")
+    return Converted(original).quantise(kinds, folder / "twin"), Oracle(load(folder / "twin"))
+
+
+def check_twin(daemon, name, oracle):
+    """As `Oracle.check`, where activations are rounded to int8."""
+    prompt = random_prompt(40)
+    body = {"model": name, "prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True}
+    (choice,) = daemon.call("POST", "/v1/completions", body | {"logprobs": 0, "return_token_ids": True})["choices"]
+    reference = oracle.logprobs(*prompt, *choice["token_ids"][:-1])
+    chosen = reference[range(NEW_TOKENS), choice["token_ids"]]
+    worst = np.abs(chosen - choice["logprobs"]["token_logprobs"]).max()
+    print(f"worst logprob error: {worst:.5f}")
+    assert worst <= INT8_TOLERANCE and (reference.max(1) - chosen).max() <= 2 * INT8_TOLERANCE
+
+
+def _is_matrix(name):
+    """Of those that llama.cpp would quantise."""
+    return name.endswith(".weight") and not re.search("norm|sinks|gate_inp", name)
+
+
 def _read_floats(folder):
     arrays = {
-        name: np.frombuffer(tensor.span.under(folder).read(), STORED[tensor.dtype]).reshape(tensor.shape)
+        name: np.memmap(folder / tensor.span.file, STORED[tensor.dtype], "r", tensor.span.offset, tensor.shape)
         for name, tensor in read_tensors(folder).items()
     }
     for name in [name.removesuffix("_blocks") for name in arrays if name.endswith("_blocks")]:
         codes, powers = arrays.pop(f"{name}_blocks"), arrays.pop(f"{name}_scales").astype(int) - 127
         values = E2M1[np.stack([codes & 15, codes >> 4], -1)] * 2.0 ** powers[..., None, None]
-        arrays[name] = values.reshape(*codes.shape[:2], -1).swapaxes(1, 2)
-    return {name: array.astype(np.float32) for name, array in arrays.items()}
+        arrays[name] = values.reshape(*codes.shape[:2], -1).swapaxes(1, 2).astype(BF16)
+    return arrays
 
 
 def _settings(config):
@@ -160,18 +201,20 @@ def _settings(config):
     return keys
 
 
-def _vocabulary():
-    tokenizer = json.loads((CHECKPOINTS / "mixtral" / "tokenizer.json").read_text())
-    plain, added = list(tokenizer["model"]["vocab"])[:256], [token["content"] for token in tokenizer["added_tokens"]]
-    template = json.loads((CHECKPOINTS / "mixtral" / "tokenizer_config.json").read_text())["chat_template"]
+def _vocabulary(folder, config):
+    """Of a byte-level tokenizer."""
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    added = {token["id"]: token["content"] for token in tokenizer["added_tokens"]}
+    tokens = {n: token for token, n in tokenizer["model"]["vocab"].items()} | added
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in tokenizer["model"]["merges"]]
     return {
         "tokenizer.ggml.model": "gpt2",
-        "tokenizer.ggml.pre": "gpt-2",
-        "tokenizer.ggml.tokens": plain + added,
-        "tokenizer.ggml.token_type": [1] * len(plain) + [3] * len(added),
-        "tokenizer.ggml.eos_token_id": 258,
-        "tokenizer.chat_template": template,
-    }
+        "tokenizer.ggml.pre": "refact" if config["model_type"] == "granitemoe" else "gpt-2",
+        "tokenizer.ggml.tokens": [tokens[n] for n in range(len(tokens))],
+        "tokenizer.ggml.token_type": [3 if n in added else 1 for n in range(len(tokens))],
+        "tokenizer.ggml.eos_token_id": config["eos_token_id"],
+        "tokenizer.chat_template": json.loads((folder / "tokenizer_config.json").read_text())["chat_template"],
+    } | ({"tokenizer.ggml.merges": merges} if merges else {})
 
 
 def _rearranged(config, originals):
