@@ -225,7 +225,8 @@ def _rearranged(config, originals):
         layer = int(match[1]) if (match := re.search(r"layers\.(\d+)", name)) else 0
         block, leaf = f"blk.{layer}", "bias" if name.endswith("bias") else "weight"
         if layer >= config["num_hidden_layers"]:
-            arrays[f"{block}.nextn.enorm.weight"] = array.reshape(-1)[:32]
+            if family == "glm4_moe":  # DeepSeek's layer that predicts further tokens is dropped
+                arrays[f"{block}.nextn.enorm.weight"] = array.reshape(-1)[:32]
         elif match := re.search(r"experts\.(\d+)\.(gate|up|down|w\d)", name):
             part = {"w1": "gate", "w3": "up", "w2": "down"}.get(match[2], match[2])
             experts.setdefault(f"{block}.ffn_{part}_exps.weight", {})[int(match[1])] = array

@@ -82,7 +82,8 @@ def transformers_name(name: str, tensors: Mapping[str, Tensor]) -> str:
 def gguf_name(name: str) -> str:
     """The other way, for a tensor that a file lacks."""
     ends = {theirs: ours for ours, theirs in _ENDS.items()}
-    in_a_layer = {theirs: ours for names in (_IN_A_LAYER, *_WHEREVER.values()) for ours, theirs in names.items()}
+    tables = (_IN_A_LAYER, *_WHEREVER.values())
+    in_a_layer = {theirs: ours for names in tables for ours, theirs in reversed(names.items())}  # the first one wins
     match = re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name)
     return f"blk.{match[1]}.{in_a_layer.get(match[2], match[2])}" if match else ends.get(name, name)
 
