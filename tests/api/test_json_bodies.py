@@ -26,7 +26,7 @@ def test_a_lone_surrogate_becomes_a_replacement_character_and_nothing_else_chang
 
 
 def test_only_what_is_outside_strings_is_counted(texts):
-    exact = {VALUES: 3, CONTAINERS: 3, STRINGS: 3, FRACTIONS: 1}
+    exact = {VALUES: 4, CONTAINERS: 3, STRINGS: 3, FRACTIONS: 1}
     for text in texts:
         data = json.dumps({text: [text, 1.5, [True], text]}).encode()
         JsonAllowance(exact).admit(data)

@@ -39,7 +39,7 @@ class JsonAllowance:
 
     def __init__(self, limits: Mapping[str, int] = LIMITS, what: str = "the body") -> None:
         self._limits, self._what = limits, what
-        self._counts: Counter[str] = Counter()
+        self._counts = Counter({VALUES: 1})  # and one more after each comma
 
     def admit(self, data: bytes) -> bytes:
         """Returns the text with U+FFFD for each lone surrogate, which JavaScript leaves when it cuts an emoji."""
