@@ -69,6 +69,15 @@ def test_gate_and_up_in_one_tensor(tmp_path):
     assert_same_weights(model.write(tmp_path / "m.gguf"), CHECKPOINTS / "qwen3_moe")
 
 
+@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe"])
+def test_q_k_and_v_in_one_tensor(tmp_path, family):
+    model = Converted(family)
+    for name in [name for name in model.tensors if ".attn_q." in name]:
+        arrays, kinds = zip(*(model.tensors.pop(name.replace("_q.", f"_{one}.")) for one in "qkv"), strict=True)
+        model.tensors[name.replace("_q.", "_qkv.")] = np.concatenate(arrays), kinds[0]
+    assert_same_weights(model.write(tmp_path / "m.gguf"), CHECKPOINTS / family)
+
+
 def test_the_inventory_is_enough_and_the_tokenizer_waits_until_it_is_needed(tmp_path):
     model = Converted("mixtral")
     model.metadata["tokenizer.ggml.pre"] = "novel"

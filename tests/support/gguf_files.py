@@ -21,6 +21,9 @@ ARCHITECTURES = {
     "glm4_moe": MODEL_ARCH.GLM4_MOE,
     "gpt_oss": MODEL_ARCH.GPT_OSS,
     "granitemoe": MODEL_ARCH.GRANITE_MOE,
+    "llama": MODEL_ARCH.LLAMA,
+    "qwen2": MODEL_ARCH.QWEN2,
+    "qwen3": MODEL_ARCH.QWEN3,
     "mixtral": MODEL_ARCH.LLAMA,
     "olmoe": MODEL_ARCH.OLMOE,
     "qwen2_moe": MODEL_ARCH.QWEN2MOE,
@@ -141,6 +144,8 @@ def twins(folder, checkpoint, kinds, **changes):
     """
     config = json.loads((CHECKPOINTS / checkpoint / "config.json").read_text())
     config.pop("quantization_config", None)
+    if "model_type" in changes:  # a dense relative
+        config = {key: value for key, value in config.items() if not re.search("expert|moe|architectures", key)}
     widths = ("hidden_size", "intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size")
     counts = ("num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok")
     sizes = dict.fromkeys(widths, 256) | dict.fromkeys(counts, 4) | {"n_group": 1, "kv_lora_rank": 32}
@@ -242,7 +247,7 @@ def _rearranged(config, originals):
             keys, values = np.split(heads, [config["qk_nope_head_dim"]], axis=1)
             arrays |= {f"{block}.attn_k_b.weight": keys.swapaxes(1, 2), f"{block}.attn_v_b.weight": values}
         else:
-            if family in ("granitemoe", "mixtral") and re.search("[qk]_proj", name):
+            if family in ("granitemoe", "llama", "mixtral") and re.search("[qk]_proj", name):
                 heads = config["num_attention_heads" if "q_proj" in name else "num_key_value_heads"]
                 array = array.reshape(heads, 2, -1, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
             spelt = name.replace("correction_bias", "correction.bias").replace("sinks", "sinks.weight")

@@ -32,12 +32,12 @@ def conversion_of(metadata: Mapping[str, Any]) -> Conversion:
     general = Metadata(metadata, "general.")
     general.allow("type", "model")
     name = general.get("architecture", str)
-    if not metadata.get(f"{name}.expert_count"):
-        raise Unsupported(f"GGUF architecture {name!r} is a dense model, with no experts")
     if name not in CONVERSIONS:
         raise Unsupported(f"GGUF architecture {name!r} is not supported, only {', '.join(CONVERSIONS)}")
     if name == "deepseek2" and metadata.get("tokenizer.ggml.pre") == "kimi-k2":
         return CONVERSIONS[name]._replace(model_type="kimi_k2")
+    if name == "llama" and metadata.get("llama.expert_count"):
+        return CONVERSIONS[name]._replace(model_type="mixtral")
     return CONVERSIONS[name]
 
 
@@ -75,8 +75,8 @@ def _common(keys: Metadata, tensors: Tensors) -> Config:
         "num_attention_heads": heads,
         "num_key_value_heads": keys.size("attention.head_count_kv", heads),
         "head_dim": keys.size("attention.key_length", hidden // max(heads, 1)),
-        "num_experts": keys.size("expert_count"),
-        "num_experts_per_tok": keys.size("expert_used_count"),
+        "num_experts": keys.size("expert_count", 0),
+        "num_experts_per_tok": keys.size("expert_used_count", 0),
         "max_position_embeddings": context,
         "rms_norm_eps": keys.get("attention.layer_norm_rms_epsilon", float),
         "tie_word_embeddings": "output.weight" not in tensors,
@@ -111,6 +111,10 @@ def _plain_heads(keys: Metadata, common: Config) -> None:
     """Values are as long as keys, and RoPE turns all of a head."""
     keys.allow("attention.value_length", common["head_dim"])
     keys.allow("rope.dimension_count", common["head_dim"])
+
+
+def _has_qkv_bias(tensors: Tensors) -> bool:
+    return "blk.0.attn_q.bias" in tensors or "blk.0.attn_qkv.bias" in tensors
 
 
 def _grouped_experts(keys: Metadata) -> Config:
@@ -149,7 +153,7 @@ def _glm(keys: Metadata, tensors: Tensors, common: Config) -> Config:
     head_dim = max(common["head_dim"], 1)
     return _grouped_experts(keys) | {
         "partial_rotary_factor": keys.size("rope.dimension_count", head_dim) / head_dim,
-        "attention_bias": "blk.0.attn_q.bias" in tensors,
+        "attention_bias": _has_qkv_bias(tensors),
         "use_qk_norm": "blk.0.attn_q_norm.weight" in tensors,
     }
 
@@ -191,7 +195,7 @@ def _qwen(keys: Metadata, common: Config) -> Config:
 def _qwen2(keys: Metadata, tensors: Tensors, common: Config) -> Config:
     return _qwen(keys, common) | {
         "shared_expert_intermediate_size": keys.size("expert_shared_feed_forward_length", common["intermediate_size"]),
-        "qkv_bias": "blk.0.attn_q.bias" in tensors,
+        "qkv_bias": _has_qkv_bias(tensors),
     }
 
 
@@ -205,9 +209,11 @@ CONVERSIONS = {
     "glm4moe": Conversion("glm4_moe", _glm),
     "gpt-oss": Conversion("gpt_oss", _gpt_oss),
     "granitemoe": Conversion("granitemoe", _granite, pairs_rows=True),
-    "llama": Conversion("mixtral", _plain, pairs_rows=True),
+    "llama": Conversion("llama", _plain, pairs_rows=True),
     "olmoe": Conversion("olmoe", _plain),
+    "qwen2": Conversion("qwen2", _plain),
     "qwen2moe": Conversion("qwen2_moe", _qwen2),
+    "qwen3": Conversion("qwen3", _plain),
     "qwen3moe": Conversion("qwen3_moe", _qwen3),
 }
 """By `general.architecture`."""

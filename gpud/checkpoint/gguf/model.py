@@ -11,7 +11,7 @@ import msgspec
 
 from gpud.checkpoint.finder import find_layout
 from gpud.checkpoint.gguf.config import conversion_of, derive_config
-from gpud.checkpoint.gguf.names import as_in_transformers, gguf_name, transformers_name
+from gpud.checkpoint.gguf.names import as_in_transformers, gguf_name, transformers_name, with_qkv_apart
 from gpud.checkpoint.gguf.types import PANELS
 from gpud.checkpoint.gguf.vocabulary import derive_texts
 from gpud.checkpoint.layout import Layout
@@ -45,10 +45,13 @@ class TextFiles(Mapping[str, str]):
 
 def find_model(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> tuple[ModelSpec, Layout]:
     """Refuses what gpud's decoder cannot run, since the transformers adapter reads no GGUF."""
-    names = {transformers_name(name, tensors): name for name in tensors}
-    with _errors_in_gguf_terms(names):
+    with _errors_in_gguf_terms({}):
         config = derive_config(metadata, tensors)
         spec = _with_decoder(parse_spec(json.dumps(config)))
+        rows = (config["head_dim"] * config[heads] for heads in ("num_attention_heads", "num_key_value_heads"))
+        tensors = with_qkv_apart(tensors, *rows)
+    names = {transformers_name(name, tensors): name for name in tensors}
+    with _errors_in_gguf_terms(names):
         if shadowed := tensors.keys() - names.values():
             raise Unsupported(f"tensor {min(shadowed)} has the same part in the model as another")
         _check_types(tensors)

@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 
 from gpud.checkpoint.shards import Tensor
+from gpud.errors import BadCheckpoint
+from gpud.formats.weight import Span
 
 _ENDS = {
     "token_embd.weight": "model.embed_tokens.weight",
@@ -86,6 +88,23 @@ def gguf_name(name: str) -> str:
     in_a_layer = {theirs: ours for names in tables for ours, theirs in reversed(names.items())}  # the first one wins
     match = re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name)
     return f"blk.{match[1]}.{in_a_layer.get(match[2], match[2])}" if match else ends.get(name, name)
+
+
+def with_qkv_apart(tensors: Mapping[str, Tensor], query_rows: int, key_rows: int) -> dict[str, Tensor]:
+    """The converter may join the three. A layer without attn_output has no attention, and keeps its attn_qkv."""
+    apart = dict(tensors)
+    for name, joined in tensors.items():
+        if ".attn_qkv." not in name or f"blk.{layer_of(name)}.attn_output.weight" not in tensors:
+            continue
+        rows, offset = query_rows + 2 * key_rows, joined.span.offset
+        if joined.shape[0] != rows:
+            raise BadCheckpoint(f"tensor {name} has {joined.shape[0]} rows, but the metadata implies {rows}")
+        del apart[name]
+        for letter, own_rows in (("q", query_rows), ("k", key_rows), ("v", key_rows)):
+            span = Span(joined.span.file, offset, joined.span.size // rows * own_rows)
+            apart[name.replace("qkv", letter)] = Tensor(span, joined.dtype, (own_rows, *joined.shape[1:]))
+            offset += span.size
+    return apart
 
 
 def as_in_transformers(name: str, tensor: Tensor, paired_head_rows: int) -> Tensor:
