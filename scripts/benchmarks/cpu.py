@@ -104,7 +104,8 @@ def start_peers(
 
 def compare(model: str, options: argparse.Namespace, daemons: Daemons) -> None:
     source, weights = find_weights(model, options.peer_dir)
-    manifest, longest = read_manifest(source), max(options.lengths) + 2 * TOKENS
+    manifest = read_manifest(source) if source.is_dir() else read_manifest(source.parent, source.name)
+    longest = max(options.lengths) + 2 * TOKENS
     resident, vocab = manifest.dense_bytes + manifest.expert_bytes, manifest.spec.vocab
     settings = {"devices": f"cpu={resident + 3 * 2**30}", "cpu_bf16_prefill": options.bf16_prefill}
     ours = daemons.start("gpud", env=AVX2 if options.avx2 else None, **settings)
@@ -173,6 +174,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--peer-dir", type=Path, default=Path("build/peers"), help="for llama.cpp and the GGUF files")
     options = parser.parse_args()
+    options.peer_dir = options.peer_dir.resolve()
     options.peer_dir.mkdir(parents=True, exist_ok=True)
     for model in options.models:
         with tempfile.TemporaryDirectory() as folder, Daemons(folder) as daemons:

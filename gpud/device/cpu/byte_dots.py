@@ -21,26 +21,45 @@ elif "dotprod" in FEATURES:
 else:
     INSTRUCTIONS, _LANES = "portable", 4
 
+_SHORTS = ir.VectorType(I16, 2 * _LANES)
 LARGEST_UNSIGNED = 127 if INSTRUCTIONS in ("AVX2", "Arm dot product") else 255
 """Weights that could be larger must be given as signed bytes."""
-FUSED = INSTRUCTIONS != "AVX2"
-"""Whether a product goes straight into 32-bit sums."""
 
 
-def add_dots(e: Emitter, total: Any, quads: Sequence[Any], inputs: Sequence[Any], signed: bool) -> Any:
-    """total + each quad's rows times the four int8 in the int32 of `inputs` that goes with it.
+class Dot:
+    """A running sum for each of 16 rows, in as many registers as that takes."""
 
-    There may be no more quads than `quads_at_once` allows.
-    """
-    totals, pieces = e.cut(total, _LANES), [e.cut(quad, _LANES) for quad in quads]
-    spread = [e.splat(four, _LANES) for four in inputs]
-    add = {"AVX2": _avx2, "Arm dot product": _arm, "portable": _portable}.get(INSTRUCTIONS, _vnni)
-    return e.join([add(e, part, [piece[n] for piece in pieces], spread, signed) for n, part in enumerate(totals)])
+    def __init__(self, e: Emitter, start: Any, signed: bool, largest: int) -> None:
+        """The weights are `signed` bytes or not, and no further from 0 than `largest`."""
+        self._e, self._signed, self._totals = e, signed, e.cut(start, _LANES)
+        # AVX2 adds products in 16 bits for as long as those cannot overflow.
+        self._pairs, self._pending = [_SHORTS(None)] * len(self._totals), 0
+        self._most_pending = 2**15 // (2 * 127 * largest)
 
+    def add(self, quad: Any, four: Any) -> None:
+        """The quad's rows times the four int8 in an int32."""
+        e, parts, x = self._e, self._e.cut(quad, _LANES), self._e.splat(four, _LANES)
+        if INSTRUCTIONS != "AVX2":
+            add = {"Arm dot product": _arm, "portable": _portable}.get(INSTRUCTIONS, _vnni)
+            self._totals = [add(e, total, w, x) for total, w in zip(self._totals, parts, strict=True)]
+            return
+        if self._pending == self._most_pending:
+            self._widen()
+        products = [_avx2(e, w, x, self._signed) for w in parts]
+        self._pairs = [e.settled(e.b.add(*both)) for both in zip(self._pairs, products, strict=True)]
+        self._pending += 1
 
-def quads_at_once(largest: int) -> int:
-    """For weights up to this size. AVX2 adds as many as cannot overflow in 16 bits before it widens their sum."""
-    return 1 if FUSED else 1 << (2**15 // (2 * 127 * largest)).bit_length() - 1
+    def total(self) -> Any:
+        """int32 [16]"""
+        if self._pending:
+            self._widen()
+        return self._e.join(self._totals)
+
+    def _widen(self) -> None:
+        for n, pairs in enumerate(self._pairs):
+            sums = self._e.invoke("llvm.x86.avx2.pmadd.wd", self._totals[n].type, pairs, filled(_SHORTS, 1))
+            self._totals[n], self._pairs[n] = self._e.settled(self._e.b.add(self._totals[n], sums)), _SHORTS(None)
+        self._pending = 0
 
 
 def look_up(e: Emitter, table: Sequence[int], quad: Any) -> Any:
@@ -62,33 +81,30 @@ def _as_bytes(e: Emitter, words: Any) -> Any:
     return e.b.bitcast(words, ir.VectorType(I8, 4 * words.type.count))
 
 
-def _vnni(e: Emitter, total: Any, quads: Sequence[Any], inputs: Sequence[Any], signed: bool) -> Any:
-    operands = [quads[0], inputs[0]]
+def _vnni(e: Emitter, total: Any, quad: Any, inputs: Any) -> Any:
+    operands = [quad, inputs]
     if binding.llvm_version_info[0] >= 22:
         operands = [_as_bytes(e, operand) for operand in operands]
     return e.invoke(f"llvm.x86.avx512.vpdpbusd.{32 * _LANES}", total.type, total, *operands)
 
 
-def _avx2(e: Emitter, total: Any, quads: Sequence[Any], inputs: Sequence[Any], signed: bool) -> Any:
-    shorts = ir.VectorType(I16, 2 * _LANES)
-    pairs = shorts(None)
-    for quad, four in zip(quads, inputs, strict=True):
-        w, x = _as_bytes(e, quad), _as_bytes(e, four)
-        if signed:  # the instruction wants unsigned weights, so their signs move to the inputs
-            w, x = (e.invoke("llvm.x86.avx2.psign.b", w.type, operand, w) for operand in (w, x))
-        pairs = e.b.add(pairs, e.invoke("llvm.x86.avx2.pmadd.ub.sw", shorts, w, x))
-    return e.b.add(total, e.invoke("llvm.x86.avx2.pmadd.wd", total.type, pairs, filled(shorts, 1)))
+def _avx2(e: Emitter, quad: Any, inputs: Any, signed: bool) -> Any:
+    """The sums of neighbouring products."""
+    w, x = _as_bytes(e, quad), _as_bytes(e, inputs)
+    if signed:  # the instruction wants unsigned weights, so their signs move to the inputs
+        w, x = (e.invoke("llvm.x86.avx2.psign.b", w.type, operand, w) for operand in (w, x))
+    return e.invoke("llvm.x86.avx2.pmadd.ub.sw", _SHORTS, w, x)
 
 
-def _arm(e: Emitter, total: Any, quads: Sequence[Any], inputs: Sequence[Any], signed: bool) -> Any:
-    operands = _as_bytes(e, quads[0]), _as_bytes(e, inputs[0])
+def _arm(e: Emitter, total: Any, quad: Any, inputs: Any) -> Any:
+    operands = _as_bytes(e, quad), _as_bytes(e, inputs)
     return e.invoke("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, *operands)
 
 
-def _portable(e: Emitter, total: Any, quads: Sequence[Any], inputs: Sequence[Any], signed: bool) -> Any:
+def _portable(e: Emitter, total: Any, quad: Any, inputs: Any) -> Any:
     """Even bytes, then odd ones, as 16-bit numbers whose products are added in pairs. LLVM knows that pattern."""
-    b, shorts, wide = e.b, ir.VectorType(I16, 2 * _LANES), ir.VectorType(I32, 2 * _LANES)
-    w, x, eight = b.bitcast(quads[0], shorts), b.bitcast(inputs[0], shorts), filled(shorts, 8)
+    b, wide = e.b, ir.VectorType(I32, 2 * _LANES)
+    w, x, eight = b.bitcast(quad, _SHORTS), b.bitcast(inputs, _SHORTS), filled(_SHORTS, 8)
     for weights, values in ((b.shl(w, eight), b.shl(x, eight)), (w, x)):
         products = b.mul(b.sext(b.lshr(weights, eight), wide), b.sext(b.ashr(values, eight), wide))
         even, odd = (e.shuffle(products, products, range(n, 2 * _LANES, 2)) for n in range(2))

@@ -7,10 +7,11 @@ from numba import carray
 
 from gpud.device.cpu.float_products import read_floats
 from gpud.device.cpu.matmul import OPERAND_BYTES, piece_rows, prepare_inputs, token_batch
+from gpud.device.cpu.memory import MAX_NODES, NODE_STEP
 from gpud.device.cpu.native import address_of, call, floats, ints, keep_alive, kernel, on_stack, pointer, read, routine
 from gpud.device.cpu.operand import PIECE_STEP, Operand, Product, input_rows
 from gpud.device.cpu.rowwise import PIECE_TOKENS, ROW_COST, exp, piece_tokens
-from gpud.device.cpu.thread_pool import share
+from gpud.device.cpu.thread_pool import node_count, share
 
 f32 = np.float32
 NO_BIAS = -1
@@ -182,8 +183,8 @@ def sum_piece(arguments: int, piece: int) -> None:
 
 
 @kernel
-def _group(ids: np.ndarray, table: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, int]:
-    """Sort (token, expert) pairs by expert.
+def _group(ids: np.ndarray, table: np.ndarray, most: int, nodes: int) -> tuple[np.ndarray, np.ndarray, int]:
+    """Sort (token, expert) pairs by expert, and experts by their NUMA node.
 
     Returns each pair's place or -1, the `_Group`s, and the number of places.
     """
@@ -193,15 +194,19 @@ def _group(ids: np.ndarray, table: np.ndarray, most: int) -> tuple[np.ndarray, n
             counts[expert] += 1
     groups = np.empty((len(table) + len(ids) // most, 3), np.int64)
     used = start = 0
-    for expert, count in enumerate(counts):
-        parts = -(-count // most)
-        for part in range(parts):
-            first = part * count // parts
-            groups[used, 0], groups[used, 1] = table[expert], start + first
-            groups[used, 2] = (part + 1) * count // parts - first
-            used += 1
-        counts[expert] = start
-        start += int(count)
+    for node in range(nodes):
+        for expert in range(len(table)):
+            if nodes > 1 and table[expert] // NODE_STEP % MAX_NODES % nodes != node:
+                continue
+            count = counts[expert]
+            parts = -(-count // most)
+            for part in range(parts):
+                first = part * count // parts
+                groups[used, 0], groups[used, 1] = table[expert], start + first
+                groups[used, 2] = (part + 1) * count // parts - first
+                used += 1
+            counts[expert] = start
+            start += int(count)
     places = np.empty(len(ids), np.int64)
     for pair, expert in enumerate(ids):
         places[pair] = -1
@@ -217,7 +222,7 @@ def experts(arguments: int, _: int) -> None:
     mlp, pool, tokens = read(own.mlp, Mlp, 0), own.pool, own.tokens
     gate, down = read(mlp.operands, Operand, 0), read(mlp.operands, Operand, mlp.gate_up_count)
     ids, table = ints(own.ids, tokens * own.top_k), carray(pointer(own.table, np.int64), own.experts)
-    places, groups, pairs = _group(ids, table, token_batch(max(gate.input_bytes, down.input_bytes)))
+    places, groups, pairs = _group(ids, table, token_batch(max(gate.input_bytes, down.input_bytes)), node_count(pool))
 
     x_memory, token_inputs = prepare_inputs(pool, own.prepare_piece, mlp.operands, mlp.gate_up_count, own.x, tokens)
     inputs = np.empty((mlp.gate_up_count, pairs), np.int64)

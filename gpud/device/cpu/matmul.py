@@ -111,7 +111,7 @@ class _LinearJob(NamedTuple):
     linear: int
     inputs: int
     piece_rows: int
-    row_pieces: int
+    batches: int
     batch: int
 
 
@@ -120,7 +120,7 @@ def linear_piece(arguments: int, piece: int) -> None:
     """Some rows of one matrix, for a batch of tokens."""
     job = read(arguments, _LinearJob, 0)
     linear = read(job.linear, LinearCall, 0)
-    t, first = piece // job.row_pieces * job.batch, piece % job.row_pieces * job.piece_rows
+    t, first = piece % job.batches * job.batch, piece // job.batches * job.piece_rows
     number, rows_before, matrix = 0, 0, read(linear.operands, Operand, 0)
     while first >= matrix.rows:
         first -= -(-matrix.rows // job.piece_rows) * job.piece_rows
@@ -157,9 +157,9 @@ def linear(arguments: int, _: int) -> None:
         row_pieces += -(-read(own.operands, Operand, n).rows // size)
     batches = -(-own.tokens // token_batch(matrix.input_bytes))
     batch = -(-own.tokens // (batches * DOT_TOKENS)) * DOT_TOKENS
-    job = _LinearJob(linear=arguments, inputs=address_of(inputs), piece_rows=size, row_pieces=row_pieces, batch=batch)
-    pieces = -(-own.tokens // batch) * row_pieces
-    share(own.pool, own.linear_piece, on_stack(job), pieces, own.tokens * own.rows * matrix.depth)
+    batches = -(-own.tokens // batch)
+    job = _LinearJob(linear=arguments, inputs=address_of(inputs), piece_rows=size, batches=batches, batch=batch)
+    share(own.pool, own.linear_piece, on_stack(job), batches * row_pieces, own.tokens * own.rows * matrix.depth)
     keep_alive(memory, inputs)
 
 

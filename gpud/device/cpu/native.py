@@ -184,6 +184,18 @@ def peek(_: Any, address: Any) -> Any:
 
 
 @intrinsic
+def pause(_: Any) -> Any:
+    """Tells the processor that this loop only waits."""
+
+    def emit(context: Any, builder: Any, *_: Any) -> Any:
+        instruction = "pause" if binding.get_process_triple().startswith("x86") else "yield"
+        builder.asm(ir.FunctionType(ir.VoidType(), []), instruction, "", [], side_effect=True)
+        return context.get_dummy_value()
+
+    return types.void(), emit
+
+
+@intrinsic
 def call(_: Any, function: Any, arguments: Any) -> Any:
     """Run the `routine` at an address, with a tuple of arguments."""
 

@@ -14,7 +14,7 @@ from gpud.device.cpu.simd import AVX512, BYTES, F32, FLOAT, FP8_GAIN, I8, I32, I
 from gpud.formats.format import ceil_div
 from gpud.formats.panels import ROWS, VECTOR_BYTES, Panels
 
-TILE_TOKENS, TILE_PANELS = (6, 2) if AVX512 else (4, 1)
+TILE_TOKENS, TILE_PANELS = (6, 2) if AVX512 else (3, 1)
 
 _FLOATS = ir.VectorType(FLOAT, ROWS)
 _SMALLEST_PEAK = 0x0D000000  # the bits of 4e-31, whose inverse is still finite
@@ -57,7 +57,7 @@ class PanelCode:
         )
         self.signed = highest - lowest > byte_dots.LARGEST_UNSIGNED
         self.bias = -lowest - (128 if self.signed else 0)
-        self.quads_at_once = byte_dots.quads_at_once(128 if self.signed else highest - lowest)
+        self.largest = 128 if self.signed else highest - lowest
         chunk_bytes = form.chunk + (4 * ceil_div(form.chunk, form.group) if self.bias else 0)
         sums = form.block // form.chunk * chunk_bytes
         gain = sums + (0 if form.offsets == "none" else 4 * form.groups)
@@ -171,14 +171,14 @@ class PanelCode:
 
     def _add_dots(self, e: Emitter, dots: list[list[Any]], codes: list[Any], values: list[Any], quads: range) -> None:
         """Adds to dots[token][panel] the products over some quads of a chunk."""
-        for first in range(0, len(quads), self.quads_at_once):
-            some = quads[first : first + self.quads_at_once]
-            weights = [[self._quad(e, address, quad) for quad in some] for address in codes]
-            for own, address in zip(dots, values, strict=True):
-                fours = [e.scalar(e.at(address, quad, 4), I32) for quad in some]
-                own[:] = [
-                    byte_dots.add_dots(e, total, w, fours, self.signed) for total, w in zip(own, weights, strict=True)
-                ]
+        running = [[byte_dots.Dot(e, start, self.signed, self.largest) for start in own] for own in dots]
+        for quad in quads:
+            weights = [self._quad(e, address, quad) for address in codes]
+            for own, address in zip(running, values, strict=True):
+                four = e.scalar(e.at(address, quad, 4), I32)
+                for dot, w in zip(own, weights, strict=True):
+                    dot.add(w, four)
+        dots[:] = [[dot.total() for dot in own] for own in running]
 
     def _quad(self, e: Emitter, chunk: Any, quad: int) -> Any:
         """Four columns of a chunk, as the bytes that the dot product takes."""

@@ -152,10 +152,12 @@ class Emitter:
         return self.invoke(f"llvm.fmuladd.v{total.type.count}f32", total.type, first, second, total)
 
     def settled(self, vector: Any) -> Any:
-        """The same, worked out before any later load. LLVM would put a sum off, and run out of registers meanwhile."""
-        if not AVX512:
+        """The same integers, worked out here and now. LLVM would put a sum off, and run out of registers meanwhile."""
+        if "avx2" not in FEATURES:
             return vector
-        return self.b.asm(ir.FunctionType(vector.type, [vector.type]), "", "=v,0,~{memory}", [vector], side_effect=True)
+        parts = self.cut(vector, vector.type.count if vector.type.element == I16 else LANES)
+        signature = ir.FunctionType(parts[0].type, [parts[0].type])
+        return self.join([self.b.asm(signature, "", "=v,0", [part], side_effect=True) for part in parts])
 
     def prefetch(self, address: Any) -> None:
         """Into L2, for reading."""
