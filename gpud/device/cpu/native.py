@@ -185,11 +185,12 @@ def peek(_: Any, address: Any) -> Any:
 
 @intrinsic
 def pause(_: Any) -> Any:
-    """Tells the processor that this loop only waits."""
+    """Tells an x86 processor that this loop only waits."""
 
     def emit(context: Any, builder: Any, *_: Any) -> Any:
-        instruction = "pause" if binding.get_process_triple().startswith("x86") else "yield"
-        builder.asm(ir.FunctionType(ir.VoidType(), []), instruction, "", [], side_effect=True)
+        if binding.get_process_triple().startswith("x86"):
+            signature = ir.FunctionType(ir.VoidType(), [])
+            builder.call(cgutils.get_or_insert_function(builder.module, signature, "llvm.x86.sse2.pause"), [])
         return context.get_dummy_value()
 
     return types.void(), emit
