@@ -1,0 +1,1 @@
+"""Constrained output: which tokens an answer may go on with."""
