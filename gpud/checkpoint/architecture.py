@@ -45,6 +45,10 @@ class Architecture(Struct, frozen=True, kw_only=True):
     rope: Rope
 
     @property
+    def hidden(self) -> int:
+        return self.layers[0].halves[0].hidden
+
+    @property
     def moe_layers(self) -> tuple[int, ...]:
         return tuple(n for n, layer in enumerate(self.layers) if isinstance(layer.feed_forward, Moe))
 
@@ -57,4 +61,4 @@ class Architecture(Struct, frozen=True, kw_only=True):
         """The activations of one token of a step."""
         mixer = max((layer.mixer.scratch_floats() for layer in self.layers if layer.mixer), default=0)
         feed_forward = max((one.feed_forward.scratch_floats() for one in self.layers if one.feed_forward), default=0)
-        return 4 * (5 * self.layers[0].halves[0].hidden + mixer + feed_forward)
+        return 4 * (5 * self.hidden + mixer + feed_forward)

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gpud.checkpoint.architecture import Architecture
-from gpud.checkpoint.configs import common, qwen3_5
+from gpud.checkpoint.configs import common, mamba_hybrids, qwen3_5
 from gpud.checkpoint.configs.common import Trait
 from gpud.checkpoint.unhonoured import DECODER, EXPERTS, GENERIC, LATENT, Unhonoured, first_unhonoured
 from gpud.errors import BadCheckpoint
+from gpud.formats.mlp import Activation
 
 Reader = Callable[[Mapping[str, Any], Mapping[str, Any], Collection[Trait]], Architecture]
 """(config.json, what `Family.read` makes of it, the family's traits). It raises BadCheckpoint for what it cannot do."""
@@ -29,6 +30,7 @@ NEUTRAL: Mapping[str, Any] = {
     "mlp_layer_types": None,
     "mlp_only_layers": None,
     "moe_intermediate_size": None,
+    "moe_latent_size": None,
     "moe_layer_freq": 1,
     "n_group": 1,
     "n_shared_experts": 0,
@@ -63,6 +65,9 @@ class Family:
     unhonoured: Unhonoured = field(default_factory=dict)
     """Keys that other engines act on in this family alone. They concern the experts unless it is `builtin`."""
     reader: Reader = common.read_architecture
+    activation: Activation = "silu"
+    derive: Callable[[Mapping[str, Any]], dict[str, Any]] = dict
+    """Adds the common keys that follow from its own."""
 
     def architecture(self, raw: Mapping[str, Any]) -> Architecture:
         if problem := first_unhonoured("config.json", raw, self.unhonoured_by_decoder()):
@@ -79,7 +84,7 @@ class Family:
         """The family's config.json, under the common keys and with every default filled in."""
         own = {key: value for key, value in raw.items() if key in self.defaults or key not in NEUTRAL}
         spelt = {key: raw[name] for key, name in self.spelling.items() if name in raw}
-        return {**NEUTRAL, **self.defaults, **own, **spelt, **self.fixed}
+        return self.derive({**NEUTRAL, **self.defaults, **own, **spelt, **self.fixed})
 
 
 def _experts_only(title: str, width: str = "moe_intermediate_size", **spelling: str) -> Family:
@@ -145,6 +150,14 @@ _QWEN3_5 = Family(
     reader=qwen3_5.read_qwen3_5,
 )
 _QWEN3_5_DENSE = replace(_QWEN3_5, defaults=_GATED_ATTENTION, fixed=_DENSE | {"use_qk_norm": True})
+_GRANITE = {
+    "attention_bias": False,
+    "attention_multiplier": 1.0,
+    "embedding_multiplier": 1.0,
+    "logits_scaling": 1.0,
+    "max_position_embeddings": 2048,
+    "residual_multiplier": 1.0,
+}
 _GPT_OSS_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 
 FAMILIES: Mapping[str, Family] = {
@@ -181,17 +194,8 @@ FAMILIES: Mapping[str, Family] = {
         fixed={"hidden_act": "silu", "max_window_layers": 2**31},
         traits=("router bias", "sinks"),
     ),
-    "granitemoe": Family(
-        "Granite MoE",
-        {
-            "attention_bias": False,
-            "attention_multiplier": 1.0,
-            "embedding_multiplier": 1.0,
-            "logits_scaling": 1.0,
-            "max_position_embeddings": 2048,
-            "residual_multiplier": 1.0,
-        },
-    ),
+    "granitemoe": Family("Granite MoE", _GRANITE),
+    "granitemoehybrid": Family("Granite 4.0 H", _GRANITE | {"layer_types": None}, reader=mamba_hybrids.read_granite),
     "kimi_k2": Family("Kimi-K2", _DEEPSEEK, traits=("sigmoid router",), unhonoured=LATENT),
     "kimi_k25": Family("Kimi K2.5", _DEEPSEEK, traits=("sigmoid router",), unhonoured=LATENT),
     "llama": Family(
@@ -257,7 +261,6 @@ FAMILIES: Mapping[str, Family] = {
     "flex_olmo": _experts_only("FlexOlmo", "intermediate_size"),
     "glm4v_moe": _experts_only("GLM-4.5V"),
     "glm_moe_dsa": _experts_only("GLM-5"),
-    "granitemoehybrid": _experts_only("Granite 4.0 H", "intermediate_size"),
     "granitemoeshared": _experts_only("Granite MoE, shared experts", "intermediate_size"),
     "hunyuan_v1_moe": _experts_only("Hunyuan-A13B", "intermediate_size", num_experts_per_tok="moe_topk"),
     "minimax": _experts_only("MiniMax-M1", "intermediate_size"),

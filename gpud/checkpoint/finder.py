@@ -17,7 +17,7 @@ from gpud.checkpoint.tensors import TensorTable, Wanted
 from gpud.formats.floats import Floats
 from gpud.formats.format import DTYPES
 from gpud.formats.matrix import Matrix, Stack
-from gpud.formats.mlp import Clamp, MlpLayout
+from gpud.formats.mlp import Activation, Clamp, MlpLayout
 from gpud.formats.mxfp4 import Mxfp4
 from gpud.formats.weight import StoredMatrix, Weight, assemble
 from gpud.layers.layer import FeedForward, Projection, Tensors, Vector
@@ -47,6 +47,12 @@ _SCHEMES = (
     _Scheme(False, tuple("mlp.experts.{}." + name for name in _PROJECTIONS)),
     _Scheme(False, tuple(f"block_sparse_moe.experts.{{}}.w{n}.weight" for n in (1, 3, 2))),
 )
+_UNGATED = ("up_proj.weight", "down_proj.weight")
+_UNGATED_SCHEMES = (
+    _Scheme(False, tuple("mixer.experts.{}." + name for name in _UNGATED)),
+    _Scheme(True, ("mixer.experts.up_proj", "mixer.experts.down_proj")),
+    _Scheme(True, ("mlp.experts.up", "mlp.experts.down")),
+)
 _SPELLINGS = {
     "mlp.gate": (
         *("mlp.router", "block_sparse_moe.gate", "block_sparse_moe.router.layer", "block_sparse_moe.router"),
@@ -54,6 +60,8 @@ _SPELLINGS = {
     ),
 }
 """A module as layers name it -> what else checkpoints call it."""
+_ENDS = (("embed_tokens", "norm"), ("embeddings", "norm_f"))
+"""What checkpoints call the embedding and the last norm."""
 _LAYER = re.compile(r"(model|model\.language_model|language_model\.model|backbone)\.layers\.(\d{1,9})\.")
 _EXPERT = re.compile(r"\.(experts|block_sparse_moe\.(in|out)put_linear)\.")
 _HARMLESS = re.compile(
@@ -112,7 +120,7 @@ def _find_experts(spec: ModelSpec, table: TensorTable, root: str) -> tuple[Model
     if not spec.moe_layers:
         return spec, "dense", []
     prefixes = {n: f"{root}.layers.{n}." for n in spec.moe_layers}
-    schemes = _SCHEMES_WITH_BIASES if spec.clamp else _SCHEMES
+    schemes = _UNGATED_SCHEMES if spec.activation == "relu2" else _SCHEMES_WITH_BIASES if spec.clamp else _SCHEMES
     scheme = next((s for s in schemes if any(s.found(prefix, table) for prefix in prefixes.values())), None)
     if scheme is None:
         raise Unsupported("there are no expert tensors in a layout that gpud knows")
@@ -124,10 +132,12 @@ def _find_experts(spec: ModelSpec, table: TensorTable, root: str) -> tuple[Model
     for n, prefix in prefixes.items():
         names = [prefix + name for name in scheme.names]
         if scheme.fused:
-            found = find_mlps(table, names, spec.hidden, spec.expert_width, spec.experts, spec.clamp)
+            found = find_mlps(table, names, spec.hidden, spec.expert_width, spec.experts, spec.clamp, spec.activation)
         else:
             each = ([name.format(index) for name in names] for index in range(spec.experts))
-            found = [find_mlps(table, own, spec.hidden, spec.expert_width)[0] for own in each]
+            found = [
+                find_mlps(table, own, spec.hidden, spec.expert_width, activation=spec.activation)[0] for own in each
+            ]
         if len(kinds := {layout for _, layout in found}) > 1:
             formats = sorted({matrix.format.name for layout in kinds for matrix in layout.matrices})
             raise Unsupported(
@@ -155,17 +165,19 @@ def find_mlps(
     width: int,
     experts: int | None = None,
     clamp: Clamp | None = None,
+    activation: Activation = "silu",
 ) -> list[tuple[Weight, MlpLayout]]:
     """One, or one for each of so many `experts`. gpt-oss's, which have a clamp, have biases too."""
     *first_names, down_name = names
     transposed = _is_transposed(table, names, hidden, width)
-    rows, gate_and_up = 2 * width // len(first_names), len(first_names) == 1 and not clamp
+    is_joined = len(first_names) == 1 and activation != "relu2"
+    rows, gate_and_up = 2 * width if is_joined else width, is_joined and not clamp
     wanted = [Wanted(name, rows, hidden, experts, transposed, gate_and_up) for name in first_names]
     wanted.append(Wanted(down_name, hidden, width, experts, transposed))
     stored = [part for one in wanted for part in _by_part(read_matrices(table, one), experts or 1)]
     *gate_up, down = (matrices[0].matrix for matrices in stored)
     if not clamp:
-        layout = MlpLayout(tuple(gate_up), down)
+        layout = MlpLayout(tuple(gate_up), down, activation=activation)
         return [(assemble(own), layout) for own in zip(*stored, strict=True)]
 
     assert experts
@@ -188,15 +200,16 @@ def _by_part(matrices: list[StoredMatrix], count: int) -> list[list[StoredMatrix
 
 
 def _find_dense(spec: ModelSpec, model: Architecture, table: TensorTable, root: str) -> dict[str, DenseWeight]:
+    embedding, norm = next((names for names in _ENDS if f"{root}.{names[1]}.weight" in table), _ENDS[0])
     ends: Tensors = {
-        "embedding": Projection({f"{root}.embed_tokens": spec.vocab}, spec.hidden),
-        "norm": Vector({f"{root}.norm.weight": spec.hidden}, model.norm_offset),
+        "embedding": Projection({f"{root}.{embedding}": spec.vocab}, model.hidden),
+        "norm": Vector({f"{root}.{norm}.weight": model.hidden}, model.norm_offset),
     }
     head = "language_model.lm_head" if root == "language_model.model" else "lm_head"
     if not model.tied_embeddings or is_stored(table, f"{head}.weight"):  # a fine-tune may untie it, and keep the config
-        ends["head"] = Projection({head: spec.vocab}, spec.hidden)
+        ends["head"] = Projection({head: spec.vocab}, model.hidden)
     # The embedding is read a row at a time, which FP8's kernels cannot do.
-    table.take(f"{root}.embed_tokens.weight", spec.vocab, spec.hidden, dtypes=gguf.READABLE)
+    table.take(f"{root}.{embedding}.weight", spec.vocab, model.hidden, dtypes=gguf.READABLE)
     dense = find_declared(table, "", ends)
     for n, layer in enumerate(model.layers):
         found = find_declared(table, f"{root}.layers.{n}.", layer.tensors(model.norm_offset))
@@ -222,8 +235,7 @@ def find_declared(table: TensorTable, prefix: str, tensors: Tensors) -> dict[str
         if isinstance(declared, Vector):
             found[key] = vector(declared)
         elif isinstance(declared, FeedForward):
-            names = [f"{prefix}{declared.module}.{name}" for name in _PROJECTIONS]
-            found[key] = DenseWeight(*find_mlps(table, names, declared.hidden, declared.width)[0])
+            found[key] = _find_network(table, prefix, declared)
         else:
             wanted = [Wanted(spelt(f"{name}.weight"), rows, declared.depth) for name, rows in declared.modules.items()]
             stored = [read_matrices(table, one)[0] for one in wanted]
@@ -233,6 +245,16 @@ def find_declared(table: TensorTable, prefix: str, tensors: Tensors) -> dict[str
             if declared.bias:
                 found[f"{key}_bias"] = vector(Vector({f"{name}.bias": rows for name, rows in declared.modules.items()}))
     return found
+
+
+def _find_network(table: TensorTable, prefix: str, network: FeedForward) -> DenseWeight:
+    module = f"{prefix}{network.module}."
+    joined = ("input_linear.weight", "output_linear.weight")
+    leaves = (
+        _UNGATED if network.activation == "relu2" else joined if is_stored(table, module + joined[0]) else _PROJECTIONS
+    )
+    names = [module + leaf for leaf in leaves]
+    return DenseWeight(*find_mlps(table, names, network.hidden, network.width, activation=network.activation)[0])
 
 
 def _stacked(stored: Sequence[StoredMatrix]) -> DenseWeight:

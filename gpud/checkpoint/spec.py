@@ -15,9 +15,10 @@ from gpud.checkpoint.refusal import Unsupported, for_experts_backend
 from gpud.checkpoint.text_files import parse_object
 from gpud.checkpoint.unhonoured import first_unhonoured
 from gpud.errors import BadCheckpoint
-from gpud.formats.mlp import Clamp, MlpLayout
+from gpud.formats.mlp import Activation, Clamp, MlpLayout
 
 EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_ACTIVATION_NAMES = {"silu": ("silu", "swish"), "gelu": ("gelu_pytorch_tanh",), "relu2": ("relu2",)}
 
 
 class _Config(Struct, kw_only=True):
@@ -27,6 +28,7 @@ class _Config(Struct, kw_only=True):
     hidden_size: Size
     intermediate_size: Size | None = None
     moe_intermediate_size: Size | None
+    moe_latent_size: Size | None
     num_hidden_layers: Count
     num_experts: CountOrZero
     num_experts_per_tok: CountOrZero | Annotated[list[Count], Meta(min_length=1)] | None = None
@@ -43,6 +45,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     family: str
     vocab: int
     hidden: int
+    """Of what an expert takes and gives. Latent experts work on less than the residual stream."""
     layers: int
     moe_layers: tuple[int, ...]
     experts: int
@@ -50,6 +53,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     top_k: int
     expert_width: int
     clamp: Clamp | None
+    activation: Activation = "silu"
     quantisation: Quantisation = Quantisation()
     expert_layouts: tuple[MlpLayout, ...] = ()
     """For each MoE layer. Their formats and sizes may differ."""
@@ -110,7 +114,8 @@ def parse_spec(text: str | bytes, generation_config: str | None = None, modelopt
 def _resolve(raw: dict[str, Any], generation_config: str | None, modelopt_file: str | None) -> ModelSpec:
     name = str(raw.get("model_type"))
     if isinstance(raw.get("text_config"), dict):
-        raw = raw | raw["text_config"]
+        tied = {"tie_word_embeddings": True} if raw.get("tie_word_embeddings") is True else {}  # the head is outside
+        raw = raw | raw["text_config"] | tied
     quantisation = parse_quantisation(raw.get("quantization_config") or raw.get("compression_config"), modelopt_file)
     if name not in FAMILIES:
         raise Unsupported(f"config.json: model_type {name!r} is not supported")
@@ -123,8 +128,8 @@ def _resolve(raw: dict[str, Any], generation_config: str | None, modelopt_file: 
 
     picks, eos = config.num_experts_per_tok, config.eos_token_id
     top_k = max(picks) if isinstance(picks, list) else picks or 0
-    if config.hidden_act not in ("silu", "swish"):
-        raise Unsupported(f"config.json: hidden_act {config.hidden_act!r} is not supported, only silu")
+    if config.hidden_act not in (names := _ACTIVATION_NAMES[family.activation]):
+        raise Unsupported(f"config.json: hidden_act {config.hidden_act!r} is not supported, only {names[0]}")
     if config.num_experts and not top_k:
         raise BadCheckpoint("config.json: num_experts_per_tok is missing or 0")
     if 0 < config.num_experts < top_k:
@@ -146,13 +151,14 @@ def _resolve(raw: dict[str, Any], generation_config: str | None, modelopt_file: 
     return ModelSpec(
         family=name,
         vocab=config.vocab_size,
-        hidden=config.hidden_size,
+        hidden=config.moe_latent_size or config.hidden_size,
         layers=config.num_hidden_layers,
         moe_layers=moe_layers,
         experts=config.num_experts if moe_layers else 0,
         top_k=top_k if moe_layers else 0,
         expert_width=width,
         clamp=clamp,
+        activation=family.activation,
         quantisation=quantisation,
         max_context=architecture.rope.max_context if architecture else config.max_position_embeddings,
         eos_tokens=(eos,) if isinstance(eos, int) else tuple(eos or ()),

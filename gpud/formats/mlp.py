@@ -1,12 +1,15 @@
 """A feed-forward network, such as an expert, as one run of memory. H is the hidden size and I its width."""
 
 import functools
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
 from gpud.formats.format import DTYPES
 from gpud.formats.matrix import Matrix, Placed, aligned, lay_out
+
+Activation = Literal["silu", "gelu", "relu2"]
+"""up * silu(gate); the same with GELU in its tanh form; or relu(up) squared, where there is no gate."""
 
 
 class Clamp(Struct, frozen=True):
@@ -30,7 +33,7 @@ class MlpLayout(Struct, frozen=True, cache_hash=True):
     """It computes down(activation(gate(x), up(x))). Its bytes are its matrices, and then their biases."""
 
     gate_up: tuple[Matrix, ...]
-    """Gate [I,H] and up [I,H], or one matrix [2I,H] for both."""
+    """Gate [I,H] and up [I,H], or one matrix [2I,H] for both. With no gate, up alone."""
     down: Matrix
     """[H,I]"""
     interleaved: bool = False
@@ -38,7 +41,8 @@ class MlpLayout(Struct, frozen=True, cache_hash=True):
     bias: str | None = None
     """The dtype of the biases, if there are any."""
     clamp: Clamp | None = None
-    """None for up * silu(gate)."""
+    activation: Activation = "silu"
+    """Unless there is a clamp."""
 
     @property
     def hidden(self) -> int:

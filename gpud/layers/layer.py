@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from gpud.device.interface import PAGE_TOKENS, Array, Batch, Device, ExpertTable, Linear
+from gpud.formats.mlp import Activation
 
 FEWEST_SLOTS, MOST_SLOTS = 8, 128
 
@@ -33,11 +34,12 @@ class Projection(NamedTuple):
 
 
 class FeedForward(NamedTuple):
-    """A module with gate_proj, up_proj and down_proj."""
+    """A module with a network's matrices, such as gate_proj, up_proj and down_proj."""
 
     module: str
     hidden: int
     width: int
+    activation: Activation = "silu"
 
 
 Tensors = dict[str, Vector | Projection | FeedForward]

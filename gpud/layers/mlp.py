@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpud.device.interface import Array, Device, ExpertTable, Linear, Routing
-from gpud.layers.layer import FeedForward, Forward, Layer, Parts, Projection, Step, Tensors
+from gpud.formats.mlp import Activation
+from gpud.layers.layer import FeedForward, Layer, Parts, Projection, Step, Tensors
 
 _SIGMOID = Routing(top_k=1, sigmoid=True)
 
@@ -15,9 +16,10 @@ class Mlp(Layer, frozen=True, kw_only=True):
     width: int
     gate_module: str | None = None
     """A projection to one number, whose sigmoid multiplies the result."""
+    activation: Activation = "silu"
 
     def tensors(self) -> Tensors:
-        tensors: Tensors = {"mlp": FeedForward(self.module, self.hidden, self.width)}
+        tensors: Tensors = {"mlp": FeedForward(self.module, self.hidden, self.width, self.activation)}
         if self.gate_module:
             tensors["mlp_gate"] = Projection({self.gate_module: 1}, self.hidden)
         return tensors
@@ -25,7 +27,7 @@ class Mlp(Layer, frozen=True, kw_only=True):
     def scratch_floats(self) -> int:
         return self.hidden + self.width
 
-    def build(self, parts: Parts) -> Forward:
+    def build(self, parts: Parts) -> "_OnlyExpert":
         device, (table, memory) = parts.device, parts.mlp("mlp")
         ids = device.upload(np.zeros((parts.step_tokens, 1), np.int32))
         weights = device.upload(np.ones((parts.step_tokens, 1), np.float32))
@@ -44,8 +46,8 @@ class _OnlyExpert:
     ids: Array
     weights: Array
 
-    def __call__(self, x: Array, step: Step) -> Array:
+    def __call__(self, x: Array, step: Step, plus: Array | None = None) -> Array:
         ids, weights = self.ids, self.weights
         if self.gate:
             ids, weights = self.device.route(self.device.linear(x, self.gate), _SIGMOID)
-        return self.device.experts(x, ids, weights, self.table)
+        return self.device.experts(x, ids, weights, self.table, plus)

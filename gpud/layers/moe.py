@@ -13,11 +13,17 @@ class Moe(Layer, frozen=True, kw_only=True):
     routing: Routing
     router_bias: bool
     shared: Mlp | None
+    module: str = "mlp"
+    latent: int | None = None
+    """If the routed experts work on shorter vectors, between two projections: their length."""
 
     def tensors(self) -> Tensors:
-        tensors: Tensors = {"router": Projection({"mlp.gate": self.experts}, self.hidden, self.router_bias)}
+        tensors: Tensors = {"router": Projection({f"{self.module}.gate": self.experts}, self.hidden, self.router_bias)}
         if self.routing.sigmoid:
-            tensors["score_bias"] = Vector({"mlp.gate.e_score_correction_bias": self.experts})
+            tensors["score_bias"] = Vector({f"{self.module}.gate.e_score_correction_bias": self.experts})
+        if self.latent:
+            tensors["to_latent"] = Projection({f"{self.module}.fc1_latent_proj": self.latent}, self.hidden)
+            tensors["from_latent"] = Projection({f"{self.module}.fc2_latent_proj": self.hidden}, self.latent)
         return tensors | (self.shared.tensors() if self.shared else {})
 
     def scratch_floats(self) -> int:
@@ -29,11 +35,17 @@ class Moe(Layer, frozen=True, kw_only=True):
         score_bias = parts.vector("score_bias") if self.routing.sigmoid else None
         shared = self.shared.build(parts) if self.shared else None
 
-        def forward(x: Array, step: Step) -> Array:
-            plus = shared(x, step) if shared else None
-            ids, weights = device.route(
-                device.linear(x, router), self.routing, score_bias, step.tallies[self.moe_index]
-            )
-            return step.experts(self.moe_index, x, ids, weights, plus)
+        def routed(x: Array, inputs: Array, step: Step, plus: Array | None) -> Array:
+            tally = step.tallies[self.moe_index]
+            ids, weights = device.route(device.linear(x, router), self.routing, score_bias, tally)
+            return step.experts(self.moe_index, inputs, ids, weights, plus)
 
-        return forward
+        if not self.latent:
+            return lambda x, step: routed(x, x, step, shared(x, step) if shared else None)
+        to_latent, from_latent = parts.linear("to_latent"), parts.linear("from_latent")
+
+        def through_latent(x: Array, step: Step) -> Array:
+            result = device.linear(routed(x, device.linear(x, to_latent), step, None), from_latent)
+            return shared(x, step, plus=result) if shared else result
+
+        return through_latent

@@ -86,7 +86,10 @@ def with_plain_rope(keys: Mapping[str, Any]) -> dict[str, Any]:
 def _read(keys: Mapping[str, Any], traits: Collection[Trait], delta_net: DeltaNet) -> Architecture:
     sizes = {"layer_types": None, "intermediate_size": keys.get("intermediate_size") or keys["moe_intermediate_size"]}
     model, layers = common.read_architecture({}, with_plain_rope(keys) | sizes, traits), []
+    offset = 0.0 if keys.get("from_gguf") else 1.0  # llama.cpp's converter has added it
     for layer, attends in zip(model.layers, read_attends(keys), strict=True):
         assert isinstance(layer.mixer, Attention)
-        layers.append(replace(layer, mixer=replace(layer.mixer, gated=True, norm_offset=1.0) if attends else delta_net))
-    return replace(model, layers=tuple(layers), norm_offset=1.0)
+        layers.append(
+            replace(layer, mixer=replace(layer.mixer, gated=True, norm_offset=offset) if attends else delta_net)
+        )
+    return replace(model, layers=tuple(layers), norm_offset=offset)

@@ -47,7 +47,8 @@ def _vector(kernel: object, tile: tiles.Tile, rows: int, depth: int, **constants
 def _is_plain(layout: MlpLayout) -> bool:
     """Whether it is three matrices of one kind of floats, and nothing else."""
     formats = {matrix.format for matrix in layout.matrices}
-    return len(formats) == 1 and isinstance(formats.pop(), Floats) and not (layout.bias or layout.clamp)
+    is_swiglu = layout.activation == "silu" and not (layout.bias or layout.clamp)
+    return len(formats) == 1 and isinstance(formats.pop(), Floats) and is_swiglu
 
 
 class _HeadSizes(NamedTuple):

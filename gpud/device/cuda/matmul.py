@@ -125,7 +125,11 @@ def _inner_tile(
     RUN: tl.constexpr = GATE.run
     BM: tl.constexpr = pairs.shape[0]
     tokens, first = pairs // FORM.top_k, tl.program_id(0) * (BN // 2)
-    if FORM.interleaved:
+    if FORM.activation == "relu2":
+        rows = products.rows_from(first, BN // 2, GATE)
+        up = products.stored(x, tokens, live, address, rows, rows, GATE, BK)
+        gate = up
+    elif FORM.interleaved:
         rows = products.rows_from(2 * first, BN, GATE)
         total = products.stored(x, tokens, live, address, rows, rows, GATE, BK)
         gate, up = tl.split(tl.reshape(total, [BM, BN // 2, 2]))
@@ -147,8 +151,14 @@ def _inner_tile(
     if FORM.limit is not None:
         gate = tl.minimum(gate, FORM.limit, tl.PropagateNan.ALL)
         up = tl.clamp(up, -FORM.limit, FORM.limit, tl.PropagateNan.ALL) + 1
+    if FORM.activation == "relu2":
+        gate = tl.maximum(gate, 0.0, tl.PropagateNan.ALL)
+    elif FORM.activation == "gelu":
+        gate *= tl.sigmoid(gate * (1.5957691216 + 0.0713548163 * gate * gate))
+    else:
+        gate *= tl.sigmoid(FORM.alpha * gate)
     at = pairs.to(tl.int64)[:, None] * WIDTH + n[None, :]
-    tl.store(inner + at, gate * tl.sigmoid(FORM.alpha * gate) * up, live[:, None] & (n < WIDTH)[None, :])
+    tl.store(inner + at, gate * up, live[:, None] & (n < WIDTH)[None, :])
 
 
 @triton.jit

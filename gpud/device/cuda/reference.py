@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpud.device.interface import AttentionParameters, LatentParameters
+from gpud.device.interface import Array, AttentionParameters, LatentParameters
 from gpud.formats.format import DTYPES
 from gpud.formats.mlp import MlpLayout
 
@@ -12,14 +12,25 @@ def mlp(x: np.ndarray, layout: MlpLayout, memory: np.ndarray) -> np.ndarray:
     both = x @ np.vstack([placed.dequantise(memory) for placed in places.gate_up]).T
     if layout.bias:
         both += memory[places.gate_up_bias : places.down_bias].view(DTYPES[layout.bias])
-    gate, up = (both[:, ::2], both[:, 1::2]) if layout.interleaved else np.split(both, 2, axis=1)
-    if clamp := layout.clamp:
-        gate, up = np.minimum(gate, clamp.limit), np.clip(up, -clamp.limit, clamp.limit) + 1
-    sigmoid = (1 + np.tanh(gate * (clamp.alpha if clamp else 1) / 2)) / 2
-    out: np.ndarray = (gate * sigmoid * up) @ places.down.dequantise(memory).T
+    out: np.ndarray = _activated(both, layout) @ places.down.dequantise(memory).T
     if layout.bias:
         out += memory[places.down_bias : places.end].view(DTYPES[layout.bias])
     return out
+
+
+def _activated(both: np.ndarray, layout: MlpLayout) -> Array:
+    if layout.activation == "relu2":
+        return np.maximum(both, 0) ** 2
+    gate, up = (both[:, ::2], both[:, 1::2]) if layout.interleaved else np.split(both, 2, axis=1)
+    if layout.activation == "gelu":
+        return gate * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) / 2 * up
+    if clamp := layout.clamp:
+        gate, up = np.minimum(gate, clamp.limit), np.clip(up, -clamp.limit, clamp.limit) + 1
+    return gate * _sigmoid(gate * (clamp.alpha if clamp else 1)) * up
+
+
+def _sigmoid(x: np.ndarray) -> Array:
+    return (1 + np.tanh(x / 2)) / 2
 
 
 def attention(qkv: np.ndarray, layer: AttentionParameters, frequencies: np.ndarray) -> np.ndarray:

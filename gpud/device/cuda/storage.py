@@ -12,7 +12,7 @@ from gpud.formats.floats import Floats
 from gpud.formats.format import DTYPES, ceil_div
 from gpud.formats.fp8 import Fp8
 from gpud.formats.matrix import Matrix, Placed
-from gpud.formats.mlp import MlpLayout
+from gpud.formats.mlp import Activation, MlpLayout
 from gpud.formats.mxfp4 import Mxfp4
 from gpud.formats.panels import Offsets, Panels
 
@@ -94,6 +94,7 @@ class MlpStorage:
     down_bias: int
     limit: float | None
     alpha: float
+    activation: Activation
 
 
 @functools.cache
@@ -158,7 +159,7 @@ def mlp_storage(layout: MlpLayout, top_k: int) -> MlpStorage:
     places, clamp = layout.places, layout.clamp
     gate, up = places.gate_up[0], places.gate_up[-1]
     band = gate.matrix.format.band
-    if gate is up and not layout.interleaved and layout.width % storage(gate).run:
+    if gate.matrix.rows > layout.width and not layout.interleaved and layout.width % storage(gate).run:
         raise GpudError(f"a GPU cannot run fused {gate.matrix.format.name} experts {layout.width} wide; use the CPU")
     return MlpStorage(
         top_k=top_k,
@@ -174,6 +175,7 @@ def mlp_storage(layout: MlpLayout, top_k: int) -> MlpStorage:
         down_bias=places.down_bias,
         limit=clamp.limit if clamp else None,
         alpha=clamp.alpha if clamp else 1.0,
+        activation=layout.activation,
     )
 
 
