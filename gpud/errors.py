@@ -11,10 +11,21 @@ class GpudError(Exception):
     code: str | None = None
     """Tells a cause that a program may act on from the others of its type."""
 
+    def __init__(self, message: str = "", param: str | None = None) -> None:
+        """`param` is the request's field that is at fault."""
+        super().__init__(message)
+        self.param = param
+
 
 class Invalid(GpudError):
     status = 400
     type = "invalid_request_error"
+
+
+class ContextExceeded(Invalid):
+    """Agents shorten their history on this. Those that read no code look for the words "prompt is too long"."""
+
+    code = "context_length_exceeded"
 
 
 class BadCheckpoint(Invalid):
@@ -38,6 +49,10 @@ class Forbidden(GpudError):
 class NotFound(GpudError):
     status = 404
     type = "not_found_error"
+
+
+class NoSuchModel(NotFound):
+    code = "model_not_found"
 
 
 class Conflict(GpudError):
@@ -68,15 +83,16 @@ class NoLiveCopy(Unavailable):
     """Another instance would fare no better, since all of a model's instances share its experts."""
 
     type = "no_live_copy_error"
+    code = "no_live_copy"
 
 
-def from_reply(kind: str, status: int, message: str, code: object = None) -> GpudError:
+def from_reply(status: int, message: str, code: str | None = None, param: str | None = None) -> GpudError:
     """The error that another daemon's reply stands for."""
-    for coded in (AlreadyExists, NoSuchFolder):
-        if code == coded.code:
-            return coded(message)
+    coded = {kind.code: kind for kind in (AlreadyExists, ContextExceeded, NoLiveCopy, NoSuchFolder, NoSuchModel)}
     kinds = {kind.status: kind for kind in GpudError.__subclasses__()}
-    return (NoLiveCopy if kind == NoLiveCopy.type else kinds.get(status, GpudError))(message)
+    error = (coded.get(code or "") or kinds.get(status, GpudError))(message, param)
+    error.code = code or error.code
+    return error
 
 
 def message_in(body: bytes) -> str:

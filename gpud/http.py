@@ -110,7 +110,7 @@ def local_token(url: str) -> str:
 def error_in(status: int, body: bytes) -> GpudError:
     try:
         error = json.loads(body)["error"]
-        return from_reply(error["type"], status, error["message"], error.get("code"))
+        return from_reply(status, error["message"], error.get("code"), error.get("param"))
     except (ValueError, KeyError, TypeError):
         return GpudError(f"HTTP {status}: {body[:200].decode(errors='replace')}")
 

@@ -34,6 +34,8 @@ def _entry(world: World, notes: views.Notes, model: ModelRow, awaited: Collectio
     created = int(model.created_at.timestamp())
     if model.backend == "experts":
         return DirectoryEntry(created=created, generates=False)
+    placements = [instance.placement for instance in world.instances[model.id] if not instance.retiring]
+    context = min((placement.memory.context for placement in placements if placement), default=None)
     running, doubtful = [], []
     for instance in world.instances[model.id]:
         if instance.placement is None or instance.retiring or world.cut_off(instance):
@@ -48,7 +50,7 @@ def _entry(world: World, notes: views.Notes, model: ModelRow, awaited: Collectio
         elif worker.id in awaited and (ran_when_last_heard or world.unheard([worker.id])):
             doubtful.append(server)
     if running or doubtful:
-        return DirectoryEntry(created=created, running=tuple(running), doubtful=tuple(doubtful))
+        return DirectoryEntry(created=created, context=context, running=tuple(running), doubtful=tuple(doubtful))
     record = views.model(world, notes, model)
     cause = f": {record.state_message}" if record.state_message else ""
-    return DirectoryEntry(created=created, outage=f"{model.name} is {record.state}{cause}")
+    return DirectoryEntry(created=created, context=context, outage=f"{model.name} is {record.state}{cause}")

@@ -100,7 +100,7 @@ class Batcher:
         self._count_prompts(chunks)
         try:
             logits = decode(runs, self._send)
-            asking = [chunk.sequence for chunk, run in zip(chunks, runs, strict=True) if run.logit_rows]
+            asking = [chunk.sequence for chunk, run in zip(chunks, runs, strict=True) for _ in range(run.logit_rows)]
             rows = list(zip(asking, logits, strict=True))
         except Unavailable as error:
             self._fail(error)  # the requests that wait have waited as long for this expert as the ones that run
@@ -129,6 +129,9 @@ class Batcher:
         """Whatever goes wrong in it ends one request, and no other."""
         group = sequence.group
         try:
+            if sequence.unscored:
+                self._score(sequence, logits)
+                return
             pick = sequence.sampler.pick(*logits)
         except GpudError as error:
             self._fail(error, group)
@@ -148,6 +151,14 @@ class Batcher:
             group.events.put(event)
         else:
             self._unsent.append((group, event))
+
+    def _score(self, sequence: Sequence, logits: Logits) -> None:
+        """The next token of its prompt."""
+        scored = sequence.sampler.score(sequence.prompt.tokens[-sequence.unscored], *logits)
+        with self._lock:
+            sequence.unscored -= 1
+            if sequence.status is SequenceStatus.RUNNING:
+                sequence.group.events.put(TokenEvent(sequence.choice, scored, None))
 
     def _send(self) -> None:
         """Tokens wait here until the next step is under way, since the threads that they wake take the interpreter.
@@ -171,5 +182,5 @@ class Batcher:
 def _run(chunk: Chunk) -> Run:
     sequence, start = chunk.sequence, chunk.sequence.computed
     end, pages = start + chunk.size, np.array(sequence.lease.pages, np.int32)
-    logit_rows = 1 if end == sequence.length else 0
+    logit_rows = max(end - sequence.logits_from, 0)
     return Run(sequence.tokens(start, end), start, pages, sequence.phase, logit_rows, sequence.state.slots)

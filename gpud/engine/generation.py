@@ -1,7 +1,9 @@
 """One request's way through the engine: prompts or a conversation in, events out. They belong to no API."""
 
 import functools
+import math
 import queue
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -11,18 +13,20 @@ import numpy as np
 from gpud.engine.batcher import Batcher
 from gpud.engine.sampling.sampler import SampledToken, Sampler, Sampling
 from gpud.engine.sequence import Prompt, SequenceGroup, TokenEvent
+from gpud.engine.text import fill_in
 from gpud.engine.text.chat import Conversation
 from gpud.engine.text.detokenizer import Detokenizer
-from gpud.engine.text.events import Content, Event
+from gpud.engine.text.events import Content, Event, Reasoning
 from gpud.engine.text.output_parser import OutputParser, OutputSpec
 from gpud.engine.text.tokenizer import Tokenizer
-from gpud.errors import Invalid
+from gpud.errors import ContextExceeded, Invalid
 
 SAMPLING_NUMBERS = (
     *("temperature", "top_p", "top_k", "min_p"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
 )
 """The fields of `Sampling` that checkpoints and APIs know by the same names."""
+_EXACTLY_COUNTED_TOKENS = 2**17
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,10 @@ class GenerationRequest:
     """An opaque id of the key that asks. Callers share no KV pages."""
     cache_salt: str = ""
     """Of one caller's requests, only those with the same salt share KV pages."""
+    suffix: str = ""
+    """With this, the answer fills the gap between a prompt and it."""
+    score_prompt: bool = False
+    """A choice's first deltas are its prompt's tokens, with their log probabilities. `max_tokens` may then be 0."""
 
 
 class EndOfChoice(NamedTuple):
@@ -94,6 +102,18 @@ class TokenCounts(NamedTuple):
     output: int
 
 
+class _Echo:
+    """How much of a scored prompt one choice has given."""
+
+    def __init__(self, decode: Callable[[Sequence[int]], str], tokens: Sequence[int]) -> None:
+        self.tokens, self.count = tokens, 0
+        self.text = Detokenizer(decode, prompt=(), stops=())
+
+    @property
+    def is_over(self) -> bool:
+        return self.count == len(self.tokens)
+
+
 class Generation:
     """A request that the batcher has taken. The caller's own thread makes text and events of its tokens."""
 
@@ -101,6 +121,11 @@ class Generation:
         _check_range(engine, "logit_bias", request.sampling.logit_bias)
         _check_range(engine, "stop_token_ids", request.stop_tokens)
         self.tokenizer, self.with_logprobs = engine.text, request.sampling.logprobs is not None
+        self.scores_prompt, self._only_prompt = request.score_prompt, request.max_tokens == 0
+        self.reasoning_tokens = 0
+        """The part of the output so far that went into reasoning."""
+        self._silent_tokens: Counter[int] = Counter()
+        """By choice: those since its last event."""
         self._batcher, self._choices, self._output_tokens = engine.batcher, request.choices, 0
         wishes = (request.skip_special_tokens, engine.text.defaults.skip_special_tokens, True)
         self._skip_special_tokens = next(wish for wish in wishes if wish is not None)
@@ -115,13 +140,14 @@ class Generation:
             self._add_choices(prompt, _max_length(engine, request, len(prompt.tokens)), request)
             self._detokenizers += [Detokenizer(decode, prompt.tokens, request.stops) for _ in range(request.choices)]
         self._parsers = [OutputParser(spec) for _ in self._detokenizers] if spec else []
+        self._echoes = [_Echo(decode, self.prompt_of(n)) for n in range(len(self._detokenizers)) if self.scores_prompt]
         engine.batcher.submit(self._group)
 
     def _add_choices(self, prompt: Prompt, max_length: int, request: GenerationRequest) -> None:
         sampler = Sampler(request.sampling, prompt.tokens, np.random.default_rng())
         for n in range(request.choices):
             rng = np.random.default_rng(None if request.seed is None else [request.seed % 2**64, n])
-            self._group.add(prompt, max_length, sampler.fork(rng))
+            self._group.add(prompt, max_length, sampler.fork(rng), request.score_prompt)
 
     @property
     def counts(self) -> TokenCounts:
@@ -146,12 +172,40 @@ class Generation:
                 continue
             if sampled.choice not in unfinished:
                 continue  # generated while a stop string was being noticed
-            delta = self._delta(sampled)
-            if delta.ending:
-                self._batcher.cancel([self._group.sequences[sampled.choice]])
-                unfinished.remove(sampled.choice)
-            self._output_tokens += 1
-            yield delta
+            for delta in self._deltas_of(sampled):
+                if delta.ending:
+                    self._batcher.cancel([self._group.sequences[sampled.choice]])
+                    unfinished.remove(sampled.choice)
+                yield delta
+
+    def _deltas_of(self, sampled: TokenEvent) -> Iterator[Delta]:
+        if not self.scores_prompt:
+            yield self._counted(self._delta(sampled))
+            return
+        echo = self._echoes[sampled.choice]
+        if not echo.count:  # nothing comes before the first token, so it has no probability
+            yield self._echoed(sampled.choice, SampledToken(echo.tokens[0], math.nan))
+        if not echo.is_over:
+            yield self._echoed(sampled.choice, sampled.pick)
+        elif not self._only_prompt:
+            delta = self._counted(self._delta(sampled))
+            yield delta._replace(offset=echo.text.length + delta.offset)
+
+    def _echoed(self, choice: int, token: SampledToken) -> Delta:
+        echo = self._echoes[choice]
+        echo.count += 1
+        offset, text = echo.text.length, echo.text.add(token.token, last=echo.is_over)
+        ending = EndOfChoice("length") if echo.is_over and self._only_prompt else None
+        return Delta(choice, [Content(text)] if text else [], token, offset, ending)
+
+    def _counted(self, delta: Delta) -> Delta:
+        """A token that gives no text, such as a marker, counts with the text that follows it."""
+        self._output_tokens += 1
+        self._silent_tokens[delta.choice] += 1
+        if delta.events:
+            tokens = self._silent_tokens.pop(delta.choice)
+            self.reasoning_tokens += tokens if isinstance(delta.events[0], Reasoning) else 0
+        return delta
 
     def _delta(self, sampled: TokenEvent) -> Delta:
         detokenizer, is_stop_token = self._detokenizers[sampled.choice], sampled.finish == "stop"
@@ -172,34 +226,52 @@ class Generation:
         self._batcher.cancel(self._group.sequences)
 
 
+def count_tokens(engine: Engine, conversation: Conversation, caller: str) -> int:
+    """Of its prompt, even one that is past the context: that is how a client learns how much to cut."""
+    text, _ = engine.text.chat(bool(conversation.functions)).prompt(conversation, caller)
+    most = max(engine.context, _EXACTLY_COUNTED_TOKENS)
+    if engine.text.is_far_longer(text, most, caller):
+        raise _too_long(engine, f"more than {2 * most} tokens", "messages")
+    return len(engine.text.encode(text, add_special_tokens=False, caller=caller))
+
+
+def _too_long(engine: Engine, size: str, param: str) -> ContextExceeded:
+    limit = f"this model's context is {engine.context} tokens"
+    return ContextExceeded(f"the prompt is too long: it has {size}, but {limit}", param)
+
+
 def _prompts(engine: Engine, request: GenerationRequest) -> tuple[list[Prompt], OutputSpec | None]:
     given, spec = request.prompts, None
     if isinstance(given, Conversation):
         text, spec = engine.text.chat(bool(given.functions)).prompt(given, request.caller)
         given = [text]
+    elif request.suffix:
+        given = [fill_in.fill_in_prompt(engine.text, prefix, request.suffix) for prefix in given]
     # A chat template writes its own special tokens.
     tokenised = (_tokens(engine, request, prompt, add_special_tokens=spec is None) for prompt in given)
     return [Prompt(tokens, request.caller, request.cache_salt) for tokens in tokenised], spec
 
 
 def _tokens(engine: Engine, request: GenerationRequest, prompt: str | list[int], add_special_tokens: bool) -> list[int]:
-    limit = f"this model's context is {engine.context} tokens"
+    field = "messages" if isinstance(request.prompts, Conversation) else "prompt"
     if isinstance(prompt, str):
         if engine.text.is_far_longer(prompt, engine.context, request.caller):
-            raise Invalid(f"the prompt has more than {2 * engine.context} tokens, but {limit}")
+            raise _too_long(engine, f"more than {2 * engine.context} tokens", field)
         prompt = engine.text.encode(prompt, add_special_tokens, request.caller)
     if not prompt:
-        raise Invalid("prompt is empty")
+        raise Invalid("prompt is empty", field)
     needed = request.max_tokens if request.max_tokens_must_fit else None
-    if len(prompt) + (needed or 1) > engine.context:
+    if len(prompt) + (1 if needed is None else needed) > engine.context:
         asked = f" and max_tokens is {needed}" if needed else ""
-        raise Invalid(f"the prompt has {len(prompt)} tokens{asked}, but {limit}")
+        raise _too_long(engine, f"{len(prompt)} tokens{asked}", field)
     _check_range(engine, "prompt", prompt)
     return prompt
 
 
 def _max_length(engine: Engine, request: GenerationRequest, prompt_tokens: int) -> int:
     """Of a prompt and its answer together."""
+    if request.max_tokens == 0:
+        return prompt_tokens
     most = request.max_tokens or engine.text.defaults.max_tokens(prompt_tokens) or request.default_max_tokens
     return min(prompt_tokens + most, engine.context) if most else engine.context
 
@@ -208,10 +280,13 @@ def _stop_tokens(engine: Engine, request: GenerationRequest, spec: OutputSpec | 
     ends = set(engine.text.eos_tokens)
     if spec:
         ends.add(engine.text.token_id(spec.format.calls.stop_token or ""))
+    elif request.suffix:
+        ends.update(map(engine.text.token_id, fill_in.ENDS))
     return {token for token in (*request.stop_tokens, *(() if request.ignore_eos else ends)) if token is not None}
 
 
 def _check_range(engine: Engine, field: str, tokens: Collection[int]) -> None:
     for token in (min(tokens), max(tokens)) if tokens else ():
         if not 0 <= token < engine.vocab:
-            raise Invalid(f"{field}: token id {token} is out of range; the vocabulary has {engine.vocab} tokens")
+            size = f"the vocabulary has {engine.vocab} tokens"
+            raise Invalid(f"{field}: token id {token} is out of range; {size}", field)

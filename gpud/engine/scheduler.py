@@ -88,7 +88,7 @@ class BatchScheduler:
         self._grow()
         self._give_turn(self._now - before)
         self._admit()
-        chunks = self._share_tokens()
+        chunks = self._within_logit_rows(self._share_tokens())
         if self.states:
             return [Chunk(sequence, self.states.plan(sequence, size)) for sequence, size in chunks]
         return chunks
@@ -316,6 +316,17 @@ class BatchScheduler:
         if self._hurried:
             chunks = {caller: _first_tokens(own, max(newcomers)) for caller, own in chunks.items()}
         return [chunk for own in sorted(chunks.values(), key=len) for chunk in own]
+
+    def _within_logit_rows(self, chunks: list[Chunk]) -> list[Chunk]:
+        """There is memory for a row of logits for each slot. Prompts that are scored share the rows that are spare."""
+        scored = [chunk for chunk in chunks if chunk.sequence.unscored]
+        if not scored:
+            return chunks
+        spare = divide(self._slots - len(chunks), {sequence: size - 1 for sequence, size in scored})
+        sizes = dict(chunks)
+        for sequence, rows in spare.items():
+            sizes[sequence] = min(sizes[sequence], sequence.logits_from - sequence.computed + 1 + rows)
+        return [Chunk(sequence, size) for sequence, size in sizes.items()]
 
     def _prompt_tokens(self) -> int:
         """The most in one step."""

@@ -69,10 +69,12 @@ class SequenceGroup:
         """For how long it has been first in its caller's line with nothing running, since its last token or turn."""
         self.turns = 0
 
-    def add(self, prompt: Prompt, max_length: int, sampler: Sampler) -> None:
-        """The next choice."""
+    def add(self, prompt: Prompt, max_length: int, sampler: Sampler, scored: bool = False) -> None:
+        """The next choice. If it is `scored`, its first events are the tokens of the prompt, from the second on."""
         self.prompts.add(prompt)
-        self.sequences.append(Sequence(self, len(self.sequences), prompt, max_length, sampler))
+        sequence = Sequence(self, len(self.sequences), prompt, max_length, sampler)
+        sequence.unscored = len(prompt.tokens) - 1 if scored else 0
+        self.sequences.append(sequence)
 
     @property
     def paused(self) -> bool:
@@ -115,12 +117,19 @@ class Sequence:
         """How many of its tokens are in the KV cache. While it waits, how many were when that was last looked up."""
         self.reused: int | None = None
         """How many tokens of the prompt were found there when it first ran."""
+        self.unscored = 0
+        """So many of the prompt's last tokens are yet to be given their log probabilities."""
         self.output = array("i")
         self._output_keys: list[bytes] = []
 
     @property
     def uncomputed(self) -> int:
         return self.length - self.computed
+
+    @property
+    def logits_from(self) -> int:
+        """The position of the first token whose logits are needed. All later ones' are, too."""
+        return self.length - 1 - self.unscored
 
     @property
     def missing_pages(self) -> int:
@@ -136,8 +145,8 @@ class Sequence:
         return self.prompt.page_keys[start:end] + self._output_keys[max(start - split, 0) : max(end - split, 0)]
 
     def reusable_keys(self) -> list[bytes]:
-        """The last token is always left to compute, since its logits are needed."""
-        return self.page_keys(0, (self.length - 1) // PAGE_TOKENS)
+        """A token whose logits are needed is left to compute."""
+        return self.page_keys(0, self.logits_from // PAGE_TOKENS)
 
     def append(self, token: int) -> Finish | None:
         """Returns why that was the last token, if it was."""

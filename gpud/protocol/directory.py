@@ -1,8 +1,10 @@
 """All that a request needs to know of the pool: who may call, and which workers answer for each model."""
 
+from typing import NamedTuple
+
 from msgspec import Struct
 
-from gpud.errors import Invalid, NotFound, Unavailable
+from gpud.errors import Invalid, NoSuchModel, Unavailable
 from gpud.tokens import token_hash
 
 
@@ -15,10 +17,19 @@ class Server(Struct, frozen=True, kw_only=True):
     token: str
 
 
+class ModelCard(NamedTuple):
+    """What a client is told of a model that it can ask."""
+
+    created: int
+    context: int | None
+    """The shortest of its instances'. None while none is placed."""
+
+
 class DirectoryEntry(Struct, frozen=True, kw_only=True):
     """One model. A worker is listed once for each of its instances."""
 
     created: int
+    context: int | None = None
     generates: bool = True
     """False for the `experts` backend."""
     running: tuple[Server, ...] = ()
@@ -45,16 +56,16 @@ class Directory(Struct, frozen=True, kw_only=True):
     def is_lost(self, server: Server) -> bool:
         return server.id not in self.awaited
 
-    def served_models(self) -> dict[str, int]:
-        """The names that the OpenAI routes take, with their times of creation."""
-        return {name: entry.created for name, entry in self.models.items() if entry.generates}
+    def served_models(self) -> dict[str, ModelCard]:
+        """By the names that the routes under /v1 take."""
+        return {name: ModelCard(entry.created, entry.context) for name, entry in self.models.items() if entry.generates}
 
     def servers(self, name: str) -> list[list[Server]]:
         """The workers to try for a request, in tiers."""
         entry = self.models.get(name)
         if entry is None:
             served = ", ".join(self.served_models()) or "none"
-            raise NotFound(f"there is no model named {name!r}; these are served: {served}")
+            raise NoSuchModel(f"there is no model named {name!r}; these are served: {served}", "model")
         if not entry.generates:
             raise Invalid(f"{name} has the experts backend, which serves only the forward route")
         if entry.outage:

@@ -13,7 +13,7 @@ from gpud import __version__
 from gpud.config import Settings, is_loopback, join_host
 from gpud.device.interface import CpuOptions
 from gpud.engine.meter import Meter
-from gpud.errors import NotFound, Unavailable
+from gpud.errors import NoSuchModel, NotFound, Unavailable
 from gpud.experts.budget import Budget
 from gpud.experts.channel.client import Channel
 from gpud.experts.channel.server import ChannelServer
@@ -120,9 +120,11 @@ class Worker:
         if not self.target.version:
             raise Unavailable("the worker has not joined its controller yet")
 
-    def served_models(self) -> list[str]:
+    def served_models(self) -> dict[str, int]:
+        """Each with the shortest context of its instances here."""
         self.check_joined()
-        return [model.name for model in self.target.models if model.instances and not model.removed]
+        models = [model for model in self.target.models if model.instances and not model.removed]
+        return {model.name: min(instance.context for instance in model.instances) for model in models}
 
     def instance_of(self, name: str, only: str = "") -> Instance | EngineInstance:
         """The least busy one that serves, or the one named `only`."""
@@ -133,7 +135,7 @@ class Worker:
             return min(serving, key=lambda instance: instance.requests.count)
         numbers = {i.id for model in self.target.models if model.name == name for i in model.instances}
         if not numbers:
-            raise NotFound(f"worker {self.introduction.name} has no instance of a model named {name!r}")
+            raise NoSuchModel(f"worker {self.introduction.name} has no instance of a model named {name!r}", "model")
         messages = (report.message for report in self.status().instances if report.id in numbers)
         cause = next(filter(None, messages), "it is stopping")
         raise Unavailable(f"{name} does not run on worker {self.introduction.name} at present: {cause}")

@@ -269,7 +269,7 @@ def test_a_full_queue_answers_429_and_clients_that_leave_free_their_places(serve
         ({"prompt": "x", "stop_token_ids": [300]}, "stop_token_ids: token id 300"),
         ({"prompt": "x", "best_of": 3}, "`best_of` is not supported"),
         ({"prompt": "x", "suffix": "y"}, "`suffix` is not supported"),
-        ({"prompt": "x", "echo": True, "logprobs": 0}, "echo"),
+        ({"prompt": "x", "echo": True, "suffix": "y"}, "cannot be combined with `echo`"),
         ({"messages": []}, "`messages`"),
         ({"messages": [{"role": "assistant", "contnet": "x"}]}, "needs `content`"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),

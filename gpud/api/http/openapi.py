@@ -26,6 +26,7 @@ class Problem(Struct):
     message: str
     type: str
     code: str | None = None
+    param: str | None = None
 
 
 class Error(Struct):

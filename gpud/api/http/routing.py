@@ -21,7 +21,7 @@ View = Callable[..., Any]
 PUBLIC = "public"
 
 
-def error_record(error: GpudError) -> object:
+def error_record(error: GpudError) -> dict[str, dict[str, str]]:
     code = {"code": error.code} if error.code else {}
     return {"error": {"message": str(error), "type": error.type, **code}}
 
@@ -130,10 +130,11 @@ def validate(fields: Mapping[str, Any], kind: type[T], strict: bool = True) -> T
         return msgspec.convert(given, kind, strict=strict)
     except (msgspec.ValidationError, RecursionError) as error:
         message = str(error).replace("`$.", "`").replace("Object contains unknown", "unknown")
+        place = re.search(r" - at `([^`]*)`$", message) or re.search(r"field `(.*)`$", message)
         if unknown := re.fullmatch(r"unknown field `(.*)`", message):
             close = difflib.get_close_matches(unknown[1][:64], known, 1)
             message += f"; did you mean `{close[0]}`?" if close else ", which cannot be set here"
-        raise Invalid(without_patterns(message, kind)) from None
+        raise Invalid(without_patterns(message, kind), place[1] if place else None) from None
 
 
 @functools.cache

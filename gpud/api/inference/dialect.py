@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from gpud.api.http.access import Interest
 from gpud.api.http.json_bodies import Fields
 from gpud.api.inference.whole import WholeChoice
-from gpud.engine.generation import Delta, Generation, GenerationRequest, TokenCounts
+from gpud.engine.generation import Delta, Engine, Generation, GenerationRequest, TokenCounts
 from gpud.engine.sampling.sampler import Sampling
 from gpud.errors import GpudError
 
@@ -28,18 +28,39 @@ class Measurement(NamedTuple):
 
     choices_with_a_token: Sequence[int] = ()
     counts: TokenCounts | None = None
+    """So far. What an event does not repeat is 0."""
     failed: bool = False
 
 
-class Dialect(ABC, Generic[Style]):
+class Dialect(ABC):
     """One route of one API. It translates, and keeps no state: `routes.DIALECTS` has an instance of each."""
 
     path: str
     summary: str
     request_type: type
     reply_type: type
-    event_data: tuple[type | str, ...]
+    event_data: tuple[type | str, ...] = ()
     """For /openapi.json: the records and the fixed words that an event may carry."""
+
+    @abstractmethod
+    def render_error(self, error: GpudError) -> object:
+        """The body of a reply with the error's status."""
+
+    @abstractmethod
+    def render_stream_error(self, error: GpudError, first: bytes, last: bytes) -> bytes:
+        """The final events of a stream that has failed, of which `first` and `last` have been sent."""
+
+    @abstractmethod
+    def ends_stream(self, event: bytes) -> bool:
+        """A relayed stream that closes before such an event has broken off."""
+
+    @abstractmethod
+    def measure(self, data: bytes) -> Measurement:
+        """`data` is a whole reply or one event, from a server that may send anything."""
+
+
+class GeneratingDialect(Dialect, Generic[Style]):
+    """A route that has the model write."""
 
     @abstractmethod
     def parse(self, fields: dict[str, Any], defaults: Sampling) -> ParsedRequest[Style]:
@@ -53,28 +74,20 @@ class Dialect(ABC, Generic[Style]):
     def render_whole(self, style: Style, generation: Generation, choices: Sequence[WholeChoice]) -> object:
         """A record. Its long lists may be iterators, as `respond_in_pieces` describes."""
 
-    @abstractmethod
-    def render_error(self, error: GpudError) -> object:
-        """The body of a reply with the error's status."""
+
+class ImmediateDialect(Dialect):
+    """A route that the builtin backend answers without running the model."""
 
     @abstractmethod
-    def render_stream_error(self, error: GpudError) -> bytes:
-        """The last events of a stream that has failed."""
-
-    @abstractmethod
-    def ends_stream(self, event: bytes) -> bool:
-        """A relayed stream that closes before such an event has broken off."""
-
-    @abstractmethod
-    def measure(self, data: bytes) -> Measurement:
-        """`data` is a whole reply or one event, from a server that may send anything."""
+    def answer(self, fields: dict[str, Any], engine: Engine, caller: str) -> object:
+        """A record."""
 
 
 @dataclass(frozen=True)
 class InferenceRequest:
     """A request on its way to an instance. Only that reads more than `model`: an outside engine has its own rules."""
 
-    dialect: Dialect[Any]
+    dialect: Dialect
     model: str
     fields: Fields
     caller: str

@@ -5,7 +5,6 @@ import threading
 import time
 from collections import Counter
 from functools import partial
-from typing import Any
 
 import flask
 
@@ -21,7 +20,7 @@ from gpud.api.inference.passthrough import pass_through
 from gpud.api.inference.relay import Interrupted, Relay
 from gpud.control.controller import Controller
 from gpud.errors import Busy, GpudError, Invalid, NoLiveCopy, NotFound, Unavailable
-from gpud.protocol.directory import Server
+from gpud.protocol.directory import ModelCard, Server
 from gpud.worker.external.instance import EngineInstance
 from gpud.worker.instance import Instance
 from gpud.worker.worker import Worker
@@ -45,19 +44,20 @@ class Dispatcher:
         self._open: Counter[int] = Counter()
         self._last_chosen: dict[int, float] = {}
 
-    def models(self) -> dict[str, int]:
+    def models(self) -> dict[str, ModelCard]:
         if self._controller:
             return self._controller.directory.served_models()
-        return dict.fromkeys(self._worker.served_models() if self._worker else (), self._started)
+        contexts = self._worker.served_models() if self._worker else {}
+        return {name: ModelCard(self._started, context) for name, context in contexts.items()}
 
-    def answer(self, dialect: Dialect[Any]) -> flask.Response:
+    def answer(self, dialect: Dialect) -> flask.Response:
         try:
             return self._answer(dialect)
         except GpudError:
             self._turns.charge(current_caller().id, REFUSAL_SECONDS)
             raise
 
-    def _answer(self, dialect: Dialect[Any]) -> flask.Response:
+    def _answer(self, dialect: Dialect) -> flask.Response:
         request, only = self._read(dialect), flask.request.headers.get(INSTANCE_HEADER, "")
         # A coordinator has chosen this worker, and cuts whatever passes through here when that instance goes.
         worker = self._worker
@@ -69,7 +69,7 @@ class Dispatcher:
             return self._answer_here(request, only)
         return self._answer_anywhere(self._controller, request)
 
-    def _read(self, dialect: Dialect[Any]) -> InferenceRequest:
+    def _read(self, dialect: Dialect) -> InferenceRequest:
         caller, interest = current_caller().id, Interest()
         with self._turns.take(caller):
             interest.check()  # it may have waited long
@@ -79,7 +79,7 @@ class Dispatcher:
 
     def _only_model(self) -> str:
         if len(names := list(self.models())) != 1:
-            raise Invalid(f"`model` is missing; these are served: {', '.join(names) or 'none'}")
+            raise Invalid(f"`model` is missing; these are served: {', '.join(names) or 'none'}", "model")
         return names[0]
 
     def _answer_anywhere(self, controller: Controller, request: InferenceRequest) -> flask.Response:

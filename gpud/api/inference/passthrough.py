@@ -3,8 +3,8 @@
 import contextlib
 import copy
 import hashlib
+import re
 from functools import partial
-from typing import Any
 
 import flask
 
@@ -14,14 +14,17 @@ from gpud.api.inference.dialect import Dialect, InferenceRequest
 from gpud.api.inference.relay import Relay, Upstream
 from gpud.engine.generation import TokenCounts
 from gpud.engine.meter import Meter, Stopwatch
-from gpud.errors import Busy, GpudError, Invalid, Unavailable, message_in
+from gpud.errors import Busy, ContextExceeded, GpudError, Invalid, Unavailable, message_in
 from gpud.worker.external.instance import EngineEndpoint, EngineInstance
+
+_TOO_LONG = re.compile(rb"exceed_context_size_error|context_length_exceeded|(maximum|model's) context length")
+"""As llama-server, OpenAI, vLLM and SGLang say it."""
 
 
 class _Tally:
     """One request's part in a meter."""
 
-    def __init__(self, meter: Meter, dialect: Dialect[Any]) -> None:
+    def __init__(self, meter: Meter, dialect: Dialect) -> None:
         meter.requests.inc()
         self.failed = False
         self._meter, self._dialect = meter, dialect
@@ -30,16 +33,18 @@ class _Tally:
 
     def see(self, data: bytes) -> None:
         seen = self._dialect.measure(data)
-        self._counts, self.failed = seen.counts or self._counts, self.failed or seen.failed
+        self.failed = self.failed or seen.failed
+        if seen.counts:
+            self._counts = TokenCounts(*map(max, self._counts, seen.counts))
         for choice in seen.choices_with_a_token:
             self._watches.setdefault(choice, copy.copy(self._first)).tick()
             self._events += 1
 
     def close(self, abandoned: bool) -> None:
         meter, counts = self._meter, self._counts
-        meter.prompt_tokens.inc(max(counts.prompt, 0))
-        meter.cached_tokens.inc(max(counts.cached, 0))
-        meter.output_tokens.inc(max(counts.output or self._events, 0))
+        meter.prompt_tokens.inc(counts.prompt)
+        meter.cached_tokens.inc(counts.cached)
+        meter.output_tokens.inc(counts.output or self._events)
         meter.failures.inc(self.failed and not abandoned)
 
 
@@ -71,5 +76,7 @@ def _refusal(endpoint: EngineEndpoint, status: int, body: bytes) -> GpudError:
     message = endpoint.secrets.hide(message_in(body))[:4096] or f"the engine answered with status {status}"
     if status in (401, 403):  # which is not the caller's fault
         return GpudError(f"the engine of {endpoint.name} refused gpud's key; check key_variable in its entry")
+    if status == 400 and _TOO_LONG.search(body):
+        return ContextExceeded(f"the prompt is too long: {message}")
     kinds: dict[int, type[GpudError]] = {429: Busy, 501: Invalid, 503: Unavailable}
     return kinds.get(status, Invalid if 400 <= status < 500 else GpudError)(message)

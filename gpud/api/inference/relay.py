@@ -147,15 +147,16 @@ def _read_event(reply: http.client.HTTPResponse) -> bytes:
 
 
 def _events(
-    upstream: Upstream, request: InferenceRequest, reply: http.client.HTTPResponse, event: bytes
+    upstream: Upstream, request: InferenceRequest, reply: http.client.HTTPResponse, first: bytes
 ) -> Iterator[bytes]:
+    event = first
     try:
         while not request.dialect.ends_stream(event):
             upstream.watch(event)
             yield event
             event = _next_event(upstream, request, reply)
     except GpudError as error:
-        event = request.dialect.render_stream_error(error)
+        event = request.dialect.render_stream_error(error, first, event)
     upstream.watch(event)
     yield event
 

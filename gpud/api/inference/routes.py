@@ -1,6 +1,6 @@
 """/v1: the models that can be asked, and a route for each dialect."""
 
-from typing import Any
+from datetime import UTC, datetime
 
 import flask
 from msgspec import Struct
@@ -11,46 +11,69 @@ from gpud.api.http.request_limit import RequestLimit
 from gpud.api.http.routing import Routes
 from gpud.api.inference.dialect import Dialect
 from gpud.api.inference.dispatch import Dispatcher
-from gpud.api.inference.openai.dialects import ChatDialect, CompletionDialect
-from gpud.errors import NotFound
+from gpud.api.inference.openai.dialects import ChatDialect, CompletionDialect, EmbeddingDialect, RerankDialect
+from gpud.errors import NoSuchModel
+from gpud.protocol.directory import ModelCard
 from gpud.tokens import INFER
 
-DIALECTS: list[Dialect[Any]] = [CompletionDialect(), ChatDialect()]
+DIALECTS: list[Dialect] = [CompletionDialect(), ChatDialect(), EmbeddingDialect(), RerankDialect()]
 
 
-class ServedModel(Struct):
+class ServedModel(Struct, kw_only=True):
+    """OpenAI's fields, then Anthropic's. Clients know the context's length under three names."""
+
     id: str
     created: int
     object: str = "model"
     owned_by: str = "gpud"
+    type: str = "model"
+    display_name: str
+    created_at: datetime
+    lifecycle: str = "active"
+    max_model_len: int | None
+    context_length: int | None
+    max_input_tokens: int | None
 
 
 class ServedModels(Struct):
     data: list[ServedModel]
     object: str = "list"
+    has_more: bool = False
+
+
+def _served_model(name: str, card: ModelCard) -> ServedModel:
+    return ServedModel(
+        id=name,
+        created=card.created,
+        display_name=name,
+        created_at=datetime.fromtimestamp(card.created, UTC),
+        max_model_len=card.context,
+        context_length=card.context,
+        max_input_tokens=card.context,
+    )
 
 
 def add_inference(route: Routes, dispatcher: Dispatcher, places: RequestLimit) -> None:
     @route("GET /v1/models", ServedModels, roles=[INFER])
     def models() -> ServedModels:
         """List the models that can be asked"""
-        return ServedModels([ServedModel(name, created) for name, created in dispatcher.models().items()])
+        return ServedModels([_served_model(name, card) for name, card in dispatcher.models().items()])
 
     @route("GET /v1/models/<name>", ServedModel, roles=[INFER])
     def model(name: str) -> ServedModel:
         """Show one of them"""
-        if (created := dispatcher.models().get(name)) is None:
-            raise NotFound(f"there is no model named {name!r}")
-        return ServedModel(name, created)
+        if (card := dispatcher.models().get(name)) is None:
+            raise NoSuchModel(f"there is no model named {name!r}", "model")
+        return _served_model(name, card)
 
     for dialect in DIALECTS:
         _add_dialect(route, dialect, dispatcher, places)
 
 
-def _add_dialect(route: Routes, dialect: Dialect[Any], dispatcher: Dispatcher, places: RequestLimit) -> None:
+def _add_dialect(route: Routes, dialect: Dialect, dispatcher: Dispatcher, places: RequestLimit) -> None:
     def answer() -> flask.Response:
         return places.through(lambda: dispatcher.answer(dialect), current_caller().id)
 
     answer.__doc__ = dialect.summary
-    reply = (dialect.reply_type, EventStream(dialect.event_data))
+    reply = (dialect.reply_type, EventStream(dialect.event_data)) if dialect.event_data else dialect.reply_type
     route(f"POST {dialect.path}", reply, body=dialect.request_type, roles=[INFER], errors=dialect.render_error)(answer)

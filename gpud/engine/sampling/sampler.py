@@ -81,15 +81,18 @@ class Sampler:
             generated, counts = self._history[:, : len(self._places)]
             scores = kernels.adjust(logits, *sampling.biases, self._prompt, generated, counts, *self._penalties)
         maxima, best = self._survey(scores, known if scores is logits else None)
-        if best < 0:
-            raise GpudError("the model produced logits that are not finite; its weights may be damaged")
         token = self._draw(scores, maxima, float(scores[best])) if sampling.temperature >= 1e-5 else best
         if self._penalised:
             self._count(token)
+        return self.score(token, logits, maxima if scores is logits else known)
+
+    def score(self, token: int, logits: np.ndarray, known: np.ndarray | None = None) -> SampledToken:
+        """The token with its log probability and the likeliest in its place, as far as they are asked for."""
+        kernels, sampling = self._kernels, self._sampling
         if sampling.logprobs is None:
             return SampledToken(token)
-        if scores is not logits:
-            maxima, best = self._survey(logits, known)
+        logits = np.ascontiguousarray(logits, np.float32)
+        maxima, best = self._survey(logits, known)
         highest = float(logits[best])
         log_total = highest + math.log(kernels.weigh(logits, maxima, highest, 1.0, -math.inf)[1])
         likeliest = []
@@ -101,8 +104,11 @@ class Sampler:
     def _survey(self, scores: np.ndarray, maxima: np.ndarray | None) -> tuple[np.ndarray, int]:
         if maxima is None:
             maxima, best = self._kernels.survey(scores)
-            return maxima, best
-        return maxima, self._kernels.find_best(scores, maxima)
+        else:
+            best = self._kernels.find_best(scores, maxima)
+        if best < 0:
+            raise GpudError("the model produced logits that are not finite; its weights may be damaged")
+        return maxima, best
 
     def _count(self, token: int) -> None:
         place = self._places.setdefault(token, len(self._places))

@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from gpud.engine.text.chat_formats import Format
@@ -15,7 +15,9 @@ from gpud.engine.text.template import INPUT_BYTES, Template, TemplateFailed
 from gpud.errors import Invalid
 
 T = TypeVar("T")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _SWITCHES = ("enable_thinking", "thinking")
+_CUT = "CONTINUE_FINAL_MESSAGE_TAG"
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,10 @@ class Conversation:
     parallel_calls: bool = True
     effort: str | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
+    continues: bool = False
+    """The last message is the start of the answer."""
+    effort_is_hint: bool = False
+    """A model that lacks this `effort` gets its nearest, or none. Otherwise the request is refused."""
 
 
 class Chat:
@@ -47,9 +53,12 @@ class Chat:
 
     def prompt(self, conversation: Conversation, caller: str = "") -> tuple[str, OutputSpec]:
         """`caller` is an opaque id of the key that asks. Callers do not wait for each other's prompts."""
-        prompt = self._whole_prompt(conversation, caller)
+        if conversation.continues:
+            prompt, begun = self._continued(conversation, caller)
+        else:
+            prompt, opener = self._whole_prompt(conversation, caller), self._format.thinking.opener
+            begun = opener if prompt[-256:].rstrip().endswith(opener) else ""
         thinking, must_call = self._format.thinking, conversation.must_call
-        begun = thinking.opener if prompt[-256:].rstrip().endswith(thinking.opener) else ""
         forced = ""
         if must_call:
             name = must_call if isinstance(must_call, str) else None
@@ -58,9 +67,26 @@ class Chat:
         one_call = isinstance(must_call, str) or not conversation.parallel_calls
         return prompt + forced, OutputSpec(self._format, schemas, begun + forced, one_call)
 
+    def _continued(self, conversation: Conversation, caller: str) -> tuple[str, str]:
+        """The prompt up to the end of the last message's words, and the opener of reasoning that they leave open."""
+        *earlier, last = conversation.messages
+        if last.get("tool_calls") or conversation.must_call:
+            raise Invalid("messages: a message that is continued can neither have a call nor be made to", "messages")
+        # As in transformers, the space shows whether the template trims a message.
+        marked = [*earlier, last | {"content": f"{last['content']}{_CUT} "}]
+        variables = {**conversation.variables, "add_generation_prompt": False}
+        whole = self._whole_prompt(replace(conversation, messages=marked, variables=variables), caller)
+        prompt, found, rest = whole.rpartition(_CUT)
+        if not found:
+            raise Invalid("messages: this model's chat template changes the last one, so it cannot be continued")
+        thinking = self._format.thinking
+        is_reasoning = last["content"].rfind(thinking.opener) > last["content"].rfind(thinking.closer)
+        is_trimmed = last["content"] and not rest.startswith(" ")
+        return prompt.rstrip() if is_trimmed else prompt, thinking.opener if is_reasoning else ""
+
     def _whole_prompt(self, conversation: Conversation, caller: str) -> str:
         """The conversation is rewritten only for as long as the template fails on it, or leaves some of it out."""
-        variables = self._effort(conversation.effort) | dict(conversation.variables)
+        variables = self._effort(conversation.effort, conversation.effort_is_hint) | dict(conversation.variables)
         messages = [message | {ORIGIN: place} for place, message in enumerate(conversation.messages)]
         wording: Wording | None = Wording(list(results_in_order(messages)), list(conversation.functions))
         untried = list(REWRITES)
@@ -111,15 +137,19 @@ class Chat:
             raise Invalid("`tools` is not supported: this model's chat template does not read them")
         return self.render(messages, variables, caller, most_bytes)
 
-    def _effort(self, effort: str | None) -> dict[str, Any]:
+    def _effort(self, effort: str | None, is_hint: bool) -> dict[str, Any]:
         if effort is None:
             return {}
         variables: dict[str, Any] = {name: effort != "none" for name in _SWITCHES if self._template.reads(name)}
         if self._template.reads("reasoning_effort"):
             if (known := self._format.calls.efforts) and effort not in known:
-                raise Invalid(f"`reasoning_effort` must be one of {', '.join(known)} for this model")
+                if not is_hint:
+                    raise Invalid(f"`reasoning_effort` must be one of {', '.join(known)} for this model")
+                wanted = EFFORTS.index(effort)
+                effort = min(known, key=lambda level: abs(EFFORTS.index(level) - wanted))
             variables["reasoning_effort"] = effort
-        if not variables and (effort != "none" or self._format.thinking.closer in self._template.source):
+        asks_for_change = effort != "none" or self._format.thinking.closer in self._template.source
+        if asks_for_change and not (variables or is_hint):
             raise Invalid("`reasoning_effort` is not supported: this model's chat template has no such setting")
         return variables
 

@@ -1,4 +1,4 @@
-"""/v1/completions and /v1/chat/completions."""
+"""/v1/completions and /v1/chat/completions, and the two routes that only outside engines answer."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,17 +7,38 @@ import msgspec
 from msgspec import Struct
 
 from gpud.api.http.openapi import Error
-from gpud.api.http.routing import error_record
-from gpud.api.inference.dialect import Dialect, Measurement, ParsedRequest
+from gpud.api.inference.dialect import Dialect, GeneratingDialect, ImmediateDialect, Measurement, ParsedRequest
+from gpud.api.inference.openai.errors import openai_error
 from gpud.api.inference.openai.replies import DONE, ChatWriter, Completion, CompletionWriter, Writer, event
 from gpud.api.inference.openai.requests import ChatRequest, CompletionRequest, ReplyOptions, parse_request
 from gpud.api.inference.whole import WholeChoice
-from gpud.engine.generation import Delta, Generation, TokenCounts
+from gpud.engine.generation import Delta, Engine, Generation, TokenCounts
 from gpud.engine.sampling.sampler import Sampling
-from gpud.errors import GpudError
+from gpud.errors import GpudError, Invalid
 
 
-class _OpenAi(Dialect[ReplyOptions]):
+class _OpenAi(Dialect):
+    """Errors, streams and usage as these routes have them."""
+
+    def render_error(self, error: GpudError) -> object:
+        return openai_error(error)
+
+    def render_stream_error(self, error: GpudError, first: bytes, last: bytes) -> bytes:
+        return event(openai_error(error)) + DONE
+
+    def ends_stream(self, event: bytes) -> bool:
+        return event.removeprefix(b"data:").strip() == b"[DONE]"
+
+    def measure(self, data: bytes) -> Measurement:
+        try:
+            reply = msgspec.json.decode(data.removeprefix(b"data:").removesuffix(DONE), type=_SeenReply)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            return Measurement()  # a comment, or something else that the client gets all the same
+        choices = [choice.index for choice in reply.choices if choice.has_token] if data.startswith(b"data:") else []
+        return Measurement(choices, reply.usage.counts if reply.usage else None, failed=reply.error is not None)
+
+
+class _Writing(_OpenAi, GeneratingDialect[ReplyOptions]):
     request_type: type[CompletionRequest | ChatRequest]
     reply_type = Completion
     event_data = (Completion, Error, "[DONE]")
@@ -33,32 +54,34 @@ class _OpenAi(Dialect[ReplyOptions]):
     def render_whole(self, style: ReplyOptions, generation: Generation, choices: Sequence[WholeChoice]) -> object:
         return self.writer(style, generation).whole(choices)
 
-    def render_error(self, error: GpudError) -> object:
-        return error_record(error)
 
-    def render_stream_error(self, error: GpudError) -> bytes:
-        return event(error_record(error)) + DONE
-
-    def ends_stream(self, event: bytes) -> bool:
-        return event.removeprefix(b"data:").strip() == b"[DONE]"
-
-    def measure(self, data: bytes) -> Measurement:
-        try:
-            reply = msgspec.json.decode(data.removeprefix(b"data:").removesuffix(DONE), type=_SeenReply)
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
-            return Measurement()  # a comment, or something else that the client gets all the same
-        choices = [choice.index for choice in reply.choices if choice.has_token] if data.startswith(b"data:") else []
-        return Measurement(choices, reply.usage.counts if reply.usage else None, failed=reply.error is not None)
-
-
-class CompletionDialect(_OpenAi):
+class CompletionDialect(_Writing):
     path, summary = "/v1/completions", "Continue a prompt"
     request_type, writer = CompletionRequest, CompletionWriter
 
 
-class ChatDialect(_OpenAi):
+class ChatDialect(_Writing):
     path, summary = "/v1/chat/completions", "Answer a chat"
     request_type, writer = ChatRequest, ChatWriter
+
+
+class _PassedOn(_OpenAi, ImmediateDialect):
+    request_type = reply_type = dict[str, Any]
+
+    def answer(self, fields: dict[str, Any], engine: Engine, caller: str) -> object:
+        raise Invalid(
+            f"{fields['model']} has the builtin backend, which only writes text; "
+            f"{self.path} needs a model that is deployed with an outside engine, such as llama.cpp",
+            "model",
+        )
+
+
+class EmbeddingDialect(_PassedOn):
+    path, summary = "/v1/embeddings", "Embed texts, with an outside engine"
+
+
+class RerankDialect(_PassedOn):
+    path, summary = "/v1/rerank", "Rank documents for a query, with an outside engine"
 
 
 class _SeenDetails(Struct):

@@ -2,22 +2,11 @@
 
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from gpud.api.http.json_bodies import JsonAllowance
-from gpud.engine.text.chat_formats import NAME
+from gpud.api.inference.conversation import MAX_TOOLS, Label, Name, earlier_call
 from gpud.errors import Invalid
-
-MAX_MESSAGES = 16384
-MAX_TOOLS = 1024
-"""Also the most calls, and the most parts, in one message."""
-MAX_DEPTH = 64
-MAX_VALUES = 2**18
-"""In the tools, in the template's variables, and in one call's arguments."""
-
-Name = Annotated[str, Meta(pattern=f"^{NAME}$", max_length=256, description="a name of letters, digits and _ . : / -")]
-Label = Annotated[str, Meta(max_length=1024)]
 
 
 class Function(Struct):
@@ -59,17 +48,7 @@ class EarlierCall(Struct):
     type: Literal["function"] | None = None
 
     def for_template(self, allowance: JsonAllowance) -> dict[str, Any]:
-        name, arguments = self.function.name, self.function.arguments or {}
-        field = f"messages: the `arguments` of a call to {name}"
-        if isinstance(arguments, str):
-            text = allowance.admit(arguments.strip().encode())
-            try:
-                arguments = msgspec.json.decode(text or b"{}", type=dict[str, Any] | None) or {}
-            except (msgspec.DecodeError, RecursionError):
-                # Clients send a malformed call back with the complaint about it. Templates take only an object.
-                arguments = {"malformed_arguments": arguments}
-        check_nesting(field, arguments)
-        return {"id": self.id or "", "type": "function", "function": {"name": name, "arguments": arguments}}
+        return earlier_call(self.id, self.function.name, self.function.arguments, allowance)
 
 
 class Part(Struct):
@@ -112,15 +91,3 @@ class ChatMessage(Struct, omit_defaults=True):
         }
         role = "system" if self.role == "developer" else self.role
         return {"role": role, "content": content or ""} | {key: value for key, value in extras.items() if value}
-
-
-def check_nesting(field: str, value: object) -> None:
-    level, room = [value], MAX_VALUES
-    for _ in range(MAX_DEPTH + 1):
-        groups = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
-        if not groups:
-            return
-        if (room := room - sum(map(len, groups))) < 0:
-            raise Invalid(f"{field} may have at most {MAX_VALUES} values")
-        level = [item for group in groups for item in group]
-    raise Invalid(f"{field} may be nested at most {MAX_DEPTH} deep")

@@ -81,5 +81,5 @@ def without_idle_fields(fields: dict[str, Any], honoured: Collection[str]) -> di
             kept[name] = value
         elif value not in _NEUTRAL[name] and (name, value) != ("best_of", fields.get("n")):
             but = f", except as {json.dumps(_NEUTRAL[name][0])}" if _NEUTRAL[name] else ""
-            raise Invalid(f"`{name}` is not supported{but}")
+            raise Invalid(f"`{name}` is not supported{but}", name)
     return kept

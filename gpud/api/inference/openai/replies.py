@@ -1,5 +1,6 @@
 """OpenAI's replies, whole or as server-sent events."""
 
+import math
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -84,6 +85,8 @@ class Writer(ABC):
     def __init__(self, options: ReplyOptions, generation: Generation) -> None:
         self._options, self._generation = options, generation
         self._id, self._created = f"{self.id_prefix}-{secrets.token_hex(12)}", int(time.time())
+        self._tokens: Counter[int] = Counter()
+        """How many of each choice have been written."""
         self._list: Any = list if options.stream else iter
 
     def whole(self, choices: Sequence[WholeChoice]) -> Completion:
@@ -117,11 +120,18 @@ class Writer(ABC):
         choice = Choice(index=index, finish_reason=ending.reason if ending else None)
         self._write(choice, events, first)
         if self._options.token_ids:
-            choice.token_ids = [token.token for token, _ in tokens]
+            choice.token_ids = self._generated(index, [token.token for token, _ in tokens])
             choice.prompt_token_ids = list(self._generation.prompt_of(index)) if first else UNSET
         if self._generation.with_logprobs:
             choice.logprobs = self._logprobs(tokens)
         return choice
+
+    def _generated(self, index: int, tokens: list[int]) -> list[int]:
+        """Those of a choice's next tokens that are not its prompt's."""
+        echoed = len(self._generation.prompt_of(index)) if self._generation.scores_prompt else 0
+        start = max(echoed - self._tokens[index], 0)
+        self._tokens[index] += len(tokens)
+        return tokens[start:]
 
     @abstractmethod
     def _write(self, choice: Choice, events: Sequence[Event], first: bool) -> None: ...
@@ -134,13 +144,16 @@ class CompletionWriter(Writer):
     id_prefix, whole_object, event_object = "cmpl", "text_completion", "text_completion"
 
     def _write(self, choice: Choice, events: Sequence[Event], first: bool) -> None:
-        echo = self._generation.prompt_text(choice.index) if self._options.echo and first else ""
-        choice.text = echo + _text_of(Content, events)
+        choice.text = _text_of(Content, events)
+        if first and self._options.echo and not self._generation.scores_prompt:
+            choice.text = self._generation.prompt_text(choice.index) + choice.text
 
     def _logprobs(self, tokens: Tokens) -> dict[str, Any]:
         spelling = self._generation.tokenizer.token_bytes
 
-        def likeliest(token: SampledToken) -> dict[str, float]:
+        def likeliest(token: SampledToken) -> dict[str, float] | None:
+            if math.isnan(token.logprob):  # a prompt's first, whose own is written as null too
+                return None
             pairs = (*token.likeliest, (token.token, token.logprob))
             return {_label(spelling(number)): logprob for number, logprob in pairs}
 
