@@ -10,6 +10,11 @@ from gpud.errors import BadCheckpoint, Invalid
 from gpud.files import read_text
 
 
+def is_tiktoken(name: str) -> bool:
+    """Whether a file of this name, in a checkpoint's own folder, is a vocabulary for tiktoken."""
+    return name == "tiktoken.model" or (name.endswith(".tiktoken") and "/" not in name)
+
+
 def read_file(path: Path) -> str:
     if not path.is_file():
         raise BadCheckpoint(f"{path.name} is missing")

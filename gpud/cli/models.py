@@ -10,6 +10,7 @@ from gpud.cli.connection import with_client
 from gpud.cli.output import json_option, print_json, print_moves, print_table, progress_bar
 from gpud.cli.waiting import wait_for_model
 from gpud.errors import AlreadyExists, GpudError, Invalid, NoSuchFolder
+from gpud.files import read_text
 from gpud.http import Client, path_of
 from gpud.sizes import format_size
 
@@ -28,6 +29,11 @@ from gpud.sizes import format_size
 @click.option("--selector", "selectors", metavar="LABEL=VALUE", multiple=True, help="Use only workers with this label.")
 @click.option("--max-context", type=int, help="In tokens.  [default: what fits]")
 @click.option("--kv-cache-bytes", metavar="SIZE", help="For each instance.  [default: enough for one full context]")
+@click.option(
+    "--chat-template",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A Jinja file that replaces the checkpoint's template.",
+)
 @click.option("--dry-run", is_flag=True, help="Print the memory split, and deploy nothing.")
 @json_option
 @with_client
@@ -40,6 +46,11 @@ def deploy(
     # By name alone, since other users can read a command's arguments.
     if unset := [name.partition("=")[0] for name in variables if name not in os.environ]:
         raise Invalid(f"--env takes the name of a variable that is set: run `export {unset[0]}=...` first")
+    if template := fields["chat_template"]:
+        try:
+            fields["chat_template"] = read_text(template)
+        except Invalid as error:
+            raise Invalid(f"{template}: {error}") from None
     fields["env"] = {name: os.environ[name] for name in variables}
     if os.path.exists(folder := os.path.expanduser(source)) or os.path.exists(folder.rpartition(":")[0]):
         source = os.path.abspath(folder)  # the daemon has a working folder of its own

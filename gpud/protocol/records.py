@@ -10,6 +10,7 @@ from gpud.protocol.wire import Labels, Name, ProxyMode
 T = TypeVar("T")
 Replicas = Annotated[int, Meta(ge=0, le=1024)]
 Copies = Annotated[int, Meta(ge=1, le=16)]
+ChatTemplate = Annotated[str, Meta(min_length=1, max_length=2**18)]
 Context = Annotated[int, Meta(ge=2, lt=2**31)]
 Size = Annotated[int, Meta(gt=0, le=2**60)] | Annotated[str, Meta(max_length=64)]
 Note = Annotated[str, Meta(max_length=256)]
@@ -84,6 +85,7 @@ class Model(Record, kw_only=True):
     worker_selector: dict[str, str]
     max_context: int | None
     kv_cache_bytes: int | None
+    chat_template: str | None
     restart_on_error: bool
     progress: Annotated[float, Meta(description="Of the download and then of the load, from 0 to 1")]
     experts: ExpertCounts
@@ -239,6 +241,7 @@ class NewModel(Body, kw_only=True):
     worker_selector: Labels = {}
     max_context: Context | None = None
     kv_cache_bytes: Size | None = None
+    chat_template: ChatTemplate | None = None
     restart_on_error: bool = True
     dry_run: Annotated[bool, Meta(description="Answer with the memory split, and create nothing")] = False
 
@@ -252,6 +255,7 @@ class ModelChange(Body, kw_only=True):
     worker_selector: Labels | UnsetType = UNSET
     max_context: Context | UnsetType | None = UNSET
     kv_cache_bytes: Size | UnsetType | None = UNSET
+    chat_template: ChatTemplate | UnsetType | None = UNSET
     restart_on_error: bool | UnsetType = UNSET
 
 

@@ -216,6 +216,8 @@ class ModelTarget(Struct, frozen=True, kw_only=True):
     instances: list[InstanceTarget] = []
     routes: dict[int, ExpertSet] = {}
     """What the other workers can serve, by their ids."""
+    chat_template: str | None = None
+    """In place of the checkpoint's, for the instances that start from now on."""
     engine: EngineTarget | None = None
     removed: bool = False
     """It only finishes its requests, and another model may have its name."""

@@ -41,12 +41,15 @@ class _ClaimedDecoder(NamedTuple):
 class Instance:
     """A replica of the built-in backend: it loads on a thread of its own, and then serves until it is stopped."""
 
-    def __init__(self, target: InstanceTarget, max_batch: int, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, target: InstanceTarget, max_batch: int, on_change: Callable[[], None], chat_template: str | None = None
+    ) -> None:
         self.target = target
         self.engine: Engine | None = None
         self.requests = OpenRequests(lambda: self.target, on_change)
         self._max_batch = max_batch
         self._on_change = on_change
+        self._chat_template = chat_template
         self._lock = threading.Lock()
         self._stopped = self.requests.stopped
         self._decoder: _ClaimedDecoder | None = None
@@ -107,7 +110,7 @@ class Instance:
         try:
             limits = instance_limits(self.target, manifest, self._max_batch)
             claim = budget.await_claim(self.target.claim_bytes, self.target.device, self._stopped, self._tell)
-            text = Tokenizer(manifest.texts, manifest.spec.eos_tokens)
+            text = Tokenizer(manifest.texts, manifest.spec.eos_tokens, manifest.spec.family, self._chat_template)
             self._tell("compiling kernels")
             device = open_device()
             self._tell("loading dense weights")

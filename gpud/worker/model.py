@@ -159,7 +159,8 @@ class HeldModel:
             else:
                 instance.stop(f"instance {instance.target.name} was stopped")
         for target in (target for number, target in wanted.items() if number not in kept):
-            kept[target.id] = instance = Instance(target, context.settings.max_batch, context.on_change)
+            instance = Instance(target, context.settings.max_batch, context.on_change, self.target.chat_template)
+            kept[target.id] = instance
             locate, opener = (
                 partial(self._locate, checkpoint, target.device),
                 partial(self._device, router.store, target.device),

@@ -4,26 +4,13 @@ import os
 import socket
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import requests
 
 from gpud.checkpoint.source import Repository, cached_folder
 from tests.support.daemons import GRANITE, wait_for
-
-PACKAGE, VERSION = "llama-cpp-python", "0.3.38"
-
-
-def source(folder: Path) -> Path:
-    """llama.cpp's tree, from the source package that carries it."""
-    tree = folder / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
-    if not tree.exists():
-        download = ["download", "--no-deps", "--no-binary", PACKAGE, f"{PACKAGE}=={VERSION}", "--dest", str(folder)]
-        subprocess.run([sys.executable, "-m", "pip", *download], check=True)
-        with tarfile.open(folder / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
-            archive.extractall(folder, filter="data")
-    return tree
+from tests.support.llama_source import source
 
 
 def build(folder: Path, name: str) -> Path:

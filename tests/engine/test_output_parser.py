@@ -22,6 +22,12 @@ GET, NOW = ("get", {"city": "12", "days": 3}), ("now", {})
 JSON = '{"city": "12", "days": 3}'
 LISTED = f'[{{"name": "get", "arguments": {JSON}}}, {{"name": "now", "arguments": {{}}}}]'
 THOUGHT = "<think>\nHm.\n</think>\n\nWait."
+DSML = (
+    '\n\n<｜DSML｜{0}>\n<｜DSML｜invoke name="get">\n'
+    '<｜DSML｜parameter name="city" string="true">12</｜DSML｜parameter>\n'
+    '<｜DSML｜parameter name="days" string="false">3</｜DSML｜parameter>\n</｜DSML｜invoke>\n'
+    '<｜DSML｜invoke name="now">\n\n</｜DSML｜invoke>\n</｜DSML｜{0}>'
+)
 
 # By the row's name: a piece of its template, and an answer with "Hm.", "Wait.", GET and NOW.
 SAMPLES = {
@@ -41,7 +47,7 @@ SAMPLES = {
         "<arg_value>3</arg_value>\n</tool_call>\n<tool_call>now</tool_call>",
     ),
     "Granite 3": (
-        "<|start_of_role|> <response>",
+        "<|start_of_role|> <response></response>",
         f"<think>Hm.</think><response>Wait.</response><|tool_call|>{LISTED}",
     ),
     "Mistral": ("[TOOL_CALLS]", f"{THOUGHT}[TOOL_CALLS] {LISTED}"),
@@ -55,6 +61,23 @@ SAMPLES = {
         "<｜tool▁sep｜>",
         f"{THOUGHT}<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>get<｜tool▁sep｜>{JSON}<｜tool▁call▁end｜>"
         "<｜tool▁call▁begin｜>now<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    ),
+    "DeepSeek-V3.2": ("<｜DSML｜function_calls>", THOUGHT + DSML.format("function_calls")),
+    "DeepSeek-V4": ("<｜DSML｜tool_calls>", THOUGHT + DSML.format("tool_calls")),
+    "Gemma 4": (
+        "<|channel> <|tool_call>",
+        '<|channel>thought\nHm.\n<channel|>Wait.<|tool_call>call:get{city:<|"|>12<|"|>,days:3}<tool_call|>'
+        "<|tool_call>call:now{}<tool_call|>",
+    ),
+    "MiniMax-M2": (
+        "<minimax:tool_call> <response>",
+        f'{THOUGHT}\n<minimax:tool_call>\n<invoke name="get">\n<parameter name="city">12</parameter>\n'
+        '<parameter name="days">3</parameter>\n</invoke>\n<invoke name="now">\n</invoke>\n</minimax:tool_call>',
+    ),
+    "Nemotron Nano 2": ("<TOOLCALL>", f"{THOUGHT}<TOOLCALL>{LISTED}</TOOLCALL>"),
+    "Llama 3": (
+        '"parameters": dictionary',
+        f'{THOUGHT}<|python_tag|>{{"name": "get", "parameters": {JSON}}}<|python_tag|>{{"name": "now"}}',
     ),
     "Kimi-K2": (
         "<|im_middle|>",
@@ -98,7 +121,8 @@ def test_each_format_is_found_and_read(row):
 def test_a_forced_start_leads_into_the_models_own_words(name):
     template, text = SAMPLES[name]
     format = Format.of(template)
-    rest = text[min(found for word in (JSON, "<parameter=", "<arg_key>") if (found := text.find(word)) > 0) :]
+    starts = (JSON, "<parameter", "<arg_key>", "<｜DSML｜parameter", "city:")
+    rest = text[min(found for word in starts if (found := text.find(word)) > 0) :]
     begun = format.thinking.opener + format.thinking.closer + format.call_start("get")
     assert parse(name, rest, begun=begun, one_call=True) == ("", "", [GET])
 
@@ -110,6 +134,34 @@ def test_an_answer_that_is_cut_short_gives_whole_calls_or_text(name):
         _, content, calls = parse(name, text[:end], cut_short=True)
         assert calls == [GET, NOW][: len(calls)]
         assert calls or content.endswith(text[text.index("get") : end])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "arguments"),
+    [
+        (
+            "Gemma 4",
+            '<|tool_call>call:get{a-b:[<|"|>5" \\n, x:<tool_call|><|"|>,{c:null}],d e:true}<tool_call|>',
+            {"a-b": ['5" \\n, x:<tool_call|>', {"c": None}], "d e": True},
+        ),
+        ("Gemma 4", '<|tool_call>call:get{"city": "a, b: c"}<tool_call|>', {"city": "a, b: c"}),
+        ("MiniMax-M2", '<invoke name="get"><parameter name="city">\nx\n</parameter></invoke>', {"city": "\nx\n"}),
+        (
+            "DeepSeek-V4",
+            '<｜DSML｜invoke name="get">'
+            '<｜DSML｜parameter name="a" string="true">[1]</｜DSML｜parameter></｜DSML｜invoke>',
+            {"a": "[1]"},
+        ),
+        ("Llama 3", '{"type": "function", "name": "get", "parameters": {"days": "3"}}', {"days": 3}),
+    ],
+)
+def test_each_format_keeps_its_values_as_it_spells_them(name, text, arguments):
+    assert read(name, text) == ("", "", [("get", arguments)])
+
+
+@pytest.mark.parametrize("text", ['{"name": "Ann", "age": 3}', '{"age": 3} is it', 'Say {"name": "get"}'])
+def test_json_that_calls_no_given_tool_is_llamas_answer(text):
+    assert read("Llama 3", text) == ("", text, [])
 
 
 def fragments(name):
@@ -222,14 +274,15 @@ def calls_of(name):
 
 @pytest.mark.parametrize("name", TAGGED)
 def test_calls_in_the_reasoning_count_only_if_the_answer_ends_on_them(name):
-    calls = calls_of(name)
-    for end in ("", "\n", "</think>\n"):
-        assert read(name, f"<think>Hm.{calls}{end}") == ("Hm.", "", [GET, NOW])
-    assert read(name, f"Hm.{calls}", begun="<think>", one_call=True) == ("Hm.", "", [GET])
-    assert read(name, f"<think>Hm.{calls}", cut_short=True) == (f"Hm.{calls}", "", [])
-    assert read(name, f"<think>Hm.{calls} No.") == (f"Hm.{calls} No.", "", [])
-    assert read(name, f"<think>Hm.{calls}</think>No.") == (f"Hm.{calls}", "No.", [])
-    assert read(name, f"<think>Hm.{calls}</think>{calls}") == (f"Hm.{calls}", "", [GET, NOW])
+    calls, thinking = calls_of(name), Format.of(SAMPLES[name][0]).thinking
+    think, done = thinking.opener, thinking.closer
+    for end in ("", "\n", f"{done}\n"):
+        assert read(name, f"{think}Hm.{calls}{end}") == ("Hm.", "", [GET, NOW])
+    assert read(name, f"Hm.{calls}", begun=think, one_call=True) == ("Hm.", "", [GET])
+    assert read(name, f"{think}Hm.{calls}", cut_short=True) == (f"Hm.{calls}", "", [])
+    assert read(name, f"{think}Hm.{calls} No.") == (f"Hm.{calls} No.", "", [])
+    assert read(name, f"{think}Hm.{calls}{done}No.") == (f"Hm.{calls}", "No.", [])
+    assert read(name, f"{think}Hm.{calls}{done}{calls}") == (f"Hm.{calls}", "", [GET, NOW])
 
 
 def test_reasoning_goes_on_streaming_after_it_mentions_a_marker():

@@ -47,10 +47,19 @@ def test_sentencepiece_keeps_the_space_after_the_prompt(prompt):
     assert b"".join(map(text.token_bytes, range(4))) == " a€".encode()
 
 
-@pytest.mark.parametrize(("kind", "how"), [("TikTokenTokenizer", "convert_tiktoken_to_fast"), ("", "save_pretrained")])
-def test_a_missing_tokenizer_is_explained(kind, how):
-    with pytest.raises(BadCheckpoint, match=f"tokenizer.json is missing.*{how}"):
-        Tokenizer({"tokenizer_config.json": json.dumps({"tokenizer_class": kind})}, ())
+def test_a_missing_tokenizer_is_explained():
+    with pytest.raises(BadCheckpoint, match=r"tokenizer\.json is missing.*save_pretrained"):
+        Tokenizer({}, ())
+
+
+def test_the_models_template_comes_first_and_gpuds_own_last():
+    def prompt(files, *arguments):
+        return Tokenizer(files, (), *arguments).chat(with_tools=True).render([], {})
+
+    bare = {"tokenizer.json": TOKENIZER["tokenizer.json"]}
+    assert prompt(bare, "qwen4_moe_text").endswith("<|im_start|>assistant\n<think>\n")
+    assert prompt(bare | {"chat_template.jinja": "its own"}, "qwen4_moe") == "its own"
+    assert prompt(bare | {"chat_template.jinja": "its own"}, "qwen4_moe", "given") == "given"
 
 
 def test_tools_choose_the_template_for_them():

@@ -35,6 +35,7 @@ _DEEPSEEK = (
     "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
 )
+_QWEN35 = rf"{_SUFFIX}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
 _KIMI = r"\p{Han}+|" + _by_case(3, f"{_SUFFIX}?", r"\r\n", without=r"&&[^\p{Han}]")
 
 PRE_TOKENIZERS = {
@@ -44,9 +45,12 @@ PRE_TOKENIZERS = {
     "gpt-4o": PreTokenizer((_by_case(3, f"{_SUFFIX}?", r"\r\n/"),), whole_words=True),
     "kimi-k2": PreTokenizer((_KIMI,), whole_words=True),
     "llama-bpe": PreTokenizer((_by_letters(3),), whole_words=True, adds_bos=True),
+    "minimax-m2": PreTokenizer((_by_case(3, f"{_SUFFIX}?", r"\r\n/"),), composes=True),
     "olmo": PreTokenizer((_GPT2,), composes=True),
     "qwen2": PreTokenizer((_by_letters(1),), composes=True),
+    "qwen35": PreTokenizer((_QWEN35,), composes=True),
     "refact": PreTokenizer((r"\p{N}", _GPT2)),
+    "smollm": PreTokenizer((r"\p{N}", _GPT2)),
     "tekken": PreTokenizer((_by_case(1, "", r"\r\n/"),), whole_words=True, adds_bos=True),
 }
 """By `tokenizer.ggml.pre`."""

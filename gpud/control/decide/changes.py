@@ -8,7 +8,7 @@ from gpud.errors import Conflict
 
 def needs_new_instances(before: ModelRow, after: ModelRow) -> bool:
     """An instance takes these settings as it starts."""
-    fields = ("max_context", "kv_cache_bytes", "backend_parameters", "env")
+    fields = ("max_context", "kv_cache_bytes", "chat_template", "backend_parameters", "env")
     return any(getattr(before, field) != getattr(after, field) for field in fields)
 
 

@@ -88,6 +88,7 @@ class ModelRow(Row, frozen=True, kw_only=True):
     worker_selector: dict[str, str]
     max_context: int | None
     kv_cache_bytes: int | None
+    chat_template: str | None = None
     restart_on_error: bool
     instances_made: int = 0
     has_served: bool = False

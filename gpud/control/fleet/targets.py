@@ -165,6 +165,7 @@ def _model_targets(
             routes={other: held for other, held in routing.routes.items() if other != worker}
             if instances[worker]
             else {},
+            chat_template=model.chat_template if instances[worker] else None,
             engine=_engine_target(model),
         )
         for worker in experts.keys() | instances.keys()

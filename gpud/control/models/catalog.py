@@ -13,6 +13,7 @@ from gpud.control.models.pinning import Draft, pin_source
 from gpud.control.placement.allocation import Demand
 from gpud.control.placement.placement import place
 from gpud.control.state import State
+from gpud.engine.text.template import Template
 from gpud.errors import Conflict, Invalid
 from gpud.protocol.expert_set import NONE
 from gpud.protocol.records import HIDDEN, ModelChange, NewModel, Portion, Split
@@ -79,6 +80,7 @@ class Catalog:
         """Raises, with nothing changed, if the model would lose what it has."""
         store = self._state.store
         fields = change.given()
+        _check_template(store.models.named(name).backend, fields.get("chat_template"))
         if fields.get("kv_cache_bytes") is not None:
             fields["kv_cache_bytes"] = parse_size(fields["kv_cache_bytes"])
         with store.transaction():
@@ -128,6 +130,7 @@ class Catalog:
         check_fit(world, before)
 
     def _draft(self, wish: NewModel) -> Draft:
+        _check_template(wish.backend, wish.chat_template)
         named = external_source.parse_external_source(wish.source)
         row = ModelRow(
             name=wish.name or named.default_name,
@@ -142,6 +145,7 @@ class Catalog:
             worker_selector=wish.worker_selector,
             max_context=wish.max_context,
             kv_cache_bytes=None if wish.kv_cache_bytes is None else parse_size(wish.kv_cache_bytes),
+            chat_template=wish.chat_template,
             restart_on_error=wish.restart_on_error,
         )
         return pin_source(row, named, check_backend(self._state, row), wish.dry_run)
@@ -154,6 +158,15 @@ class Catalog:
             self._state.store.instances.change(instance, retiring=True, removed=True)
         else:
             self._state.store.instances.remove(instance)
+
+
+def _check_template(backend: str, template: str | None) -> None:
+    if template is None:
+        return
+    if backend != "builtin":
+        raise Invalid(f"the {backend} backend takes no chat_template; only builtin does")
+    if not Template(template).reads("messages"):
+        raise Invalid("chat_template does not read `messages`; it is a Jinja template's text, and not a file's name")
 
 
 def check_backend(state: State, model: ModelRow) -> set[Format]:

@@ -55,7 +55,7 @@ def pin_own(row: ModelRow, folder: Path, choice: str = "") -> Draft:
         manifest = derive_manifest(inventory)
     manifest.spec.check_backend(row.backend)
     if row.backend == "builtin":
-        Tokenizer(manifest.texts, ())  # so that a broken tokenizer is refused now, and not on a worker later
+        Tokenizer(manifest.texts, (), manifest.spec.family)  # so that a broken one is refused now, not on a worker
     row = structs.replace(
         row, folder=str(folder), pinned=OwnPin(manifest.fingerprint, manifest.stamps, measure(manifest))
     )

@@ -134,3 +134,8 @@ def has_served(db: Database) -> None:
     db.execute("ALTER TABLE models ADD COLUMN has_served INTEGER NOT NULL DEFAULT 0")
     serving = "SELECT subject FROM states WHERE kind = 'model' AND state IN ('ready', 'degraded')"
     db.execute(f"UPDATE models SET has_served = 1 WHERE id IN ({serving})")
+
+
+@migrations(name="009_chat_template")
+def chat_template(db: Database) -> None:
+    db.execute("ALTER TABLE models ADD COLUMN chat_template TEXT")

@@ -60,7 +60,8 @@ def _channels() -> Thinking:
 THINKING = (
     _channels(),
     _enclosed("Here is my thought process:", "Here is my thought process:", "Here is my response:"),  # Granite 3.2
-    _enclosed("<response>", "<think>", "</think>", ("<response>", "</response>")),  # Granite 3.3
+    _enclosed("<|channel>", "<|channel>thought", "<channel|>"),  # Gemma 4
+    _enclosed("<response></response>", "<think>", "</think>", ("<response>", "</response>")),  # Granite 3.3
     _enclosed("", "<think>", "</think>"),
 )
 
@@ -71,7 +72,7 @@ class Tags:
 
     key_start: str
     key: str
-    """The pattern of all that comes before a value. Its group is the key."""
+    """The pattern of all that comes before a value. Its group is the key; a second one says that the value is text."""
     value_end: str
     padding: str
     """What stands on both sides of a value, and is no part of it."""
@@ -80,6 +81,12 @@ class Tags:
 TAGS = (
     Tags("<parameter", r"""<parameter(?:=| name=)["']?([^<>"'\n]{1,256})["']?(?:>|(?=\n))""", "</parameter>", "\n"),
     Tags("<arg_key>", r"<arg_key>([^<]{1,256})(?:(?:</arg_key>\s*+)?<arg_value>|</arg_key>)", "</arg_value>", ""),
+    Tags(
+        "<｜DSML｜parameter",
+        r'<｜DSML｜parameter name="([^<>"\n]{1,256})"(?: string="(?:(true)|false)")?>',
+        "</｜DSML｜parameter>",
+        "",
+    ),
 )
 
 
@@ -103,8 +110,14 @@ class Calls:
     """What follows, with NAME for the name, up to the arguments."""
     separators: tuple[str, ...] = ()
     """Markers beside the function's name."""
+    namespace: str = "functions."
+    """It may stand before the name."""
+    quote: str | None = None
+    """A marker on both sides of each string, in what is otherwise JSON with bare keys. Nothing is escaped."""
+    pads_values: bool = True
+    """Whether values between tags have those tags' padding."""
     unmarked_start: str | None = None
-    """How a call begins whose opener is missing. It counts only between parts, and only with a closer."""
+    """How a call begins whose opener is missing. It counts only between parts, and only with a closer if it has any."""
     ends_with_json: bool = False
     """Whole JSON makes a whole call, even in an answer that was cut short before the closer."""
     stop_token: str | None = None
@@ -116,6 +129,8 @@ class Calls:
     instructions: str | None = None
     """For a template that does not read `tools`: this follows their list in a system message."""
     one_per_message: bool = False
+    words_as_reasoning: bool = False
+    """For a template that would put the words beside a call after its result, and end the model's turn there."""
     reasoning_key: str = "reasoning_content"
     function_defaults: Mapping[str, str] = field(default_factory=dict)
     efforts: tuple[str, ...] = ()
@@ -125,6 +140,19 @@ class Calls:
 _SECTION, _CALL, _SEPARATOR = "<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>"
 _CALL_END, _SECTION_END = "<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>"
 _DEEPSEEK_RULE = "To call tools, write exactly this, with one inner part for each call:\n"
+
+
+def _dsml(name: str, sign: str, section: str) -> Calls:
+    invoke = "<｜DSML｜invoke name="
+    return Calls(
+        name,
+        sign=sign,
+        openers=(f"<｜DSML｜{section}>", invoke),
+        closers=("</｜DSML｜invoke>", f"</｜DSML｜{section}>"),
+        start=f'\n\n<｜DSML｜{section}>\n{invoke}"',
+        named='NAME">\n',
+    )
+
 
 CALLS = (
     Calls(
@@ -141,6 +169,21 @@ CALLS = (
         efforts=("low", "medium", "high"),
         function_defaults={"description": ""},
     ),
+    Calls(
+        "Gemma 4",
+        sign=r"<\|tool_call>",
+        openers=("<|tool_call>",),
+        closers=("<tool_call|>",),
+        start="<|tool_call>call:",
+        named="NAME{",
+        namespace="call:",
+        quote='<|"|>',
+        ends_with_json=True,
+        stop_token="<|tool_response>",
+        words_as_reasoning=True,
+    ),
+    _dsml("DeepSeek-V3.2", r"(?s)\A(?=.*｜DSML｜).*function_calls>", "function_calls"),
+    _dsml("DeepSeek-V4", "｜DSML｜", "tool_calls"),
     Calls(
         "DeepSeek-V3",
         sign=f"(?s){_SEPARATOR}.{{0,200}}```json",
@@ -181,6 +224,15 @@ CALLS = (
         named="NAME\n",
     ),
     Calls(
+        "MiniMax-M2",
+        sign="<minimax:tool_call>",
+        openers=("<minimax:tool_call>", "<invoke name="),
+        closers=("</invoke>", "</minimax:tool_call>"),
+        start='<minimax:tool_call>\n<invoke name="',
+        named='NAME">\n',
+        pads_values=False,
+    ),
+    Calls(
         "Qwen3-Coder",
         sign="<parameter=",
         openers=("<tool_call>", "<function="),
@@ -208,6 +260,25 @@ CALLS = (
         separators=("[ARGS]",),
         ends_with_json=True,
         id="{number:09}",  # its template refuses any other length
+    ),
+    Calls(
+        "Nemotron Nano 2",
+        sign="<TOOLCALL>",
+        openers=("<TOOLCALL>",),
+        closers=("</TOOLCALL>",),
+        start='<TOOLCALL>[{"name": "',
+        named='NAME", "arguments":',
+        ends_with_json=True,
+    ),
+    Calls(
+        "Llama 3",
+        sign='"parameters": dictionary',
+        openers=("<|python_tag|>",),
+        closers=(),
+        start='{"name": "',
+        named='NAME", "parameters":',
+        unmarked_start='{"',
+        ends_with_json=True,
     ),
     Calls(
         "Hermes",
@@ -249,7 +320,8 @@ class Format:
         if self.calls.unmarked_start:
             moves["between"][self.calls.unmarked_start] = "call"
         tags = [marker for tags in TAGS for marker in (tags.key_start, tags.value_end)]
-        moves["call"] = dict.fromkeys([*self.calls.openers, *self.calls.closers, *tags], "call")
+        quotes = [self.calls.quote] if self.calls.quote else []
+        moves["call"] = dict.fromkeys([*self.calls.openers, *self.calls.closers, *(quotes or tags)], "call")
         return moves
 
     def spelling(self, with_calls: bool) -> str:

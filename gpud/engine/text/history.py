@@ -56,6 +56,14 @@ def rename_calls(messages: list[Message], form: str) -> None:
             message["tool_call_id"] = ids[message["tool_call_id"]]
 
 
+def words_into_reasoning(messages: list[Message]) -> None:
+    """Those beside the calls since the user last spoke."""
+    for message in itertools.takewhile(lambda message: message["role"] != "user", reversed(messages)):
+        if message.get("tool_calls") and message["content"]:
+            thoughts = filter(None, (message.get("reasoning_content"), message["content"]))
+            message.update(reasoning_content="\n\n".join(thoughts), content="")
+
+
 def one_call_each(messages: list[Message]) -> Iterator[Message]:
     """Each call in a message of its own, just before its result."""
     waiting: deque[Message] = deque()

@@ -50,7 +50,9 @@ class OpenCall:
         self.is_empty = self.is_empty and text.isspace()
         if piece.is_marker and not self._tags and not self._in_string:
             self._tags = next((tags for tags in TAGS if tags.key_start == text), None)
-        if not self._tags:
+        if self._row.quote:
+            self._in_string ^= piece == Piece(self._row.quote, is_marker=True)
+        elif not self._tags:
             self._follow_quotes(text)
         elif piece.is_marker and text == self._tags.value_end:
             self._in_value, self._end = False, None

@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 
 import jinja2
 import msgspec
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 
 class Refusal(Exception):
@@ -46,9 +46,8 @@ class Renderer:
         return msgspec.json.encode({"error": error[:1000].encode(errors="replace").decode(), "cause": cause})
 
     def _compile(self, source: str) -> list[str]:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
+        # Kimi's templates append to lists. That is harmless, since each prompt gets variables of its own.
+        environment = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
         environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
         environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
         # The `generation` tag marks the assistant's part for training, and adds nothing.

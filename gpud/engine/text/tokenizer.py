@@ -8,8 +8,10 @@ from typing import TypeVar
 import tokenizers
 
 from gpud.checkpoint.generation_config import parse_defaults
-from gpud.checkpoint.text_files import parse_object
+from gpud.checkpoint.text_files import is_tiktoken, parse_object
+from gpud.engine.text import tiktoken
 from gpud.engine.text.chat import Chat
+from gpud.engine.text.own_templates import own_template
 from gpud.engine.text.turns import Turns
 from gpud.errors import BadCheckpoint, Invalid
 
@@ -23,13 +25,11 @@ _LONG_TEXTS = Turns(2)
 class Tokenizer:
     """Turns text into one checkpoint's tokens and back, and holds what else its text files say."""
 
-    def __init__(self, files: Mapping[str, str], eos_tokens: Sequence[int]) -> None:
-        if "tokenizer.json" not in files:
-            raise BadCheckpoint(_no_tokenizer(files))
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(files["tokenizer.json"])
-        except Exception as error:  # the library raises no narrower class
-            raise BadCheckpoint(f"tokenizer.json: {error}") from None
+    def __init__(
+        self, files: Mapping[str, str], eos_tokens: Sequence[int], family: str = "", chat_template: str | None = None
+    ) -> None:
+        """`chat_template` replaces the checkpoint's. `family` stands in for what a checkpoint has only as code."""
+        self._tokenizer = _load(files, family)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._bytes: dict[int, bytes] = {}
@@ -41,10 +41,12 @@ class Tokenizer:
             if name.endswith("_token") and isinstance(token, dict | str)
         }
         sources = _templates(
-            files.get("chat_template.jinja")
+            chat_template
+            or files.get("chat_template.jinja")
             or _parse(files, "chat_template.json", dict).get("chat_template")
             or config.get("chat_template")
         )
+        sources["default"] = sources.get("default") or own_template(family)
         self._chats = {name: Chat(sources[name], special) for name in ("default", "tool_use") if sources.get(name)}
         listed = self.defaults.eos_token_id
         eos = special.get("eos_token")
@@ -105,27 +107,31 @@ class Tokenizer:
         text = self.decode([token], skip_special_tokens=False)
         if re.fullmatch("<0x[0-9A-F]{2}>", piece):
             return bytes.fromhex(piece[3:5])
-        if REPLACEMENT in text and set(piece) <= _BYTE_OF.keys():
-            return bytes(_BYTE_OF[character] for character in piece)
+        if REPLACEMENT in text and set(piece) <= tiktoken.BYTE_OF.keys():
+            return bytes(tiktoken.BYTE_OF[character] for character in piece)
         return piece.replace("▁", " ").encode() if piece.startswith("▁") else text.encode()
 
     def chat(self, with_tools: bool = False) -> Chat:
         name = "tool_use" if with_tools and "tool_use" in self._chats else "default"
         if name not in self._chats:
-            raise Invalid("this checkpoint has no chat template; use /v1/completions")
+            raise Invalid("this checkpoint has no chat template; use /v1/completions, or set the model's chat_template")
         return self._chats[name]
 
 
-def _no_tokenizer(files: Mapping[str, str]) -> str:
-    if "tiktoken" in str(_parse(files, "tokenizer_config.json", dict).get("tokenizer_class")).lower():
-        how = (
-            "This checkpoint has a tiktoken vocabulary and Python code, which gpud does not run. Convert it with "
-            "transformers.integrations.tiktoken.convert_tiktoken_to_fast(tokenizer.model, OUT), where tokenizer is "
-            "AutoTokenizer.from_pretrained(FOLDER, trust_remote_code=True), and copy OUT/tokenizer.json to FOLDER"
-        )
+def _load(files: Mapping[str, str], family: str) -> tokenizers.Tokenizer:
+    if "tokenizer.json" in files:
+        name, text = "tokenizer.json", files["tokenizer.json"]
+    elif name := next(filter(is_tiktoken, files), ""):
+        text = tiktoken.as_tokenizer_json(name, files, family)
     else:
-        how = "Write one with transformers' AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
-    return f"tokenizer.json is missing. {how}. Then deploy that folder"
+        raise BadCheckpoint(
+            "tokenizer.json is missing. Write one with transformers' "
+            "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER). Then deploy that folder"
+        )
+    try:
+        return tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises no narrower class
+        raise BadCheckpoint(f"{name}: {error}") from None
 
 
 def _parse(files: Mapping[str, str], name: str, kind: type[T]) -> T:
@@ -138,13 +144,3 @@ def _templates(given: object) -> dict[str, str]:
     entries = given if isinstance(given, list) else [{"name": "default", "template": given}]
     named = {str(entry.get("name")): entry.get("template") for entry in entries if isinstance(entry, dict)}
     return {name: source for name, source in named.items() if isinstance(source, str)}
-
-
-def _byte_alphabet() -> dict[str, int]:
-    """Byte-level vocabularies write printable bytes as themselves, and the others as U+0100 onwards."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = sorted(set(range(256)) - set(printable))
-    return {chr(byte): byte for byte in printable} | {chr(0x100 + n): byte for n, byte in enumerate(others)}
-
-
-_BYTE_OF = _byte_alphabet()

@@ -9,6 +9,7 @@ import functools
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 from gpud.engine.text import loose_json
@@ -23,6 +24,7 @@ Ending = Literal["closed", "followed", "open", "cut short"]
 _LEFTOVERS = re.compile(r"(?:\s*+(?:[}\];]|```(?!\w)|</\w{0,16}+>?))*+")
 """After whole JSON: a bracket too many, the end of a fence, a misspelt closer."""
 _NEXT_OBJECT = re.compile(r"\s*+,?\s*+(?=\{)")
+_BARE_KEY = re.compile(r"""(?<=[{,])([^][{},:"']++):""")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 
 
@@ -39,7 +41,8 @@ class CallReader:
 
     def read(self, text: str, ending: Ending) -> tuple[list[ToolCall], str]:
         """The calls that `text` starts with, and the words after them. No calls, unless their meaning is plain."""
-        if ending != "closed" and text.startswith("{"):
+        is_unmarked = ending != "closed" and text.startswith("{")
+        if is_unmarked and self._row.closers:
             return [], text  # without any marker, JSON is an answer
         if ending == "cut short" and not self._row.ends_with_json:
             return [], text
@@ -47,7 +50,9 @@ class CallReader:
         name, body = head["name"], text[head.end() :]
         try:
             if not name or body.startswith("{"):
-                return self._read_json(name, body, ending)
+                calls, rest = self._read_json(name, _with_json_quotes(body, self._row.quote), ending)
+                is_answer = is_unmarked and any(call.name not in self._parameters for call in calls)
+                return ([], text) if is_answer else (calls, rest)
             name = self._declared(name)
             return [self._call(name, self._read_tags(name, body, ending))], ""
         except (ValueError, RecursionError):
@@ -88,7 +93,10 @@ class CallReader:
             if body:
                 raise ValueError("not arguments")
             return {}
-        return {key: schema.property(key).read_bare(text) for key, text in _pairs(tags, body, schema).items()}
+        arguments = {}
+        for key, text, is_text in _pairs(tags if self._row.pads_values else replace(tags, padding=""), body, schema):
+            arguments[key] = schema.property(key).fit(text) if is_text else schema.property(key).read_bare(text)
+        return arguments
 
     def _json_call(self, name: str, arguments: object) -> ToolCall:
         if isinstance(arguments, str):
@@ -109,7 +117,8 @@ class CallReader:
         """Without the namespace and the number that some formats put around a name."""
         name = name.strip()
         unnumbered = re.sub(r":\d*\Z", "", name)
-        spellings = (name, name.removeprefix("functions."), unnumbered, unnumbered.removeprefix("functions."))
+        namespace = self._row.namespace
+        spellings = (name, name.removeprefix(namespace), unnumbered, unnumbered.removeprefix(namespace))
         return next((spelling for spelling in spellings if spelling in self._parameters), spellings[-1])
 
     def _schema(self, name: str) -> Schema:
@@ -126,6 +135,17 @@ def _head_pattern(row: Calls) -> re.Pattern[str]:
     return re.compile(rf"""{gap}(?:function\b{gap}(?=\w))?(?:["']?(?P<name>[\w.:/-]++)["']?>?{gap})?""")
 
 
+def _with_json_quotes(text: str, quote: str | None) -> str:
+    if not quote or (quote not in text and '"' in text):
+        return text
+    parts = text.split(quote)
+    if len(parts) % 2 == 0:
+        raise ValueError("a string is not closed")
+    parts[::2] = [_BARE_KEY.sub(lambda key: json.dumps(key[1].strip()) + ":", part) for part in parts[::2]]
+    parts[1::2] = [json.dumps(part, ensure_ascii=False) for part in parts[1::2]]
+    return "".join(parts)
+
+
 def _name_and_arguments(entry: object) -> tuple[str, object]:
     if isinstance(entry, dict) and "name" not in entry:
         entry = entry.get("function")  # as OpenAI's API nests it
@@ -138,8 +158,11 @@ def _name_and_arguments(entry: object) -> tuple[str, object]:
     return entry["name"], beside
 
 
-def _pairs(tags: Tags, body: str, schema: Schema) -> dict[str, str]:
-    """A value ends at its closing tag, or else where the next key begins. It may quote tags."""
+def _pairs(tags: Tags, body: str, schema: Schema) -> list[tuple[str, str, bool]]:
+    """Each key, its value, and whether the tag calls that text.
+
+    A value ends at its closing tag, or else where the next key begins. It may quote tags.
+    """
     found = list(re.finditer(tags.key, body))
     if not found or found[0].start():
         raise ValueError("not a key")
@@ -157,9 +180,10 @@ def _pairs(tags: Tags, body: str, schema: Schema) -> dict[str, str]:
         if not depth:
             keys.append(key)
         depth += 1
-    pairs = {}
+    pairs = []
     for key, end in zip(keys, [*(key.start() for key in keys[1:]), len(body)], strict=True):
-        pairs[key[1].strip()] = _value(tags, key[1].strip(), body[key.end() : end], doubled_tags=unclosed < 0)
+        value = _value(tags, key[1].strip(), body[key.end() : end], doubled_tags=unclosed < 0)
+        pairs.append((key[1].strip(), value, key.lastindex == 2))
     return pairs
 
 
