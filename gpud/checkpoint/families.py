@@ -216,6 +216,16 @@ FAMILIES: Mapping[str, Family] = {
         "Mixtral",
         {"max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": None},
     ),
+    "nemotron_h": Family(
+        "Nemotron-H and Nemotron 3",
+        mamba_hybrids.NEMOTRON_DEFAULTS,
+        spelling={"hidden_act": "mlp_hidden_act", "rms_norm_eps": "layer_norm_epsilon"},
+        traits=("sigmoid router",),
+        unhonoured={"attention_bias": (False,), "mlp_bias": (False,), "n_shared_experts": (1,)},
+        reader=mamba_hybrids.read_nemotron,
+        activation="relu2",
+        derive=mamba_hybrids.nemotron_keys,
+    ),
     "olmoe": Family(
         "OLMoE",
         {"attention_bias": False, "clip_qkv": None, "norm_topk_prob": False, "rms_norm_eps": 1e-5},

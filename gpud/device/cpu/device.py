@@ -314,6 +314,7 @@ def _describe(layout: MlpLayout, bf16_inputs: bool) -> np.ndarray:
         down_bias=places.down_bias,
         limit=clamp.limit if clamp else 0.0,
         alpha=clamp.alpha if clamp else 1.0,
+        activation=experts.ACTIVATIONS[layout.activation],
     )
     return np.frombuffer(bytearray(pack(mlp)), np.uint8)
 

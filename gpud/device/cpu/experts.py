@@ -15,6 +15,8 @@ from gpud.device.cpu.thread_pool import node_count, share
 
 f32 = np.float32
 NO_BIAS = -1
+SILU, GELU, RELU2 = range(3)
+ACTIVATIONS = {"silu": SILU, "gelu": GELU, "relu2": RELU2}
 
 
 class Mlp(NamedTuple):
@@ -32,6 +34,7 @@ class Mlp(NamedTuple):
     limit: float
     """0 for none."""
     alpha: float
+    activation: int
 
 
 class ExpertsCall(NamedTuple):
@@ -86,7 +89,7 @@ def _multiply(mlp: Mlp, number: int, group: _Group, first: int, count: int, inpu
     """With `count` rows of one of the expert's operands, and their biases. `inputs` are those of all pairs."""
     matrix, is_down = read(mlp.operands, Operand, number), number == mlp.gate_up_count
     row = first + (mlp.width if number and not is_down else 0)
-    up_follows = row < mlp.width and not is_down and not mlp.interleaved
+    up_follows = row < mlp.width and not is_down and not mlp.interleaved and mlp.activation != RELU2
     product = Product(
         operand=mlp.operands + number * OPERAND_BYTES,
         memory=group.address,
@@ -118,6 +121,13 @@ def _activate(mlp: Mlp, gates: np.ndarray, ups: np.ndarray) -> None:
             gate, up = gates[i], ups[i]
             gate, up = limit if gate > limit else gate, limit if up > limit else -limit if up < -limit else up
             gates[i] = (up + f32(1)) * gate / (f32(1) + exp(-alpha * gate))
+    elif mlp.activation == RELU2:  # whose one product is here
+        for i in range(len(gates)):
+            gates[i] = f32(0) if gates[i] < 0 else gates[i] * gates[i]
+    elif mlp.activation == GELU:
+        for i in range(len(gates)):
+            gate = gates[i]
+            gates[i] = gate * ups[i] / (f32(1) + exp(-gate * (f32(1.5957691216) + f32(0.0713548163) * gate * gate)))
     else:
         for i in range(len(gates)):
             gates[i] = gates[i] * ups[i] / (f32(1) + exp(-gates[i]))
@@ -138,7 +148,8 @@ def inner_piece(arguments: int, piece: int) -> None:
     else:
         up, up_row = mlp.gate_up_count - 1, first + (mlp.width if mlp.gate_up_count == 1 else 0)
         _multiply(mlp, np.int64(0), group, first, count, job.inputs, out, stride)
-        _multiply(mlp, up, group, up_row, count, job.inputs + 8 * up * job.pairs, out + 4 * count, stride)
+        if mlp.activation != RELU2:
+            _multiply(mlp, up, group, up_row, count, job.inputs + 8 * up * job.pairs, out + 4 * count, stride)
     prepare = read(mlp.operands, Operand, mlp.gate_up_count).prepare
     for t in range(group.pairs):
         row = both[t]  # Numba takes the rows that iterating gives for strided ones, and loops over those are slow
