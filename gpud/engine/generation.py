@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gpud.engine.batcher import Batcher
+from gpud.engine.constraints.kinds import Constraint
 from gpud.engine.sampling.sampler import SampledToken, Sampler, Sampling
 from gpud.engine.sequence import Prompt, SequenceGroup, TokenEvent
 from gpud.engine.text import fill_in
@@ -72,6 +73,8 @@ class GenerationRequest:
     """An opaque id of the key that asks. Callers share no KV pages."""
     cache_salt: str = ""
     """Of one caller's requests, only those with the same salt share KV pages."""
+    constraint: Constraint | None = None
+    """What the answer must be, after its reasoning."""
     suffix: str = ""
     """With this, the answer fills the gap between a prompt and it."""
     score_prompt: bool = False

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -31,6 +31,8 @@ class Conversation:
     parallel_calls: bool = True
     effort: str | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)
+    strict: Collection[str] = ()
+    """The names of the functions whose arguments must fit their schemas."""
     continues: bool = False
     """The last message is the start of the answer."""
     effort_is_hint: bool = False
