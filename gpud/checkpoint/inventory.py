@@ -17,6 +17,8 @@ import msgspec
 from msgspec import Struct
 
 from gpud.checkpoint.gguf import files as gguf_files
+from gpud.checkpoint.quantisation import MODELOPT_FILE
+from gpud.checkpoint.readers.gptq import check_input_order
 from gpud.checkpoint.shards import Tensor, read_tensors
 from gpud.checkpoint.spec import parse_spec
 from gpud.checkpoint.text_files import read_file
@@ -31,6 +33,7 @@ TEXT_FILES = (
     "generation_config.json",
     "chat_template.jinja",
     "chat_template.json",
+    MODELOPT_FILE,
 )
 GGUF_TOKENIZER = "gguf tokenizer"
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
@@ -91,6 +94,7 @@ def read_inventory(folder: Path, choice: str = "") -> Inventory:
         config = read_file(folder / "config.json")
         parse_spec(config)  # that a model is not supported matters more than any fault of its shards
         tensors = read_tensors(folder)
+        check_input_order(folder, tensors)
         texts = {name: read_file(folder / name) for name in TEXT_FILES if (folder / name).is_file()}
         return _take_inventory(folder, "safetensors", config, tensors, texts)
 
@@ -112,12 +116,14 @@ def split_gguf_metadata(metadata: Mapping[str, Any]) -> tuple[str, dict[str, str
 def _take_inventory(
     folder: Path, format: Format, config: str, tensors: Mapping[str, Tensor], texts: dict[str, str]
 ) -> Inventory:
-    entries = {
-        name: TensorEntry(t.span.file, t.span.offset, t.span.size, t.dtype, t.shape) for name, t in tensors.items()
-    }
+    entries = entries_of(tensors)
     stamps = {file: stamp_of(folder / file) for file in sorted({entry.file for entry in entries.values()})}
     fingerprint = take_fingerprint(folder, config, entries, stamps)
     return Inventory(fingerprint=fingerprint, format=format, config=config, tensors=entries, texts=texts, stamps=stamps)
+
+
+def entries_of(tensors: Mapping[str, Tensor]) -> dict[str, TensorEntry]:
+    return {name: TensorEntry(t.span.file, t.span.offset, t.span.size, t.dtype, t.shape) for name, t in tensors.items()}
 
 
 def take_fingerprint(folder: Path, config: str, tensors: Mapping[str, TensorEntry], stamps: Stamps) -> str:

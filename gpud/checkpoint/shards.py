@@ -4,8 +4,9 @@ The safetensors library does not reveal byte offsets, and gpud reads single expe
 """
 
 import math
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
-from typing import Annotated
+from typing import IO, Annotated
 
 import msgspec
 from msgspec import Meta, Struct
@@ -50,7 +51,11 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
             raise BadCheckpoint(missing_weights([path.name for path in folder.iterdir()]))
         return _read_header(folder, SINGLE)
     files = read_index(folder / INDEX)
-    headers = {file: _read_header(folder, file) for file in sorted(set(files.values()))}
+    return join_shards(files, {file: _read_header(folder, file) for file in sorted(set(files.values()))})
+
+
+def join_shards(files: Mapping[str, str], headers: Mapping[str, dict[str, Tensor]]) -> dict[str, Tensor]:
+    """From the index, and the tensors in each shard."""
     for name, file in files.items():
         if name not in headers[file]:
             raise BadCheckpoint(f"{INDEX} puts {name} in {file}, which does not hold it")
@@ -83,17 +88,21 @@ def _read_header(folder: Path, file: str) -> dict[str, Tensor]:
     path = folder / file
     if not path.is_file():
         raise BadCheckpoint(f"shard {file} is missing; finish the download")
-    size = path.stat().st_size
     with path.open("rb") as stream:
-        prefix = stream.read(8)
-        if prefix == b"version ":
-            raise BadCheckpoint(f"{file} is a Git LFS pointer, not the weights; run `git lfs pull`")
-        length = int.from_bytes(prefix, "little")
-        if length > MAX_HEADER_BYTES:
-            raise BadCheckpoint(f"{file} is not a safetensors file")
-        if 8 + length > size:
-            raise BadCheckpoint(f"{file} is truncated inside its header; download it again")
-        header = stream.read(length)
+        return read_header(stream, file, path.stat().st_size)
+
+
+def read_header(stream: IO[bytes], file: str, size: int) -> dict[str, Tensor]:
+    """From the start of a shard of `size` bytes."""
+    prefix = stream.read(8)
+    if prefix == b"version ":
+        raise BadCheckpoint(f"{file} is a Git LFS pointer, not the weights; run `git lfs pull`")
+    length = int.from_bytes(prefix, "little")
+    if length > MAX_HEADER_BYTES:
+        raise BadCheckpoint(f"{file} is not a safetensors file")
+    if 8 + length > size:
+        raise BadCheckpoint(f"{file} is truncated inside its header; download it again")
+    header = stream.read(length)
     try:
         raw = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
         entries = [(name, _decode_entry(text)) for name, text in raw.items() if name != "__metadata__"]

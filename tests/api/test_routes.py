@@ -106,7 +106,7 @@ def test_experts_show_their_copies_and_count_their_tokens(served):
         ("POST /v1/completions", {"prompt": "x", "logit_bias": {"a": 1}}, "400 Expected a token id .*`logit_bias`"),
         ("POST /api/v1/models", {"source": "/no/such/folder"}, "400 .*no such folder"),
         ("POST /api/v1/models", {"source": str(CHECKPOINTS / "mixtral")}, "409 .*mixtral"),
-        ("POST /api/v1/models", {"source": str(CHECKPOINTS / "awq_unsupported")}, "400 .*awq"),
+        ("POST /api/v1/models", {"source": str(CHECKPOINTS / "bitsandbytes")}, "400 .*bitsandbytes"),
         ("PATCH /api/v1/models/mixtral", {"max_context": 4097}, "400 .*limit is 4096"),
         ("PATCH /api/v1/models/mixtral", {"kv_cache_bytes": "lots"}, "400 .*'lots' is not a size"),
         ("DELETE /api/v1/clusters/default", None, "409 .*default"),

@@ -80,7 +80,7 @@ def test_a_gguf_gives_its_sizes_or_its_fault(tmp_path):
     ],
 )
 def test_any_architecture_is_sized(tmp_path, monkeypatch, config, sizes):
-    weights = shutil.copy(CHECKPOINTS / "awq_unsupported" / "model.safetensors", tmp_path)
+    weights = shutil.copy(CHECKPOINTS / "qwen3_moe_awq" / "model.safetensors", tmp_path)
     (tmp_path / "config.json").write_text(json.dumps({"num_hidden_layers": 3} | config))
     (tmp_path / "pytorch_model.bin").write_text("a second copy")
     found, stamps = read_external(tmp_path, "", BOTH)

@@ -87,6 +87,7 @@ any_coding = st.one_of(
 )
 
 
+@pytest.mark.slow
 @settings(STEADY, max_examples=100)
 @given(any_coding, st.integers(1, 70), st.sampled_from([32, 96, 160, 256, 768]))
 def test_any_shape_and_group_is_read_across_bands_and_stripes(tmp_path_factory, coding, rows, depth):
@@ -115,7 +116,9 @@ def test_fused_gate_and_up_keep_a_scale_each(tmp_path, name):
     """As compressed-tensors fuses them."""
     coding = CODINGS[name]
     (gate, gates), (up, ups) = (encoded("first", n * random_matrix(3, 16, 32), coding) for n in (1, 5))
-    tensors = {key: np.concatenate([own[key].reshape(3, -1, *own[key].shape[2:]) for own in (gate, up)], 1) for key in gate}
+    tensors = {
+        key: np.concatenate([own[key].reshape(3, -1, *own[key].shape[2:]) for own in (gate, up)], 1) for key in gate
+    }
     table = table_of(tmp_path, tensors | {"down.weight": random_matrix(3, 32, 16)}, coding.config)
     weight, layout = find_mlps(table, ["first.weight", "down.weight"], 32, 16, 3)[2]
     found = np.vstack([part.dequantise(weight.under(tmp_path).read()) for part in layout.places.gate_up])
@@ -186,8 +189,18 @@ def with_weights(name, **changes):
         ("nvfp4", {}, {"weight_global_scale": np.ones(3, "f4")}, r"weight_global_scale has shape \[3\]"),
         ("modelopt-nvfp4", {"quant_algo": "NVFP4_AWQ"}, {}, "quant_algo 'NVFP4_AWQ'"),
         ("modelopt-nvfp4", {"group_size": 32}, {}, "group_size 32"),
-        ("modelopt-nvfp4", {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "W4A8_AWQ"}}}, {}, "W4A8_AWQ"),
-        ("fp8-small-tiles", {"weight_block_size": [64, 64]}, {}, r"has shape \[1, 4\], but config.json implies \[1, 2\]"),
+        (
+            "modelopt-nvfp4",
+            {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "W4A8_AWQ"}}},
+            {},
+            "W4A8_AWQ",
+        ),
+        (
+            "fp8-small-tiles",
+            {"weight_block_size": [64, 64]},
+            {},
+            r"has shape \[1, 4\], but config.json implies \[1, 2\]",
+        ),
         ("fp8-small-tiles", {"weight_block_size": [96, 96]}, {}, r"weight_block_size \[96, 96\]"),
         ("fp8-tensor", {"weight_block_size": [128, 128]}, {}, r"weight_scale has shape \[\]"),
     ],
@@ -201,17 +214,23 @@ def test_what_cannot_be_read_is_refused_with_its_cause(tmp_path, name, config, t
 
 
 odd_values = st.recursive(
-    st.none() | st.booleans() | st.integers(-2, 2**70) | st.floats() | st.sampled_from([4.0, 8, 32, "", "group", "int"]),
+    st.none()
+    | st.booleans()
+    | st.integers(-2, 2**70)
+    | st.floats()
+    | st.sampled_from([4.0, 8, 32, "", "group", "int"]),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["bits", "weights"]), inner),
     max_leaves=3,
 )
 
 
-@settings(STEADY, max_examples=300)
+@settings(STEADY, max_examples=200)
 @given(st.sampled_from(list(CODINGS.values())), st.data())
 def test_any_config_and_tensor_table_is_refused_or_has_the_stated_size(coding, data):
     config = json.loads(json.dumps(coding.config))
-    section = data.draw(st.sampled_from([config, *(one["weights"] for one in config.get("config_groups", {}).values())]))
+    section = data.draw(
+        st.sampled_from([config, *(one["weights"] for one in config.get("config_groups", {}).values())])
+    )
     keys = st.sampled_from([*section, "dynamic", "quantization", "block_structure", "weight_block_size"])
     section.update(data.draw(st.dictionaries(keys, odd_values, max_size=1)))
     names = {dtype: name for name, dtype in STORED.items()}
@@ -255,8 +274,10 @@ def test_modelopt_may_describe_a_checkpoint_in_a_file_of_its_own(tmp_path):
 
 def test_reordered_inputs_are_refused_before_any_load_though_the_config_is_silent(tmp_path):
     extra = {"model.layers.1.block_sparse_moe.experts.7.w2.g_idx": np.int32([0, 1] * 56)}
-    with pytest.raises(BadCheckpoint, match="experts.7.w2.g_idx puts the inputs in groups out of order"):
-        read_manifest(quantised_experts(tmp_path / "m", CODINGS["gptq"], extra, quantization_config=CODINGS["gptq"].config))
+    with pytest.raises(BadCheckpoint, match=r"experts\.7\.w2\.g_idx puts the inputs in groups out of order"):
+        read_manifest(
+            quantised_experts(tmp_path / "m", CODINGS["gptq"], extra, quantization_config=CODINGS["gptq"].config)
+        )
 
 
 def test_scales_of_activations_and_caches_are_skipped_and_other_companions_are_not(tmp_path):

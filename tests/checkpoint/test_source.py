@@ -69,12 +69,17 @@ def test_a_download_shows_progress_keeps_its_commit_and_happens_once(daemons, hu
 
 @pytest.mark.slow
 def test_a_model_that_cannot_be_had_says_why_and_fetches_no_weights(daemons, hub, environment, tmp_path):
-    hub.publish("org/awq", FIRST, CHECKPOINTS / "awq_unsupported")
+    hub.publish("org/bitsandbytes", FIRST, CHECKPOINTS / "bitsandbytes")
     hub.publish("org/pickled", FIRST, altered(tmp_path / "bin", files={"model.safetensors": None, "model.bin": b"x"}))
     hub.publish("org/gguf", FIRST, altered(tmp_path / "gguf", files={"config.json": None, "model.gguf": b"x"}))
     daemon = daemons.start(env=environment)
-    causes = {"absent": "neither a folder nor a model", "awq": "'awq'", "pickled": "pickled .bin", "gguf": "GGUF"}
-    for n, (name, cause) in enumerate((causes | {"awq@v9": "no branch, tag or commit named 'v9'"}).items()):
+    causes = {
+        "absent": "neither a folder nor a model",
+        "bitsandbytes": "'bitsandbytes'",
+        "pickled": "pickled .bin",
+        "gguf": "GGUF",
+    }
+    for n, (name, cause) in enumerate((causes | {"bitsandbytes@v9": "no branch, tag or commit named 'v9'"}).items()):
         result = daemon.cli("deploy", f"org/{name}", "--name", n)
         assert result.returncode == 1 and cause in result.stderr and "keeps trying" not in result.stderr
     assert daemon.items("models") == []

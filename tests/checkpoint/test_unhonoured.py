@@ -58,7 +58,7 @@ def test_a_key_that_the_decoder_cannot_honour_leaves_the_experts_backend(checkpo
     [
         ({"per_layer_config": {"1": {"hidden_act": "gelu"}}}, "per_layer_config"),
         ({"model_type": "exaone_moe", "swiglu_limits": [0, 7.0]}, "swiglu_limits"),
-        ({"compression_config": {"quant_method": "awq"}}, "awq"),
+        ({"compression_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"quantization_config": TILES | {"fmt": "e5m2"}}, "fmt"),
         ({"quantization_config": TILES | {"fmt": "float8_e4m3fnuz"}}, "fmt"),
         ({"quantization_config": TILES | {"expert_dtype": "fp4"}}, "expert_dtype"),

@@ -66,8 +66,8 @@ def test_a_model_that_does_not_fit_says_so(run):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["inspect", CHECKPOINTS / "awq_unsupported"], "'awq'"),
-        (["deploy", CHECKPOINTS / "awq_unsupported"], "'awq'"),
+        (["inspect", CHECKPOINTS / "bitsandbytes"], "'bitsandbytes'"),
+        (["deploy", CHECKPOINTS / "bitsandbytes"], "'bitsandbytes'"),
         (["deploy", MIXTRAL, "--selector", "rack"], "LABEL=VALUE"),
         (["deploy", MIXTRAL, "--replicas", "-1"], "replicas"),
         (["remove", "absent"], "absent"),

@@ -189,7 +189,7 @@ def test_a_bad_deploy_is_refused_with_its_cause(pool, fields, cause):
 
 
 def test_a_drain_waits_for_open_requests_and_loses_none(pool, tmp_path):
-    source = CHECKPOINTS / "awq_unsupported"
+    source = CHECKPOINTS / "qwen3_moe_awq"
     pool.deploy("", source)
     before, gate = instance(pool, state="running"), tmp_path / "gate"
     pids = ask(pool.near)["pids"]
@@ -219,7 +219,7 @@ def test_one_gguf_of_a_repository_is_downloaded(pool, tmp_path):
     model = pool.deploy("near", "org/tiny:q8_0")
     assert (model["revision"], set(pool.hub.downloads)) == ("a" * 40, {"tiny-Q8_0.gguf"})
     assert ask(pool.near)["argv"][0].endswith(f"{'a' * 40}/tiny-Q8_0.gguf")
-    pool.hub.publish("org/dense", "b" * 40, CHECKPOINTS / "awq_unsupported")
+    pool.hub.publish("org/dense", "b" * 40, CHECKPOINTS / "qwen3_moe_awq")
     assert pool.deploy("far", "org/dense", name="dense")["revision"] == "b" * 40
 
 

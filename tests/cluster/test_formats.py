@@ -38,7 +38,7 @@ def test_a_checkpoint_spread_over_workers_matches_its_reference(daemons, name):
 
 def test_deploy_and_inspect_name_the_backend_that_could_serve_a_model(daemons, tmp_path):
     daemon, folder = daemons.start(), altered(tmp_path / "phi", model_type="phimoe")
-    for source, backend in ((folder, "`experts` backend"), (CHECKPOINTS / "awq_unsupported", "`vllm`")):
+    for source, backend in ((folder, "`experts` backend"), (CHECKPOINTS / "bitsandbytes", "`vllm`")):
         reply = daemon.post("/api/v1/models", {"source": str(source)})
         assert 400 <= reply.status_code < 500 and backend in reply.json()["error"]["message"]
     facts = json.loads(daemon.cli("inspect", str(folder), "--json").stdout)

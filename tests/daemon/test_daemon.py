@@ -49,7 +49,9 @@ def test_a_start_that_cannot_work_names_the_cause(daemons):
     first = daemons.start()
     assert "is in use by another gpud" in failure(daemons.new("solo"))
     assert "Address already in use" in failure(daemons.new("port", listen=first.settings["listen"]))
-    assert "'awq' is not supported" in failure(daemons.new("awq", "--model", CHECKPOINTS / "awq_unsupported"))
+    assert "'bitsandbytes' is not supported" in failure(
+        daemons.new("bitsandbytes", "--model", CHECKPOINTS / "bitsandbytes")
+    )
     assert first.get("/healthz").ok
     first.stop()
     with closing(sqlite3.connect(first.folder / "gpud.db")) as db, db:

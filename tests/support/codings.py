@@ -40,7 +40,11 @@ def integers(matrix, bits, group, symmetric, dtype):
     tile = (1, group if group > 0 else matrix.shape[1])
     peaks, half = by_tile(np.abs(matrix), *tile, np.maximum), 2 ** (bits - 1)
     scales = (peaks / (half - 2)).astype(STORED[dtype])
-    zeros = np.full(peaks.shape, half) if symmetric else np.random.default_rng(bits).integers(half - 2, half + 2, peaks.shape)
+    zeros = (
+        np.full(peaks.shape, half)
+        if symmetric
+        else np.random.default_rng(bits).integers(half - 2, half + 2, peaks.shape)
+    )
     each_scale, each_zero = spread(scales, matrix, *tile), spread(zeros, matrix, *tile)
     codes = np.clip(np.rint(matrix / each_scale) + each_zero, 0, 2**bits - 1)
     return codes, scales, zeros, (codes - each_zero) * each_scale
@@ -60,7 +64,12 @@ def gptq(version, bits, group):
         codes, scales, zeros, values = integers(matrix, bits, group, False, "F16")
         order = np.arange(matrix.shape[1], dtype=np.int32) // (group if group > 0 else matrix.shape[1])
         zeros = zeros - 1 if version == "gptq" else zeros
-        return {"qweight": words(codes, bits).T, "qzeros": words(zeros.T, bits), "scales": scales.T, "g_idx": order}, values
+        return {
+            "qweight": words(codes, bits).T,
+            "qzeros": words(zeros.T, bits),
+            "scales": scales.T,
+            "g_idx": order,
+        }, values
 
     config = {"quant_method": "gptq", "bits": bits, "group_size": group, "checkpoint_format": version}
     return Coding(f"GPTQ INT{bits}", config, encode)
@@ -102,7 +111,12 @@ def nvfp4(matrix, modelopt):
     scales = (by_tile(np.abs(matrix), 1, 16, np.maximum) / 6 / whole).astype(E4M3)
     packed, values = e2m1(matrix, spread(scales, matrix, 1, 16) * whole)
     if modelopt:
-        return {"weight": packed, "weight_scale": scales, "weight_scale_2": np.array(whole), "input_scale": np.ones((), "f4")}, values
+        return {
+            "weight": packed,
+            "weight_scale": scales,
+            "weight_scale_2": np.array(whole),
+            "input_scale": np.ones((), "f4"),
+        }, values
     wholes = {"weight_global_scale": np.array([1 / whole]), "input_global_scale": np.ones(1, "f4")}
     return {"weight_packed": packed, "weight_scale": scales} | wholes, values
 
@@ -125,15 +139,21 @@ CODINGS = {
     "int4": compressed_integers(4, 32, True),
     "int4-zeros": compressed_integers(4, 128, False),
     "int8": compressed_integers(8, -1, True, packed=False),
-    "mxfp4": Coding("MXFP4", compressed("mxfp4-pack-quantized", type="float", num_bits=4, strategy="group", group_size=32), mxfp4),
+    "mxfp4": Coding(
+        "MXFP4", compressed("mxfp4-pack-quantized", type="float", num_bits=4, strategy="group", group_size=32), mxfp4
+    ),
     "nvfp4": Coding(
         "NVFP4",
         compressed("nvfp4-pack-quantized", type="float", num_bits=4, strategy="tensor_group", group_size=16),
         partial(nvfp4, modelopt=False),
     ),
-    "modelopt-nvfp4": Coding("NVFP4", {"quant_method": "modelopt", "quant_algo": "NVFP4"}, partial(nvfp4, modelopt=True)),
+    "modelopt-nvfp4": Coding(
+        "NVFP4", {"quant_method": "modelopt", "quant_algo": "NVFP4"}, partial(nvfp4, modelopt=True)
+    ),
     "fp8-tensor": Coding(
-        "FP8", {"quant_method": "fp8", "activation_scheme": "static"}, partial(fp8, tile=None, name="weight_scale", dtype="F32")
+        "FP8",
+        {"quant_method": "fp8", "activation_scheme": "static"},
+        partial(fp8, tile=None, name="weight_scale", dtype="F32"),
     ),
     "fp8-small-tiles": Coding(
         "FP8",

@@ -52,7 +52,9 @@ def gptq(version, bits, group):
     from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
 
     layer, scales, zeros = integer_layer(bits, group, lowest_zero=version == "gptq")
-    packed = (qlinear_torch_zp if version == "gptq" else qlinear_torch).QuantLinear(bits, group, SIDE, SIDE, False, g_idx=True)
+    packed = (qlinear_torch_zp if version == "gptq" else qlinear_torch).QuantLinear(
+        bits, group, SIDE, SIDE, False, g_idx=True
+    )
     packed.device = "cpu"
     packed.pack(layer, scales, zeros, device="cpu")
     config = {"quant_method": "gptq", "bits": bits, "group_size": group, "checkpoint_format": version}
@@ -63,7 +65,10 @@ def compressed(form, state, **weights):
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme
 
-    scheme, compressor = QuantizationScheme(targets=["Linear"], weights=weights), BaseCompressor.get_value_from_registry(form)
+    scheme, compressor = (
+        QuantizationScheme(targets=["Linear"], weights=weights),
+        BaseCompressor.get_value_from_registry(form),
+    )
     stored = compressor.compress(state, scheme)
     config = QuantizationConfig(config_groups={"group_0": scheme}, format=form).model_dump(mode="json")
     return config, stored, compressor.decompress(stored, scheme)["weight"]
@@ -89,7 +94,9 @@ def compressed_fp8(strategy, shape, **more):
 def compressed_mx(form, bits):
     scales = 2.0 ** (every(64, (SIDE, SIDE // 32)) - 40)
     state = {"weight": (E2M1 if bits == 4 else E4M3)[every(2**bits)] * spread(scales), "weight_scale": scales}
-    return compressed(form, state, type="float", num_bits=bits, strategy="group", group_size=32, scale_dtype=torch.uint8)
+    return compressed(
+        form, state, type="float", num_bits=bits, strategy="group", group_size=32, scale_dtype=torch.uint8
+    )
 
 
 def nvfp4_scales():
