@@ -33,12 +33,12 @@ class IntoPanels(NamedTuple):
     depth: int
 
     def write(self, spans: Sequence[Span], target: np.ndarray) -> None:
-        from gpud.checkpoint import packer
+        from gpud.checkpoint.packer import bands, pack
 
-        bands, parts = zip(*packer.bands(self.form, self.rows, self.depth, target), strict=True)
-        stored_bands = [range(self.first_row + band.start, self.first_row + band.stop) for band in bands]
+        own_bands, parts = zip(*bands(self.form, self.rows, self.depth, target), strict=True)
+        stored_bands = [range(self.first_row + band.start, self.first_row + band.stop) for band in own_bands]
         for numbers, part in zip(self.unpacker.unpack(spans, self.form, stored_bands), parts, strict=True):
-            packer.pack(self.form, numbers, part)
+            pack(self.form, numbers, part)
 
 
 def as_panels(wanted: Wanted, form: Panels, unpacker: Unpacker, *tensors: list[Span]) -> list[StoredMatrix]:
