@@ -62,6 +62,14 @@ class Dot:
         self._pending = 0
 
 
+def pair_products(e: Emitter, first: Any, second: Any) -> Any:
+    """Each int32 is two int16. Returns the sums of their two products. LLVM knows this pattern as one instruction."""
+    b, count = e.b, 2 * first.type.count
+    wide = [b.sext(b.bitcast(words, ir.VectorType(I16, count)), ir.VectorType(I32, count)) for words in (first, second)]
+    products = b.mul(*wide)
+    return b.add(*(e.shuffle(products, products, range(n, count, 2)) for n in range(2)))
+
+
 def look_up(e: Emitter, table: Sequence[int], quad: Any) -> Any:
     """Replaces each byte, which is below 16, by its entry in the table."""
     width, b = 4 * _LANES, e.b
@@ -102,11 +110,10 @@ def _arm(e: Emitter, total: Any, quad: Any, inputs: Any) -> Any:
 
 
 def _portable(e: Emitter, total: Any, quad: Any, inputs: Any) -> Any:
-    """Even bytes, then odd ones, as 16-bit numbers whose products are added in pairs. LLVM knows that pattern."""
-    b, wide = e.b, ir.VectorType(I32, 2 * _LANES)
-    w, x, eight = b.bitcast(quad, _SHORTS), b.bitcast(inputs, _SHORTS), filled(_SHORTS, 8)
+    """Even bytes, then odd ones, as 16-bit numbers."""
+    b, eight = e.b, filled(_SHORTS, 8)
+    w, x = b.bitcast(quad, _SHORTS), b.bitcast(inputs, _SHORTS)
     for weights, values in ((b.shl(w, eight), b.shl(x, eight)), (w, x)):
-        products = b.mul(b.sext(b.lshr(weights, eight), wide), b.sext(b.ashr(values, eight), wide))
-        even, odd = (e.shuffle(products, products, range(n, 2 * _LANES, 2)) for n in range(2))
-        total = b.add(total, b.add(even, odd))
+        halves = b.lshr(weights, eight), b.ashr(values, eight)
+        total = b.add(total, pair_products(e, *(b.bitcast(half, total.type) for half in halves)))
     return total

@@ -10,7 +10,7 @@ from numba.core import cgutils
 
 from gpud.device.cpu import byte_dots
 from gpud.device.cpu.byte_dots import WORDS
-from gpud.device.cpu.simd import AVX512, BYTES, F32, FLOAT, FP8_GAIN, I8, I32, I64, KINDS, Emitter, filled
+from gpud.device.cpu.simd import AVX512, BYTES, F32, FLOAT, FP8_GAIN, I8, I16, I32, I64, KINDS, Emitter, filled
 from gpud.formats.format import ceil_div
 from gpud.formats.panels import ROWS, VECTOR_BYTES, Panels
 
@@ -29,7 +29,7 @@ class InputLayout(NamedTuple):
 
     chunk_bytes: int
     sums: int
-    """float32 for each group: minus the sum of its values, which the weights' offset multiplies."""
+    """Minus the sum of each group's values, for the weights' offsets: int16, or one float32 for a whole block."""
     gain: int
     """float32: what a value of 1 stands for."""
     size: int
@@ -60,7 +60,7 @@ class PanelCode:
         self.largest = 128 if self.signed else highest - lowest
         chunk_bytes = form.chunk + (4 * ceil_div(form.chunk, form.group) if self.bias else 0)
         sums = form.block // form.chunk * chunk_bytes
-        gain = sums + (0 if form.offsets == "none" else 4 * form.groups)
+        gain = sums + (0 if form.offsets == "none" else max(2 * form.groups, 4))
         self.inputs = InputLayout(chunk_bytes, sums, gain, gain + 4)
 
     def round_inputs(self, e: Emitter, source: Any, target: Any) -> None:
@@ -92,7 +92,8 @@ class PanelCode:
                 place = chunk * self.inputs.chunk_bytes + form.chunk + 4 * (column // form.group)
                 e.store(b.mul(total, I32(-self.bias)), e.at(target, place))
             if form.offsets != "none":
-                e.store(b.sitofp(b.neg(total), FLOAT), e.at(target, self.inputs.sums + 4 * group))
+                stored = b.sitofp(b.neg(total), FLOAT) if form.groups == 1 else b.trunc(b.neg(total), I16)
+                e.store(stored, e.at(target, self.inputs.sums + 2 * group))
 
     def multiply(self, e: Emitter, tile: Tile) -> list[list[Any]]:
         """The products, by token and by panel."""
@@ -107,10 +108,9 @@ class PanelCode:
                 block = e.at(panel, offset)
                 factors = self._floats(e, e.at(block, form.layout.factors))
                 values = [b.fmul(b.sitofp(b.load(own[p]), _FLOATS), factors) for own in sums]
-                for group in range(0 if form.offsets == "none" else form.groups):
-                    offsets = self._offsets(e, block, I64(group))
-                    for t, x in enumerate(inputs):
-                        values[t] = e.fma(values[t], offsets, _spread(e, e.at(x, self.inputs.sums + 4 * group), FLOAT))
+                if form.offsets != "none":
+                    offsets = self._offset_terms(e, block, inputs)
+                    values = [e.fma(value, *term) for value, term in zip(values, offsets, strict=True)]
                 for own, value, x in zip(totals, values, inputs, strict=True):
                     e.accumulate(own[p], e.fma, value, _spread(e, e.at(x, self.inputs.gain), FLOAT))
         return [
@@ -169,6 +169,22 @@ class PanelCode:
                             b.store(e.settled(b.add(b.load(own[p]), b.mul(results[p], scales))), own[p])
         return sums
 
+    def _offset_terms(self, e: Emitter, block: Any, inputs: list[Any]) -> list[tuple[Any, Any]]:
+        """For each token, two vectors whose product is what the weights' offsets add over one block."""
+        b, form = e.b, self.form
+        if form.groups == 1:
+            offsets = self._offsets(e, block, I64(0))
+            return [(offsets, _spread(e, e.at(x, self.inputs.sums), FLOAT)) for x in inputs]
+        totals = [WORDS(None)] * len(inputs)
+        for group in range(0, form.groups, 2):
+            low, high = (self._minima(e, block, I64(group + n)) for n in range(2))
+            minima = b.or_(low, b.shl(high, filled(WORDS, 16)))
+            for t, x in enumerate(inputs):
+                sums = _spread(e, e.at(x, self.inputs.sums + 2 * group), I32)
+                totals[t] = b.add(totals[t], byte_dots.pair_products(e, minima, sums))
+        factors = self._floats(e, e.at(block, form.layout.offset_factors))
+        return [(factors, b.sitofp(total, _FLOATS)) for total in totals]
+
     def _add_dots(self, e: Emitter, dots: list[list[Any]], codes: list[Any], values: list[Any], quads: range) -> None:
         """Adds to dots[token][panel] the products over some quads of a chunk."""
         running = [[byte_dots.Dot(e, start, self.signed, self.largest) for start in own] for own in dots]
@@ -205,13 +221,13 @@ class PanelCode:
     def _offsets(self, e: Emitter, block: Any, group: Any) -> Any:
         b, layout, kind = e.b, self.form.layout, self.form.offsets
         factors = self._floats(e, e.at(block, layout.factors if kind == "zero point" else layout.offset_factors))
-        if kind == "float":
-            return factors
-        start = layout.scales if kind == "packed minimum" else layout.minima
-        minima = b.zext(e.load(e.at(e.at(block, start), group, ROWS), BYTES, ROWS), WORDS)
-        if kind == "packed minimum":
-            minima = b.lshr(minima, filled(WORDS, 4))
-        return b.fmul(factors, b.sitofp(minima, _FLOATS))
+        return factors if kind == "float" else b.fmul(factors, b.sitofp(self._minima(e, block, group), _FLOATS))
+
+    def _minima(self, e: Emitter, block: Any, group: Any) -> Any:
+        packed, layout = self.form.offsets == "packed minimum", self.form.layout
+        start = e.at(block, layout.scales if packed else layout.minima)
+        minima = e.b.zext(e.load(e.at(start, group, ROWS), BYTES, ROWS), WORDS)
+        return e.b.lshr(minima, filled(WORDS, 4)) if packed else minima
 
     def _floats(self, e: Emitter, address: Any) -> Any:
         kind = KINDS[self.form.factor_dtype]
