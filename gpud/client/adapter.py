@@ -7,6 +7,7 @@ from typing import Any
 
 from gpud.checkpoint import source as sources
 from gpud.checkpoint.manifest import read_manifest
+from gpud.checkpoint.shards import read_tensors
 from gpud.client.experts import ExpertClient
 from gpud.errors import BadCheckpoint, GpudError, Invalid
 from gpud.experts.lease import sample_experts
@@ -20,6 +21,7 @@ except ModuleNotFoundError as error:
 _EXPERTS = re.compile(r"(?:^|\.)layers\.(\d+)\.\w+\.experts$")
 _IN_POOL = (r"\.experts\.", r"\.block_sparse_moe\.(input|output)_linear\.")
 """The experts' tensors, which transformers is to pass over."""
+_QUANTISED_DTYPES = ("I32", "I8", "U8", "F8_E4M3")
 _FIXED = (
     *("config", "gguf_file", "revision", "state_dict", "subfolder", "variant"),
     *("hidden_act", "swiglu_alpha", "swiglu_limit", "text_config"),
@@ -108,7 +110,7 @@ def _load(client: ExpertClient, folder: Path, options: dict[str, Any]) -> Any:
     known = plain.config_class.from_pretrained(folder)
     overrides = {key: options.pop(key) for key in [*options] if key not in _FOR_LOADING and hasattr(known, key)}
     config = plain.config_class.from_pretrained(folder, **overrides)
-    _spare_experts(config)
+    _spare_experts(config, folder)
     model, report = hollow.from_pretrained(folder, config=config, output_loading_info=True, **options)
     if missing := report["missing_keys"]:  # transformers would make them up
         raise BadCheckpoint(f"{folder}: tensor {min(missing)} is missing")
@@ -138,11 +140,24 @@ def _swap_experts(model: Any, client: ExpertClient) -> None:
     model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *_IN_POOL}
 
 
-def _spare_experts(config: Any) -> None:
-    """Keep transformers' quantisers from putting their own experts in."""
+def _spare_experts(config: Any, folder: Path) -> None:
+    """Keep transformers' quantisers from putting their own experts in. Refuses what they would read wrongly."""
     quantisation = getattr(config, "quantization_config", None) or {}
-    if (method := quantisation.get("quant_method")) == "mxfp4":  # which only the experts are
-        del config.quantization_config
-    elif method == "fp8":
+    method = quantisation.get("quant_method")
+    if method == "fp8" and quantisation.get("weight_block_size") == [128, 128]:
         kept = quantisation.get("modules_to_not_convert") or quantisation.get("ignored_layers") or []
         quantisation["modules_to_not_convert"] = [*kept, "lm_head", r".*\.experts$"]
+        return
+    quantised = {
+        name: tensor.dtype
+        for name, tensor in read_tensors(folder).items()
+        if tensor.dtype in _QUANTISED_DTYPES and not re.search("|".join(_IN_POOL), name)
+    }
+    if not quantised:
+        vars(config).pop("quantization_config", None)
+    elif method != "compressed-tensors" or set(quantised.values()) != {"F8_E4M3"}:
+        raise BadCheckpoint(
+            f"{folder}: tensor {min(quantised)} is quantised, and outside the experts the adapter reads only floats and "
+            "FP8 in tiles of 128 or from compressed-tensors; use the `builtin` backend, or a build that quantises only "
+            "the experts"
+        )

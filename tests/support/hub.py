@@ -15,6 +15,8 @@ class Hub:
         """The name of a file whose download stops halfway, and waits for `release`."""
         self.ranges = []
         """For each download that did not begin at the start: the file, and its first byte."""
+        self.peeked = Counter()
+        """For each file, the bytes that were read by a range with an end. Those are no downloads."""
         self._commits = {}
         self._released = threading.Event()
         app = flask.Flask("hub")
@@ -63,7 +65,10 @@ class Hub:
         if file not in files:
             return "", 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
         data, asked = files[file], flask.request.range
-        start = asked.ranges[0][0] if asked else 0
+        start, stop = asked.ranges[0] if asked else (0, None)
+        if stop is not None:
+            self.peeked[file] += stop - start
+            return data[start:stop], 206, {"Content-Range": f"bytes {start}-{stop - 1}/{len(data)}"}
         headers = {"X-Repo-Commit": commit, "ETag": f'"{_digest(data)}"', "Content-Length": len(data) - start}
         if flask.request.method == "GET":
             self.downloads[file] += 1

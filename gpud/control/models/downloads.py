@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,10 +11,13 @@ from gpud.checkpoint import source
 from gpud.checkpoint.blobs import discard_partial_files
 from gpud.checkpoint.external import source as external_source
 from gpud.checkpoint.inventory import CheckpointUnavailable
+from gpud.checkpoint.manifest import Manifest
+from gpud.checkpoint.remote import RemoteCheckpoint, cached_manifest
 from gpud.control.decide.rows import ModelRow
 from gpud.control.decide.views import Download
 from gpud.control.models.catalog import check_backend
-from gpud.control.models.pinning import Draft, pin_external, pin_own
+from gpud.control.models.pinning import Draft, outline_own, pin_external, pin_own
+from gpud.control.models.preview import shortfall_of
 from gpud.control.state import State
 from gpud.errors import Gone, GpudError, Invalid, describe
 from gpud.loop import Loop, backoff
@@ -23,6 +27,8 @@ from gpud.sizes import format_size
 log = logging.getLogger(__name__)
 
 LOG_SECONDS = 3.0
+ROOM_SECONDS = 1.0
+"""How often a model that does not fit looks for room."""
 
 
 @dataclass
@@ -45,6 +51,7 @@ class _Attempts:
 class Downloads:
     """Runs a download for each model that is not pinned yet, and pins the model once its files are there.
 
+    A model's weights are fetched only once its headers show that it can be served, and that the pool has room for it.
     A failure that may pass is tried again. A model that can never work is deleted, with the cause in that event.
     """
 
@@ -116,8 +123,24 @@ class Downloads:
         if model.outside:
             choice = external_source.download_external(repository.id, folder, choice, formats, on_progress)
             return pin_external(self._current(model), folder, choice, formats)
+        commit = source.Repository(repository.id, folder.name)
+        if not cached_manifest(commit, choice):
+            self._wait_for_room(model, RemoteCheckpoint(commit).manifest(choice))
         choice = source.download_rest(repository.id, folder, on_progress, choice)
         return pin_own(self._current(model), folder, choice)
+
+    def _wait_for_room(self, model: ModelRow, manifest: Manifest) -> None:
+        """A model that no worker matches yet does not wait, since nothing says that it will not fit."""
+        state = self._state
+        while True:
+            row = outline_own(self._current(model), manifest)
+            shortfall = shortfall_of(state, row) if row.replicas else None
+            lacks_memory = shortfall is not None and shortfall.lacks == "memory"
+            with state.lock:
+                state.downloads[self._current(model).id] = Download(shortfall=shortfall if lacks_memory else None)
+            if not lacks_memory:
+                return
+            time.sleep(ROOM_SECONDS)
 
     def _on_progress(self, model: ModelRow, attempts: _Attempts, done: int, total: int) -> None:
         state = self._state
