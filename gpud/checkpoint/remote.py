@@ -62,7 +62,9 @@ class RemoteCheckpoint:
         headers = self._headers(parts, lambda stream, file: (read_header(stream, file), self._sizes[file]))
         metadata, tensors = gguf_files.join_parts(headers)
         config, texts = split_gguf_metadata(metadata)
-        return Inventory(fingerprint="", format="gguf", config=config, tensors=entries_of(tensors), texts=texts, stamps={})
+        return Inventory(
+            fingerprint="", format="gguf", config=config, tensors=entries_of(tensors), texts=texts, stamps={}
+        )
 
     def _safetensors(self) -> Inventory:
         if "config.json" not in self._sizes:

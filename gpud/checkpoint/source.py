@@ -147,7 +147,7 @@ def download(
     pinned = Repository(repository_id, folder.name)
 
     def plan(offline: bool) -> dict[str, int]:
-        sizes = _cached_sizes(pinned, folder) if offline else _hub_sizes(pinned)
+        sizes = cached_sizes(pinned, folder) if offline else hub_sizes(pinned)
         if INDEX in (names := pick(sizes)):
             index = hub.hf_hub_download(pinned.id, INDEX, revision=pinned.revision, local_files_only=offline)
             names = [*names, *sorted(set(read_index(Path(index)).values()))]
@@ -162,14 +162,14 @@ def download(
     return list(sizes)
 
 
-def _hub_sizes(pinned: Repository) -> dict[str, int]:
+def hub_sizes(pinned: Repository) -> dict[str, int]:
     from huggingface_hub import RepoFile, list_repo_tree
 
     tree = list_repo_tree(pinned.id, revision=pinned.revision, recursive=True)
     return {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
 
 
-def _cached_sizes(pinned: Repository, folder: Path) -> dict[str, int]:
+def cached_sizes(pinned: Repository, folder: Path) -> dict[str, int]:
     """Of the commit's files, if the cache has their list, which only some ways of downloading leave."""
     from huggingface_hub import errors, get_cached_repo_tree
 

@@ -68,6 +68,8 @@ def deploy(
         reply = wait_for_model(client, reply)
     if as_json:
         print_json(reply)
+    elif fields["dry_run"] and reply.get("builds"):
+        print_table(("build", "size", "fits"), map(_build, reply["builds"]))
     elif fields["dry_run"]:
         print_table(
             ("worker", "device", "experts", "size", "instances", "size", "context"), map(_portion, reply["devices"])
@@ -78,6 +80,10 @@ def deploy(
 
 def _print_state(model: dict[str, Any]) -> None:
     click.echo(f"{model['name']} is {model['state']}" + (model["state_message"] and f": {model['state_message']}"))
+
+
+def _build(build: dict[str, Any]) -> list[object]:
+    return [build["file"], format_size(build["bytes"]), "yes" if build["fits"] else f"no: {build['reason']}"]
 
 
 def _portion(portion: dict[str, Any]) -> list[object]:
@@ -112,14 +118,21 @@ def remove(client: Client, model: str) -> None:
 @click.argument("source")
 @json_option
 def inspect(source: str, as_json: bool) -> None:
-    """Describe a checkpoint, or say why it is unsupported. Needs no daemon and no network."""
+    """Describe a checkpoint, or say why it is unsupported. Needs no daemon, and downloads no weights."""
     from gpud.checkpoint.external.source import parse_external_source
     from gpud.checkpoint.families import FAMILIES
     from gpud.checkpoint.manifest import read_manifest
-    from gpud.checkpoint.source import cached_folder
+    from gpud.checkpoint.remote import RemoteCheckpoint, cached_manifest
 
     origin, choice = parse_external_source(source)
-    manifest = read_manifest(origin if isinstance(origin, Path) else cached_folder(origin), choice)
+    manifest = read_manifest(origin, choice) if isinstance(origin, Path) else cached_manifest(origin, choice)
+    if manifest is None:
+        assert not isinstance(origin, Path)
+        remote = RemoteCheckpoint(origin)
+        if not choice and len(remote.builds()) > 1:
+            _print_builds(source, remote.builds(), as_json)
+            return
+        manifest = remote.manifest(choice)
     spec = manifest.spec
     facts = {
         "family": spec.family,
@@ -144,6 +157,14 @@ def inspect(source: str, as_json: bool) -> None:
     for key, value in facts.items():
         size = f" ({format_size(value)})" if "bytes" in key and isinstance(value, int) else ""
         click.echo(f"{key.replace('_', ' '):19}{value}{size}")
+
+
+def _print_builds(source: str, sizes: dict[str, int], as_json: bool) -> None:
+    if as_json:
+        print_json({"builds": [{"file": file, "bytes": size} for file, size in sizes.items()]})
+        return
+    print_table(("build", "size"), ([file, format_size(size)] for file, size in sizes.items()))
+    click.echo(f"Name one as {source}:BUILD. `gpud deploy {source} --dry-run` shows which fit the pool.")
 
 
 @click.command()

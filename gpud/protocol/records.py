@@ -175,9 +175,19 @@ class Portion(Struct):
     max_context: int | None
 
 
+class Build(Struct):
+    """One of a repository's GGUF models."""
+
+    file: str
+    bytes: int
+    fits: bool
+    reason: Annotated[str, Meta(description="Why it does not fit, or cannot be served")] = ""
+
+
 class Split(Struct):
     name: str
     devices: list[Portion]
+    builds: Annotated[list[Build], Meta(description="In place of devices, if the source leaves a choice")] = []
 
 
 class Move(Struct, rename={"source": "from", "target": "to"}):

@@ -84,4 +84,4 @@ def test_a_model_that_cannot_be_had_says_why_and_fetches_no_weights(daemons, hub
         assert result.returncode == 1 and cause in result.stderr and "keeps trying" not in result.stderr
     assert daemon.items("models") == []
     assert all(name.endswith(".json") for name in hub.downloads)
-    assert "has not been downloaded" in gpud("inspect", "org/absent", **environment).stderr
+    assert "neither a folder nor a model" in gpud("inspect", "org/absent", **environment).stderr

@@ -21,6 +21,8 @@ class Download(NamedTuple):
     done: int = 0
     total: int = 0
     failure: str = ""
+    shortfall: Shortfall | None = None
+    """What keeps it from starting."""
 
 
 class Notes(NamedTuple):
@@ -185,6 +187,8 @@ def _model_condition(
         progress = download.done / (download.total or 1)
         if download.failure:
             return _Condition("error", download.failure, progress)
+        if download.shortfall:
+            return _Condition("error" if notes.alone else "pending", download.shortfall.message, progress)
         sizes = f": {format_size(download.done)} of {format_size(download.total)}" if download.total else ""
         return _Condition("loading", f"downloading{sizes}", progress)
     if not row.replicas:

@@ -6,17 +6,16 @@ from msgspec import UNSET, structs
 
 from gpud.checkpoint import source
 from gpud.checkpoint.external import source as external_source
+from gpud.checkpoint.remote import RemoteCheckpoint
 from gpud.control.decide import backends
 from gpud.control.decide.changes import check_fit, needs_new_instances
 from gpud.control.decide.rows import InstanceRow, ModelRow
-from gpud.control.models.pinning import Draft, pin_source
-from gpud.control.placement.allocation import Demand
-from gpud.control.placement.placement import place
+from gpud.control.models.pinning import Draft, outline_own, pin_source
+from gpud.control.models.preview import judge_builds, split_of
 from gpud.control.state import State
 from gpud.engine.text.template import Template
 from gpud.errors import Conflict, Invalid
-from gpud.protocol.expert_set import NONE
-from gpud.protocol.records import HIDDEN, ModelChange, NewModel, Portion, Split
+from gpud.protocol.records import HIDDEN, ModelChange, NewModel, Split
 from gpud.protocol.wire import Format
 from gpud.sizes import parse_size
 
@@ -46,35 +45,17 @@ class Catalog:
             self.create(NewModel(source=text))
 
     def preview(self, wish: NewModel) -> Split:
+        """Of a model on the hub, this reads only the config and the headers."""
         row = self._draft(wish).row
-        if row.pinned is None:
-            raise Conflict(f"a dry run needs the checkpoint's files; download {row.source} first, with `hf download`")
-        instances = [-1 - n for n in range(row.wanted_instances)]
-        demand = Demand(
-            0, row.name, row.cluster, row.worker_selector, row.sizing, row.expert_copies, unplaced=instances
-        )
-        with self._state.lock:
-            self._state.store.check_cluster(row.cluster)
-            world = self._state.world()
-            plan = place(list(world.hosts.values()), [*world.demands(), demand._replace(engine=world.engine(row))])
-        if 0 in plan.shortfalls:
-            raise Conflict(plan.shortfalls[0].message)
-        assignment, placements = plan.assignments[0], [plan.placements[n] for n in instances]
-        portions = []
-        for device in sorted(assignment.keys() | {device for placement in placements for device in placement.devices}):
-            experts = assignment.get(device, NONE)
-            memories = [placement.memory for placement in placements if device in placement.devices]
-            portion = Portion(
-                worker=world.hosts[device.worker].name,
-                device=device.name,
-                experts=len(experts),
-                expert_bytes=demand.footprint.bytes_of(experts),
-                instances=len(memories),
-                instance_bytes=sum(memory.claim_bytes for memory in memories),
-                max_context=min((memory.context for memory in memories), default=None),
-            )
-            portions.append(portion)
-        return Split(row.name, portions)
+        if row.pinned:
+            return split_of(self._state, row)
+        if row.outside:
+            raise Conflict(f"a dry run for {row.backend} needs the files; download {row.source} with `hf download`")
+        repository, choice = external_source.parse_stored(row.source)
+        remote = RemoteCheckpoint(repository)
+        if not choice and len(remote.builds()) > 1:
+            return Split(row.name, [], judge_builds(self._state, row, remote))
+        return split_of(self._state, outline_own(row, remote.manifest(choice)))
 
     def change(self, name: str, change: ModelChange) -> None:
         """Raises, with nothing changed, if the model would lose what it has."""

@@ -11,7 +11,7 @@ from gpud.checkpoint import source
 from gpud.checkpoint.external import source as external_source
 from gpud.checkpoint.external.checkpoint import fingerprint, read_external
 from gpud.checkpoint.inventory import errors_in, read_inventory
-from gpud.checkpoint.manifest import derive_manifest
+from gpud.checkpoint.manifest import Manifest, derive_manifest
 from gpud.control.decide.rows import ExternalPin, ModelRow, OwnPin
 from gpud.control.placement.footprint import measure
 from gpud.control.store.store import Store
@@ -61,6 +61,14 @@ def pin_own(row: ModelRow, folder: Path, choice: str = "") -> Draft:
     )
     row.sizing.check()
     return Draft(row, inventory.pack())
+
+
+def outline_own(row: ModelRow, manifest: Manifest) -> ModelRow:
+    """With the sizes of a model that is not downloaded yet. It is for placement to try, and is never stored."""
+    manifest.spec.check_backend(row.backend)
+    row = structs.replace(row, pinned=OwnPin("", {}, measure(manifest)))
+    row.sizing.check()
+    return row
 
 
 def _draft_external(
