@@ -157,7 +157,7 @@ def _spare_experts(config: Any, folder: Path) -> None:
         vars(config).pop("quantization_config", None)
     elif method != "compressed-tensors" or set(quantised.values()) != {"F8_E4M3"}:
         raise BadCheckpoint(
-            f"{folder}: tensor {min(quantised)} is quantised, and outside the experts the adapter reads only floats and "
-            "FP8 in tiles of 128 or from compressed-tensors; use the `builtin` backend, or a build that quantises only "
-            "the experts"
+            f"{folder}: tensor {min(quantised)} is quantised, and outside the experts the adapter reads only "
+            "floats, and FP8 in tiles of 128 or from compressed-tensors; use the `builtin` backend, or a build that "
+            "quantises only the experts"
         )
