@@ -9,14 +9,24 @@ from gpud.api.http.access import current_caller
 from gpud.api.http.openapi import EventStream
 from gpud.api.http.request_limit import RequestLimit
 from gpud.api.http.routing import Routes
+from gpud.api.inference.anthropic.dialects import CountDialect, MessageDialect
 from gpud.api.inference.dialect import Dialect
 from gpud.api.inference.dispatch import Dispatcher
 from gpud.api.inference.openai.dialects import ChatDialect, CompletionDialect, EmbeddingDialect, RerankDialect
+from gpud.api.inference.responses.dialect import ResponseDialect
 from gpud.errors import NoSuchModel
 from gpud.protocol.directory import ModelCard
 from gpud.tokens import INFER
 
-DIALECTS: list[Dialect] = [CompletionDialect(), ChatDialect(), EmbeddingDialect(), RerankDialect()]
+DIALECTS: list[Dialect] = [
+    CompletionDialect(),
+    ChatDialect(),
+    ResponseDialect(),
+    MessageDialect(),
+    CountDialect(),
+    EmbeddingDialect(),
+    RerankDialect(),
+]
 
 
 class ServedModel(Struct, kw_only=True):
