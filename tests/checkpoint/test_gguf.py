@@ -65,7 +65,7 @@ def test_gate_and_up_in_one_tensor(tmp_path):
     model = Converted("qwen3_moe")
     for layer in range(2):
         halves = [model.tensors.pop(f"blk.{layer}.ffn_{name}_exps.weight")[0] for name in ("gate", "up")]
-        model.tensors[f"blk.{layer}.ffn_gate_up_exps.weight"] = np.concatenate(halves, axis=1), "F32"
+        model.tensors[f"blk.{layer}.ffn_gate_up_exps.weight"] = np.concatenate(halves, axis=1), "BF16"
     assert_same_weights(model.write(tmp_path / "m.gguf"), CHECKPOINTS / "qwen3_moe")
 
 

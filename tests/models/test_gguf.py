@@ -51,3 +51,5 @@ def test_mixed_types_match_their_dequantised_twin(daemon, tmp_path, family, kind
     assert {kind for _, kind in model.tensors.values()} >= set(kinds.split())
     with deployed(daemon, model.write(tmp_path / f"{tmp_path.name}.gguf")) as name:
         check_twin(daemon, name, oracle)
+    # The same weights as floats are held to the usual tolerance, so the wider one hides no misreading.
+    oracle.check_alone(daemon, Converted(tmp_path / "twin").write(tmp_path / f"{tmp_path.name}-floats.gguf"), 40)
