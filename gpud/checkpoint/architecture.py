@@ -6,6 +6,7 @@ from msgspec import Struct
 from gpud.checkpoint.rope import Rope
 from gpud.layers.layer import Layer, State, Tensors, Vector
 from gpud.layers.moe import Moe
+from gpud.layers.residual import Place, Residual
 
 
 class DecoderLayer(Struct, frozen=True):
@@ -15,19 +16,27 @@ class DecoderLayer(Struct, frozen=True):
     feed_forward: Layer | None
     mixer_norm: str = "input_layernorm"
     feed_forward_norm: str = "post_attention_layernorm"
+    lookup: Layer | None = None
+    """Comes first, and takes all the residual streams as they are."""
 
     @property
-    def halves(self) -> list[Layer]:
-        return [half for half in (self.mixer, self.feed_forward) if half]
-
-    def tensors(self, norm_offset: float) -> Tensors:
-        tensors: Tensors = {}
-        for key, norm, half in (
+    def places(self) -> list[tuple[Place, str, Layer]]:
+        """Each half, with the name of its norm."""
+        both: list[tuple[Place, str, Layer | None]] = [
             ("attention_norm", self.mixer_norm, self.mixer),
             ("mlp_norm", self.feed_forward_norm, self.feed_forward),
-        ):
-            if half:
-                tensors |= {key: Vector({f"{norm}.weight": half.hidden}, norm_offset)} | half.tensors()
+        ]
+        return [(place, norm, half) for place, norm, half in both if half]
+
+    @property
+    def sublayers(self) -> list[Layer]:
+        return [one for one in (self.lookup, self.mixer, self.feed_forward) if one]
+
+    def tensors(self, residual: Residual, norm_offset: float) -> Tensors:
+        tensors = self.lookup.tensors() if self.lookup else {}
+        for place, norm, half in self.places:
+            tensors |= residual.tensors(place, half.hidden, Vector({f"{norm}.weight": half.hidden}, norm_offset))
+            tensors |= half.tensors()
         return tensors
 
 
@@ -43,10 +52,11 @@ class Architecture(Struct, frozen=True, kw_only=True):
     """1 where the norms of the residual stream multiply by 1 + weight."""
     tied_embeddings: bool
     rope: Rope
+    residual: Residual = Residual()
 
     @property
     def hidden(self) -> int:
-        return self.layers[0].halves[0].hidden
+        return self.layers[0].sublayers[0].hidden
 
     @property
     def moe_layers(self) -> tuple[int, ...]:
@@ -54,11 +64,13 @@ class Architecture(Struct, frozen=True, kw_only=True):
 
     def state(self, dtype: np.dtype) -> State:
         """Of all layers together."""
-        states = [half.state(dtype) for layer in self.layers for half in layer.halves]
-        return State(*map(sum, zip(*states, strict=True)))
+        sublayers = [one for layer in self.layers for one in layer.sublayers]
+        scratch = State(token_bytes=max(one.scratch_token_bytes() for one in sublayers))
+        return State(*map(sum, zip(scratch, *(one.state(dtype) for one in sublayers), strict=True)))
 
     def step_token_bytes(self) -> int:
         """The activations of one token of a step."""
+        lookups = sum(layer.lookup.scratch_floats() for layer in self.layers if layer.lookup)
         mixer = max((layer.mixer.scratch_floats() for layer in self.layers if layer.mixer), default=0)
         feed_forward = max((one.feed_forward.scratch_floats() for one in self.layers if one.feed_forward), default=0)
-        return 4 * (5 * self.hidden + mixer + feed_forward)
+        return 4 * (5 * self.residual.count * self.hidden + lookups + mixer + feed_forward)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gpud.checkpoint.architecture import Architecture
-from gpud.checkpoint.configs import common, mamba_hybrids, qwen3_5
+from gpud.checkpoint.configs import common, mamba_hybrids, qwen3_5, qwen4, sparse_latent
 from gpud.checkpoint.configs.common import Trait
 from gpud.checkpoint.unhonoured import DECODER, EXPERTS, GENERIC, LATENT, Unhonoured, first_unhonoured
 from gpud.errors import BadCheckpoint
@@ -158,10 +158,38 @@ _GRANITE = {
     "max_position_embeddings": 2048,
     "residual_multiplier": 1.0,
 }
+_QWEN4_DENSE = Family(
+    "Qwen4",
+    _GATED_ATTENTION
+    | {"partial_rotary_factor": 1.0, "indexer_budget": 2048, "indexer_compress_ratio": 4}
+    | {"indexer_head_dim": 256, "indexer_kv_heads": 1, "indexer_n_heads": 16},
+    fixed=_DENSE | {"use_qk_norm": True, "ple_layer_ids": None},
+    traits=("partly rotary",),
+    unhonoured={"attn_output_gate": (True,), "decoder_sparse_step": (1,), "mlp_only_layers": ([],)},
+    reader=qwen4.read_architecture,
+)
+_QWEN4 = replace(
+    _QWEN4_DENSE,
+    defaults={**_QWEN4_DENSE.defaults, "indexer_n_heads": 4, "norm_topk_prob": True}
+    | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
+    fixed={"use_qk_norm": True},
+)
+_FLASH_NEXT = replace(_QWEN4, title="Qwen3.8-Flash-Next")
+_SPARSE_LATENT = _DEEPSEEK | {"mlp_layer_types": None}
+_ONLY_LATENT = {"index_kpool": (1,), "llama_4_scaling": (), "mlp_bias": (False,), "rope_interleave": (True,)}
 _GPT_OSS_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 
 FAMILIES: Mapping[str, Family] = {
     "deepseek_v3": Family("DeepSeek-V3", _DEEPSEEK, traits=("sigmoid router",), unhonoured=LATENT),
+    "deepseek_v32": Family(
+        "DeepSeek-V3.2",
+        _SPARSE_LATENT | {"index_n_heads": 64, "max_position_embeddings": 163840, "q_lora_rank": 1536},
+        fixed={"indexer_rope_interleave": False},
+        traits=("sigmoid router",),
+        unhonoured=_ONLY_LATENT
+        | {"index_topk_freq": (1,), "index_topk_pattern": (), "indexer_rope_interleave": (False,), "indexer_types": ()},
+        reader=sparse_latent.read_architecture,
+    ),
     "glm4_moe": Family(
         "GLM-4.5",
         _GROUPED
@@ -177,6 +205,16 @@ FAMILIES: Mapping[str, Family] = {
         | {"max_position_embeddings": 202752, "rms_norm_eps": 1e-5},
         traits=("sigmoid router",),
         unhonoured=LATENT,
+    ),
+    "glm_moe_dsa": Family(
+        "GLM-5",
+        _SPARSE_LATENT
+        | {"index_n_heads": 32, "n_group": 1, "topk_group": 1, "max_position_embeddings": 202752, "rms_norm_eps": 1e-5}
+        | {"q_lora_rank": 2048, "qk_nope_head_dim": 192, "v_head_dim": 256},
+        fixed={"indexer_rope_interleave": True},
+        traits=("sigmoid router",),
+        unhonoured=_ONLY_LATENT | {"indexer_rope_interleave": (True,)},
+        reader=sparse_latent.read_architecture,
     ),
     "gpt_oss": Family(
         "gpt-oss",
@@ -262,15 +300,19 @@ FAMILIES: Mapping[str, Family] = {
         defaults={**_QWEN3_5.defaults, "decoder_sparse_step": 1, "mlp_only_layers": None, "norm_topk_prob": True},
         reader=qwen3_5.read_qwen3_next,
     ),
+    "qwen4": _QWEN4_DENSE,
+    "qwen4_exp": _FLASH_NEXT,
+    "qwen4_exp_text": _FLASH_NEXT,
+    "qwen4_moe": _QWEN4,
+    "qwen4_moe_text": _QWEN4,
+    "qwen4_text": _QWEN4_DENSE,
     "afmoe": _experts_only("Trinity"),
     "deepseek_v2": _experts_only("DeepSeek-V2"),
-    "deepseek_v32": _experts_only("DeepSeek-V3.2"),
     "dots1": _experts_only("dots.llm1"),
     "ernie4_5_moe": _experts_only("ERNIE 4.5", num_experts="moe_num_experts", num_experts_per_tok="moe_k"),
     "exaone_moe": replace(_experts_only("K-EXAONE"), unhonoured={"swiglu_limits": ([],)}),
     "flex_olmo": _experts_only("FlexOlmo", "intermediate_size"),
     "glm4v_moe": _experts_only("GLM-4.5V"),
-    "glm_moe_dsa": _experts_only("GLM-5"),
     "granitemoeshared": _experts_only("Granite MoE, shared experts", "intermediate_size"),
     "hunyuan_v1_moe": _experts_only("Hunyuan-A13B", "intermediate_size", num_experts_per_tok="moe_topk"),
     "minimax": _experts_only("MiniMax-M1", "intermediate_size"),

@@ -3,12 +3,13 @@
 import math
 import re
 from collections.abc import Sequence
+from itertools import count, takewhile
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from gpud.checkpoint.architecture import Architecture
-from gpud.checkpoint.layout import DenseWeight, Layout
+from gpud.checkpoint.layout import AsStored, DenseWeight, Layout
 from gpud.checkpoint.readers import gguf, is_stored, read_matrices
 from gpud.checkpoint.refusal import Unsupported, for_experts_backend
 from gpud.checkpoint.shards import Tensor
@@ -20,7 +21,7 @@ from gpud.formats.matrix import Matrix, Stack
 from gpud.formats.mlp import Activation, Clamp, MlpLayout
 from gpud.formats.mxfp4 import Mxfp4
 from gpud.formats.weight import StoredMatrix, Weight, assemble
-from gpud.layers.layer import FeedForward, Projection, Tensors, Vector
+from gpud.layers.layer import FeedForward, Integers, Projection, Table, Tensors, Vector
 
 
 class _Scheme(NamedTuple):
@@ -203,16 +204,16 @@ def _find_dense(spec: ModelSpec, model: Architecture, table: TensorTable, root: 
     embedding, norm = next((names for names in _ENDS if f"{root}.{names[1]}.weight" in table), _ENDS[0])
     ends: Tensors = {
         "embedding": Projection({f"{root}.{embedding}": spec.vocab}, model.hidden),
-        "norm": Vector({f"{root}.{norm}.weight": model.hidden}, model.norm_offset),
     }
     head = "language_model.lm_head" if root == "language_model.model" else "lm_head"
     if not model.tied_embeddings or is_stored(table, f"{head}.weight"):  # a fine-tune may untie it, and keep the config
         ends["head"] = Projection({head: spec.vocab}, model.hidden)
     # The embedding is read a row at a time, which FP8's kernels cannot do.
     table.take(f"{root}.{embedding}.weight", spec.vocab, model.hidden, dtypes=gguf.READABLE)
-    dense = find_declared(table, "", ends)
+    last = model.residual.tensors("norm", model.hidden, Vector({f"{norm}.weight": model.hidden}, model.norm_offset))
+    dense = find_declared(table, "", ends) | find_declared(table, f"{root}.", last)
     for n, layer in enumerate(model.layers):
-        found = find_declared(table, f"{root}.layers.{n}.", layer.tensors(model.norm_offset))
+        found = find_declared(table, f"{root}.layers.{n}.", layer.tensors(model.residual, model.norm_offset))
         dense |= {f"{n}.{key}": weight for key, weight in found.items()}
     return dense
 
@@ -236,6 +237,15 @@ def find_declared(table: TensorTable, prefix: str, tensors: Tensors) -> dict[str
             found[key] = vector(declared)
         elif isinstance(declared, FeedForward):
             found[key] = _find_network(table, prefix, declared)
+        elif isinstance(declared, Integers):
+            tensor = table.take(spelt(declared.name), *declared.shape, dtypes=["I64", "I32"])
+            found[key] = _as_stored(tensor, in_memory=tensor.span.size)
+        elif isinstance(declared, Table):
+            shards = _find_shards(table, prefix + declared.module, declared.depth)
+            found |= {f"{key}.{n}": _as_stored(shard, in_memory=0) for n, shard in enumerate(shards)}
+            scale = f"{declared.module}.weight_scale"
+            if shards[0].dtype == "F8_E4M3" or prefix + scale in table:
+                found[f"{key}_scale"] = vector(Vector({scale: (1,) * len(table.shape_of(prefix + scale))}))
         else:
             wanted = [Wanted(spelt(f"{name}.weight"), rows, declared.depth) for name, rows in declared.modules.items()]
             stored = [read_matrices(table, one)[0] for one in wanted]
@@ -255,6 +265,20 @@ def _find_network(table: TensorTable, prefix: str, network: FeedForward) -> Dens
     )
     names = [module + leaf for leaf in leaves]
     return DenseWeight(*find_mlps(table, names, network.hidden, network.width, activation=network.activation)[0])
+
+
+def _find_shards(table: TensorTable, module: str, depth: int) -> list[Tensor]:
+    """Of one dtype, and with any number of rows. transformers may save empty ones."""
+    names = [*takewhile(table.__contains__, (f"{module}.shard_{n}.weight" for n in count()))] or [f"{module}.weight"]
+    dtypes = [dtype for dtype in (*gguf.READABLE, "F8_E4M3") if dtype == table.dtype_of(names[0])] or gguf.READABLE
+    shards = [table.take(name, *table.shape_of(name)[:1], depth, dtypes=dtypes) for name in names]
+    if not any(shard.span.size for shard in shards):
+        raise Unsupported(f"tensor {names[0]} is empty")
+    return [shard for shard in shards if shard.span.size]
+
+
+def _as_stored(tensor: Tensor, in_memory: int) -> DenseWeight:
+    return DenseWeight(Weight((tensor.span,)), AsStored(tensor.dtype, tensor.shape, in_memory))
 
 
 def _stacked(stored: Sequence[StoredMatrix]) -> DenseWeight:

@@ -10,11 +10,20 @@ from gpud.formats.mlp import MlpLayout
 from gpud.formats.weight import Weight
 
 
+class AsStored(NamedTuple):
+    """A tensor that the host reads as it lies in its file."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    size: int
+    """In a device's memory. 0 for a table that stays on disk."""
+
+
 class DenseWeight(NamedTuple):
     """A weight that is no routed expert. A vector is a stack of matrices with one column."""
 
     weight: Weight
-    layout: Stack | MlpLayout
+    layout: Stack | MlpLayout | AsStored
     decoded: np.dtype | None = None
     """The floats that it becomes, if it does not keep its format."""
     offset: float = 0.0

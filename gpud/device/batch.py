@@ -11,6 +11,7 @@ _I32, _F32 = np.dtype(np.int32), np.dtype(np.float32)
 
 
 NO_SLOT = -1
+TOKENS_BEFORE = 7
 
 
 class StateSlots(NamedTuple):
@@ -37,6 +38,8 @@ class Run(NamedTuple):
     logit_rows: int = 1
     """Logits are wanted after so many of its tokens, counted from the last. 0 for a chunk in the middle of a prompt."""
     state: StateSlots = StateSlots()
+    before: Sequence[int] = ()
+    """Up to TOKENS_BEFORE tokens that lead up to these, for a model that looks up n-grams."""
 
 
 def step_phase(runs: Sequence[Run]) -> Phase:

@@ -14,6 +14,8 @@ from gpud.formats.weight import Weight
 
 if TYPE_CHECKING:
     from gpud.device.recurrence import Recurrence
+    from gpud.device.sparse import Picks, Sparse
+    from gpud.device.streams import Streams
 
 Array = Any
 """The device's own array type. Callers use only its `shape`, `dtype` and `nbytes`."""
@@ -163,6 +165,12 @@ class Device(Protocol):
     def recurrence(self) -> "Recurrence":
         """Its operations for layers with a recurrent state."""
 
+    def sparse(self) -> "Sparse":
+        """Its operations for sparse attention."""
+
+    def streams(self) -> "Streams":
+        """Its operations for a model with several residual streams."""
+
     def embed(self, table: Linear, rows: Array, scale: float) -> Array:
         """scale * table[rows], as float32. The table is one matrix."""
 
@@ -175,10 +183,15 @@ class Device(Protocol):
     def linear(self, x: Array, linear: Linear) -> Array:
         """x [T, depth] times the matrices transposed, plus the bias: float32 [T, rows]."""
 
+    def linear_each(self, x: Array, matrices: Array) -> Array:
+        """Each of the groups in x [T, groups * depth] times its own of [groups, rows, depth]: [T, groups * rows]."""
+
     def attend(self, qkv: Array, layer: AttentionParameters, cache: Array, batch: Batch) -> Array:
         """Normalise, clip and rotate qkv, store keys and values, and attend causally: [T, heads * head_dim]."""
 
-    def attend_latent(self, q: Array, kv: Array, layer: LatentParameters, cache: Array, batch: Batch) -> Array:
+    def attend_latent(
+        self, q: Array, kv: Array, layer: LatentParameters, cache: Array, batch: Batch, picks: "Picks | None" = None
+    ) -> Array:
         """The same from q [T, heads * (plain + R)] and kv [T, rank + R]: [T, heads * value]."""
 
     def route(

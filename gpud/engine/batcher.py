@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from gpud.device.batch import Run
+from gpud.device.batch import TOKENS_BEFORE, Run
 from gpud.engine.meter import Meter, Stopwatch
 from gpud.engine.model.decoder import Limits
 from gpud.engine.sampling.sampler import Logits
@@ -183,4 +183,5 @@ def _run(chunk: Chunk) -> Run:
     sequence, start = chunk.sequence, chunk.sequence.computed
     end, pages = start + chunk.size, np.array(sequence.lease.pages, np.int32)
     logit_rows = max(end - sequence.logits_from, 0)
-    return Run(sequence.tokens(start, end), start, pages, sequence.phase, logit_rows, sequence.state.slots)
+    before = sequence.tokens(max(start - TOKENS_BEFORE, 0), start)
+    return Run(sequence.tokens(start, end), start, pages, sequence.phase, logit_rows, sequence.state.slots, before)

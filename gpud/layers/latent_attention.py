@@ -1,12 +1,18 @@
 """DeepSeek's latent attention: all heads' keys and values are products of one short vector, so only that is cached."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from gpud.device.interface import Array, LatentParameters, padded_head
+from gpud.device.sparse import Picks
 from gpud.layers.layer import Forward, Layer, Parts, Projection, State, Step, Tensors, Vector
 
 NORM_EPS = 1e-6
 """Its inner norms do not follow rms_norm_eps."""
+
+Select = Callable[[Array, Array, Step], Picks | None]
+"""From the layer's input, and what its queries are made of, to the tokens that each attends to. None for all."""
 
 
 class LatentAttention(Layer, frozen=True, kw_only=True):
@@ -63,11 +69,16 @@ class LatentAttention(Layer, frozen=True, kw_only=True):
             scale=self.scale,
             interleaved=self.interleaved,
         )
+        select = self._build_selection(parts)
 
         def forward(x: Array, step: Step) -> Array:
-            kv = device.linear(x, kv_down)
+            kv, query_source = device.linear(x, kv_down), x
             if q_down:
-                x = device.add_norm(device.linear(x, q_down), None, 1.0, q_norm, NORM_EPS, dtype)
-            return device.linear(device.attend_latent(device.linear(x, q), kv, parameters, cache, step.batch), output)
+                query_source = device.add_norm(device.linear(x, q_down), None, 1.0, q_norm, NORM_EPS, dtype)
+            queries, picks = device.linear(query_source, q), select(x, query_source, step)
+            return device.linear(device.attend_latent(queries, kv, parameters, cache, step.batch, picks), output)
 
         return forward
+
+    def _build_selection(self, parts: Parts) -> Select:
+        return lambda x, query_source, step: None

@@ -1,11 +1,12 @@
 """What a kind of layer declares, and what it is given. T tokens, H hidden size."""
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from msgspec import Struct
 
+from gpud.device.batch import Run
 from gpud.device.interface import PAGE_TOKENS, Array, Batch, Device, ExpertTable, Linear
 from gpud.formats.mlp import Activation
 
@@ -42,7 +43,19 @@ class FeedForward(NamedTuple):
     activation: Activation = "silu"
 
 
-Tensors = dict[str, Vector | Projection | FeedForward]
+class Integers(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+
+
+class Table(NamedTuple):
+    """An embedding that stays on disk, in one tensor or in shards."""
+
+    module: str
+    depth: int
+
+
+Tensors = dict[str, Vector | Projection | FeedForward | Integers | Table]
 """By the key under which the layer asks `Parts` for each. Names are transformers', after `model.layers.N.`."""
 
 
@@ -61,6 +74,13 @@ class State(NamedTuple):
         return min(max(kv_pages * PAGE_TOKENS * self.token_bytes // self.sequence_bytes, FEWEST_SLOTS), MOST_SLOTS)
 
 
+class RowReader(Protocol):
+    rows: int
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        """float32 [len(rows), depth], on the host."""
+
+
 class Parts(Protocol):
     """What a layer is built from. Each weight is loaded when it is asked for."""
 
@@ -70,6 +90,8 @@ class Parts(Protocol):
     kv_pages: int
     step_tokens: int
     state_slots: int
+    before_each_step: list[Callable[[Sequence[Run]], None]]
+    """For what the host must do for a layer, since a recorded step runs no Python."""
 
     def vector(self, key: str) -> Array: ...
 
@@ -77,6 +99,11 @@ class Parts(Protocol):
 
     def decoded(self, key: str) -> np.ndarray:
         """On the host."""
+
+    def integers(self, key: str) -> np.ndarray:
+        """On the host."""
+
+    def table(self, key: str) -> RowReader: ...
 
     def mlp(self, key: str) -> tuple[ExpertTable, Array]:
         """A table of one, and the memory that it points to."""
@@ -90,6 +117,8 @@ class Step(NamedTuple):
     """(MoE index, x, ids, weights, plus): `Device.experts`, wherever the experts are."""
     tallies: list[Array]
     """int64 [E] for each MoE layer: the tokens routed to each expert."""
+    handed_on: dict[str, Any]
+    """What a layer leaves for later ones."""
 
 
 Forward = Callable[[Array, Step], Array]
@@ -101,6 +130,11 @@ class Layer(Struct, frozen=True, tag=True, kw_only=True):
 
     hidden: int
 
+    @property
+    def reads_token_ids(self) -> bool:
+        """Whether it needs a row for each token of the batch, although it mixes none."""
+        return False
+
     def tensors(self) -> Tensors:
         raise NotImplementedError
 
@@ -110,6 +144,10 @@ class Layer(Struct, frozen=True, tag=True, kw_only=True):
     def scratch_floats(self) -> int:
         """How many numbers a token takes while it passes through, beside the residual stream."""
         raise NotImplementedError
+
+    def scratch_token_bytes(self) -> int:
+        """What it takes meanwhile for each token of the KV cache."""
+        return 0
 
     def build(self, parts: Parts) -> Forward:
         """Loads its weights, and makes room for its state."""

@@ -25,6 +25,8 @@ from gpud.device.interface import (
     padded_head,
 )
 from gpud.device.recurrence import Recurrence
+from gpud.device.sparse import Context, Picks, Rows, Softmax, Sparse
+from gpud.device.streams import Streams
 from gpud.formats.floats import Floats
 from gpud.formats.format import DTYPES, ceil_div
 from gpud.formats.matrix import Matrix, Placed, Stack
@@ -89,6 +91,16 @@ class CpuDevice:
 
         return CpuRecurrence(self._launcher, _map)
 
+    def sparse(self) -> Sparse:
+        from gpud.device.cpu.sparse import CpuSparse
+
+        return CpuSparse(self._launcher, self._pool, _map)
+
+    def streams(self) -> Streams:
+        from gpud.device.cpu.streams import CpuStreams
+
+        return CpuStreams(self._launcher)
+
     def embed(self, table: Linear, rows: np.ndarray, scale: float) -> np.ndarray:
         return self._gather(_stack_operands(table.stack, False), table.memory, table.stack.depth, rows, scale)
 
@@ -128,6 +140,9 @@ class CpuDevice:
         self._launcher.run(matmul.linear, call, 1, tokens * rows * depth)
         return out
 
+    def linear_each(self, x: np.ndarray, matrices: np.ndarray) -> np.ndarray:
+        return self._each_head(x, matrices, matrices.shape[1])
+
     def attend(self, qkv: np.ndarray, layer: AttentionParameters, cache: np.ndarray, batch: Batch) -> np.ndarray:
         out = self._launcher.empty(_F32, len(qkv), layer.heads * layer.head_dim)
         call = attention.AttentionCall(
@@ -163,30 +178,19 @@ class CpuDevice:
         return out
 
     def attend_latent(
-        self, q: np.ndarray, kv: np.ndarray, layer: LatentParameters, cache: np.ndarray, batch: Batch
+        self,
+        q: np.ndarray,
+        kv: np.ndarray,
+        layer: LatentParameters,
+        cache: np.ndarray,
+        batch: Batch,
+        picks: Picks | None = None,
     ) -> np.ndarray:
         from gpud.device.cpu import latent  # compiled only for the models that need it
 
-        def each_head(x: np.ndarray, weights: np.ndarray, width: int) -> np.ndarray:
-            out = self._launcher.empty(_F32, tokens, heads * width)
-            operand = _float_operand(_DTYPE_NAMES[weights.dtype], *weights.shape[1:], self._bf16_inputs(tokens))
-            call = latent.HeadLinearCall(
-                operand=_at(operand),
-                memory=weights.ctypes.data,
-                heads=heads,
-                x=_at(x),
-                x_width=x.shape[1] // heads,
-                tokens=tokens,
-                out=_at(out),
-                out_width=width,
-            )
-            batches = ceil_div(tokens, matmul.token_batch(Operand(*operand[0]).input_bytes))
-            self._launcher.run(latent.head_linear, call, heads * batches, tokens * weights.size)
-            return out
-
         tokens, (heads, rank, _) = len(kv), layer.keys.shape
         depth, dtype = padded_head(kv.shape[1]), _cache_dtype(cache, kv.shape[1])
-        queries, mixed = each_head(q, layer.keys, depth), self._launcher.empty(_F32, tokens, heads * rank)
+        queries, mixed = self._each_head(q, layer.keys, depth), self._launcher.empty(_F32, tokens, heads * rank)
         call = latent.LatentCall(
             pool=self._pool,
             latent_piece=latent.latent_piece.address,
@@ -214,8 +218,13 @@ class CpuDevice:
             out=_at(mixed),
         )
         self._for_each_token(latent.prepare, call, tokens, depth)
-        self._launcher.run(latent.attend, call, 1, _LONG)
-        return each_head(mixed, layer.values, layer.values.shape[1])
+        if picks:
+            rows = Rows(cache.view(DTYPES[dtype]).reshape(len(cache), PAGE_TOKENS, depth), kv.shape[1], span=1)
+            softmax = Softmax(heads, 1, rank, 1 / attention.LOG2_E, DTYPES[dtype])  # the queries are scaled already
+            mixed = self.sparse().attend(queries, Context(rows, picks=picks), softmax, batch)
+        else:
+            self._launcher.run(latent.attend, call, 1, _LONG)
+        return self.linear_each(mixed, layer.values)
 
     def route(
         self,
@@ -267,6 +276,27 @@ class CpuDevice:
             out=_at(out),
         )
         self._launcher.run(experts.experts, call, 1, 3 * tokens * top_k * hidden * table.layout.width)
+        return out
+
+    def _each_head(self, x: np.ndarray, weights: np.ndarray, width: int) -> np.ndarray:
+        """[T, heads * width], of which each head's start is filled."""
+        from gpud.device.cpu import latent
+
+        tokens, heads = len(x), len(weights)
+        out = self._launcher.empty(_F32, tokens, heads * width)
+        operand = _float_operand(_DTYPE_NAMES[weights.dtype], *weights.shape[1:], self._bf16_inputs(tokens))
+        call = latent.HeadLinearCall(
+            operand=_at(operand),
+            memory=weights.ctypes.data,
+            heads=heads,
+            x=_at(x),
+            x_width=x.shape[1] // heads,
+            tokens=tokens,
+            out=_at(out),
+            out_width=width,
+        )
+        batches = ceil_div(tokens, matmul.token_batch(Operand(*operand[0]).input_bytes))
+        self._launcher.run(latent.head_linear, call, heads * batches, tokens * weights.size)
         return out
 
     def _gather(

@@ -9,7 +9,9 @@ import numpy as np
 from gpud.device.cuda import attention, latent, matmul, panels, rowwise, tiles, vector
 from gpud.device.cuda.launch import Buffer, Driver, Variant, variant
 from gpud.device.cuda.recurrence import CudaRecurrence
+from gpud.device.cuda.sparse import CudaSparse
 from gpud.device.cuda.storage import input_dtype, mlp_storage, storage
+from gpud.device.cuda.streams import CudaStreams
 from gpud.device.interface import (
     PAGE_TOKENS,
     AttentionParameters,
@@ -21,6 +23,7 @@ from gpud.device.interface import (
     Routing,
     padded_head,
 )
+from gpud.device.sparse import Context, Picks, Rows, Softmax
 from gpud.formats.floats import Floats
 from gpud.formats.format import STORED, ceil_div
 from gpud.formats.mlp import MlpLayout
@@ -120,6 +123,12 @@ class CudaDevice:
     def recurrence(self) -> CudaRecurrence:
         return CudaRecurrence(self._driver)
 
+    def sparse(self) -> CudaSparse:
+        return CudaSparse(self._driver)
+
+    def streams(self) -> CudaStreams:
+        return CudaStreams(self._driver)
+
     def embed(self, table: Linear, rows: Buffer, scale: float) -> Buffer:
         (matrix,) = table.stack.matrices
         if isinstance(matrix.format, Panels):
@@ -167,6 +176,9 @@ class CudaDevice:
             first += rows
         return out
 
+    def linear_each(self, x: Buffer, matrices: Buffer) -> Buffer:
+        return self._head_linear(x, matrices, matrices.shape[1], matrices.dtype)
+
     def attend(self, qkv: Buffer, layer: AttentionParameters, cache: Buffer, batch: Batch) -> Buffer:
         tokens, heads, depth, dtype, clip = qkv.shape[0], layer.heads, layer.head_dim, cache.dtype, layer.clip
         if dtype.itemsize == 2:  # float16 for every 16-bit model: it is as fast as bf16, and has three more bits
@@ -180,7 +192,9 @@ class CudaDevice:
         tile = tiles.attention_tile(batch.phase is Phase.DECODE, _cover(depth), cache.dtype.itemsize)
         return self._mix(queries, cache, batch, sizes, tile, dtype, layer.scale, window=layer.window, sinks=layer.sinks)
 
-    def attend_latent(self, q: Buffer, kv: Buffer, layer: LatentParameters, cache: Buffer, batch: Batch) -> Buffer:
+    def attend_latent(
+        self, q: Buffer, kv: Buffer, layer: LatentParameters, cache: Buffer, batch: Batch, picks: Picks | None = None
+    ) -> Buffer:
         (tokens, depth), (heads, rank, plain) = kv.shape, layer.keys.shape
         queries = self._head_linear(q, layer.keys, depth, cache.dtype)
         kernel = variant(
@@ -194,9 +208,14 @@ class CudaDevice:
         )
         inputs = (q, kv, layer.norm, batch.rotation, batch.slots, float(layer.eps))
         self._driver.launch(kernel, (tokens, 2), *inputs, queries, cache)
-        tile = tiles.latent_tile(batch.phase is Phase.DECODE, cache.dtype.itemsize, self._driver.chip.shared_bytes)
-        sizes = _HeadSizes(HEADS=heads, KV_HEADS=1, DEPTH=rank, STRIDE=padded_head(depth))
-        mixed = self._mix(queries, cache, batch, sizes, tile, cache.dtype, layer.scale, extra=depth - rank)
+        if picks:
+            rows = Rows(cache._replace(shape=(cache.shape[0], PAGE_TOKENS, padded_head(depth))), depth, span=1)
+            softmax = Softmax(heads, 1, rank, layer.scale, cache.dtype)
+            mixed = self.sparse().attend(queries, Context(rows, picks=picks), softmax, batch)
+        else:
+            tile = tiles.latent_tile(batch.phase is Phase.DECODE, cache.dtype.itemsize, self._driver.chip.shared_bytes)
+            sizes = _HeadSizes(HEADS=heads, KV_HEADS=1, DEPTH=rank, STRIDE=padded_head(depth))
+            mixed = self._mix(queries, cache, batch, sizes, tile, cache.dtype, layer.scale, extra=depth - rank)
         return self._head_linear(mixed, layer.values, layer.values.shape[1], cache.dtype)
 
     def route(

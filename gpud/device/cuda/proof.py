@@ -15,6 +15,7 @@ from gpud.device.cuda.device import CudaDevice
 from gpud.device.cuda.launch import Buffer, Driver
 from gpud.device.interface import Array, AttentionParameters, Batch, ExpertTable, LatentParameters, Linear, Phase
 from gpud.device.samples import random_memory, random_mlp
+from gpud.device.sparse import Picks
 from gpud.errors import GpudError
 from gpud.formats.matrix import AnyFormat, Matrix, Stack
 from gpud.formats.mlp import MlpLayout
@@ -89,12 +90,14 @@ class ProvenDevice(CudaDevice):
         self._require(_attention_trials, kind)
         return super().attend(qkv, layer, cache, batch)
 
-    def attend_latent(self, q: Buffer, kv: Buffer, layer: LatentParameters, cache: Buffer, batch: Batch) -> Buffer:
+    def attend_latent(
+        self, q: Buffer, kv: Buffer, layer: LatentParameters, cache: Buffer, batch: Batch, picks: Picks | None = None
+    ) -> Buffer:
         kind = _LatentKind(
             layer.keys.shape, layer.values.shape, batch.rotation.shape[1], layer.interleaved, cache.dtype
         )
         self._require(_latent_trials, kind)
-        return super().attend_latent(q, kv, layer, cache, batch)
+        return super().attend_latent(q, kv, layer, cache, batch, picks)
 
     def _require(self, trials: Callable[..., _Trials], kind: Hashable) -> None:
         if (trials, kind) not in self._passed:

@@ -44,7 +44,7 @@ class Decoder:
         self._gpu = cast(Gpu, device) if device.is_gpu else None
         spec, model = manifest.spec, manifest.check_decoder()
         weights = DenseWeights(manifest, device, locate, limits.kv_pages, limits.step_tokens, limits.state_slots)
-        self._transformer = Transformer(model, weights)
+        self._transformer, self._before_each_step = Transformer(model, weights), weights.before_each_step
         self._packer = Packer(model.rope.frequencies, model.rope.gain)
         pages = limits.sequences * -(-limits.context // PAGE_TOKENS)
         words = self._packer.size(limits.sequences, limits.sequences, limits.sequences, pages)
@@ -65,7 +65,7 @@ class Decoder:
             return self._replay(runs, experts, meanwhile)
         meanwhile()
         batch = self._upload(runs)
-        logits = self._transformer.forward(Step(batch, partial(self._router.run, self._device), self._tallies))
+        logits = self._transformer.forward(Step(batch, partial(self._router.run, self._device), self._tallies, {}))
         if logits is None:
             self._device.download(batch.tokens)  # which waits, so that steps do not queue up on a GPU
             return []
@@ -93,7 +93,13 @@ class Decoder:
         self._device.upload(self._no_tally, into=self._tally)
 
     def _upload(self, runs: Sequence[Run]) -> Batch:
-        return self._packer.unpack(self._device, self._device.upload(self._packer.pack(runs)), runs)
+        return self._packer.unpack(self._device, self._pack(runs), runs)
+
+    def _pack(self, runs: Sequence[Run], into: Array | None = None) -> Array:
+        """Gives the device all that a step takes from the host."""
+        for prepare in self._before_each_step:
+            prepare(runs)
+        return self._device.upload(self._packer.pack(runs), into)
 
     def _fetch(self, logits: Array, meanwhile: Callable[[], object] = _nothing) -> list[Logits]:
         """A GPU surveys the logits too, which spares the sampler a pass over each row."""
@@ -107,7 +113,7 @@ class Decoder:
         """`experts` stay in memory until the logits are here."""
         if experts.version != self._recorded_version:
             self._recordings, self._recorded_version = {}, experts.version
-        self._device.upload(self._packer.pack(runs), into=self._recorded_input)
+        self._pack(runs, into=self._recorded_input)
         if len(runs) not in self._recordings:
             if len(self._recordings) == self._device.recordings:
                 del self._recordings[next(iter(self._recordings))]
@@ -125,4 +131,4 @@ class Decoder:
         def experts(moe_index: int, x: Array, ids: Array, weights: Array, plus: Array | None) -> Array:
             return self._device.experts(x, ids, weights, tables[moe_index], plus)
 
-        return self._transformer.forward(Step(batch, experts, self._tallies))
+        return self._transformer.forward(Step(batch, experts, self._tallies, {}))

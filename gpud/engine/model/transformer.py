@@ -7,50 +7,56 @@ from gpud.checkpoint.architecture import Architecture
 from gpud.device.interface import Array
 from gpud.engine.model.weights import DenseWeights
 from gpud.layers.layer import Forward, Step
+from gpud.layers.residual import Read, Scales, Stream, build_whole_read
 
 
 class _Sublayer(NamedTuple):
-    norm: Array
+    read: Read
     forward: Forward
-    mixes_tokens: bool
+    needs_every_token: bool
+
+    def run(self, stream: Stream, step: Step) -> Stream:
+        x, weights = self.read(stream, step)
+        return Stream(stream.values, self.forward(x, step), weights)
 
 
 class Transformer:
     """A model's dense weights and caches on one device."""
 
     def __init__(self, model: Architecture, weights: DenseWeights) -> None:
-        self._model, self._device, self._dtype = model, weights.device, weights.dtype
+        self._model, self._device = model, weights.device
+        residual, scales = model.residual, Scales(model.norm_eps, delta=model.residual_scale)
 
         def build(number: int) -> list[_Sublayer]:
             layer, parts = model.layers[number], weights.of_layer(number)
-            halves = (("attention_norm", layer.mixer), ("mlp_norm", layer.feed_forward))
-            return [
-                _Sublayer(parts.vector(key), half.build(parts), half is layer.mixer) for key, half in halves if half
-            ]
+            built = [_Sublayer(build_whole_read(parts.device), layer.lookup.build(parts), True)] if layer.lookup else []
+            for place, _, half in layer.places:
+                needs_every_token = half is layer.mixer or half.reads_token_ids
+                built.append(_Sublayer(residual.build(parts, place, scales), half.build(parts), needs_every_token))
+            return built
 
         with ThreadPoolExecutor(8, "load-dense") as pool:
             ends = pool.map(weights.linear, [key for key in ("embedding", "head") if key in weights])
             sublayers = [sublayer for layer in pool.map(build, range(len(model.layers))) for sublayer in layer]
             tables = list(ends)
-        mixed = max((n + 1 for n, sublayer in enumerate(sublayers) if sublayer.mixes_tokens), default=1)
+        mixed = max((n + 1 for n, sublayer in enumerate(sublayers) if sublayer.needs_every_token), default=1)
         self._body, self._tail = sublayers[:mixed], sublayers[mixed:]
         self._embedding, self._head = tables[0], tables[-1]
-        self._norm = self._device.upload(weights.decoded("norm").reshape(-1) * model.logit_scale)
+        self._start = residual.build_start(self._device, model.hidden)
+        self._read_last = residual.build(weights, "norm", scales._replace(gain=model.logit_scale))
 
     def forward(self, step: Step) -> Array | None:
         """float32 [L, vocabulary], or None if the batch asks for no logits."""
         device, batch, wanted = self._device, step.batch, step.batch.logit_rows.shape[0]
-        stream, delta = device.embed(self._embedding, batch.tokens, self._model.embedding_scale), None
+        stream = Stream(self._start(device.embed(self._embedding, batch.tokens, self._model.embedding_scale)))
         for sublayer in self._body:
-            delta = sublayer.forward(self._add_norm(stream, delta, sublayer.norm), step)
+            stream = sublayer.run(stream, step)
         # Every token is in the caches now, so the rest is needed only for logits.
         if not wanted:
             return None
         if wanted < batch.tokens.shape[0]:
-            stream, delta = device.gather(stream, batch.logit_rows), device.gather(delta, batch.logit_rows)
+            stream = Stream(*(None if part is None else device.gather(part, batch.logit_rows) for part in stream))
         for sublayer in self._tail:
-            delta = sublayer.forward(self._add_norm(stream, delta, sublayer.norm), step)
-        return device.linear(self._add_norm(stream, delta, self._norm), self._head)
-
-    def _add_norm(self, stream: Array, delta: Array | None, gain: Array) -> Array:
-        return self._device.add_norm(stream, delta, self._model.residual_scale, gain, self._model.norm_eps, self._dtype)
+            stream = sublayer.run(stream, step)
+        x, _ = self._read_last(stream, step)
+        return device.linear(x, self._head)

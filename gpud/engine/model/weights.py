@@ -1,16 +1,21 @@
 """Loads the weights that are not routed experts."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from itertools import count, takewhile
 
 import numpy as np
 
+from gpud.checkpoint.layout import AsStored
 from gpud.checkpoint.manifest import Manifest
+from gpud.device.batch import Run
 from gpud.device.interface import Array, Device, ExpertTable, Linear
+from gpud.formats.format import STORED
 from gpud.formats.matrix import Stack
 from gpud.formats.mlp import MlpLayout
 from gpud.formats.weight import Weight
+from gpud.layers.layer import RowReader
 
 Locate = Callable[[str], AbstractContextManager[Weight]]
 """A weight's name -> the weight, in files on this machine that stay there while the context is open."""
@@ -25,6 +30,7 @@ class DenseWeights:
         self.device, self.dtype = device, manifest.spec.activation_dtype
         self.kv_pages, self.step_tokens, self.state_slots = kv_pages, step_tokens, state_slots
         self._dense, self._locate, self._prefix = manifest.layout.dense, locate, ""
+        self.before_each_step: list[Callable[[Sequence[Run]], None]] = []
 
     def __contains__(self, key: str) -> bool:
         return self._prefix + key in self._dense
@@ -53,6 +59,26 @@ class DenseWeights:
         layout, memory = self._dense[self._prefix + key].layout, self._load(key)
         assert isinstance(layout, MlpLayout)
         return ExpertTable(self.device.upload(np.array([self.device.address(memory)])), layout), memory
+
+    def integers(self, key: str) -> np.ndarray:
+        stored = self._as_stored(key)
+        with self._locate(self._prefix + key) as weight:
+            return weight.read().view(STORED[stored.dtype]).reshape(stored.shape)
+
+    def table(self, key: str) -> RowReader:
+        from gpud.engine.model.disk_table import DiskTable  # compiled only for the models that need it
+
+        scale = self.decoded(f"{key}_scale").item() if f"{key}_scale" in self else 1.0
+        table = DiskTable(self._as_stored(f"{key}.0").dtype, scale)
+        for shard in takewhile(self.__contains__, (f"{key}.{number}" for number in count())):
+            with self._locate(self._prefix + shard) as weight:
+                table.append(weight.spans[0], self._as_stored(shard).shape[0])
+        return table
+
+    def _as_stored(self, key: str) -> AsStored:
+        stored = self._dense[self._prefix + key].layout
+        assert isinstance(stored, AsStored)
+        return stored
 
     def _load(self, key: str) -> Array:
         with self._locate(self._prefix + key) as weight:
