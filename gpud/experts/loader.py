@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from prometheus_client import Counter
 
+from gpud.device.cpu.memory import return_free_memory
 from gpud.device.interface import Array, Device
 from gpud.errors import describe
 from gpud.experts.budget import Budget, Claim
@@ -203,6 +204,7 @@ class Loader:
             has_room = job.queue and self._budgets[job.device].free >= job.store.spec.expert_bytes(job.queue[-1])
             settled = not job.running and not has_room
         if settled:
+            return_free_memory()
             self.loop.wake()
             self._on_change()
         return following

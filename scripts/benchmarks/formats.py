@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gpud.checkpoint.gguf.types import PANELS
 from gpud.device import open_device
 from gpud.device.interface import Array, CpuOptions, Device, ExpertTable
 from gpud.formats.floats import Floats
@@ -77,12 +78,13 @@ def main() -> None:
     parser.add_argument("--experts", type=int, help="fewer than the model has, to save memory")
     parser.add_argument("--tokens", type=int, nargs="+", help="default: 1 8 64 512, and 4096 on a GPU")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--types", nargs="*", choices=PANELS, default=["Q4_K"], help="of GGUF, beside the others")
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     device = open_device(options.device, CpuOptions(options.threads))
     hidden, width, experts, top_k = SHAPES[options.shape]
     experts = options.experts or experts
-    formats = [Floats("BF16"), Fp8("F32"), Mxfp4()]
+    formats = [Floats("BF16"), Fp8("F32"), Mxfp4(), *(PANELS[name] for name in options.types)]
     layers = [load(device, mlp_layout(hidden, width, form), experts) for form in formats]
 
     print(f"{options.shape} on {device.name}: {experts} experts of {hidden} x {width}, {top_k} for each token")

@@ -59,3 +59,18 @@ def test_the_integer_kernels_compile_for_arms_dot_product():
     environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "+dotprod,+f16c"}
     done = subprocess.run([sys.executable, "-c", ARM], env=environment, capture_output=True, text=True, cwd=ROOT)
     assert done.stdout.splitlines() == ["True True"] * len(PANELS), done.stderr
+
+
+CACHED = """
+from gpud.device.cpu import float_products, panel_products
+from tests.support.matrices import PANELS
+
+routines = [*panel_products._routines(PANELS["8 bits"]), float_products._multiplier(0), float_products._preparer(0)]
+print([routine.cache_hits for routine in routines])
+"""
+
+
+def test_a_second_process_compiles_no_product_again():
+    for _ in range(2):
+        done = subprocess.run([sys.executable, "-c", CACHED], capture_output=True, text=True, cwd=ROOT)
+    assert done.stdout.strip() == "[1, 1, 1, 1, 1]", done.stderr

@@ -75,3 +75,8 @@ def prefer_node(number: int, memory: np.ndarray) -> None:
         mask[number // 64] = 1 << number % 64
         arguments = (call, memory.ctypes.data, memory.nbytes, _MPOL_PREFERRED, ctypes.addressof(mask), 1024, 0)
         ctypes.CDLL(None).syscall(*map(ctypes.c_long, arguments))
+
+
+def return_free_memory() -> None:
+    """Gives the kernel what malloc keeps for reuse, such as each loading thread's scratch memory."""
+    ctypes.CDLL(None).malloc_trim(0)

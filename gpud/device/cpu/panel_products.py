@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import msgspec
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -41,70 +42,73 @@ def operand(placed: Placed, bf16_inputs: bool) -> Operand:
     )
 
 
+def _code(name: Any) -> PanelCode:
+    """Intrinsics get their format as a constant string, since Numba caches no routine that encloses an intrinsic."""
+    return PanelCode(msgspec.json.decode(name.literal_value, type=Panels))
+
+
+@intrinsic(prefer_literal=True)
+def _round_inputs(_: Any, name: Any, source: Any, target: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        _code(name).round_inputs(wide(context, builder), *args[1:])
+        return context.get_dummy_value()
+
+    return types.void(name, types.int64, types.int64), emit
+
+
+@intrinsic(prefer_literal=True)
+def _read_row(_: Any, name: Any, panel: Any, row: Any, blocks: Any, out: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        _code(name).read_row(wide(context, builder), *args[1:])
+        return context.get_dummy_value()
+
+    return types.void(name, *[types.int64] * 4), emit
+
+
+@intrinsic(prefer_literal=True)
+def _multiply_tile(
+    _: Any,
+    name: Any,
+    height: Any,
+    x: Any,
+    panels: Any,
+    blocks: Any,
+    outs: Any,
+    rows: Any,
+    stride: Any,
+    ahead: Any,
+    pace: Any,
+) -> Any:
+    """For `height` tokens and each of two `panels`, writes the products with its first `rows` to its `outs`."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        height, x, panels, blocks, outs, rows, stride, ahead, pace = args[1:]
+        e, code = wide(context, builder), _code(name)
+        panels, outs, rows = (cgutils.unpack_tuple(builder, pair)[:TILE_PANELS] for pair in (panels, outs, rows))
+        for _, tokens in e.cases(I64(0), height, [0], TILE_TOKENS):
+            inputs = [e.scalar(e.at(x, t, 8), I64) for t in range(tokens)]
+            for t, results in enumerate(code.multiply(e, Tile(inputs, panels, blocks, ahead, pace))):
+                for result, out, count in zip(results, outs, rows, strict=True):
+                    e.store_first(result, count, e.at(out, t, stride))
+        return context.get_dummy_value()
+
+    word, pair = types.int64, types.UniTuple(types.int64, 2)
+    return types.void(name, word, word, pair, word, pair, pair, word, word, word), emit
+
+
 @built_once
 def _routines(form: Panels) -> _Routines:
-    code = PanelCode(form)
-    return _Routines(_preparer(code), _multiplier(code), _row_reader(code))
-
-
-def _preparer(code: PanelCode) -> Any:
-    block, input_bytes = code.form.block, code.inputs.size
-
-    @intrinsic
-    def round_inputs(_: Any, source: Any, target: Any) -> Any:
-        def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-            code.round_inputs(wide(context, builder), *args)
-            return context.get_dummy_value()
-
-        return types.void(types.int64, types.int64), emit
+    name, block, chunk = msgspec.json.encode(form).decode(), form.block, form.chunk
+    input_bytes = PanelCode(form).inputs.size
 
     def prepare(source: int, count: int, row: int, start: int) -> None:
         for n in range(count // block):
-            round_inputs(source + 4 * block * n, row + (start // block + n) * input_bytes)
-
-    return specialised(prepare, code.form)
-
-
-def _row_reader(code: PanelCode) -> Any:
-    block = code.form.block
-
-    @intrinsic
-    def decode(_: Any, panel: Any, row: Any, blocks: Any, out: Any) -> Any:
-        def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-            code.read_row(wide(context, builder), *args)
-            return context.get_dummy_value()
-
-        return types.void(*[types.int64] * 4), emit
+            _round_inputs(name, source + 4 * block * n, row + (start // block + n) * input_bytes)
 
     def read_row(operand: int, memory: int, row: int, out: int) -> None:
         matrix = read(operand, Operand, 0)
-        decode(memory + matrix.values + row // ROWS * ROWS * matrix.row_bytes, row % ROWS, matrix.depth // block, out)
-
-    return specialised(read_row, code.form)
-
-
-def _multiplier(code: PanelCode) -> Any:
-    block, chunk = code.form.block, code.form.chunk
-
-    @intrinsic
-    def multiply_tile(
-        _: Any, height: Any, x: Any, panels: Any, blocks: Any, outs: Any, rows: Any, stride: Any, ahead: Any, pace: Any
-    ) -> Any:
-        """For `height` tokens and each of two `panels`, writes the products with its first `rows` to its `outs`."""
-
-        def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-            height, x, panels, blocks, outs, rows, stride, ahead, pace = args
-            e = wide(context, builder)
-            panels, outs, rows = (cgutils.unpack_tuple(builder, pair)[:TILE_PANELS] for pair in (panels, outs, rows))
-            for _, tokens in e.cases(I64(0), height, [0], TILE_TOKENS):
-                inputs = [e.scalar(e.at(x, t, 8), I64) for t in range(tokens)]
-                for t, results in enumerate(code.multiply(e, Tile(inputs, panels, blocks, ahead, pace))):
-                    for result, out, count in zip(results, outs, rows, strict=True):
-                        e.store_first(result, count, e.at(out, t, stride))
-            return context.get_dummy_value()
-
-        word, pair = types.int64, types.UniTuple(types.int64, 2)
-        return types.void(word, word, pair, word, pair, pair, word, word, word), emit
+        panel = memory + matrix.values + row // ROWS * ROWS * matrix.row_bytes
+        _read_row(name, panel, row % ROWS, matrix.depth // block, out)
 
     def multiply(arguments: int) -> None:
         product = read(arguments, Product, 0)
@@ -124,6 +128,6 @@ def _multiplier(code: PanelCode) -> Any:
                 outs = (out + 4 * ROWS * first, out + 4 * ROWS * second)
                 # Several tiles share out the prefetching of the next panels.
                 ahead = AHEAD_BYTES if tiles == 1 else panel_bytes + tile * panel_bytes // tiles
-                multiply_tile(height, product.inputs + 8 * t, starts, blocks, outs, rows, stride, ahead, pace)
+                _multiply_tile(name, height, product.inputs + 8 * t, starts, blocks, outs, rows, stride, ahead, pace)
 
-    return specialised(multiply, code.form)
+    return _Routines(specialised(prepare, form), specialised(multiply, form), specialised(read_row, form))
