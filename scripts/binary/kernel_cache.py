@@ -14,7 +14,7 @@ class _BeforeKernels:
     """Numba is slow to import, and its variable for this setting would reach outside engines, which lack the class."""
 
     def find_spec(self, name: str, *_: object) -> None:
-        if name == "gpud.device.cpu":
+        if name == "gpud.device.cpu.native":
             import numba
 
             numba.config.CACHE_LOCATOR_CLASSES = f"{__name__}.Locator"
