@@ -6,7 +6,7 @@ import shutil
 
 import gguf
 import numpy as np
-from gguf import MODEL_ARCH, GGMLQuantizationType
+from gguf import MODEL_ARCH, GGMLQuantizationType, GGUFValueType
 
 from gpud.checkpoint.shards import read_tensors
 from gpud.formats.format import STORED
@@ -125,7 +125,8 @@ class Converted:
         """Returns the first part."""
         writer = gguf.GGUFWriter(path, self.architecture, split_max_tensors=tensors_per_part)
         for key, value in self.metadata.items():
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            is_size = type(value) is int and value >= 0  # llama.cpp takes no signed one
+            writer.add_key_value(key, value, GGUFValueType.UINT32 if is_size else GGUFValueType.get_type(value))
         for name, (array, kind) in self.tensors.items():
             data = np.ascontiguousarray(array)
             writer.add_tensor(
