@@ -126,25 +126,34 @@ def _modelopt(config: _Section) -> Quantisation:
     return Quantisation()
 
 
-_COMPRESSED_FORMATS = (
-    *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
-    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
-)
+_ANY_NUMBERS = (("int", "float"), (4, 8))
+_COMPRESSED_FORMATS: dict[str, tuple[tuple[str, ...], tuple[int, ...]]] = {
+    "pack-quantized": (("int",), (4, 8)),
+    "int-quantized": (("int",), (4, 8)),
+    "float-quantized": (("float",), (8,)),
+    "mxfp8-quantized": (("float",), (8,)),
+    "nvfp4-pack-quantized": (("float",), (4,)),
+    "mxfp4-pack-quantized": (("float",), (4,)),
+    "naive-quantized": _ANY_NUMBERS,
+    "mixed-precision": _ANY_NUMBERS,
+}
+"""The types and bit widths that each holds."""
 
 
 def _compressed_tensors(config: _Section) -> Quantisation:
-    config.require("format", *_COMPRESSED_FORMATS, "mixed-precision")
+    common_format = config.require("format", *_COMPRESSED_FORMATS)
     config.require("transform_config", {}, None)
     sparsity = config.section("sparsity_config")._replace(name=f"{config.name} and sparsity_config")
     sparsity.require("format", "dense", None)
     integers, tiles = [], []
     for group in config.sections("config_groups") or [config.section("config_groups")]:
-        group.require("format", *_COMPRESSED_FORMATS, None)
-        weights = group.section("weights")
+        own_format = group.require("format", *_COMPRESSED_FORMATS, None) or common_format
+        weights = group.section("weights")._replace(name=f"{config.name} in format {own_format!r}")
+        types, widths = _COMPRESSED_FORMATS[own_format]
         strategy = weights.require("strategy", "group", "channel", "tensor", "block", "tensor_group")
-        bits = weights.require("num_bits", 4, 8, None) or 8
+        bits = weights.require("num_bits", *widths, None) or widths[-1]
         weights.require("actorder", "weight", "static", False, None)
-        if weights.require("type", "int", "float", None) == "int":
+        if (weights.require("type", *types, None) or types[0]) == "int":
             weights.require("strategy", "group", "channel", "tensor")
             size = _group_size(weights, None) if strategy == "group" else WHOLE
             integers.append(IntegerScheme(bits, size, weights.require("symmetric", True, False, None) is False))

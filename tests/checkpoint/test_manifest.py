@@ -81,7 +81,7 @@ def test_a_folder_that_may_not_be_read_says_whose_permission_is_missing(monkeypa
         raise PermissionError(13, "Permission denied", str(path))
 
     monkeypatch.setattr(type(CHECKPOINTS), "is_file", denied)
-    with pytest.raises(BadCheckpoint, match=r"the user that gpud runs as may not read /.*/config\.json; give it"):
+    with pytest.raises(BadCheckpoint, match=r"the user that gpud runs as may not read /.*/mixtral/\w+\.json; give it"):
         read_manifest(CHECKPOINTS / "mixtral")
 
 
@@ -107,7 +107,10 @@ def test_a_folder_that_may_not_be_read_says_whose_permission_is_missing(monkeypa
         ({"files": with_header(lambda header: header[NORM].update(shape=[65]))}, "byte range"),
         ({"files": with_header(lambda header: header[EXPERT].update(dtype="I16"))}, "dtype I16.*`vllm`"),
         ({"files": with_header(lambda header: header[EXPERT].update(dtype="F16"))}, "differ in dtype"),
-        ({"files": extra("model.layers.0.mlp.experts.0.up_proj.weight_packed")}, "weight_packed has no part.*`vllm`"),
+        (
+            {"files": extra("model.layers.0.block_sparse_moe.experts.0.w1.weight_packed")},
+            "weight_packed has no part.*`vllm`",
+        ),
         ({"files": extra("model.layers.0.mlp.experts.0.up_proj.weight_scale_2")}, "weight_scale_2 has no part.*`vllm`"),
         ({"files": extra("model.layers.0.mlp.experts.0.up_proj.weight.absmax")}, "bitsandbytes.*`vllm`"),
         ({"model_type": "deepseek_v4"}, "'deepseek_v4' is not supported.*`vllm`"),

@@ -71,7 +71,7 @@ def test_a_download_shows_progress_keeps_its_commit_and_happens_once(daemons, hu
 def test_a_model_that_cannot_be_had_says_why_and_fetches_no_weights(daemons, hub, environment, tmp_path):
     hub.publish("org/bitsandbytes", FIRST, CHECKPOINTS / "bitsandbytes")
     hub.publish("org/pickled", FIRST, altered(tmp_path / "bin", files={"model.safetensors": None, "model.bin": b"x"}))
-    hub.publish("org/gguf", FIRST, altered(tmp_path / "gguf", files={"config.json": None, "model.gguf": b"x"}))
+    hub.publish("org/gguf", FIRST, altered(tmp_path / "gguf", files={"model.safetensors": None, "model.gguf": b"x"}))
     daemon = daemons.start(env=environment)
     causes = {
         "absent": "neither a folder nor a model",

@@ -75,14 +75,23 @@ def test_a_key_that_changes_the_experts_refuses_the_checkpoint(keys, named):
 
 
 @pytest.mark.parametrize(
+    ("plain", "more"),
+    [
+        (TILES, {"fmt": "float8_e4m3fn", "scale_fmt": "ue8m0", "made_by": "x"}),
+        (rows(), {"sparsity_config": {}, "kv_cache_scheme": None}),
+    ],
+)
+def test_quantisation_keys_that_change_nothing_are_ignored(plain, more):
+    assert spec_of("mixtral", quantization_config=plain | more) == spec_of("mixtral", quantization_config=plain)
+
+
+@pytest.mark.parametrize(
     "keys",
     [
         {"is_causal": True, "sliding_window": None, "per_layer_config": {}, "layer_types": ["full_attention"] * 2},
         {"router_aux_loss_coef": 0.5, "attention_dropout": 0.1, "made_by": {"is_causal": False}},
         {"final_logit_softcapping": 30.0, "llama_4_scaling": {"beta": 0.1}},
         {"max_length": 20, "top_k": 50, "do_sample": False, "num_beams": 1},
-        {"quantization_config": TILES | {"fmt": "float8_e4m3fn", "scale_fmt": "ue8m0", "made_by": "x"}},
-        {"quantization_config": rows(sparsity_config={}, kv_cache_scheme=None)},
     ],
 )
 def test_keys_that_change_nothing_in_this_family_are_ignored(keys):

@@ -80,7 +80,7 @@ def test_stacked_fp8_matrices(device, tmp_path, by_row, tokens, rows, depth):
         )
         matrices.append(values)
     declared = {"w": Projection({f"{n}": count for n, count in enumerate(rows)}, depth)}
-    weight, stack, _ = find_declared(stored(tmp_path, tensors), "", declared)["w"]
+    weight, stack, *_ = find_declared(stored(tmp_path, tensors), "", declared)["w"]
     assert np.array_equal(stack.dequantise(weight.under(tmp_path).read()), np.vstack(matrices))
     linear = Linear(stack, device.load(weight.under(tmp_path)))
     x = rng.standard_normal((tokens, depth), np.float32)

@@ -20,7 +20,7 @@ from tests.support.quantised import write_tensors
 
 pytestmark = pytest.mark.slow
 
-SIZES = {"hidden_size": 128, "moe_intermediate_size": 64, "num_local_experts": 4, "num_experts_per_tok": 4}
+SIZES = {"hidden_size": 128, "moe_intermediate_size": 64, "num_experts": 4, "num_experts_per_tok": 4}
 """Each token picks every expert, or the rounding of activations would now and then change the choice."""
 
 
