@@ -132,6 +132,8 @@ def _inner_tile(
     elif FORM.interleaved:
         rows = products.rows_from(2 * first, BN, GATE)
         total = products.stored(x, tokens, live, address, rows, rows, GATE, BK)
+        both = tl.minimum(2 * first + tl.arange(0, BN), 2 * WIDTH - 1)
+        total = _with_bias(total, address + FORM.gate_up_bias, both, FORM.bias_type)
         gate, up = tl.split(tl.reshape(total, [BM, BN // 2, 2]))
     elif UP is None:  # a tile takes runs of gate's and up's rows in turn, so that one product gives both
         run = tl.arange(0, BN // RUN)
@@ -145,9 +147,10 @@ def _inner_tile(
         gate = products.stored(x, tokens, live, address, gate_rows, gate_rows, GATE, BK)
         up = products.stored(x, tokens, live, address, up_rows, up_rows, UP, BK)
     n = first + tl.arange(0, BN // 2)
-    units, biases = tl.minimum(n, WIDTH - 1), address + FORM.gate_up_bias
-    gate = _with_bias(gate, biases, 2 * units if FORM.interleaved else units, FORM.bias_type)
-    up = _with_bias(up, biases, 2 * units + 1 if FORM.interleaved else WIDTH + units, FORM.bias_type)
+    if not FORM.interleaved:
+        units, biases = tl.minimum(n, WIDTH - 1), address + FORM.gate_up_bias
+        gate = _with_bias(gate, biases, units, FORM.bias_type)
+        up = _with_bias(up, biases, WIDTH + units, FORM.bias_type)
     if FORM.limit is not None:
         gate = tl.minimum(gate, FORM.limit, tl.PropagateNan.ALL)
         up = tl.clamp(up, -FORM.limit, FORM.limit, tl.PropagateNan.ALL) + 1
