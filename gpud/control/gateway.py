@@ -77,8 +77,7 @@ class Gateway:
         if renewal.model == model.id:
             self._traffic.count(model, renewal.tokens)
         else:
-            found, heal = self._checkpoints.manifest(model), state.settings.heal_seconds
-            outline = Outline(fingerprint=found.fingerprint, spec=found.spec, heal_seconds=heal)
+            outline = Outline.of(self._checkpoints.manifest(model), state.settings.heal_seconds)
         # With tokens off here a caller is as good as the admin, and a worker may want tokens all the same.
         caller = client_id(token_hash(token) if state.settings.guarded else self._admin_hash)
         with state.lock:

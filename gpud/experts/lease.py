@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from gpud.checkpoint.manifest import Manifest
 from gpud.checkpoint.spec import ModelSpec
@@ -31,6 +31,12 @@ class Outline(Struct, frozen=True, kw_only=True):
     fingerprint: str
     spec: ModelSpec
     heal_seconds: float
+
+    @staticmethod
+    def of(manifest: Manifest, heal_seconds: float) -> "Outline":
+        """Without the decoder, whose layers are of many kinds and mean nothing to a router."""
+        spec = structs.replace(manifest.spec, architecture=None)
+        return Outline(fingerprint=manifest.fingerprint, spec=spec, heal_seconds=heal_seconds)
 
 
 class Lease(Struct, frozen=True, kw_only=True):

@@ -21,9 +21,9 @@ from gpud.checkpoint.gguf.files import header_of
 from gpud.checkpoint.manifest import read_manifest
 from gpud.checkpoint.shards import INDEX, SINGLE, read_tensors
 from gpud.checkpoint.source import Repository
-from gpud.checkpoint.spec import ModelSpec
 from gpud.errors import BadCheckpoint, Invalid, Unauthorized
 from gpud.experts.channel import messages
+from gpud.experts.lease import Outline
 from gpud.protocol import wire
 from gpud.sizes import LARGEST, format_size, parse_size
 from tests.support.checkpoints import altered
@@ -78,7 +78,8 @@ def check_inside(folder):
         for weight in (*manifest.layout.experts, *(dense.weight for dense in manifest.layout.dense.values())):
             for span in weight.spans:
                 assert 8 <= span.offset <= span.offset + span.size <= (folder / span.file).stat().st_size
-        assert wire.decode(wire.encode(manifest.spec), ModelSpec) == manifest.spec  # as a Python client gets it
+        outline = Outline.of(manifest, heal_seconds=1.0)
+        assert wire.decode(wire.encode(outline), Outline) == outline  # as a Python client gets it
 
 
 tensors = arrays.arrays(st.sampled_from(["f4", "f2", "u1", "i8"]), arrays.array_shapes(min_dims=0, min_side=0))
