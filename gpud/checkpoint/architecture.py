@@ -4,7 +4,8 @@ import numpy as np
 from msgspec import Struct
 
 from gpud.checkpoint.rope import Rope
-from gpud.layers.layer import Layer, State, Tensors, Vector
+from gpud.layers.attention import Attention
+from gpud.layers.layer import Layer, Sliding, State, Tensors, Vector
 from gpud.layers.moe import Moe
 from gpud.layers.residual import Place, Residual
 
@@ -47,11 +48,15 @@ class Architecture(Struct, frozen=True, kw_only=True):
     embedding_scale: float
     residual_scale: float
     logit_scale: float
+    logit_cap: float | None = None
+    """Logits become cap * tanh(logit / cap)."""
     norm_eps: float
     norm_offset: float = 0.0
     """1 where the norms of the residual stream multiply by 1 + weight."""
     tied_embeddings: bool
     rope: Rope
+    window_rope: Rope | None = None
+    """If the layers with a sliding window have another."""
     residual: Residual = Residual()
 
     @property
@@ -67,6 +72,11 @@ class Architecture(Struct, frozen=True, kw_only=True):
         sublayers = [one for layer in self.layers for one in layer.sublayers]
         scratch = State(token_bytes=max(one.scratch_token_bytes() for one in sublayers))
         return State(*map(sum, zip(scratch, *(one.state(dtype) for one in sublayers), strict=True)))
+
+    def sliding(self, dtype: np.dtype) -> Sliding:
+        mixers = [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention) and layer.mixer.window]
+        window = max((mixer.window for mixer in mixers), default=0)
+        return Sliding(window, sum(mixer.state(dtype).token_bytes for mixer in mixers))
 
     def step_token_bytes(self) -> int:
         """The activations of one token of a step."""

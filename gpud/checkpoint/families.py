@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import Any
 
 from gpud.checkpoint.architecture import Architecture
 from gpud.checkpoint.configs import common, mamba_hybrids, qwen3_5, qwen4, sparse_latent
 from gpud.checkpoint.configs.common import Trait
+from gpud.checkpoint.configs.gemma4 import read_gemma4
 from gpud.checkpoint.unhonoured import DECODER, EXPERTS, GENERIC, LATENT, Unhonoured, first_unhonoured
 from gpud.errors import BadCheckpoint
 from gpud.formats.mlp import Activation
@@ -75,7 +77,8 @@ class Family:
         return self.reader(raw, self.read(raw), self.traits)
 
     def unhonoured_by_experts(self) -> Unhonoured:
-        return EXPERTS if self.builtin else {**EXPERTS, **self.unhonoured}
+        unhonoured = EXPERTS if self.builtin else {**EXPERTS, **self.unhonoured}
+        return {key: harmless for key, harmless in unhonoured.items() if key not in self.defaults}
 
     def unhonoured_by_decoder(self) -> Unhonoured:
         return {key: harmless for key, harmless in {**DECODER, **self.unhonoured}.items() if key not in self.defaults}
@@ -179,6 +182,30 @@ _SPARSE_LATENT = _DEEPSEEK | {"mlp_layer_types": None}
 _ONLY_LATENT = {"index_kpool": (1,), "llama_4_scaling": (), "mlp_bias": (False,), "rope_interleave": (True,)}
 _GPT_OSS_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 
+
+def _gemma4(title: str, fixed: Mapping[str, Any] = MappingProxyType({})) -> Family:
+    defaults: dict[str, Any] = {
+        "attention_bias": False,
+        "layer_types": None,
+        "moe_intermediate_size": None,
+        "num_experts": 0,
+    }
+    defaults |= {"hidden_act": "gelu_pytorch_tanh", "hidden_size_per_layer_input": 256, "per_layer_config": None}
+    return Family(
+        title,
+        defaults | {"max_position_embeddings": 131072, "sliding_window": 512},
+        fixed=fixed,
+        spelling={"hidden_act": "hidden_activation", "num_experts_per_tok": "top_k_experts"},
+        unhonoured={
+            "attn_logit_softcapping": (0,),
+            "num_kv_shared_layers": (0,),
+            "use_bidirectional_attention": ("vision",),
+        },
+        reader=read_gemma4,
+        activation="gelu",
+    )
+
+
 FAMILIES: Mapping[str, Family] = {
     "deepseek_v3": Family("DeepSeek-V3", _DEEPSEEK, traits=("sigmoid router",), unhonoured=LATENT),
     "deepseek_v32": Family(
@@ -190,6 +217,9 @@ FAMILIES: Mapping[str, Family] = {
         | {"index_topk_freq": (1,), "index_topk_pattern": (), "indexer_rope_interleave": (False,), "indexer_types": ()},
         reader=sparse_latent.read_architecture,
     ),
+    "gemma4": _gemma4("Gemma 4"),
+    "gemma4_text": _gemma4("Gemma 4, text only"),
+    "gemma4_unified": _gemma4("Gemma 4 12B", fixed=_DENSE | {"hidden_size_per_layer_input": 0}),
     "glm4_moe": Family(
         "GLM-4.5",
         _GROUPED

@@ -43,6 +43,8 @@ _SCHEMES_WITH_BIASES = (
 _SCHEMES = (
     *_SCHEMES_WITH_BIASES,
     _Scheme(True, ("mlp.experts.gate_up_proj.weight", "mlp.experts.down_proj.weight")),
+    _Scheme(True, ("experts.gate_up_proj", "experts.down_proj")),
+    _Scheme(False, tuple("experts.{}." + name for name in _PROJECTIONS)),
     _Scheme(True, ("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight")),
     _Scheme(True, ("block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.experts.down_proj")),
     _Scheme(False, tuple("mlp.experts.{}." + name for name in _PROJECTIONS)),
@@ -211,6 +213,8 @@ def _find_dense(spec: ModelSpec, model: Architecture, table: TensorTable, root: 
     # The embedding is read a row at a time, which FP8's kernels cannot do.
     table.take(f"{root}.{embedding}.weight", spec.vocab, model.hidden, dtypes=gguf.READABLE)
     last = model.residual.tensors("norm", model.hidden, Vector({f"{norm}.weight": model.hidden}, model.norm_offset))
+    if "rope_freqs.weight" in table:
+        ends["rope_divisors"] = Vector({"rope_freqs.weight": len(model.rope.frequencies)})
     dense = find_declared(table, "", ends) | find_declared(table, f"{root}.", last)
     for n, layer in enumerate(model.layers):
         found = find_declared(table, f"{root}.layers.{n}.", layer.tensors(model.residual, model.norm_offset))

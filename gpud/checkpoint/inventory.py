@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from gpud.checkpoint.quantisation import MODELOPT_FILE
 from gpud.checkpoint.readers.gptq import check_input_order
 from gpud.checkpoint.shards import Tensor, read_tensors
 from gpud.checkpoint.spec import parse_spec
-from gpud.checkpoint.text_files import read_file
+from gpud.checkpoint.text_files import is_tiktoken, read_file
 from gpud.errors import BadCheckpoint, NoSuchFolder
 from gpud.formats.weight import Span
 from gpud.protocol.wire import Format
@@ -95,8 +95,13 @@ def read_inventory(folder: Path, choice: str = "") -> Inventory:
         parse_spec(config)  # that a model is not supported matters more than any fault of its shards
         tensors = read_tensors(folder)
         check_input_order(folder, tensors)
-        texts = {name: read_file(folder / name) for name in TEXT_FILES if (folder / name).is_file()}
+        texts = {name: read_file(folder / name) for name in text_files_among(names)}
         return _take_inventory(folder, "safetensors", config, tensors, texts)
+
+
+def text_files_among(names: Collection[str]) -> list[str]:
+    vocabularies = [] if "tokenizer.json" in names else sorted(filter(is_tiktoken, names))
+    return [name for name in (*TEXT_FILES, *vocabularies) if name in names]
 
 
 def _read_gguf(folder: Path, parts: list[str]) -> Inventory:

@@ -72,6 +72,13 @@ def build_rope(config: RopeConfig, head_dim: int, max_positions: int) -> Rope:
     return Rope(tuple((plain * (1 - stretched + stretched / factor)).tolist()), gain, context)
 
 
+def build_proportional(config: RopeConfig, head_dim: int, max_positions: int) -> Rope:
+    """Gemma 4's: the frequencies of a whole head, of which only the first `partial_rotary_factor` turn."""
+    frequencies = config.rope_theta ** -(np.arange(0, head_dim, 2) / head_dim) / (config.factor or 1)
+    frequencies[int(config.partial_rotary_factor * head_dim // 2) :] = 0
+    return Rope(tuple(frequencies.tolist()), 1.0, max_positions)
+
+
 def _required(config: RopeConfig, key: str) -> float:
     value: float | None = getattr(config, key)
     if value is None:

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 
 from gpud.checkpoint.blobs import download_files
 from gpud.checkpoint.gguf.files import choose_build, means_gguf
-from gpud.checkpoint.inventory import TEXT_FILES, CheckpointUnavailable, missing_config
+from gpud.checkpoint.inventory import CheckpointUnavailable, missing_config, text_files_among
 from gpud.checkpoint.shards import INDEX, SINGLE, missing_weights, read_index
 from gpud.checkpoint.spec import parse_spec
 from gpud.checkpoint.text_files import read_file
@@ -119,7 +119,7 @@ def download_rest(repository_id: str, folder: Path, on_progress: Callable[[int, 
     def pick(names: Collection[str]) -> list[str]:
         if means_gguf(names, choice):
             return choose_build(names, choice)
-        return [*(name for name in TEXT_FILES if name in names), weights_file(names)]
+        return [*text_files_among(names), weights_file(names)]
 
     first = download(repository_id, folder, pick, on_progress)[0]
     return first if first.endswith(".gguf") else ""

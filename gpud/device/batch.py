@@ -40,6 +40,8 @@ class Run(NamedTuple):
     state: StateSlots = StateSlots()
     before: Sequence[int] = ()
     """Up to TOKENS_BEFORE tokens that lead up to these, for a model that looks up n-grams."""
+    window_pages: np.ndarray | None = None
+    """In place of `pages`, if sliding layers have pages of their own. Those behind the window mean nothing."""
 
 
 def step_phase(runs: Sequence[Run]) -> Phase:

@@ -107,6 +107,8 @@ class AttentionParameters:
     eps: float
     sinks: Array | None = None
     """float32 [heads]: one more logit for each head's softmax, whose share goes to no token."""
+    v_norm: Array | None = None
+    """float32 [head_dim]"""
 
 
 @dataclass(frozen=True)
@@ -177,6 +179,12 @@ class Device(Protocol):
     def gather(self, x: Array, rows: Array) -> Array:
         """x[rows], as float32."""
 
+    def add(self, x: Array, delta: Array, scale: float = 1.0) -> Array:
+        """float32 x [T,H] += scale * delta, in place."""
+
+    def soft_cap(self, x: Array, cap: float) -> Array:
+        """float32 x [T,N] = cap * tanh(x / cap), in place."""
+
     def add_norm(self, x: Array, delta: Array | None, scale: float, gain: Array, eps: float, dtype: np.dtype) -> Array:
         """x [T,H] += scale * delta, in place. Returns rms_norm(x) * gain, to be multiplied by weights of `dtype`."""
 
@@ -195,11 +203,17 @@ class Device(Protocol):
         """The same from q [T, heads * (plain + R)] and kv [T, rank + R]: [T, heads * value]."""
 
     def route(
-        self, logits: Array, routing: Routing, score_bias: Array | None = None, tally: Array | None = None
+        self,
+        logits: Array,
+        routing: Routing,
+        score_bias: Array | None = None,
+        tally: Array | None = None,
+        scales: Array | None = None,
     ) -> tuple[Array, Array]:
         """The best of logits [T,E]: int32 ids [T,K] and float32 weights [T,K]. int64 tally [E] counts the picks.
 
         float32 score_bias [E] is added to sigmoid scores for choosing experts, but not for weighing them.
+        float32 scales [E] multiply the weights at the end.
         """
 
     def experts(self, x: Array, ids: Array, weights: Array, table: ExpertTable, plus: Array | None = None) -> Array:
@@ -209,9 +223,6 @@ class Device(Protocol):
 class Gpu(Device, Protocol):
     def download_all(self, *arrays: Array) -> list[np.ndarray]:
         """With one wait."""
-
-    def add(self, x: Array, delta: Array) -> Array:
-        """float32 x [T,H] += delta, in place."""
 
     def block_maxima(self, x: Array, size: int) -> Array:
         """float32 [T, blocks]: the largest of each `size` numbers in a row of x, or NaN if one is among them."""

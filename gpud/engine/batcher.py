@@ -184,4 +184,14 @@ def _run(chunk: Chunk) -> Run:
     end, pages = start + chunk.size, np.array(sequence.lease.pages, np.int32)
     logit_rows = max(end - sequence.logits_from, 0)
     before = sequence.tokens(max(start - TOKENS_BEFORE, 0), start)
-    return Run(sequence.tokens(start, end), start, pages, sequence.phase, logit_rows, sequence.state.slots, before)
+    window_pages = sequence.window.table(len(pages))
+    return Run(
+        sequence.tokens(start, end),
+        start,
+        pages,
+        sequence.phase,
+        logit_rows,
+        sequence.state.slots,
+        before,
+        window_pages,
+    )

@@ -87,15 +87,7 @@ class Pages:
     def release(self, lease: PageLease) -> None:
         now = self._clock()
         for page in reversed(lease.pages):  # so that a prefix is forgotten from its end
-            self._leases[page] -= 1
-            if self._leases[page]:
-                continue
-            del self._leases[page]
-            self._held[lease.caller] -= 1
-            if page in self._key_of:
-                self._cached.setdefault(lease.caller, OrderedDict())[page] = now
-            else:
-                self._empty.append(page)
+            self._let_go(lease.caller, page, now)
         if not self._held[lease.caller]:
             del self._held[lease.caller]
         lease.pages, lease.published = array("i"), 0
@@ -106,6 +98,25 @@ class Pages:
         if page is not None and page not in self._leases:
             self._uncache(caller, page)
             del self._page_of[key], self._key_of[page]
+            self._empty.append(page)
+
+    def release_first(self, lease: PageLease, forget_soon: bool) -> None:
+        """Which must be published."""
+        page = lease.pages.pop(0)
+        lease.published -= 1
+        self._let_go(lease.caller, page, -math.inf if forget_soon else self._clock())
+        if forget_soon and page in self._cached.get(lease.caller, ()):
+            self._cached[lease.caller].move_to_end(page, last=False)
+
+    def _let_go(self, caller: str, page: int, used_at: float) -> None:
+        self._leases[page] -= 1
+        if self._leases[page]:
+            return
+        del self._leases[page]
+        self._held[caller] -= 1
+        if page in self._key_of:
+            self._cached.setdefault(caller, OrderedDict())[page] = used_at
+        else:
             self._empty.append(page)
 
     def _hold(self, lease: PageLease, page: int) -> None:

@@ -16,6 +16,7 @@ from gpud.engine.pages import Pages
 from gpud.engine.sequence import Finish, Sequence, SequenceGroup, SequenceStatus, pages_held
 from gpud.engine.shares import can_take, divide
 from gpud.engine.states import States
+from gpud.engine.windows import Windows
 from gpud.errors import Busy
 
 MAX_SEQUENCES = 4096
@@ -52,6 +53,13 @@ class BatchScheduler:
     def __init__(self, limits: Limits, clock: Callable[[], float]) -> None:
         self.pages = Pages(limits.kv_pages, limits.idle_pages, clock)
         self.states = States(limits.state_slots, limits.idle_states, clock) if limits.state_slots else None
+        self.windows = None
+        if limits.window_pages:
+            self.windows = Windows(
+                limits.window_pages, limits.window, limits.step_tokens, limits.idle_window_pages, clock
+            )
+        self._keepers = [keeper for keeper in (self.states, self.windows) if keeper]
+        """Of what a sequence has beside its pages, and needs in order to go on from one of them."""
         self._limits, self._clock = limits, clock
         self._slots = min(limits.sequences, limits.step_tokens)
         self._groups: dict[str, list[SequenceGroup]] = {}  # unfinished, by caller, oldest first
@@ -89,8 +97,8 @@ class BatchScheduler:
         self._give_turn(self._now - before)
         self._admit()
         chunks = self._within_logit_rows(self._share_tokens())
-        if self.states:
-            return [Chunk(sequence, self.states.plan(sequence, size)) for sequence, size in chunks]
+        for keeper in self._keepers:
+            chunks = [Chunk(sequence, keeper.plan(sequence, size)) for sequence, size in chunks]
         return chunks
 
     def advance(self, chunk: Chunk) -> None:
@@ -100,8 +108,8 @@ class BatchScheduler:
         full = sequence.computed // PAGE_TOKENS
         if full > sequence.lease.published:
             self.pages.publish(sequence.lease, sequence.page_keys(sequence.lease.published, full))
-        if self.states:
-            self.states.advance(sequence, chunk.size)
+        for keeper in self._keepers:
+            keeper.advance(sequence, chunk.size)
 
     def append(self, sequence: Sequence, token: int) -> Finish | None:
         """Returns why that was the last token, if it was."""
@@ -136,6 +144,9 @@ class BatchScheduler:
                 self._preempt(self._victim(self._page_resource(sequence), self._preemptible()))
             if sequence.status is SequenceStatus.RUNNING:
                 self.pages.grow(sequence.lease, sequence.missing_pages)
+        while self.windows and self.windows.spare(self._all_running()) < 0:
+            among = self._preemptible()
+            self._preempt(self._victim(self._slot_resource(among[0]), among))
 
     # Turns
 
@@ -214,8 +225,8 @@ class BatchScheduler:
             if resource_of(sequence).free < resource_of(sequence).needed:
                 self.pages.release(sequence.lease)
                 return False
-        if self.states:
-            self.states.start(sequence, len(self.pages.find(sequence.reusable_keys())))
+        for keeper in self._keepers:
+            keeper.start(sequence, len(self.pages.find(sequence.reusable_keys())))
         self.pages.grow(sequence.lease, sequence.missing_pages)
         sequence.status, sequence.phase = SequenceStatus.RUNNING, Phase.PREFILL
         sequence.group.waiting.remove(sequence)
@@ -227,7 +238,11 @@ class BatchScheduler:
         """Of the pages that it need not compute."""
         keys = sequence.reusable_keys()
         cached = keys[: len(self.pages.find(keys))]
-        return self.states.resumable(cached) if self.states else cached
+        while True:
+            resumable = min((keeper.resumable(cached) for keeper in self._keepers), key=len, default=cached)
+            if len(resumable) == len(cached):
+                return cached
+            cached = resumable
 
     # Preemption
 
@@ -274,15 +289,17 @@ class BatchScheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self.pages.release(sequence.lease)
-        if self.states:
-            self.states.release(sequence)
+        for keeper in self._keepers:
+            keeper.release(sequence)
         sequence.group.running.remove(sequence)
         self._running[sequence.group.caller].remove(sequence)
 
-    def _slot_resource(self, _: Sequence) -> _Resource:
+    def _slot_resource(self, sequence: Sequence) -> _Resource:
         free = self._slots - sum(map(len, self._running.values()))
         if self.states:
             free = min(free, self.states.room)
+        if self.windows:
+            free = min(free, self.windows.spare(self._all_running()) // self.windows.need(sequence))
         return _Resource(1, free, self._slots_of, lambda group: len(group.running))
 
     def _page_resource(self, sequence: Sequence) -> _Resource:

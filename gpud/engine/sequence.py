@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterable
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from gpud.device.batch import StateSlots
 from gpud.device.interface import PAGE_TOKENS, Phase
 from gpud.engine.pages import PageLease, page_key
@@ -102,6 +104,25 @@ class StateLease:
         """The key of the state that it saved last, if the next one replaces it."""
 
 
+class WindowLease:
+    """One sequence's pages of the sliding layers, for a model that gives those their own."""
+
+    def __init__(self, caller: str) -> None:
+        self.held = PageLease(caller)
+        self.first = 0
+        """The place of the first of those among all the sequence's pages."""
+        self.milestones: set[int] = set()
+        """The windows that end after so many pages are worth keeping."""
+
+    def table(self, pages: int) -> np.ndarray | None:
+        """`Run.window_pages`, for a sequence of so many."""
+        if not self.held.pages:
+            return None
+        table = np.zeros(pages, np.int32)
+        table[self.first :][: len(self.held.pages)] = self.held.pages
+        return table
+
+
 class Sequence:
     """One choice: a prompt, the tokens generated after it, and how much of both is in the KV cache."""
 
@@ -112,6 +133,7 @@ class Sequence:
         self.phase = Phase.PREFILL
         self.lease = PageLease(group.caller)
         self.state = StateLease(group.caller)
+        self.window = WindowLease(group.caller)
         self.length = len(prompt.tokens)
         self.computed = 0
         """How many of its tokens are in the KV cache. While it waits, how many were when that was last looked up."""

@@ -25,13 +25,17 @@ class Attention(Layer, frozen=True, kw_only=True):
     norm_offset: float = 0.0
     clip: float | None
     sinks: bool
+    v_norm: bool = False
+    """Whether each value is normalised, with no gain."""
+    keys_are_values: bool = False
+    """Whether one projection gives both, before their norms and RoPE."""
     gated: bool = False
     """Whether each head's query is followed by a gate, whose sigmoid multiplies the head's result."""
     module: str = "self_attn"
 
     def tensors(self) -> Tensors:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        rows = {"q": 2 * queries if self.gated else queries, "k": keys, "v": keys}
+        rows = {"q": 2 * queries if self.gated else queries, "k": keys} | ({} if self.keys_are_values else {"v": keys})
         modules = {f"{self.module}.{name}_proj": count for name, count in rows.items()}
         tensors: Tensors = {
             "output": Projection({f"{self.module}.o_proj": self.hidden}, queries, self.output_bias),
@@ -49,11 +53,13 @@ class Attention(Layer, frozen=True, kw_only=True):
         return State(token_bytes=2 * self.kv_heads * padded_head(self.head_dim) * dtype.itemsize)
 
     def scratch_floats(self) -> int:
-        return 2 * (self.heads + self.kv_heads) * self.head_dim * (3 if self.gated else 1)
+        return 2 * (self.heads + self.kv_heads) * self.head_dim * (3 if self.gated or self.keys_are_values else 1)
 
     def build(self, parts: Parts) -> Forward:
         device, qkv, output = parts.device, parts.linear("qkv"), parts.linear("output")
-        cache = device.cache(parts.kv_pages, self.kv_heads, self.head_dim, parts.dtype)
+        cache = device.cache(
+            parts.window_pages if self.window else parts.kv_pages, self.kv_heads, self.head_dim, parts.dtype
+        )
         parameters = AttentionParameters(
             heads=self.heads,
             kv_heads=self.kv_heads,
@@ -65,13 +71,20 @@ class Attention(Layer, frozen=True, kw_only=True):
             k_norm=None if self.qk_norm == "none" else parts.vector("k_norm"),
             eps=self.norm_eps,
             sinks=parts.vector("sinks") if self.sinks else None,
+            v_norm=device.upload(np.ones(self.head_dim, np.float32)) if self.v_norm else None,
         )
 
         def attend(projected: Array, step: Step) -> Array:
-            return device.attend(projected, parameters, cache, step.batch)
+            return device.attend(projected, parameters, cache, step.window_batch if self.window else step.batch)
 
-        mix = self._gated(parts, attend) if self.gated else attend
+        mix = self._with_keys_twice(parts, attend) if self.keys_are_values else attend
+        mix = self._gated(parts, mix) if self.gated else mix
         return lambda x, step: device.linear(mix(device.linear(x, qkv), step), output)
+
+    def _with_keys_twice(self, parts: Parts, attend: Forward) -> Forward:
+        queries, keys, recurrence = self.heads * self.head_dim, self.kv_heads * self.head_dim, parts.device.recurrence()
+        qkv = upload_columns(parts.device, [(0, queries + keys), (queries, keys)])
+        return lambda projected, step: attend(recurrence.pick(projected, qkv), step)
 
     def _gated(self, parts: Parts, attend: Forward) -> Forward:
         size, recurrence, dtype = self.head_dim, parts.device.recurrence(), parts.dtype

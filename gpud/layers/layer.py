@@ -11,6 +11,7 @@ from gpud.device.interface import PAGE_TOKENS, Array, Batch, Device, ExpertTable
 from gpud.formats.mlp import Activation
 
 FEWEST_SLOTS, MOST_SLOTS = 8, 128
+WINDOW_SHARE, FEWEST_WINDOW_PAGES, STEP_PAGES = 8, 128, 64
 
 
 class Vector(NamedTuple):
@@ -81,6 +82,28 @@ class RowReader(Protocol):
         """float32 [len(rows), depth], on the host."""
 
 
+def window_reach(window: int) -> int:
+    """How many pages before its own the first token of a page sees."""
+    return -(-(window - 1) // PAGE_TOKENS)
+
+
+class Sliding(NamedTuple):
+    """A model's layers that see only a window. They have pages of their own, of which a sequence holds few."""
+
+    window: int = 0
+    token_bytes: int = 0
+    """Their part of `State.token_bytes`."""
+
+    def pages(self, kv_pages: int) -> int:
+        """A share of the other layers' pages, since those may be many sequences', and room for the longest step."""
+        held = max(kv_pages // WINDOW_SHARE, FEWEST_WINDOW_PAGES, 2 * (window_reach(self.window) + 2))
+        return min(held + STEP_PAGES, kv_pages) if self.window else kv_pages
+
+    def cache_bytes(self, kv_pages: int, token_bytes: int) -> int:
+        """Of all layers, in which a token takes `token_bytes`."""
+        return PAGE_TOKENS * (kv_pages * (token_bytes - self.token_bytes) + self.pages(kv_pages) * self.token_bytes)
+
+
 class Parts(Protocol):
     """What a layer is built from. Each weight is loaded when it is asked for."""
 
@@ -88,6 +111,7 @@ class Parts(Protocol):
     dtype: np.dtype
     """Of the model's activations, where a device rounds them."""
     kv_pages: int
+    window_pages: int
     step_tokens: int
     state_slots: int
     before_each_step: list[Callable[[Sequence[Run]], None]]
@@ -113,6 +137,8 @@ class Step(NamedTuple):
     """What differs from one pass through the layers to the next."""
 
     batch: Batch
+    window_batch: Batch
+    """The same for layers with a sliding window, which may have pages and a RoPE of their own."""
     experts: Callable[[int, Array, Array, Array, Array | None], Array]
     """(MoE index, x, ids, weights, plus): `Device.experts`, wherever the experts are."""
     tallies: list[Array]

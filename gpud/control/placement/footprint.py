@@ -11,7 +11,7 @@ from gpud.checkpoint.external.checkpoint import ExternalCheckpoint
 from gpud.checkpoint.manifest import Manifest
 from gpud.device.interface import LOGIT_ROWS, PAGE_TOKENS
 from gpud.errors import Invalid
-from gpud.layers.layer import State
+from gpud.layers.layer import WINDOW_SHARE, Sliding, State
 from gpud.protocol.expert_set import NONE, ExpertSet
 from gpud.sizes import format_size
 
@@ -34,10 +34,20 @@ class Footprint(Struct, frozen=True, dict=True):
     max_context: int
     state_bytes: int = 0
     """One sequence's recurrent state."""
+    sliding: Sliding = Sliding()
 
     @property
     def experts(self) -> int:
         return len(self.expert_layers) * self.layer_experts
+
+    def cache_bytes(self, kv_pages: int) -> int:
+        return self.sliding.cache_bytes(kv_pages, self.kv_token_bytes)
+
+    def cache_pages(self, size: int) -> int:
+        """The most that fit in so many bytes."""
+        whole = size // (PAGE_TOKENS * self.kv_token_bytes)
+        more = range(whole + 1, WINDOW_SHARE * (whole + 1) if self.sliding.window else 0)
+        return whole + bisect_right(more, size, key=self.cache_bytes)
 
     @cached_property
     def largest_expert(self) -> int:
@@ -108,7 +118,7 @@ class Sizing(NamedTuple):
         limit = self.footprint.max_context
         if self.max_context and self.max_context > limit:
             raise Invalid(f"max_context is {self.max_context}, but the model's own limit is {limit} tokens")
-        needed = -(-(self.max_context or 1) // PAGE_TOKENS) * PAGE_TOKENS * self.footprint.kv_token_bytes
+        needed = self.footprint.cache_bytes(-(-(self.max_context or 1) // PAGE_TOKENS))
         if self.kv_cache_bytes is not None and self.kv_cache_bytes < needed:
             purpose = "max_context" if self.max_context else "one page"
             raise Invalid(f"kv_cache_bytes is too small: {purpose} needs {needed} bytes ({format_size(needed)})")
@@ -116,11 +126,11 @@ class Sizing(NamedTuple):
     def instance_memory(self, device: str, context: int) -> InstanceMemory:
         """`context` counts only where the user set neither limit."""
         sizes = self.footprint
-        pages = (self.kv_cache_bytes or 0) // (PAGE_TOKENS * sizes.kv_token_bytes)
+        pages = sizes.cache_pages(self.kv_cache_bytes) if self.kv_cache_bytes else 0
         context = self.max_context or min(pages * PAGE_TOKENS or context, sizes.max_context)
         pages = pages or -(-context // PAGE_TOKENS)
         step = min(512 if device == "cpu" else 2048, pages * PAGE_TOKENS)
-        claim = sizes.fixed_bytes + step * sizes.step_token_bytes + pages * PAGE_TOKENS * sizes.kv_token_bytes
+        claim = sizes.fixed_bytes + step * sizes.step_token_bytes + sizes.cache_bytes(pages)
         claim += State(sizes.kv_token_bytes, sizes.state_bytes).slots(pages) * sizes.state_bytes
         return InstanceMemory(context, pages, step, claim)
 
@@ -143,6 +153,7 @@ def measure(manifest: Manifest) -> Footprint:
         kv_token_bytes=state.token_bytes,
         max_context=spec.max_context,
         state_bytes=state.sequence_bytes,
+        sliding=model.sliding(spec.activation_dtype) if model else Sliding(),
     )
 
 

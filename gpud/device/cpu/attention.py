@@ -52,6 +52,7 @@ class AttentionCall(NamedTuple):
     q_norm_size: int
     k_norm: int
     k_norm_size: int
+    v_norm: int
     eps: float
     clip: float
     rotation: int
@@ -184,6 +185,9 @@ def prepare_piece(arguments: int, piece: int) -> None:
             part = flat[done : done + len(gain)]
             rms_norm(part, gain, own.eps, part)
             done += len(gain)
+        for h in range(kv_heads if own.v_norm else 0):
+            part = flat[(heads + kv_heads + h) * depth :][:depth]
+            rms_norm(part, floats(own.v_norm, depth), own.eps, part)
         if own.clip < np.inf:
             for i in range(width):
                 flat[i] = min(max(flat[i], f32(-own.clip)), f32(own.clip))

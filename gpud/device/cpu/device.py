@@ -107,6 +107,17 @@ class CpuDevice:
     def gather(self, x: np.ndarray, rows: np.ndarray) -> np.ndarray:
         return self._gather(_float_operand("F32", 1, x.shape[1]), x, x.shape[1], rows, 1.0)
 
+    def add(self, x: np.ndarray, delta: np.ndarray, scale: float = 1.0) -> np.ndarray:
+        tokens, width = x.shape
+        call = rowwise.AddCall(x=_at(x), delta=_at(delta), scale=scale, tokens=tokens, width=width)
+        self._for_each_token(rowwise.add, call, tokens, width)
+        return x
+
+    def soft_cap(self, x: np.ndarray, cap: float) -> np.ndarray:
+        call, pieces = rowwise.SoftCapCall(x=_at(x), numbers=x.size, cap=cap), ceil_div(x.size, rowwise.CAPPED_NUMBERS)
+        self._launcher.run(rowwise.soft_cap, call, pieces, rowwise.ROW_COST * x.size)
+        return x
+
     def add_norm(
         self, x: np.ndarray, delta: np.ndarray | None, scale: float, gain: np.ndarray, eps: float, dtype: np.dtype
     ) -> np.ndarray:
@@ -158,6 +169,7 @@ class CpuDevice:
             q_norm_size=0 if layer.q_norm is None else len(layer.q_norm),
             k_norm=_at(layer.k_norm),
             k_norm_size=0 if layer.k_norm is None else len(layer.k_norm),
+            v_norm=_at(layer.v_norm),
             eps=layer.eps,
             clip=layer.clip,
             rotation=_at(batch.rotation),
@@ -232,6 +244,7 @@ class CpuDevice:
         routing: Routing,
         score_bias: np.ndarray | None = None,
         tally: np.ndarray | None = None,
+        scales: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         tokens, count = logits.shape
         ids, weights = (self._launcher.empty(dtype, tokens, routing.top_k) for dtype in (_I32, _F32))
@@ -246,6 +259,7 @@ class CpuDevice:
             groups=routing.groups,
             top_groups=routing.top_groups,
             score_bias=_at(score_bias),
+            scales=_at(scales),
             ids=_at(ids),
             weights=_at(weights),
             tally=_at(tally),

@@ -13,6 +13,8 @@ PIECE_TOKENS = 16
 """In one piece of a job that treats each token on its own."""
 ROW_COST = 32
 """Such a job takes about as long for each number as so many products do."""
+CAPPED_NUMBERS = 2**14
+"""In one piece of `soft_cap`, whose one row may be a whole vocabulary."""
 
 
 @kernel
@@ -42,6 +44,42 @@ def rms_norm(x: np.ndarray, gain: np.ndarray, eps: float, out: np.ndarray) -> No
     scale = f32(1 / np.sqrt(squares / len(x) + eps))
     for i in range(len(x)):
         out[i] = x[i] * scale * gain[i]
+
+
+class AddCall(NamedTuple):
+    """x [tokens, width] += scale * delta"""
+
+    x: int
+    delta: int
+    scale: float
+    tokens: int
+    width: int
+
+
+@routine
+def add(arguments: int, piece: int) -> None:
+    own = read(arguments, AddCall, 0)
+    for t in piece_tokens(piece, own.tokens):
+        x, delta = floats(own.x + 4 * t * own.width, own.width), floats(own.delta + 4 * t * own.width, own.width)
+        for i in range(own.width):
+            x[i] += f32(own.scale) * delta[i]
+
+
+class SoftCapCall(NamedTuple):
+    """x [numbers] = cap * tanh(x / cap)"""
+
+    x: int
+    numbers: int
+    cap: float
+
+
+@routine
+def soft_cap(arguments: int, piece: int) -> None:
+    own = read(arguments, SoftCapCall, 0)
+    x = floats(own.x + 4 * piece * CAPPED_NUMBERS, min(CAPPED_NUMBERS, own.numbers - piece * CAPPED_NUMBERS))
+    cap, rate = f32(own.cap), f32(2 / own.cap)
+    for i in range(len(x)):
+        x[i] = cap - f32(2) * cap / (exp(rate * x[i]) + f32(1))
 
 
 class AddNormCall(NamedTuple):
@@ -109,6 +147,7 @@ class RouteCall(NamedTuple):
     groups: int
     top_groups: int
     score_bias: int
+    scales: int
     ids: int
     weights: int
     tally: int
@@ -139,5 +178,7 @@ def route(arguments: int, piece: int) -> None:
                 total += exp(logits[expert] - highest)
         for k in range(own.top_k):
             weights[k] *= f32(own.scale) / total
+            if own.scales:
+                weights[k] *= floats(own.scales, own.experts)[best[k]]
             if own.tally:
                 fetch_add(own.tally + 8 * np.int64(best[k]), 1)

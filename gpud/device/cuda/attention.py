@@ -58,6 +58,7 @@ def prepare(
     qkv: tl.tensor,
     q_norm: tl.tensor,
     k_norm: tl.tensor,
+    v_norm: tl.tensor,
     rotation: tl.tensor,
     slots: tl.tensor,
     eps: tl.tensor,
@@ -88,7 +89,7 @@ def prepare(
         _move_heads(qkv + HEADS * DEPTH, keys, k_norm, rotation, eps, clip, KV_HEADS, DEPTH, ROTARY, STEP, PER_HEAD)
     else:
         values = qkv + (HEADS + KV_HEADS) * DEPTH
-        _move_heads(values, keys + PAGE * STRIDE, None, None, eps, clip, KV_HEADS, DEPTH, DEPTH, STEP, PER_HEAD)
+        _move_heads(values, keys + PAGE * STRIDE, v_norm, None, eps, clip, KV_HEADS, DEPTH, DEPTH, STEP, True)
 
 
 @triton.jit
@@ -134,7 +135,8 @@ def attend(
             e = tl.arange(0, triton.next_power_of_2((EXTRA + 31) // 32 * 32))[None, :]
             q_extra = tl.load(query + DEPTH + e, live[:, None] & (e < EXTRA), 0.0)
 
-        start = tl.maximum(length - new + tile * BM // GROUP + 1 - window, 0) // BN * BN
+        oldest = tl.maximum(length - new + tile * BM // GROUP + 1 - window, 0)  # earlier pages may be another's by now
+        start = oldest // BN * BN
         end = tl.minimum(length - new + tl.cdiv(tile * BM + BM, GROUP), length)
         share = tl.cdiv(end - start, splits * BN) * BN
         start += split * share
@@ -150,7 +152,7 @@ def attend(
             n = done + tl.arange(0, BN)
             page = tl.load(pages + n // PAGE, n < end, 0).to(tl.int64)
             at = cache + (((page * KV_HEADS + head) * (1 if EXTRA else 2) * PAGE + n % PAGE) * STRIDE)[:, None]
-            stored = (n < end)[:, None] & (d < DEPTH)[None, :]
+            stored = ((n >= oldest) & (n < end))[:, None] & (d < DEPTH)[None, :]
             keys = tl.load(at + d[None, :], stored, 0.0)
             scores = tl.dot(q, tl.trans(keys), None, PRECISION)
             if EXTRA:

@@ -186,7 +186,16 @@ class CudaDevice:
         sizes = _HeadSizes(HEADS=heads, KV_HEADS=layer.kv_heads, DEPTH=depth, STRIDE=padded_head(depth))
         queries = self._empty(cache.dtype, tokens, heads * depth)
         per_head = layer.q_norm is not None and layer.q_norm.shape == (depth,)
-        inputs = (qkv, layer.q_norm, layer.k_norm, batch.rotation, batch.slots, float(layer.eps), float(clip))
+        inputs = (
+            qkv,
+            layer.q_norm,
+            layer.k_norm,
+            layer.v_norm,
+            batch.rotation,
+            batch.slots,
+            float(layer.eps),
+            float(clip),
+        )
         kernel = variant(attention.prepare, **sizes._asdict(), ROTARY=batch.rotation.shape[1], PER_HEAD=per_head)
         self._driver.launch(kernel, (tokens, 3), *inputs, queries, cache)
         tile = tiles.attention_tile(batch.phase is Phase.DECODE, _cover(depth), cache.dtype.itemsize)
@@ -219,7 +228,12 @@ class CudaDevice:
         return self._head_linear(mixed, layer.values, layer.values.shape[1], cache.dtype)
 
     def route(
-        self, logits: Buffer, routing: Routing, score_bias: Buffer | None = None, tally: Buffer | None = None
+        self,
+        logits: Buffer,
+        routing: Routing,
+        score_bias: Buffer | None = None,
+        tally: Buffer | None = None,
+        scales: Buffer | None = None,
     ) -> tuple[Buffer, Buffer]:
         tokens, experts = logits.shape
         ids, weights = self._empty(_I32, tokens, routing.top_k), self._empty(_F32, tokens, routing.top_k)
@@ -235,13 +249,14 @@ class CudaDevice:
             TOP_GROUPS=routing.top_groups,
             BLOCK=max(_cover(experts // routing.groups), 2),
         )
-        self._driver.launch(kernel, (tokens,), logits, score_bias, ids, weights, tally)
+        self._driver.launch(kernel, (tokens,), logits, score_bias, scales, ids, weights, tally)
         return ids, weights
 
-    def add(self, x: Buffer, delta: Buffer) -> Buffer:
-        tokens, width = x.shape
-        self._driver.launch(variant(rowwise.add, WIDTH=width, BLOCK=1024), (tokens, ceil_div(width, 1024)), x, delta)
-        return x
+    def add(self, x: Buffer, delta: Buffer, scale: float = 1.0) -> Buffer:
+        return self._in_place(rowwise.add, x, delta, float(scale))
+
+    def soft_cap(self, x: Buffer, cap: float) -> Buffer:
+        return self._in_place(rowwise.soft_cap, x, float(cap))
 
     def block_maxima(self, x: Buffer, size: int) -> Buffer:
         rows, width = x.shape
@@ -353,6 +368,11 @@ class CudaDevice:
     def _empty(self, dtype: np.dtype, *shape: int) -> Buffer:
         address, owner = self._driver.scratch(math.prod(shape) * dtype.itemsize)
         return Buffer(address, shape, dtype, owner)
+
+    def _in_place(self, kernel: object, x: Buffer, *arguments: Buffer | float) -> Buffer:
+        tokens, width = x.shape
+        self._driver.launch(variant(kernel, WIDTH=width, BLOCK=1024), (tokens, ceil_div(width, 1024)), x, *arguments)
+        return x
 
     def _converted(self, x: Buffer, dtype: np.dtype) -> Buffer:
         return x if x.dtype == dtype else self._gather(x, None, 1.0, dtype)

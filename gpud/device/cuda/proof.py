@@ -47,6 +47,7 @@ class _AttentionKind(NamedTuple):
     clip: float
     windowed: bool
     sinks: bool
+    v_norm: bool
     dtype: np.dtype
 
 
@@ -86,7 +87,8 @@ class ProvenDevice(CudaDevice):
     def attend(self, qkv: Buffer, layer: AttentionParameters, cache: Buffer, batch: Batch) -> Buffer:
         sizes = (layer.heads, layer.kv_heads, layer.head_dim, batch.rotation.shape[1])
         normed = (layer.q_norm.shape[0], layer.k_norm.shape[0]) if layer.q_norm and layer.k_norm else None
-        kind = _AttentionKind(*sizes, normed, layer.clip, layer.window > 0, layer.sinks is not None, cache.dtype)
+        extras = (layer.window > 0, layer.sinks is not None, layer.v_norm is not None)
+        kind = _AttentionKind(*sizes, normed, layer.clip, *extras, cache.dtype)
         self._require(_attention_trials, kind)
         return super().attend(qkv, layer, cache, batch)
 
@@ -158,6 +160,8 @@ def _attention_trials(device: CudaDevice, rng: np.random.Generator, kind: _Atten
     arrays: dict[str, Array] = {"sinks": 2 + rng.standard_normal(kind.heads, np.float32)} if kind.sinks else {}
     for name, length in zip(("q_norm", "k_norm"), kind.normed or (), strict=False):
         arrays[name] = _gain(rng, length)
+    if kind.v_norm:
+        arrays["v_norm"] = _gain(rng, kind.head_dim)
     sizes, window = (kind.heads, kind.kv_heads, kind.head_dim), _WINDOW if kind.windowed else 0
     plain = AttentionParameters(*sizes, kind.head_dim**-0.5, window, kind.clip, None, None, 1e-6)
     qkv = rng.standard_normal((_PROMPT + 1, (kind.heads + 2 * kind.kv_heads) * kind.head_dim), np.float32)

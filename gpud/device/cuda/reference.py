@@ -39,6 +39,8 @@ def attention(qkv: np.ndarray, layer: AttentionParameters, frequencies: np.ndarr
     q, k, v = np.split(qkv, [layer.heads * depth, (layer.heads + layer.kv_heads) * depth], axis=1)
     if layer.q_norm is not None and layer.k_norm is not None:
         q, k = _rms_norm(q, layer.q_norm, layer.eps), _rms_norm(k, layer.k_norm, layer.eps)
+    if layer.v_norm is not None:
+        v = _rms_norm(v, layer.v_norm, layer.eps)
     q, k, v = (np.clip(x, -layer.clip, layer.clip).reshape(tokens, -1, depth).swapaxes(0, 1) for x in (q, k, v))
     k, v = (x.repeat(layer.heads // layer.kv_heads, axis=0) for x in (k, v))
     scores = _rotated(q, frequencies) @ _rotated(k, frequencies).swapaxes(1, 2)

@@ -28,11 +28,21 @@ def gather(
 
 
 @triton.jit
-def add(x: tl.tensor, delta: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr) -> None:
+def add(
+    x: tl.tensor, delta: tl.tensor, scale: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
     follow(CHAINED)
     i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at, inside = tl.program_id(0).to(tl.int64) * WIDTH + i, i < WIDTH
-    tl.store(x + at, tl.load(x + at, inside) + tl.load(delta + at, inside), inside)
+    tl.store(x + at, tl.load(x + at, inside) + scale * tl.load(delta + at, inside), inside)
+
+
+@triton.jit
+def soft_cap(x: tl.tensor, cap: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr) -> None:
+    follow(CHAINED)
+    i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + i, i < WIDTH
+    tl.store(x + at, cap * (2 * tl.sigmoid(2 * tl.load(x + at, inside, 0.0) / cap) - 1), inside)
 
 
 @triton.jit
@@ -96,6 +106,7 @@ def _in_best_groups(choices: tl.tensor, GROUPS: tl.constexpr, TOP_GROUPS: tl.con
 def route(
     logits: tl.tensor,
     score_bias: tl.tensor,
+    scales: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
     tally: tl.tensor,
@@ -129,6 +140,8 @@ def route(
         scores /= tl.sum(tl.where(rank < TOP_K, scores, 0.0)) + 1e-20
     elif not SIGMOID:
         scores /= tl.sum(scores)
+    if scales is not None:
+        scores *= tl.load(scales + expert, valid, 0.0)
     tl.store(ids + t * TOP_K + rank, expert, rank < TOP_K)
     tl.store(weights + t * TOP_K + rank, scores * SCALE, rank < TOP_K)
     if tally is not None:

@@ -59,4 +59,5 @@ class Transformer:
         for sublayer in self._tail:
             stream = sublayer.run(stream, step)
         x, _ = self._read_last(stream, step)
-        return device.linear(x, self._head)
+        logits = device.linear(x, self._head)
+        return device.soft_cap(logits, self._model.logit_cap) if self._model.logit_cap else logits

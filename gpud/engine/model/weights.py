@@ -25,10 +25,18 @@ class DenseWeights:
     """The `Parts` from which layers are built."""
 
     def __init__(
-        self, manifest: Manifest, device: Device, locate: Locate, kv_pages: int, step_tokens: int, state_slots: int
+        self,
+        manifest: Manifest,
+        device: Device,
+        locate: Locate,
+        kv_pages: int,
+        window_pages: int,
+        step_tokens: int,
+        state_slots: int,
     ) -> None:
         self.device, self.dtype = device, manifest.spec.activation_dtype
         self.kv_pages, self.step_tokens, self.state_slots = kv_pages, step_tokens, state_slots
+        self.window_pages = window_pages
         self._dense, self._locate, self._prefix = manifest.layout.dense, locate, ""
         self.before_each_step: list[Callable[[Sequence[Run]], None]] = []
 

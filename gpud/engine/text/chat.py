@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from gpud.engine.text.chat_formats import Format
-from gpud.engine.text.history import CallShape, Function, Message, one_call_each, rename_calls, results_in_order
+from gpud.engine.text.history import CallShape, Function, Message, one_call_each, rename_calls, results_in_order, words_into_reasoning
 from gpud.engine.text.omissions import MarkedCopy, Omission
 from gpud.engine.text.output_parser import OutputSpec
 from gpud.engine.text.rewrites import ORIGIN, REWRITES, Fault, Rewrite, Wording
@@ -161,6 +161,8 @@ class Chat:
         messages = [{key: value for key, value in message.items() if key != ORIGIN} for message in given]
         if row.id:
             rename_calls(messages, row.id)
+        if row.words_as_reasoning:
+            words_into_reasoning(messages)
         shaped: list[Message] = []
         for message in one_call_each(messages) if row.one_per_message else messages:
             # A template that has one place for the words before a call refuses both.
