@@ -3,10 +3,11 @@
 import pytest
 
 from gpud.checkpoint.gguf.vocabulary import derive_texts
-from gpud.engine.text.tokenizer import _BYTE_OF, Tokenizer
+from gpud.engine.text.tiktoken import BYTE_OF
+from gpud.engine.text.tokenizer import Tokenizer
 from gpud.errors import BadCheckpoint
 
-SPELLING = {byte: character for character, byte in _BYTE_OF.items()}
+SPELLING = {byte: character for character, byte in BYTE_OF.items()}
 TEXT = "It's getHTTP  12345 中文abc!\n/x"
 
 
@@ -22,7 +23,7 @@ def merging_everything(pre, architecture="llama"):
     spelt = "".join(SPELLING[byte] for byte in TEXT.encode())
     longer = sorted({spelt[a:b] for b in range(len(spelt) + 1) for a in range(b - 1)}, key=lambda t: (len(t), t))
     merges = [f"{token[:n]} {token[n:]}" for token in longer for n in range(1, len(token))]
-    tokens = [*_BYTE_OF, *longer]
+    tokens = [*BYTE_OF, *longer]
     return build(tokens, [1] * len(tokens), architecture, model="gpt2", pre=pre, merges=merges)
 
 
@@ -57,7 +58,7 @@ def test_sentence_piece_merges_by_score_and_falls_back_to_bytes():
 
 
 def test_added_tokens_end_tokens_and_sampling_defaults():
-    tokens = [*_BYTE_OF, "[PAD256]", "<think>", "<|user|>", "<|endoftext|>", "<|end|>", "<stop>"]
+    tokens = [*BYTE_OF, "[PAD256]", "<think>", "<|user|>", "<|endoftext|>", "<|end|>", "<stop>"]
     sampling = {"general.sampling.temp": 0.699999988079071, "general.sampling.top_k": 20}
     ends = {"eos_token_id": 261, "eot_token_id": 258}
     tokenizer = build(tokens, [1] * 256 + [5, 4, 3, 3, 3, 3], others=sampling, model="gpt2", pre="qwen2", **ends)
@@ -70,4 +71,4 @@ def test_added_tokens_end_tokens_and_sampling_defaults():
 
 def test_a_vocabulary_without_its_merges():
     with pytest.raises(BadCheckpoint, match="merges is missing"):
-        build([*_BYTE_OF, "ab"], [1] * 257, model="gpt2", pre="qwen2")
+        build([*BYTE_OF, "ab"], [1] * 257, model="gpt2", pre="qwen2")

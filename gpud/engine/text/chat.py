@@ -7,7 +7,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from gpud.engine.text.chat_formats import Format
-from gpud.engine.text.history import CallShape, Function, Message, one_call_each, rename_calls, results_in_order, words_into_reasoning
+from gpud.engine.text.history import (
+    CallShape,
+    Function,
+    Message,
+    one_call_each,
+    rename_calls,
+    results_in_order,
+    words_into_reasoning,
+)
 from gpud.engine.text.omissions import MarkedCopy, Omission
 from gpud.engine.text.output_parser import OutputSpec
 from gpud.engine.text.rewrites import ORIGIN, REWRITES, Fault, Rewrite, Wording
