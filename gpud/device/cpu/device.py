@@ -1,8 +1,6 @@
 """The device interface on NumPy arrays, which must be contiguous."""
 
-import contextlib
 import math
-import mmap
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -10,6 +8,7 @@ import numpy as np
 from gpud.device.cpu import attention, experts, matmul, rowwise, simd
 from gpud.device.cpu.float_tiles import PAIRED
 from gpud.device.cpu.launcher import Launcher
+from gpud.device.cpu.memory import HostMemory, find_nodes, mapped
 from gpud.device.cpu.native import built_once, pack, start_of
 from gpud.device.cpu.operand import Operand
 from gpud.device.cpu.thread_pool import ThreadPool
@@ -47,17 +46,18 @@ class CpuDevice:
     recordings = 1
 
     def __init__(self, options: CpuOptions) -> None:
-        pool = ThreadPool(options.threads)
+        nodes = find_nodes()
+        pool, self._memory = ThreadPool(options.threads, nodes), HostMemory(nodes)
         self._pool, self._launcher = pool.address, Launcher(pool)
         self._pairs = options.bf16_prefill and PAIRED
         if self._pairs:  # no warm-up is sure to be long enough to need these kernels
             _float_operand("BF16", 1, 1, bf16_inputs=True)
 
     def load(self, weight: Weight) -> np.ndarray:
-        return weight.read(_map(weight.size))
+        return weight.read(self._memory.for_dense(weight.size))
 
     def load_all(self, weights: Sequence[Weight]) -> list[np.ndarray]:
-        return list(map(self.load, weights))
+        return [weight.read(self._memory.for_expert(weight.size)) for weight in weights]
 
     def address(self, array: np.ndarray) -> int:
         return array.ctypes.data
@@ -81,7 +81,7 @@ class CpuDevice:
     def cache(self, pages: int, kv_heads: int, head_dim: int, dtype: np.dtype, parts: int = 2) -> np.ndarray:
         """float16 for every 16-bit model, as it has three more bits than bf16. Pages take memory once they are used."""
         shape = (pages, kv_heads, parts, PAGE_TOKENS * padded_head(head_dim) * dtype.itemsize)
-        return _map(math.prod(shape)).reshape(shape)
+        return mapped(math.prod(shape)).reshape(shape)
 
     def record(self, work: Callable[[], np.ndarray]) -> Callable[[], np.ndarray]:
         return self._launcher.record(work)
@@ -89,12 +89,12 @@ class CpuDevice:
     def recurrence(self) -> Recurrence:
         from gpud.device.cpu.recurrence import CpuRecurrence  # compiled only for the models that need it
 
-        return CpuRecurrence(self._launcher, _map)
+        return CpuRecurrence(self._launcher, mapped)
 
     def sparse(self) -> Sparse:
         from gpud.device.cpu.sparse import CpuSparse
 
-        return CpuSparse(self._launcher, self._pool, _map)
+        return CpuSparse(self._launcher, self._pool, mapped)
 
     def streams(self) -> Streams:
         from gpud.device.cpu.streams import CpuStreams
@@ -365,11 +365,3 @@ def _describe(layout: MlpLayout, bf16_inputs: bool) -> np.ndarray:
 
 def _cache_dtype(cache: np.ndarray, head_dim: int) -> str:
     return "F16" if cache.shape[3] == 2 * PAGE_TOKENS * padded_head(head_dim) else "F32"
-
-
-def _map(size: int) -> np.ndarray:
-    """Bytes straight from the kernel. Unlike malloc's, they always go back to it."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(OSError):  # a kernel built without huge pages
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8)

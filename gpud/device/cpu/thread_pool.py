@@ -14,7 +14,7 @@ import threading
 import numpy as np
 from numba import types
 
-from gpud.device.cpu.memory import MAX_NODES, Node, find_nodes
+from gpud.device.cpu.memory import MAX_NODES, Node
 from gpud.device.cpu.native import call, exchange, fetch_add, kernel, long_kernel, pause, peek, pointer
 
 # Byte offsets into the pool's state, and into a slot. Words that different threads write have a cache line each.
@@ -38,8 +38,7 @@ _wake = types.ExternalFunction("sem_post", types.int32(types.int64))
 class ThreadPool:
     """The helpers, and the memory through which they are given work. Kernels know the pool by `address`."""
 
-    def __init__(self, threads: int, nodes: list[Node] | None = None) -> None:
-        nodes = nodes or find_nodes()
+    def __init__(self, threads: int, nodes: list[Node]) -> None:
         memory = np.zeros(_STATE_BYTES + _LINE, np.uint8)
         self._state = memory[-memory.ctypes.data % _LINE :][:_STATE_BYTES]
         self.address = self._state.ctypes.data
