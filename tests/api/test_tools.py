@@ -10,49 +10,15 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from tokenizers import Tokenizer
 
 from gpud.cli import main
-from tests.support.checkpoints import altered
 from tests.support.daemons import CHECKPOINTS
+from tests.support.reciter import WORDS, recital
 
-# Kimi-K2's way. Each is one token, and special if it starts with <.
-WORDS = [
-    "Hm.",
-    "</think>",
-    "Wait.",
-    "<|noise|>",
-    "<|tool_call_begin|>",
-    "functions.get:0",
-    "<|tool_call_argument_begin|>",
-    '{"city": "Köln"}',
-    "<|tool_call_end|>",
-    " <|tool_call_begin|>functions.now:1<|tool_call_argument_begin|>{}<|tool_call_end|>",
-]
-FIRST, END = 160, 258
-TEMPLATE = """{# <|im_middle|> #}{{ tools | tojson }}
-{% for m in messages %}{{ m.reasoning_content }}{{ m.content }}{{ m.tool_call_id }}
-{%- for call in m.tool_calls %}{{ call.function.name }}({{ call.function.arguments.values() | join }}){% endfor %};
-{%- endfor %}<think>"""
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("get", "now")]
 ASKED = [{"role": "user", "content": "Q"}]
 
 
-def recital(words):
-    """Settings under which these come out in turn: a token's bias puts it first until it has been used."""
-    tokens = [*(FIRST + WORDS.index(word) for word in words), END]
-    biases = {str(token): 100 - 8 * n for n, token in enumerate(tokens)}
-    return {"temperature": 0, "logit_bias": biases, "extra_body": {"repetition_penalty": 100, "return_token_ids": True}}
-
-
 @pytest.fixture(scope="module")
-def ask(served, tmp_path_factory):
-    tokenizer = json.loads((CHECKPOINTS / "mixtral" / "tokenizer.json").read_text())
-    vocabulary, like = tokenizer["model"]["vocab"], tokenizer["added_tokens"][0]
-    for token, word in enumerate(WORDS, FIRST):
-        del vocabulary[next(key for key, value in vocabulary.items() if value == token)]
-        spelling = word.replace(" ", "Ġ").replace("ö", "Ã¶")
-        vocabulary[spelling] = token
-        tokenizer["added_tokens"] += [like | {"id": token, "content": word}] if word.startswith("<") else []
-    files = {"tokenizer.json": tokenizer, "chat_template.jinja": TEMPLATE.encode()}
-    served.deploy(altered(tmp_path_factory.mktemp("tools") / "reciter", files=files))
+def ask(served, reciter):
     with openai.OpenAI(base_url=served.url + "/v1", api_key="unused", max_retries=0) as client:
 
         def create(words=WORDS, **fields):
@@ -67,7 +33,6 @@ def ask(served, tmp_path_factory):
             return choice
 
         yield create
-    served.call("DELETE", "/api/v1/models/reciter")
 
 
 def summary(choice):

@@ -98,6 +98,9 @@ def test_requests_pass_through_as_they_are_and_secrets_stay_in(pool, at):
         streamed = events(daemon.post("/v1/completions", {"stream": True}, stream=True))
         assert (streamed[0], streamed[-1]) == (": a comment", "[DONE]")
         assert [json.loads(event)["choices"][0]["delta"]["content"] for event in streamed[1:-1]] == ["a", "b", "c"]
+        for route in ("responses", "messages", "messages/count_tokens", "embeddings", "rerank"):
+            assert daemon.call("POST", f"/v1/{route}", odd)["route"] == f"/v1/{route}"
+            assert daemon.post(f"/v1/{route}", {"act": "overflow"}).json()["error"]["code"] == "context_length_exceeded"
         refusal = daemon.post("/v1/completions", {"act": "refuse"})
         assert (refusal.status_code, refusal.json()["error"]["message"]) == (400, "no such thing as [hidden]")
         assert daemon.post("/v1/completions", {}, headers={"Authorization": ""}).status_code == 401

@@ -46,7 +46,9 @@ class Rig:
         for run in runs:
             for position, token in enumerate(run.tokens, run.start):
                 self.cache[run.pages[position // PAGE_TOKENS], position % PAGE_TOKENS] = token
-        held = (self.cache[run.pages].ravel()[: run.start + len(run.tokens)] for run in runs if run.logit_rows)
+        assert sum(run.logit_rows for run in runs) <= self.limits.sequences
+        ends = ((run, run.start + len(run.tokens) - back) for run in runs for back in reversed(range(run.logit_rows)))
+        held = (self.cache[run.pages].ravel()[:end] for run, end in ends)
         return [Logits(np.eye(VOCAB, dtype=np.float32)[successor(tokens)]) for tokens in held]
 
     def submit(self, prompt, count, choices=1, caller=""):
@@ -243,3 +245,21 @@ def test_a_survey_that_comes_with_the_logits_changes_no_pick(sampling):
     row[700] = np.nan
     with pytest.raises(GpudError, match="not finite"):
         helped.pick(row, np.maximum.reduceat(row, range(0, len(row), BLOCK)))
+
+
+@settings(STEADY, max_examples=25)
+@given(st.lists(st.tuples(st.integers(1, 150), st.booleans(), st.sampled_from("ab")), min_size=1, max_size=6))
+def test_prompts_are_scored_once_and_in_order_through_cached_pages_and_preemption(requests):
+    rig, text, groups = Rig(pages=6), continued([1], 150), []
+    for length, scored, caller in requests:
+        groups.append(SequenceGroup(caller))
+        sampler = Sampler(Sampling(temperature=0, logprobs=1), (), np.random.default_rng())
+        groups[-1].add(Prompt([1, *text[: length - 1]], caller), length + 2, sampler, scored)
+        rig.batcher.submit(groups[-1])
+        for _ in range(12):
+            rig.batcher.step()
+    rig.finish()
+    for (length, scored, _), group in zip(requests, groups, strict=True):
+        picks = [group.events.get().pick for _ in range(group.events.qsize())]
+        wanted = continued([1], length + 1)[0 if scored else length - 1 :]
+        assert [pick.token for pick in picks] == [pick.likeliest[0][0] for pick in picks] == wanted

@@ -199,3 +199,25 @@ def test_any_schema_reaches_the_prompt(schema, laid_out, is_spelt_out):
     assert f" fan(speed: {laid_out}) //" in prompt and prompt.endswith(" now()")
     assert ('arguments: {"type": "object", "required": [], "properties": {"speed": ' in prompt) == is_spelt_out
     assert spec.schemas["fan"] == {"properties": {"speed": schema}}
+
+
+@pytest.mark.parametrize(
+    ("body", "start", "prompt", "begun"),
+    [
+        ("{{ m.content }}", "A ", "Q;A ", ""),
+        ("{{ m.content | trim }}", "A ", "Q;A", ""),
+        ("{{ m.content }}", "Q", "Q;Q", ""),
+        ("{{ m.content }}", "<think>Hm", "Q;<think>Hm", "<think>"),
+        ("{{ m.content }}", "<think>Hm</think>A", "Q;<think>Hm</think>A", ""),
+    ],
+)
+def test_a_continued_message_ends_the_prompt(body, start, prompt, begun):
+    made, spec = each(body).prompt(Conversation([*ASKED, {"role": "assistant", "content": start}], continues=True))
+    assert (made, spec.begun) == (prompt, begun)
+
+
+@pytest.mark.parametrize(("effort", "nearest"), [("none", "low"), ("medium", "medium"), ("max", "high")])
+def test_an_effort_that_is_a_hint_becomes_the_nearest_or_nothing(effort, nearest):
+    asked = Conversation(ASKED, effort=effort, effort_is_hint=True)
+    assert each("{{ m.content }}{{ reasoning_effort }}", "<|channel|>").prompt(asked)[0] == f"Q{nearest};"
+    assert each("{{ m.content }}").prompt(asked)[0] == "Q;"

@@ -35,6 +35,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({"error": "Unauthorized"}, 401)
         if act == "refuse":
             return self.reply({"detail": f"no such thing as {os.environ.get('SECRET')}"}, 422)
+        if act == "overflow":
+            return self.reply({"error": {"message": "too much", "type": "exceed_context_size_error"}}, 400)
         Handler.sick |= act == "sicken"
         if act == "say":
             print(body["prompt"], flush=True)

@@ -11,6 +11,14 @@ import schemathesis
 NAMES = json.loads(os.environ["REAL_NAMES"])
 """By the part of a path that comes before the name."""
 SELDOM_VALID = re.compile("tool|reasoning|max_|logit_bias|stop_token")
+CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
+VALID = {
+    "/v1/completions": {"prompt": "Hi"},
+    "/v1/chat/completions": CHAT,
+    "/v1/responses": {"input": "Hi", "max_output_tokens": 8},
+    "/v1/messages": CHAT | {"max_tokens": 8},
+    "/v1/messages/count_tokens": CHAT,
+}
 
 
 @schemathesis.hook
@@ -22,7 +30,7 @@ def before_call(context, case, kwargs):
         return
     if lot > 1 and case.path.startswith("/v1/") and isinstance(case.body, dict):
         case.body = {name: value for name, value in case.body.items() if not SELDOM_VALID.search(name)}
-        case.body |= {"messages": [{"role": "user", "content": "Hi"}]} if "chat" in case.path else {"prompt": "Hi"}
+        case.body |= VALID.get(case.path, {})
     collection = case.path.partition("/{name}")[0].rpartition("/")[2]
     if "{name}" in case.path and collection in NAMES and case.method.upper() != "DELETE":
         case.path_parameters = case.path_parameters | {"name": NAMES[collection]}
