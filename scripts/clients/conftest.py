@@ -33,7 +33,7 @@ def daemon(tmp_path_factory):
     options = {"launcher": launcher, "env": {"PYTHONPATH": os.getcwd()}}
     with Daemons(tmp_path_factory.mktemp("clients")) as daemons:
         started = daemons.start(listen="127.0.0.1:8620", devices="cpu=7GiB", **options)
-        started.deploy(os.environ["MODEL"], name="granite", max_context=32768)
+        started.deploy(os.environ["MODEL"], name="granite", max_context=4096)
         yield started
 
 
