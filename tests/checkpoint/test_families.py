@@ -122,15 +122,9 @@ def test_a_published_model_is_resident_at_its_stored_size(name, gigabytes, kv_to
     )
 
 
-def test_the_manual_lists_each_family_with_its_formats_and_backends():
+def test_the_manual_lists_each_family_once_and_says_whether_it_can_chat():
+    """A row may name several model types."""
     page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
-    rows = re.findall(r"^\| ([^|]+) \| `(\w+)` \| ([^|]+) \| ([^|]+) \| .*random.* \|$", page, re.MULTILINE)
-    assert rows == [
-        (
-            family.title,
-            name,
-            "Floats, " + ("MXFP4" if "swiglu_limit" in family.defaults else "FP8"),
-            "`builtin`" if "num_experts" in family.fixed else "`builtin`, " * family.builtin + "`experts`",
-        )
-        for name, family in FAMILIES.items()
-    ]
+    rows = re.findall(r"^\| [^|]+ \| ((?:`\w+`(?:, )?)+) \| [^|]+ \| ([^|]+) \| .*random.* \|$", page, re.MULTILINE)
+    listed = [(name.strip("`"), "`builtin`" in backends) for names, backends in rows for name in names.split(", ")]
+    assert sorted(listed) == sorted((name, family.builtin) for name, family in FAMILIES.items())

@@ -47,6 +47,11 @@ def test_sentencepiece_keeps_the_space_after_the_prompt(prompt):
     assert b"".join(map(text.token_bytes, range(4))) == " a€".encode()
 
 
+def test_what_a_template_changes_is_gone_by_the_next_prompt():
+    chat, messages = Tokenizer(TOKENIZER, (), chat_template="{{ messages.append(1) or messages }}").chat(), []
+    assert [chat.render(messages, {}) for _ in range(2)] == ["[1]", "[1]"] and messages == []
+
+
 def test_a_missing_tokenizer_is_explained():
     with pytest.raises(BadCheckpoint, match=r"tokenizer\.json is missing.*save_pretrained"):
         Tokenizer({}, ())
@@ -87,7 +92,6 @@ def test_an_end_token_that_is_not_named_is_not_the_word_none(config):
         ("{{ raise_exception('roles must alternate') }}", "refuses these messages: roles must alternate"),
         ([{"name": "default", "template": "{% if %}"}], "the chat template failed"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
-        ("{{ messages.append(1) }}", "unsafe"),
     ],
 )
 def test_a_template_runs_in_a_sandbox_and_its_failure_is_explained(template, cause):

@@ -15,6 +15,8 @@ from gpud.errors import BadCheckpoint
 Json = dict[str, Any]
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _END_TOKENS = {
+    "<eos>",
+    "<turn|>",
     "<|call|>",
     "<|end_of_text|>",
     "<|endoftext|>",
@@ -96,9 +98,9 @@ class _Vocabulary:
         self._keys.allow("metaspace.prepend_scheme", "never")
         self._keys.allow("suppress_tokens", [])
         kind = self._keys.get("model", str)
-        if kind not in ("gpt2", "llama"):
+        if kind not in ("gemma4", "gpt2", "llama"):
             raise self._keys.unsupported("model")
-        parts = self._byte_level() if kind == "gpt2" else self._sentence_piece()
+        parts = self._byte_level() if kind == "gpt2" else self._sentence_piece(scored=kind == "llama")
         return {"version": "1.0", "added_tokens": self._added_tokens()} | parts
 
     def _byte_level(self) -> Json:
@@ -123,7 +125,9 @@ class _Vocabulary:
             "decoder": spelling,
         }
 
-    def _sentence_piece(self) -> Json:
+    def _sentence_piece(self, scored: bool) -> Json:
+        """Its merges follow from the tokens' scores, or else are listed."""
+        merges = self._merges_by_score() if scored else self._keys.get("merges", list[str])
         self._keys.allow("normalizer.nfc", False)
         normalizers: list[Json] = [{"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
         decoders: list[Json] = [
@@ -131,12 +135,12 @@ class _Vocabulary:
             {"type": "ByteFallback"},
             {"type": "Fuse"},
         ]
-        if self._keys.get("add_space_prefix", bool, True):
+        if self._keys.get("add_space_prefix", bool, scored):
             normalizers.append({"type": "Prepend", "prepend": "▁"})
             decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         return {
             "normalizer": {"type": "Sequence", "normalizers": normalizers},
-            "model": {"type": "BPE", "vocab": self._ids, "merges": self._merges_by_score(), "byte_fallback": True},
+            "model": {"type": "BPE", "vocab": self._ids, "merges": merges, "byte_fallback": True},
             "post_processor": self._framing(adds_bos=True),
             "decoder": {"type": "Sequence", "decoders": decoders},
         }
