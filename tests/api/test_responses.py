@@ -167,4 +167,5 @@ def test_through_the_relay_and_a_stream_that_fails(relayed):
 
     too_long = relayed("/v1/responses", {"input": "x" * 5000})
     assert (too_long.status, too_long.json["error"]["code"]) == (400, "context_length_exceeded")
+    assert too_long.json["error"]["param"] == "input"
     assert relayed("/v1/responses", body, key="other").json["error"]["code"] == "invalid_api_key"

@@ -14,7 +14,7 @@ from gpud.api.inference.responses.requests import REFUSED, ResponseRequest, Resp
 from gpud.api.inference.whole import WholeChoice
 from gpud.engine.generation import Delta, Generation, TokenCounts
 from gpud.engine.sampling.sampler import Sampling
-from gpud.errors import GpudError
+from gpud.errors import ContextExceeded, GpudError
 
 
 class ResponseDialect(GeneratingDialect[ResponseStyle]):
@@ -33,7 +33,10 @@ class ResponseDialect(GeneratingDialect[ResponseStyle]):
         return ResponseWriter(style, generation).whole(choices[0])
 
     def render_error(self, error: GpudError) -> object:
-        return openai_error(error)
+        record = openai_error(error)
+        if error.code == ContextExceeded.code:  # the engine knows a conversation as `messages`
+            record["error"]["param"] = "input"
+        return record
 
     def render_stream_error(self, error: GpudError, first: bytes, last: bytes) -> bytes:
         return failure_events(error, first, last)

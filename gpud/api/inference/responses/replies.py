@@ -172,7 +172,8 @@ def _logprobs(block: Block) -> dict[str, list[object]]:
 def _call(tool: ToolIdentity, block: Block) -> dict[str, Any]:
     call = {"call_id": f"call_{block.key}"}
     if tool.type == "tool_search":
-        return call | {"type": "tool_search_call", "execution": "client", "arguments": Raw(block.text or "{}")}
+        arguments = "{}" if block.cut_short else block.text.replace("\n", " ").replace("\r", " ") or "{}"  # on one line
+        return call | {"type": "tool_search_call", "execution": "client", "arguments": Raw(arguments)}
     call |= {"name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
     if tool.type == "custom":
         return call | {"type": "custom_tool_call", "input": free_text(block.text)}
