@@ -221,3 +221,5 @@ def test_an_effort_that_is_a_hint_becomes_the_nearest_or_nothing(effort, nearest
     asked = Conversation(ASKED, effort=effort, effort_is_hint=True)
     assert each("{{ m.content }}{{ reasoning_effort }}", "<|channel|>").prompt(asked)[0] == f"Q{nearest};"
     assert each("{{ m.content }}").prompt(asked)[0] == "Q;"
+    picky = "{{ reasoning_effort if reasoning_effort in ('low', 'medium', 'high') else raise_exception('no') }}"
+    assert each("{{ m.content }}" + picky).prompt(asked)[0] == f"Q{nearest};"

@@ -1,5 +1,6 @@
 """From a conversation to a prompt that holds all of it. What the template would leave out is reworded, or refused."""
 
+import contextlib
 import functools
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -152,16 +153,26 @@ class Chat:
             return {}
         variables: dict[str, Any] = {name: effort != "none" for name in _SWITCHES if self._template.reads(name)}
         if self._template.reads("reasoning_effort"):
-            if (known := self._format.calls.efforts) and effort not in known:
-                if not is_hint:
-                    raise Invalid(f"`reasoning_effort` must be one of {', '.join(known)} for this model")
-                wanted = EFFORTS.index(effort)
-                effort = min(known, key=lambda level: abs(EFFORTS.index(level) - wanted))
-            variables["reasoning_effort"] = effort
+            known = self._format.calls.efforts
+            if known and effort not in known and not is_hint:
+                raise Invalid(f"`reasoning_effort` must be one of {', '.join(known)} for this model")
+            level = _nearest(effort, known or self._accepted_efforts) if is_hint else effort
+            if level:
+                variables["reasoning_effort"] = level
         asks_for_change = effort != "none" or self._format.thinking.closer in self._template.source
         if asks_for_change and not (variables or is_hint):
             raise Invalid("`reasoning_effort` is not supported: this model's chat template has no such setting")
         return variables
+
+    @functools.cached_property
+    def _accepted_efforts(self) -> list[str]:
+        """Some templates refuse a level that their model lacks."""
+        accepted = []
+        for level in EFFORTS:
+            with contextlib.suppress(TemplateFailed):
+                self.render([{"role": "user", "content": "Hello"}], {"reasoning_effort": level})
+                accepted.append(level)
+        return accepted
 
     def _shaped(self, given: Sequence[Message]) -> list[Message]:
         """Copies, with calls, results and reasoning as this template takes them."""
@@ -227,6 +238,10 @@ _SAMPLE_CALL: Message = {
     ],
 }
 _SAMPLE_RESULT: Message = {"role": "tool", "content": "sample_result", "tool_call_id": "123456789"}
+
+
+def _nearest(effort: str, levels: Sequence[str]) -> str | None:
+    return min(levels, key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort)), default=None)
 
 
 def _with_defaults(function: Function, defaults: Mapping[str, str]) -> Function:
