@@ -6,6 +6,7 @@ Any key under the architecture's name may change the arithmetic, so one that is 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from gpud.checkpoint.gguf import hybrids
 from gpud.checkpoint.gguf.metadata import Metadata
 from gpud.checkpoint.gguf.names import layer_of
 from gpud.checkpoint.refusal import Unsupported
@@ -70,7 +71,7 @@ def _common(keys: Metadata, tensors: Tensors) -> Config:
     return {
         "vocab_size": keys.size("vocab_size", tensors["token_embd.weight"].shape[0]),
         "hidden_size": hidden,
-        "intermediate_size": keys.size("feed_forward_length"),
+        "intermediate_size": keys.size("feed_forward_length", 0) or keys.size("expert_feed_forward_length"),
         "num_hidden_layers": blocks - keys.size("nextn_predict_layers", 0),
         "num_attention_heads": heads,
         "num_key_value_heads": keys.size("attention.head_count_kv", heads),
@@ -208,12 +209,18 @@ CONVERSIONS = {
     "deepseek2": Conversion("deepseek_v3", _deepseek),
     "glm4moe": Conversion("glm4_moe", _glm),
     "gpt-oss": Conversion("gpt_oss", _gpt_oss),
+    "granitehybrid": Conversion("granitemoehybrid", hybrids.granite_keys, pairs_rows=True),
     "granitemoe": Conversion("granitemoe", _granite, pairs_rows=True),
     "llama": Conversion("llama", _plain, pairs_rows=True),
+    "nemotron_h": Conversion("nemotron_h", hybrids.nemotron_keys),
+    "nemotron_h_moe": Conversion("nemotron_h", hybrids.nemotron_keys),
     "olmoe": Conversion("olmoe", _plain),
     "qwen2": Conversion("qwen2", _plain),
     "qwen2moe": Conversion("qwen2_moe", _qwen2),
     "qwen3": Conversion("qwen3", _plain),
+    "qwen35": Conversion("qwen3_5", hybrids.delta_net_keys),
+    "qwen35moe": Conversion("qwen3_5_moe", hybrids.delta_net_keys),
     "qwen3moe": Conversion("qwen3_moe", _qwen3),
+    "qwen3next": Conversion("qwen3_next", hybrids.qwen3_next_keys),
 }
 """By `general.architecture`."""

@@ -32,11 +32,11 @@ class Metadata:
             raise BadCheckpoint(f"GGUF metadata: {self._prefix}{key}: {error}") from None
 
     def size(self, key: str, default: Any = _REQUIRED) -> Any:
-        """A file may give one for each layer, which gpud takes if they are all the same."""
+        """A file may give one for each layer, which gpud takes if they are the same in all that have one."""
         value = self.get(key, int | list[int], default)
-        if isinstance(value, list) and len(set(value)) != 1:
+        if isinstance(value, list) and len(set(value) - {0}) > 1:
             raise self.unsupported(key)
-        return value[0] if isinstance(value, list) else value
+        return max(value, default=0) if isinstance(value, list) else value
 
     def allow(self, key: str, *harmless: object) -> None:
         """For a key that gpud does not act on."""

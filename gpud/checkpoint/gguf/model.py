@@ -11,7 +11,13 @@ import msgspec
 
 from gpud.checkpoint.finder import find_layout
 from gpud.checkpoint.gguf.config import conversion_of, derive_config
-from gpud.checkpoint.gguf.names import as_in_transformers, gguf_name, transformers_name, with_qkv_apart
+from gpud.checkpoint.gguf.names import (
+    as_in_transformers,
+    gguf_name,
+    transformers_name,
+    with_delta_net_apart,
+    with_qkv_apart,
+)
 from gpud.checkpoint.gguf.types import PANELS
 from gpud.checkpoint.gguf.vocabulary import derive_texts
 from gpud.checkpoint.layout import Layout
@@ -48,8 +54,9 @@ def find_model(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> tu
     with _errors_in_gguf_terms({}):
         config = derive_config(metadata, tensors)
         spec = _with_decoder(parse_spec(json.dumps(config)))
-        rows = (config["head_dim"] * config[heads] for heads in ("num_attention_heads", "num_key_value_heads"))
-        tensors = with_qkv_apart(tensors, *rows)
+        queries, keys = (config["head_dim"] * config[key] for key in ("num_attention_heads", "num_key_value_heads"))
+        tensors = with_qkv_apart(tensors, 2 * queries if config.get("attn_output_gate") else queries, keys)
+        tensors = with_delta_net_apart(tensors)
     names = {transformers_name(name, tensors): name for name in tensors}
     with _errors_in_gguf_terms(names):
         if shadowed := tensors.keys() - names.values():

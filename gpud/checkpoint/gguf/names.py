@@ -1,5 +1,6 @@
 """GGUF's tensors under transformers' names."""
 
+import math
 import re
 from collections.abc import Mapping
 
@@ -35,6 +36,15 @@ _MODULES = {
     "ffn_down": "mlp.down_proj",
     "ffn_gate_inp": "mlp.gate",
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    "ffn_latent_down": "mlp.fc1_latent_proj",
+    "ffn_latent_up": "mlp.fc2_latent_proj",
+    "ssm_in": "linear_attn.in_proj",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_ba": "linear_attn.in_proj_ba",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
 }
 _PROJECTIONS = ("gate", "up", "down")
 _IN_A_LAYER = {
@@ -42,11 +52,15 @@ _IN_A_LAYER = {
     **{f"ffn_{name}_shexp.weight": f"mlp.shared_experts.{name}_proj.weight" for name in _PROJECTIONS},
     **{f"ffn_{name}_exps.weight": f"mlp.experts.{name}" for name in _PROJECTIONS},
     **{f"ffn_{name}_exps.bias": f"mlp.experts.{name}_bias" for name in _PROJECTIONS},
+    "ssm_a": "linear_attn.A_log",
+    "ssm_d": "linear_attn.D",
+    "ssm_dt.bias": "linear_attn.dt_bias",
     "attn_sinks.weight": "self_attn.sinks",
     "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
 }
 """After `blk.N.`, and after `model.layers.N.`."""
 _WHEREVER = {
+    "ssm_a": {"attn_qkv.weight": "linear_attn.in_proj_qkv.weight", "attn_gate.weight": "linear_attn.in_proj_z.weight"},
     "ffn_gate_inp_shexp.weight": {
         f"ffn_{name}_shexp.weight": f"mlp.shared_expert.{name}_proj.weight" for name in _PROJECTIONS
     },
@@ -96,15 +110,39 @@ def with_qkv_apart(tensors: Mapping[str, Tensor], query_rows: int, key_rows: int
     for name, joined in tensors.items():
         if ".attn_qkv." not in name or f"blk.{layer_of(name)}.attn_output.weight" not in tensors:
             continue
-        rows, offset = query_rows + 2 * key_rows, joined.span.offset
+        rows = query_rows + 2 * key_rows
         if joined.shape[0] != rows:
             raise BadCheckpoint(f"tensor {name} has {joined.shape[0]} rows, but the metadata implies {rows}")
         del apart[name]
-        for letter, own_rows in (("q", query_rows), ("k", key_rows), ("v", key_rows)):
-            span = Span(joined.span.file, offset, joined.span.size // rows * own_rows)
-            apart[name.replace("qkv", letter)] = Tensor(span, joined.dtype, (own_rows, *joined.shape[1:]))
-            offset += span.size
+        parts = {"q": query_rows, "k": key_rows, "v": key_rows}
+        apart |= _cut(joined, {name.replace("qkv", letter): count for letter, count in parts.items()})
     return apart
+
+
+def with_delta_net_apart(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The converter may join Gated DeltaNet's four projections in pairs."""
+    apart = dict(tensors)
+    for name, joined in tensors.items():
+        block, rows = f"blk.{layer_of(name)}.", joined.shape[0]
+        if name == f"{block}ssm_beta_alpha.weight":
+            parts = {"ssm_beta": rows // 2, "ssm_alpha": rows - rows // 2}
+        elif name == f"{block}attn_qkv_gate.weight" and f"{block}ssm_conv1d.weight" in tensors:
+            channels = min(tensors[f"{block}ssm_conv1d.weight"].shape[0], rows)
+            parts = {"attn_qkv": channels, "attn_gate": rows - channels}
+        else:
+            continue
+        del apart[name]
+        apart |= _cut(joined, {f"{block}{part}.weight": count for part, count in parts.items()})
+    return apart
+
+
+def _cut(joined: Tensor, rows: Mapping[str, int]) -> dict[str, Tensor]:
+    parts, offset = {}, joined.span.offset
+    for name, count in rows.items():
+        span = Span(joined.span.file, offset, joined.span.size // max(joined.shape[0], 1) * count)
+        parts[name] = Tensor(span, joined.dtype, (count, *joined.shape[1:]))
+        offset += span.size
+    return parts
 
 
 def as_in_transformers(name: str, tensor: Tensor, paired_head_rows: int) -> Tensor:
@@ -113,4 +151,8 @@ def as_in_transformers(name: str, tensor: Tensor, paired_head_rows: int) -> Tens
         return PairedRows(tensor.span, tensor.dtype, tensor.shape, paired_head_rows)
     if name.endswith(".ffn_gate_inp_shexp.weight") and len(tensor.shape) == 1:  # ggml drops a leading 1
         return Tensor(tensor.span, tensor.dtype, (1, *tensor.shape))
+    if name.endswith(".ssm_conv1d.weight"):
+        return Tensor(tensor.span, tensor.dtype, (*tensor.shape[:1], 1, *tensor.shape[1:]))
+    if name.endswith((".ssm_a", ".ssm_d", ".ssm_norm.weight")):
+        return Tensor(tensor.span, tensor.dtype, (math.prod(tensor.shape),))
     return tensor
