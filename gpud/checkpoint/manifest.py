@@ -33,6 +33,13 @@ class Manifest(Struct, frozen=True):
         return ", ".join(dict.fromkeys(names))
 
     @property
+    def parameters(self) -> int:
+        """Of the weights that gpud loads, without the biases of experts."""
+        experts = [matrix for layout in self.spec.expert_layouts for matrix in layout.matrices]
+        dense = [matrix for weight in self.layout.dense.values() for matrix in weight.layout.matrices]
+        return self.spec.experts * sum(m.rows * m.depth for m in experts) + sum(m.rows * m.depth for m in dense)
+
+    @property
     def expert_bytes(self) -> int:
         """Of all the experts, in memory."""
         return self.spec.experts * sum(layout.size for layout in self.spec.expert_layouts)

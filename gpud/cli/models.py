@@ -138,6 +138,7 @@ def inspect(source: str, as_json: bool) -> None:
         "family": spec.family,
         "layout": manifest.layout.name,
         "dtype": manifest.dtype,
+        "parameters": manifest.parameters,
         "layers": spec.layers,
         "expert_layers": len(spec.moe_layers),
         "experts_per_layer": spec.experts,

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from gpud.checkpoint.finder import find_layout
-from gpud.checkpoint.manifest import read_manifest
+from gpud.checkpoint.manifest import Manifest, read_manifest
 from gpud.checkpoint.shards import SINGLE, Tensor
 from gpud.checkpoint.spec import parse_spec
 from gpud.device.interface import PAGE_TOKENS
@@ -111,6 +111,6 @@ def test_a_published_config_has_its_number_of_parameters(tmp_path, name, billion
         del shapes["lm_head.weight"]
     tensors = {key: Tensor(Span("shard", 0, 2 * math.prod(shape)), "BF16", shape) for key, shape in shapes.items()}
     spec, layout = find_layout(parse_spec(text), tensors)
-    stored = sum(weight.size for weight in (*layout.experts, *(dense.weight for dense in layout.dense.values())))
-    assert stored / 2 == pytest.approx(billions * 1e9, abs=0.05e9)
+    parameters = Manifest(spec, layout, {}, "", {}).parameters
+    assert parameters == sum(map(math.prod, shapes.values())) and round(parameters / 1e9, 1) == billions
     assert round(spec.check_decoder().state(spec.activation_dtype).sequence_bytes / 2**20) == state_mib

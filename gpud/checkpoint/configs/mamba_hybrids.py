@@ -90,7 +90,7 @@ class _NemotronConfig(Struct, kw_only=True):
 
 def read_granite(raw: Mapping[str, Any], keys: Mapping[str, Any], traits: Collection[Trait]) -> Architecture:
     config = convert({"layer_types": keys.get("layers_block_type")} | _present(keys), _GraniteConfig)
-    model = common.read_architecture({}, {**keys, "layer_types": None}, traits)
+    model = _with_attention_everywhere(keys, traits)
     kinds, mamba = config.layer_types or ["mamba"] * len(model.layers), _mamba(keys, "mamba")
     has_experts, width = bool(model.moe_layers), config.shared_intermediate_size
     require((not has_experts and not width, "there are no experts, and shared_intermediate_size is 0"))
@@ -123,8 +123,8 @@ def read_nemotron(raw: Mapping[str, Any], keys: Mapping[str, Any], traits: Colle
         ("moe" not in kinds and "mlp" not in kinds, "a model with no feed-forward layer is not supported"),
     )
     feed_forward_kinds = ["sparse" if kind == "moe" else "dense" for kind in kinds]
-    plain = {"layer_types": None, "mlp_layer_types": feed_forward_kinds, "rope_parameters": None, "rope_scaling": None}
-    model = common.read_architecture({}, {**keys, **plain, "partial_rotary_factor": None}, traits)
+    plain = {"mlp_layer_types": feed_forward_kinds, "rope_parameters": None, "rope_scaling": None}
+    model = _with_attention_everywhere({**keys, **plain, "partial_rotary_factor": None}, traits)
     old = {ours: keys[theirs] for ours, theirs in _NEMOTRON_OLD_SPELLINGS.items() if theirs in keys}
     mamba = _mamba({**old, **keys, **{ours: keys[theirs] for ours, theirs in _NEMOTRON_SPELLINGS.items()}}, "mixer")
     norm, module = ("input_layernorm", "mlp") if config.from_gguf else ("norm", "mixer")
@@ -143,6 +143,12 @@ def read_nemotron(raw: Mapping[str, Any], keys: Mapping[str, Any], traits: Colle
         return DecoderLayer(None, mlp, feed_forward_norm=norm)
 
     return replace(model, layers=tuple(map(one_half, kinds, model.layers)), rope=_no_rope(keys))
+
+
+def _with_attention_everywhere(keys: Mapping[str, Any], traits: Collection[Trait]) -> Architecture:
+    """transformers writes a number of experts for each token even where there are none."""
+    picks = keys.get("num_experts_per_tok", 0) if keys["num_experts"] else 0
+    return common.read_architecture({}, {**keys, "layer_types": None, "num_experts_per_tok": picks}, traits)
 
 
 def _mamba(keys: Mapping[str, Any], module: str) -> Mamba:
