@@ -19,8 +19,8 @@ CHANGES = {
     "qwen3.5-dense": {},
     "qwen3-next": {},
     "granite": {"mamba_d_head": 16, "mamba_expand": 2, "mamba_n_groups": 2, "mamba_d_conv": 4},
-    "nemotron-latent": {"n_group": 1},
-    "nemotron-dense": {"use_bias": False},
+    "nemotron-latent": {"n_group": 1, "mamba_num_heads": 4, "mamba_head_dim": 16},
+    "nemotron-dense": {"use_bias": False, "mamba_num_heads": 4, "mamba_head_dim": 16},
 }
 """The converter wants some keys spelt out, and drops a few variants."""
 

@@ -84,7 +84,7 @@ def _scan_trials(device: CudaDevice, rng: np.random.Generator, kind: tuple[Scan,
     (scan, heads, width), recurrence = kind, device.recurrence()
     key, value, keys = scan.key_size, scan.value_size, scan.key_heads * scan.key_size
     x, raw = (rng.standard_normal((_TOKENS, count), np.float32) for count in (2 * keys + heads * value, width))
-    shared = np.arange(heads) % scan.key_heads
+    shared = [head % scan.key_heads for head in range(heads)]
     columns = [
         HeadColumns(at * key, keys + at * key, 2 * keys + n * value, n, heads + n) for n, at in enumerate(shared)
     ]
