@@ -1,5 +1,6 @@
 """A checkpoint as this release of gpud understands it. It is derived in each process, and never stored or sent."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,11 +11,13 @@ from gpud.checkpoint.architecture import Architecture
 from gpud.checkpoint.finder import find_layout
 from gpud.checkpoint.gguf.model import TextFiles, find_model
 from gpud.checkpoint.inventory import GGUF_TOKENIZER, Inventory, Stamps, errors_in, read_inventory
-from gpud.checkpoint.layout import Layout
+from gpud.checkpoint.layout import AsStored, Layout
 from gpud.checkpoint.quantisation import MODELOPT_FILE
 from gpud.checkpoint.shards import Tensor
 from gpud.checkpoint.spec import ModelSpec, parse_spec
 from gpud.errors import NotFound
+from gpud.formats.matrix import Stack
+from gpud.formats.mlp import MlpLayout
 from gpud.formats.weight import Span, Weight
 
 
@@ -35,9 +38,8 @@ class Manifest(Struct, frozen=True):
     @property
     def parameters(self) -> int:
         """Of the weights that gpud loads, without the biases of experts."""
-        experts = [matrix for layout in self.spec.expert_layouts for matrix in layout.matrices]
-        dense = [matrix for weight in self.layout.dense.values() for matrix in weight.layout.matrices]
-        return self.spec.experts * sum(m.rows * m.depth for m in experts) + sum(m.rows * m.depth for m in dense)
+        dense = sum(_numbers(weight.layout) for weight in self.layout.dense.values())
+        return dense + self.spec.experts * sum(map(_numbers, self.spec.expert_layouts))
 
     @property
     def expert_bytes(self) -> int:
@@ -70,6 +72,12 @@ class Manifest(Struct, frozen=True):
             return self.layout.experts[int(number)] if kind == "expert" else self.layout.dense[name].weight
         except (ValueError, LookupError):
             raise NotFound(f"the checkpoint has no weight named {name!r}") from None
+
+
+def _numbers(layout: Stack | MlpLayout | AsStored) -> int:
+    if isinstance(layout, AsStored):
+        return math.prod(layout.shape)
+    return sum(matrix.rows * matrix.depth for matrix in layout.matrices)
 
 
 def derive_manifest(inventory: Inventory) -> Manifest:

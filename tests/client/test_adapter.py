@@ -35,6 +35,7 @@ MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
 OWN = {
     "glm4v_moe": {"rope_parameters": MROPE | {"partial_rotary_factor": 1.0}},
     "granitemoehybrid": HYBRID,
+    "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 8, "moe_shared_expert_intermediate_size": 40},
     "phimoe": {"num_experts_per_tok": 2},
     "qwen3_5_moe": HYBRID,
     "qwen3_5_moe_text": HYBRID,
@@ -74,7 +75,10 @@ def load(daemon, monkeypatch):
     daemon.request("DELETE", "/api/v1/models/m")
 
 
-@pytest.mark.parametrize("kind", sorted(FAMILIES.keys() - {"kimi_k2"}))  # which has its own test
+WITH_EXPERTS = {kind for kind, family in FAMILIES.items() if "num_experts" not in family.fixed}
+
+
+@pytest.mark.parametrize("kind", sorted(WITH_EXPERTS - {"kimi_k2"}))  # which has its own test
 def test_a_model_type_gives_the_logits_of_transformers_with_no_expert_in_the_client(load, tmp_path, kind):
     import torch
 

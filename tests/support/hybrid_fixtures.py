@@ -14,13 +14,20 @@ from tests.support.daemons import CHECKPOINTS
 from tests.support.hybrids import SMALL, save_hybrid
 
 FOLDER = CHECKPOINTS.parent / "hybrids"
+_MAMBA = {
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 16,
+    "num_hidden_layers": 5,
+    "layer_norm_epsilon": 0.01,
+    "norm_eps": 0.01,
+}
 CHANGES = {
     "qwen3.5": {},
     "qwen3.5-dense": {},
     "qwen3-next": {},
-    "granite": {"mamba_d_head": 16, "mamba_expand": 2, "mamba_n_groups": 2, "mamba_d_conv": 4},
-    "nemotron-latent": {"n_group": 1, "mamba_num_heads": 4, "mamba_head_dim": 16},
-    "nemotron-dense": {"use_bias": False, "mamba_num_heads": 4, "mamba_head_dim": 16},
+    "granite": {"mamba_d_head": 16, "mamba_expand": 2, "mamba_n_groups": 2, "mamba_d_conv": 4, "rms_norm_eps": 1e-5},
+    "nemotron-latent": _MAMBA | {"n_group": 1, "conv_kernel": 4},
+    "nemotron-dense": _MAMBA | {"use_bias": False},
 }
 """The converter wants some keys spelt out, and drops a few variants."""
 

@@ -13,6 +13,7 @@ from gpud.device.batch import Packer, Run
 from gpud.device.cuda import reference
 from gpud.device.cuda.device import CudaDevice
 from gpud.device.cuda.launch import Buffer, Driver
+from gpud.device.cuda.recurrence_proof import ProvenRecurrence
 from gpud.device.interface import Array, AttentionParameters, Batch, ExpertTable, LatentParameters, Linear, Phase
 from gpud.device.samples import random_memory, random_mlp
 from gpud.device.sparse import Picks
@@ -100,6 +101,9 @@ class ProvenDevice(CudaDevice):
         )
         self._require(_latent_trials, kind)
         return super().attend_latent(q, kv, layer, cache, batch, picks)
+
+    def recurrence(self) -> ProvenRecurrence:
+        return ProvenRecurrence(self._driver, self._require)
 
     def _require(self, trials: Callable[..., _Trials], kind: Hashable) -> None:
         if (trials, kind) not in self._passed:
