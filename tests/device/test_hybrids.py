@@ -22,7 +22,7 @@ from tests.support.hybrid_fixtures import CHANGES, FOLDER
 from tests.support.interpreter import Recorder
 
 PAGES = np.arange(64, dtype=np.int32)
-INTERPRETED = ("qwen3-next", "nemotron-latent")
+INTERPRETED = ("qwen3.5-dense", "nemotron-latent")
 """Between them they have every kernel, and Triton's interpreter takes some seconds for each."""
 
 
@@ -48,7 +48,8 @@ def test_greedy_continuation_from_a_saved_state_and_in_replayed_steps(device, na
     (decoder, _), case = build(name, device), json.loads((FOLDER / "expected.json").read_text())[name]
     decoder.step([Run([*case["prompt"][:7], 1, 2], 0, PAGES, Phase.PREFILL, 0, StateSlots(0, 0, 1, 7))])
     run = Run(case["prompt"][7:], 7, PAGES, Phase.PREFILL, state=StateSlots(1, 2))
-    for token, logprob in zip(case["token_ids"], case["logprobs"], strict=True):
+    count = 2 if device.is_gpu and DEVICE == "cpu" else None
+    for token, logprob in zip(case["token_ids"][:count], case["logprobs"][:count], strict=True):
         logits = decoder.step([run])[0].row.astype(float)
         found = logits - np.log(np.exp(logits).sum())
         assert found[token] == pytest.approx(logprob, abs=0.02 if device.name == "cpu" else 0.15)

@@ -40,9 +40,11 @@ def narrowed(config):
 
 def convert(source, folder, path):
     sys.path[:0] = [str(source), str(source / "gguf-py")]
-    from conversion.base import TextModel
+    from conversion.base import ModelBase, TextModel
 
     TextModel.get_vocab_base_pre = lambda *_: "gpt-2"  # it knows only published tokenizers
+    if path.stem == "nemotron-dense":  # the last one. Read through transformers, its config would gain experts.
+        ModelBase.load_hparams = staticmethod(lambda *_, **__: json.loads((folder / "config.json").read_text()))
     sys.argv = ["convert", str(folder), "--outtype", "bf16", "--outfile", str(path)]
     sys.argv += ["--no-mtp"] if "qwen" in path.name else []
     runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
