@@ -106,6 +106,8 @@ def latent_tile(decoding: bool, itemsize: int, shared_bytes: int) -> Tile:
 def attention_tile(decoding: bool, head_dim: int, itemsize: int) -> Tile:
     """Query rows by context tokens."""
     shrink = 2 if head_dim * itemsize > 256 else 1
+    if head_dim > 256:  # as in Gemma 4's global layers
+        return Tile(16, 16, head_dim, 4, 2 if itemsize == 2 else 1)
     if head_dim * itemsize > 512:
         return Tile(16, 32, head_dim, 4, 2)
     return Tile(16, 64 // shrink, head_dim, 4, 3) if decoding else Tile(64 // shrink, 64 // shrink, head_dim, 4, 3)
