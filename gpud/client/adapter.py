@@ -18,7 +18,7 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"gpud.load_model needs {error.name}: install gpud's `transformers` extra") from None
 
-_EXPERTS = re.compile(r"(?:^|\.)layers\.(\d+)\.\w+\.experts$")
+_EXPERTS = re.compile(r"(?:^|\.)layers\.(\d+)\.(?:\w+\.)?experts$")
 _IN_POOL = (r"\.experts\.", r"\.block_sparse_moe\.(input|output)_linear\.")
 """The experts' tensors, which transformers is to pass over."""
 _QUANTISED_DTYPES = ("I32", "I8", "U8", "F8_E4M3")
