@@ -42,6 +42,12 @@ def test_openai_parse():
     assert "Oslo" in chat.choices[0].message.parsed.city and "Oslo" in response.output_parsed.city
 
 
+def test_openai_fills_a_gap():
+    around = {"prompt": "def area(width, height):\n    ", "suffix": "\n    return result\n"}
+    (choice,) = openai.OpenAI().completions.create(model=MODEL, **around, temperature=0, max_tokens=60).choices
+    assert "result = width * height" in choice.text and choice.finish_reason == "stop"
+
+
 def test_openai_responses_stream_with_a_tool(until_it_calls):
     client, tools = openai.OpenAI(), [{"type": "function", "parameters": SCHEMA, **TOOL}]
 

@@ -79,6 +79,23 @@ def test_thinking_text_and_calls_and_their_way_back(ask, client):
     ]
 
 
+def test_the_clients_tool_runner_goes_on_without_a_thread(client, relayed):
+    cities = []
+
+    @anthropic.beta_tool
+    def get(city: str) -> str:
+        cities.append(city)
+        return "R"
+
+    options = {"model": "reciter", "messages": ASKED, "max_tokens": 20}
+    client.beta.messages.tool_runner(
+        **options, tools=[get], max_iterations=2, extra_body=steering(WORDS[:9])
+    ).until_done()
+    assert cities[0] == "Köln"
+    error = relayed("/v1/messages", options | {"thread": {"type": "create"}}).json["error"]
+    assert error["details"] == {"error_code": "thread_unsupported_request"}
+
+
 def test_stop_reasons(ask):
     assert summary(ask(WORDS[:3])) == ([THOUGHT, SAID], "end_turn")
     assert summary(ask(max_tokens=3)) == ([THOUGHT, SAID], "max_tokens")

@@ -71,8 +71,14 @@ def test_it_is_deployed_asked_benchmarked_and_restarted(daemon, tmp_path):
         chunks = client.chat.completions.create(stream=True, **order)
         streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
         assert streamed and streamed == client.chat.completions.create(**order).choices[0].message.content
-        with pytest.raises(openai.BadRequestError, match="context"):
+        with pytest.raises(openai.BadRequestError, match="context") as refusal:
             client.completions.create(model="tiny", prompt="abc " * 500)
+        assert refusal.value.code == "context_length_exceeded"
+        *_, last = client.responses.create(model="tiny", input="abc", max_output_tokens=4, stream=True)
+        assert last.response.usage.output_tokens == 4
+        events = daemon.post("/v1/messages", order | {"stream": True}).text
+        assert events.endswith('{"type":"message_stop"}\n\n')
+        assert daemon.call("POST", "/v1/messages/count_tokens", order)["input_tokens"] > 3
 
         wish = {"name": "b", "model": "tiny", "input_tokens": 16, "output_tokens": 8, "total_requests": 4}
         daemon.call("POST", "/api/v1/benchmarks", wish)

@@ -70,10 +70,15 @@ class CountDialect(_Anthropic, ImmediateDialect):
         return TokenCount(count_tokens(engine, read_request(fields, CountRequest, REFUSED).conversation(), caller))
 
 
-def _problem(error: GpudError) -> dict[str, str]:
-    """With gpud's `code`, by which a controller knows a worker's error."""
+def _problem(error: GpudError) -> dict[str, object]:
+    """With gpud's `code` and `param`, by which a controller knows a worker's error."""
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
-    return error_record(error)["error"] | {"type": kind}
+    problem: dict[str, object] = {**error_record(error)["error"], "type": kind}
+    if error.param:
+        problem["param"] = error.param
+    if error.param == "thread":  # the client's tool runner asks for one, and on this code goes on without it
+        problem["details"] = {"error_code": "thread_unsupported_request"}
+    return problem
 
 
 class _SeenMessageUsage(Struct):

@@ -15,7 +15,7 @@ from gpud.engine.sampling.sampler import Sampling
 from gpud.engine.text.chat import Conversation
 from gpud.errors import Invalid
 
-REFUSED = dict.fromkeys(("thread", "resumption"), "gpud stores nothing, so send the whole conversation in `messages`")
+REFUSED = {"thread": "gpud stores nothing, so send the whole conversation in `messages`"}
 _BILLING_HEADER = "x-anthropic-billing-header:"
 """Claude Code's first system block is for Anthropic's servers. It varies, so no prefix after it would be cached."""
 
@@ -28,6 +28,8 @@ class InputMessage(Struct):
 
 
 class ThinkingChoice(Struct):
+    """Its `budget_tokens` is ignored."""
+
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
 
 
@@ -106,7 +108,7 @@ class _ToolChange(Struct):
 
 
 class CountRequest(SamplingRequest, kw_only=True):
-    """All that makes the prompt."""
+    """All that makes the prompt. It ignores `cache_control`, `context_management` and `defer_loading`."""
 
     messages: Annotated[list[InputMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     system: str | Blocks = ""
