@@ -6,9 +6,10 @@ from types import MappingProxyType
 from typing import Any
 
 from gpud.checkpoint.architecture import Architecture
-from gpud.checkpoint.configs import common, mamba_hybrids, qwen3_5, qwen4, sparse_latent
+from gpud.checkpoint.configs import common, deepseek_v4, mamba_hybrids, qwen3_5, qwen4, sparse_latent
 from gpud.checkpoint.configs.common import Trait
 from gpud.checkpoint.configs.gemma4 import read_gemma4
+from gpud.checkpoint.shards import Tensor
 from gpud.checkpoint.unhonoured import DECODER, EXPERTS, GENERIC, LATENT, Unhonoured, first_unhonoured
 from gpud.errors import BadCheckpoint
 from gpud.formats.mlp import Activation
@@ -45,6 +46,7 @@ NEUTRAL: Mapping[str, Any] = {
     "shared_expert_intermediate_size": 0,
     "sliding_window": None,
     "swiglu_limit": None,
+    "swiglu_offset": 1.0,
     "topk_group": 1,
     "topk_method": "noaux_tc",
     "use_qk_norm": False,
@@ -70,6 +72,8 @@ class Family:
     activation: Activation = "silu"
     derive: Callable[[Mapping[str, Any]], dict[str, Any]] = dict
     """Adds the common keys that follow from its own."""
+    rename: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict
+    """Gives its tensors transformers' names, if they are published under others."""
 
     def architecture(self, raw: Mapping[str, Any]) -> Architecture:
         if problem := first_unhonoured("config.json", raw, self.unhonoured_by_decoder()):
@@ -220,6 +224,21 @@ FAMILIES: Mapping[str, Family] = {
     "gemma4": _gemma4("Gemma 4"),
     "gemma4_text": _gemma4("Gemma 4, text only"),
     "gemma4_unified": _gemma4("Gemma 4 12B", fixed=_DENSE | {"hidden_size_per_layer_input": 0}),
+    "deepseek_v4": Family(
+        "DeepSeek-V4",
+        {
+            "layer_types": None,
+            "max_position_embeddings": 1048576,
+            "mlp_layer_types": None,
+            "moe_intermediate_size": 2048,
+        }
+        | {"routed_scaling_factor": 1.5, "scoring_func": "sqrtsoftplus", "sliding_window": 128, "swiglu_limit": 10.0},
+        fixed={"swiglu_alpha": 1.0, "swiglu_offset": 0.0},
+        unhonoured={"attention_bias": (False,), "mlp_bias": (False,), "norm_topk_prob": (True,)}
+        | {"n_group": (1,), "n_shared_experts": (1,), "num_key_value_heads": (1,), "topk_method": ("noaux_tc",)},
+        reader=deepseek_v4.read_architecture,
+        rename=deepseek_v4.as_in_transformers,
+    ),
     "glm4_moe": Family(
         "GLM-4.5",
         _GROUPED

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpud.checkpoint.architecture import Architecture
+from gpud.checkpoint.families import FAMILIES
 from gpud.checkpoint.layout import AsStored, DenseWeight, Layout
 from gpud.checkpoint.readers import gguf, is_stored, read_matrices
 from gpud.checkpoint.refusal import Unsupported, for_experts_backend
@@ -84,6 +85,7 @@ def find_layout(spec: ModelSpec, tensors: dict[str, Tensor]) -> tuple[ModelSpec,
     """Also returns `spec`, with what only the tensors can tell."""
     if name := next((name for name in tensors if name.endswith("weight.absmax")), None):
         raise Unsupported(f"tensor {name} is quantised by bitsandbytes, which is not supported")
+    tensors = FAMILIES[spec.family].rename(tensors)
     table, root = TensorTable(tensors, spec.quantisation), _find_root(tensors)
     spec, name, experts = _find_experts(spec, table, root)
     if stray := next((name for name in _strays(spec, table) if _EXPERT.search(name)), None):
@@ -123,7 +125,13 @@ def _find_experts(spec: ModelSpec, table: TensorTable, root: str) -> tuple[Model
     if not spec.moe_layers:
         return spec, "dense", []
     prefixes = {n: f"{root}.layers.{n}." for n in spec.moe_layers}
-    schemes = _UNGATED_SCHEMES if spec.activation == "relu2" else _SCHEMES_WITH_BIASES if spec.clamp else _SCHEMES
+    schemes = (
+        _UNGATED_SCHEMES
+        if spec.activation == "relu2"
+        else _SCHEMES_WITH_BIASES
+        if _has_biases(spec.clamp)
+        else _SCHEMES
+    )
     scheme = next((s for s in schemes if any(s.found(prefix, table) for prefix in prefixes.values())), None)
     if scheme is None:
         raise Unsupported("there are no expert tensors in a layout that gpud knows")
@@ -139,7 +147,8 @@ def _find_experts(spec: ModelSpec, table: TensorTable, root: str) -> tuple[Model
         else:
             each = ([name.format(index) for name in names] for index in range(spec.experts))
             found = [
-                find_mlps(table, own, spec.hidden, spec.expert_width, activation=spec.activation)[0] for own in each
+                find_mlps(table, own, spec.hidden, spec.expert_width, None, spec.clamp, spec.activation)[0]
+                for own in each
             ]
         if len(kinds := {layout for _, layout in found}) > 1:
             formats = sorted({matrix.format.name for layout in kinds for matrix in layout.matrices})
@@ -170,17 +179,17 @@ def find_mlps(
     clamp: Clamp | None = None,
     activation: Activation = "silu",
 ) -> list[tuple[Weight, MlpLayout]]:
-    """One, or one for each of so many `experts`. gpt-oss's, which have a clamp, have biases too."""
+    """One, or one for each of so many `experts`."""
     *first_names, down_name = names
     transposed = _is_transposed(table, names, hidden, width)
     is_joined = len(first_names) == 1 and activation != "relu2"
-    rows, gate_and_up = 2 * width if is_joined else width, is_joined and not clamp
+    rows, gate_and_up = 2 * width if is_joined else width, is_joined and not _has_biases(clamp)
     wanted = [Wanted(name, rows, hidden, experts, transposed, gate_and_up) for name in first_names]
     wanted.append(Wanted(down_name, hidden, width, experts, transposed))
     stored = [part for one in wanted for part in _by_part(read_matrices(table, one), experts or 1)]
     *gate_up, down = (matrices[0].matrix for matrices in stored)
-    if not clamp:
-        layout = MlpLayout(tuple(gate_up), down, activation=activation)
+    if not _has_biases(clamp):
+        layout = MlpLayout(tuple(gate_up), down, clamp=clamp, activation=activation)
         return [(assemble(own), layout) for own in zip(*stored, strict=True)]
 
     assert experts
@@ -194,6 +203,11 @@ def find_mlps(
         (assemble(own, list(zip(offsets, spans, strict=True))), layout)
         for own, spans in zip(zip(*stored, strict=True), zip(*biases, strict=True), strict=True)
     ]
+
+
+def _has_biases(clamp: Clamp | None) -> bool:
+    """gpt-oss's experts do, and they alone have an offset in their activation."""
+    return bool(clamp and clamp.offset)
 
 
 def _by_part(matrices: list[StoredMatrix], count: int) -> list[list[StoredMatrix]]:
@@ -268,7 +282,9 @@ def _find_network(table: TensorTable, prefix: str, network: FeedForward) -> Dens
         _UNGATED if network.activation == "relu2" else joined if is_stored(table, module + joined[0]) else _PROJECTIONS
     )
     names = [module + leaf for leaf in leaves]
-    return DenseWeight(*find_mlps(table, names, network.hidden, network.width, activation=network.activation)[0])
+    return DenseWeight(
+        *find_mlps(table, names, network.hidden, network.width, None, network.clamp, network.activation)[0]
+    )
 
 
 def _find_shards(table: TensorTable, module: str, depth: int) -> list[Tensor]:

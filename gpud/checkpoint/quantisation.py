@@ -100,7 +100,7 @@ def _gptq(config: _Section) -> Quantisation:
 def _fp8(config: _Section) -> Quantisation:
     config.require("fmt", "e4m3", "e4m3fn", "float8_e4m3fn", "fp8_e4m3", None)
     config.require("scale_fmt", "float", "ue8m0", None)
-    config.require("expert_dtype", "fp8", None)
+    config.require("expert_dtype", "fp8", "fp4", None)
     config.require("store_dtype", "fp8", None)
     config.require("activation_scheme", "dynamic", "static", None)
     if config.keys.get("weight_block_size") is None:

@@ -35,6 +35,7 @@ class _Config(Struct, kw_only=True):
     hidden_act: str = "silu"
     swiglu_limit: Annotated[float, Meta(gt=0)] | None
     swiglu_alpha: float = 1.702
+    swiglu_offset: float
     max_position_embeddings: Positions = 4096
     eos_token_id: int | list[int] | None = None
 
@@ -147,7 +148,7 @@ def _resolve(raw: dict[str, Any], generation_config: str | None, modelopt_file: 
     if not architecture and not config.num_experts:
         raise Unsupported(refusal)
     moe_layers = architecture.moe_layers if architecture else tuple(range(config.num_hidden_layers))
-    clamp = Clamp(config.swiglu_limit, config.swiglu_alpha) if config.swiglu_limit else None
+    clamp = Clamp(config.swiglu_limit, config.swiglu_alpha, config.swiglu_offset) if config.swiglu_limit else None
     return ModelSpec(
         family=name,
         vocab=config.vocab_size,

@@ -61,6 +61,8 @@ class Routing(Struct, frozen=True):
     groups: int = 1
     top_groups: int = 1
     """Experts come only from this many groups: those whose two best experts are best."""
+    softplus_root: bool = False
+    """Whether a score is the square root of the logit's softplus instead. Such scores are always normalised."""
 
 
 class Phase(Enum):
@@ -209,10 +211,12 @@ class Device(Protocol):
         score_bias: Array | None = None,
         tally: Array | None = None,
         scales: Array | None = None,
+        given: Array | None = None,
     ) -> tuple[Array, Array]:
         """The best of logits [T,E]: int32 ids [T,K] and float32 weights [T,K]. int64 tally [E] counts the picks.
 
-        float32 score_bias [E] is added to sigmoid scores for choosing experts, but not for weighing them.
+        float32 score_bias [E] is added to scores other than a softmax for choosing experts, but not for weighing them.
+        float32 given [T,K] are distinct ids to take instead of the best.
         float32 scales [E] multiply the weights at the end.
         """
 

@@ -13,10 +13,12 @@ Activation = Literal["silu", "gelu", "relu2"]
 
 
 class Clamp(Struct, frozen=True):
-    """gpt-oss's activation: (up + 1) * gate * sigmoid(alpha * gate), with both held within `limit`."""
+    """An activation: (up + offset) * gate * sigmoid(alpha * gate), with gate and up held within `limit`."""
 
     limit: float
     alpha: float
+    offset: float = 1.0
+    """gpt-oss has one, and DeepSeek-V4 none."""
 
 
 class MlpPlaces(NamedTuple):

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from gpud.device.batch import Run
 from gpud.device.interface import PAGE_TOKENS, Array, Batch, Device, ExpertTable, Linear
-from gpud.formats.mlp import Activation
+from gpud.formats.mlp import Activation, Clamp
 
 FEWEST_SLOTS, MOST_SLOTS = 8, 128
 WINDOW_SHARE, FEWEST_WINDOW_PAGES, STEP_PAGES = 8, 128, 64
@@ -42,6 +42,7 @@ class FeedForward(NamedTuple):
     hidden: int
     width: int
     activation: Activation = "silu"
+    clamp: Clamp | None = None
 
 
 class Integers(NamedTuple):

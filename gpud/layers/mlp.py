@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpud.device.interface import Array, Device, ExpertTable, Linear, Routing
-from gpud.formats.mlp import Activation
+from gpud.formats.mlp import Activation, Clamp
 from gpud.layers.layer import FeedForward, Layer, Parts, Projection, Step, Tensors
 
 _SIGMOID = Routing(top_k=1, sigmoid=True)
@@ -17,9 +17,10 @@ class Mlp(Layer, frozen=True, kw_only=True):
     gate_module: str | None = None
     """A projection to one number, whose sigmoid multiplies the result."""
     activation: Activation = "silu"
+    clamp: Clamp | None = None
 
     def tensors(self) -> Tensors:
-        tensors: Tensors = {"mlp": FeedForward(self.module, self.hidden, self.width, self.activation)}
+        tensors: Tensors = {"mlp": FeedForward(self.module, self.hidden, self.width, self.activation, self.clamp)}
         if self.gate_module:
             tensors["mlp_gate"] = Projection({self.gate_module: 1}, self.hidden)
         return tensors

@@ -1,7 +1,10 @@
 """A mixture of experts: the router, and the shared expert if there is one. The routed experts belong to the pool."""
 
+import numpy as np
+
 from gpud.device.interface import Array, Routing
-from gpud.layers.layer import Forward, Layer, Parts, Projection, Step, Tensors, Vector
+from gpud.errors import BadCheckpoint
+from gpud.layers.layer import Forward, Integers, Layer, Parts, Projection, Step, Tensors, Vector
 from gpud.layers.mlp import Mlp
 
 
@@ -16,10 +19,22 @@ class Moe(Layer, frozen=True, kw_only=True):
     module: str = "mlp"
     latent: int | None = None
     """If the routed experts work on shorter vectors, between two projections: their length."""
+    hashed_vocab: int = 0
+    """If a table gives each token id its experts, and the router only weighs them: its rows."""
+
+    @property
+    def reads_token_ids(self) -> bool:
+        return self.hashed_vocab > 0
+
+    @property
+    def _has_score_bias(self) -> bool:
+        return (self.routing.sigmoid or self.routing.softplus_root) and not self.hashed_vocab
 
     def tensors(self) -> Tensors:
         tensors: Tensors = {"router": Projection({f"{self.module}.gate": self.experts}, self.hidden, self.router_bias)}
-        if self.routing.sigmoid:
+        if self.hashed_vocab:
+            tensors["token_experts"] = Integers(f"{self.module}.gate.tid2eid", (self.hashed_vocab, self.routing.top_k))
+        if self._has_score_bias:
             tensors["score_bias"] = Vector({f"{self.module}.gate.e_score_correction_bias": self.experts})
         if self.latent:
             tensors["to_latent"] = Projection({f"{self.module}.fc1_latent_proj": self.latent}, self.hidden)
@@ -32,12 +47,14 @@ class Moe(Layer, frozen=True, kw_only=True):
 
     def build(self, parts: Parts) -> Forward:
         device, router = parts.device, parts.linear("router")
-        score_bias = parts.vector("score_bias") if self.routing.sigmoid else None
+        score_bias = parts.vector("score_bias") if self._has_score_bias else None
+        by_token = device.upload(self._token_experts(parts)) if self.hashed_vocab else None
         shared = self.shared.build(parts) if self.shared else None
 
         def routed(x: Array, inputs: Array, step: Step, plus: Array | None) -> Array:
             tally = step.tallies[self.moe_index]
-            ids, weights = device.route(device.linear(x, router), self.routing, score_bias, tally)
+            given = None if by_token is None else device.gather(by_token, step.batch.tokens)
+            ids, weights = device.route(device.linear(x, router), self.routing, score_bias, tally, given=given)
             return step.experts(self.moe_index, inputs, ids, weights, plus)
 
         if not self.latent:
@@ -49,3 +66,9 @@ class Moe(Layer, frozen=True, kw_only=True):
             return shared(x, step, plus=result) if shared else result
 
         return through_latent
+
+    def _token_experts(self, parts: Parts) -> np.ndarray:
+        ids = parts.integers("token_experts")
+        if ids.min() < 0 or ids.max() >= self.experts or not np.diff(np.sort(ids)).all():
+            raise BadCheckpoint(f"a tensor tid2eid gives a token one expert twice, or one beyond the {self.experts}")
+        return ids.astype(np.float32)

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from gpud.device.interface import Array, Device
 from gpud.device.sparse import HeadNorm, Heads
-from gpud.device.streams import MOST_STREAMS
+from gpud.device.streams import MOST_STREAMS, Mixing
 from gpud.layers.layer import Parts, Projection, Step, Tensors, Vector
 from gpud.layers.recurrent import upload_columns
 
@@ -115,3 +115,39 @@ class GatedStreams(SeveralStreams, frozen=True, kw_only=True):
             return streams.read_gated(normalised, gates, logits, self.count, dtype)
 
         return read
+
+
+class MixedStreams(SeveralStreams, frozen=True, kw_only=True):
+    """DeepSeek-V4's hyper-connections. A layer reads a weighted sum of the streams, through a norm. Before its result
+    is written, the streams are mixed by a doubly stochastic matrix. See `Mixing`."""
+
+    iterations: int
+    eps: float
+
+    def tensors(self, place: Place, hidden: int, norm: Vector) -> Tensors:
+        module = {"attention_norm": "attn_hc.", "mlp_norm": "ffn_hc.", "norm": "hc_head.hc_"}[place]
+        kinds = self._logits(place)
+        return {
+            place: norm,
+            f"{place}_mix": Projection({f"{module}fn": sum(kinds)}, self.count * hidden),
+            f"{place}_mix_offsets": Vector({f"{module}base": sum(kinds)}),
+            f"{place}_mix_scales": Vector({f"{module}scale": len(kinds)}),
+        }
+
+    def build(self, parts: Parts, place: Place, scales: Scales) -> Read:
+        device, streams, project = parts.device, parts.device.streams(), parts.linear(f"{place}_mix")
+        each_scale = device.upload(parts.decoded(f"{place}_mix_scales").repeat(self._logits(place)))
+        biases = parts.vector(f"{place}_mix_offsets")
+        mixing = Mixing(self.count, each_scale, biases, self.iterations, self.eps, scales.norm_eps)
+        read_whole, normalise = build_whole_read(device), super().build(parts, place, scales)
+
+        def read(stream: Stream, step: Step) -> tuple[Array, Array]:
+            values, _ = read_whole(stream, step)
+            mixed, weights = streams.read_mixed(values, device.linear(values, project), mixing)
+            return normalise(Stream(mixed), step)[0], weights
+
+        return read
+
+    def _logits(self, place: Place) -> list[int]:
+        """How many are for reading, for writing and for carrying. The head only reads."""
+        return [self.count] if place == "norm" else [self.count, self.count, self.count**2]

@@ -113,7 +113,7 @@ def test_a_folder_that_may_not_be_read_says_whose_permission_is_missing(monkeypa
         ),
         ({"files": extra("model.layers.0.mlp.experts.0.up_proj.weight_scale_2")}, "weight_scale_2 has no part.*`vllm`"),
         ({"files": extra("model.layers.0.mlp.experts.0.up_proj.weight.absmax")}, "bitsandbytes.*`vllm`"),
-        ({"model_type": "deepseek_v4"}, "'deepseek_v4' is not supported.*`vllm`"),
+        ({"model_type": "deepseek_v41"}, "'deepseek_v41' is not supported.*`vllm`"),
         ({"model_type": "phimoe", "num_local_experts": 0}, "cannot run the attention[^;]*; [^;]*`vllm`"),
         ({"checkpoint": "deepseek_v3", "first_k_dense_replace": 2}, "has no part in the experts.*`vllm`"),
         (

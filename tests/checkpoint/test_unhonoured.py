@@ -61,7 +61,7 @@ def test_a_key_that_the_decoder_cannot_honour_leaves_the_experts_backend(checkpo
         ({"compression_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"quantization_config": TILES | {"fmt": "e5m2"}}, "fmt"),
         ({"quantization_config": TILES | {"fmt": "float8_e4m3fnuz"}}, "fmt"),
-        ({"quantization_config": TILES | {"expert_dtype": "fp4"}}, "expert_dtype"),
+        ({"quantization_config": TILES | {"expert_dtype": "int4"}}, "expert_dtype"),
         ({"quantization_config": TILES | {"store_dtype": "mxfp4"}}, "store_dtype"),
         ({"quantization_config": rows(sparsity_config={"format": "sparse-24-bitmask"})}, "sparsity_config"),
         ({"quantization_config": rows(group={"format": "pack-quantized"})}, "pack-quantized"),

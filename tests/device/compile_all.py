@@ -15,6 +15,7 @@ from gpud.formats.fp8 import WHOLE, Fp8
 from gpud.formats.matrix import Matrix, Stack
 from gpud.formats.mlp import Clamp, MlpLayout
 from gpud.formats.mxfp4 import Mxfp4
+from tests.device.compile_sparse import sparse
 from tests.support.interpreter import Compiler
 from tests.support.matrices import PANELS, mlp_layout
 
@@ -129,7 +130,7 @@ def quantised(device):
 
 def main(capability):
     driver = Compiler(Chip(capability, SHARED_BYTES[capability], 100, capability >= 90))
-    for part in (plain, large, quantised):
+    for part in (plain, large, quantised, sparse):
         part(CudaDevice("cuda:0", driver))
     print(json.dumps([(binary.metadata.name, binary.metadata.shared) for binary in driver.binaries]))
 

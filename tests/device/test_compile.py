@@ -5,11 +5,13 @@ import sys
 
 import pytest
 
+from tests.device import compile_sparse
 from tests.device.compile_all import SHARED_BYTES
 
 KERNELS = {"gather", "add_norm", "route", "linear", "prepare", "attend", "merge"}
 KERNELS |= {"sort_pairs", "expert_product", "sum_parts", "head_linear", "prepare_latent"}
 KERNELS |= {"vector_linear", "vector_inner", "vector_outer", "block_maxima", "add", "embed", "vector_panels"}
+KERNELS |= compile_sparse.KERNELS
 
 
 @pytest.mark.slow

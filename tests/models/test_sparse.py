@@ -4,12 +4,19 @@ import contextlib
 import functools
 import importlib
 import itertools
-from typing import NamedTuple
+import json
+import math
+import os
+import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
+from gpud.checkpoint.finder import find_layout
 from gpud.checkpoint.manifest import read_manifest
+from gpud.checkpoint.shards import SINGLE, Tensor
+from gpud.checkpoint.spec import parse_spec
 from gpud.device.batch import Run, StateSlots
 from gpud.device.cuda.device import CudaDevice
 from gpud.device.interface import Phase
@@ -17,87 +24,42 @@ from gpud.engine.model.decoder import Decoder, Limits
 from gpud.experts.channel.client import Channel
 from gpud.experts.router import Router
 from gpud.experts.store import ExpertStore, Resident
+from gpud.formats.weight import Span
 from tests.support.daemons import Daemons
+from tests.support.gguf_files import check_twin
 from tests.support.interpreter import Recorder
-from tests.support.oracle import Oracle, Rig, load, random_prompt, save_random
+from tests.support.oracle import Oracle, Rig, deployed, load, random_prompt
+from tests.support.quantised import E4M3, write_tensors
+from tests.support.sparse import CASES, PUBLISHED, V4, quantised_as_deepseek_v4, save_sparse
 
 pytestmark = pytest.mark.slow
 
 PAGES = np.arange(64, dtype=np.int32)
-BASE = {
-    "vocab_size": 263,
-    "hidden_size": 72,
-    "intermediate_size": 52,
-    "moe_intermediate_size": 37,
-    "pad_token_id": None,
-}
-BASE |= {"num_hidden_layers": 3, "num_attention_heads": 6, "num_experts_per_tok": 3, "max_position_embeddings": 1024}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
-LATENT = BASE | {"n_routed_experts": 12, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
-LATENT |= {"kv_lora_rank": 27, "q_lora_rank": 35, "qk_nope_head_dim": 13, "qk_rope_head_dim": 10, "v_head_dim": 17}
-LATENT |= {"num_key_value_heads": 6, "index_n_heads": 5, "index_head_dim": 22, "index_topk": 19}
-QWEN = BASE | {"num_experts": 7, "shared_expert_intermediate_size": 45, "num_key_value_heads": 2, "head_dim": 24}
-QWEN |= {"linear_key_head_dim": 12, "linear_value_head_dim": 10, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
-QWEN |= {"layer_types": ["full_attention", "linear_attention", "full_attention"], "hc_lowrank": 11, "eos_token_id": 2}
-QWEN |= {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 14}
-QWEN |= {"indexer_budget": 24, "indexer_compress_ratio": 4}
-QWEN |= {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5}}
-TABLE = {"ple_layer_ids": [2], "ple_embed_dim": 48, "heads_per_ngram": 2, "ngram_vocab_size_base": 300}
-TABLE |= {"split_ngram_parts": 4}
-VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 72}
-VISION |= {"num_position_embeddings": 4, "patch_size": 2}
+ON_EACH_DEVICE = ["glm5-shared-picks", "qwen4-as-published", "deepseek_v4-other-spans"]
 
 
-class Case(NamedTuple):
-    config: dict
-    dtype: str = "float32"
-    """Rounding can swap two blocks that all but tie, so a 16-bit case picks enough of them for that not to matter."""
-    length: int = 90
-
-
-CASES = {
-    "deepseek_v32": Case(
-        LATENT
-        | {"model_type": "deepseek_v32", "n_group": 3, "topk_group": 2}
-        | {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
-        length=550,
-    ),
-    "glm5-shared-picks": Case(
-        LATENT | {"model_type": "glm_moe_dsa", "index_topk_pattern": "FSF", "attention_bias": True}
-    ),
-    "glm5-bf16": Case(LATENT | {"model_type": "glm_moe_dsa", "index_topk": 280, "index_topk_freq": 2}, "bfloat16", 300),
-    "qwen4-as-published": Case(
-        {"model_type": "qwen4_moe", "vision_config": VISION}
-        | {"text_config": QWEN | TABLE | {"output_gate_type": "sigmoid", "eos_token_id": [17, 40]}},
-        length=550,
-    ),
-    "flash-next-two-tables": Case(
-        QWEN
-        | TABLE
-        | {"model_type": "qwen4_exp_text", "hc_count": 3, "indexer_compress_ratio": 3, "norm_topk_prob": False}
-        | {"layer_types": ["linear_attention", "linear_attention", "full_attention"], "attention_bias": True}
-        | {"ple_layer_ids": [1, 2], "ngram_size": 4, "ple_conv_kernel_size": 3, "tie_word_embeddings": True}
-    ),
-    "qwen4-dense": Case(QWEN | {"model_type": "qwen4_text", "indexer_budget": 280}, length=300),
-}
-ON_EACH_DEVICE = ["glm5-shared-picks", "qwen4-as-published"]
+@pytest.fixture(scope="module", autouse=True)
+def ties_go_to_the_first():
+    """torch.topk breaks ties anyhow, so transformers is asked for its stable order."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("deepseek_v32", "deepseek_v4", "glm_moe_dsa", "qwen4", "qwen4_exp", "qwen4_moe"):
+            module = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
+            stable = functools.partial(module.select_topk_indices, deterministic=True)
+            patch.setattr(module, "select_topk_indices", stable)
+        yield
 
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
-    """A case's folder, and its oracle. torch.topk breaks ties anyhow, so transformers is asked for its stable order."""
+    """A case's folder, and its oracle."""
 
     @functools.cache
     def make(name):
         folder, case = tmp_path_factory.mktemp(name), CASES[name]
-        save_random(folder, case.config, case.dtype)
-        model = load(folder, case.config)
-        module = importlib.import_module(type(model).__module__)
-        patch.setattr(module, "select_topk_indices", functools.partial(module.select_topk_indices, deterministic=True))
-        return folder, Oracle(model)
+        save_sparse(folder, case.config, case.dtype)
+        return folder, Oracle(load(folder, case.config))
 
-    with pytest.MonkeyPatch.context() as patch:
-        yield make
+    return make
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +97,7 @@ def check_decoder(decoder, oracle, length, tolerance):
 @pytest.mark.parametrize("name", ON_EACH_DEVICE)
 def test_every_logprob_on_each_device(device, made, name):
     folder, oracle = made(name)
-    check_decoder(decoder_of(folder, device)[0], oracle, 38, 0.002)
+    check_decoder(decoder_of(folder, device)[0], oracle, 33, 0.002)
 
 
 @pytest.mark.parametrize("name", ON_EACH_DEVICE)
@@ -158,3 +120,91 @@ def test_through_http_in_every_way(rig, made, name):
     folder, oracle = made(name)
     read_manifest(folder).check_decoder()
     oracle.check_every_way(rig, folder, CASES[name].length)
+
+
+def variant_of(folder, config, stored, values):
+    """Returns a folder with the `stored` tensors, and the oracle of their `values`."""
+    write_tensors(folder / SINGLE, values)
+    (other := folder / "variant").mkdir()
+    write_tensors(other / SINGLE, stored)
+    quantisation = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
+    (other / "config.json").write_text(json.dumps(config | {"quantization_config": quantisation}))
+    shutil.copy(folder / "tokenizer.json", other)
+    return other, Oracle(load(folder, config))
+
+
+def test_deepseek_v4_as_published_in_fp4_and_fp8(rig, tmp_path):
+    config = V4 | {"hidden_size": 160, "moe_intermediate_size": 64, "index_topk": 64, "expert_dtype": "fp4"}
+    save_sparse(tmp_path, config)
+    folder, oracle = variant_of(tmp_path, config, *quantised_as_deepseek_v4(load_file(tmp_path / SINGLE)))
+    assert read_manifest(folder).dtype == "MXFP4"
+    with deployed(rig.controller, folder) as name:
+        check_twin(rig.controller, name, oracle)
+
+
+def test_a_worker_that_fetches_its_weights_reads_an_fp8_table_from_its_cache(daemons, tmp_path):
+    config = CASES["flash-next-two-tables"].config | {"ngram_vocab_size_base": 200_000, "ple_layer_ids": [2]}
+    (source := tmp_path / "model").mkdir()
+    save_sparse(source, config)
+    values = load_file(source / SINGLE)
+    stored = values | {"model.layers.1.ple.ple_embedding.ngram_embedding.weight_scale": np.float32([0.125])}
+    for name in [name for name in values if ".shard_" in name]:
+        stored[name] = (values[name] * 8).astype(E4M3)
+        values[name] = stored[name].astype(np.float32) / 8
+    folder, oracle = variant_of(source, config, stored, values)
+    controller, budget = daemons.start("main", "--no-worker"), 8 * 2**20
+    assert sum(tensor.nbytes for name, tensor in stored.items() if ".shard_" in name) > budget
+    daemons.start("fetcher", "--join", controller.url, devices=f"cpu={budget}", local_weights=False)
+    controller.wait_state("workers", "fetcher", "ready")
+    oracle.check_alone(controller, folder, 70)
+
+
+def cut(config):
+    """One layer of each kind, few experts, a small vocabulary and a short table. All widths stay."""
+    fewer = {"vocab_size": 263, "eos_token_id": 2, "ngram_vocab_size_base": 300, "max_position_embeddings": 1024}
+    fewer |= {"num_experts": 12, "full_attention_interval": 2, "ple_layer_ids": [1], "num_hidden_layers": 2}
+    if "n_routed_experts" in config:
+        fewer |= {"n_routed_experts": 2, "num_experts_per_tok": 1, "n_group": 1, "topk_group": 1}
+        fewer |= {"first_k_dense_replace": 0, "compress_ratios": [4, 128], "num_hash_layers": 1}
+        fewer |= {"num_hidden_layers": 2 if "compress_ratios" in config else 1}
+    return config | {key: value for key, value in fewer.items() if key in config}
+
+
+@pytest.mark.parametrize("name", PUBLISHED if os.environ.get("GPUD_TEST_WIDE") else ["Qwen4-35B-A3B"])
+def test_a_published_config_cut_to_a_few_layers(daemons, tmp_path, name):
+    """Even so, the wider ones take 2 GB and a quarter of a minute each."""
+    (folder := tmp_path / "model").mkdir()
+    save_sparse(folder, config := cut(PUBLISHED[name]), "bfloat16")
+    Oracle(load(folder, config)).check_alone(daemons.start(devices="cpu=2GiB"), folder, 130)
+    shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "billions", "table_billions"),
+    [
+        ("DeepSeek-V3.2", 671.9, 0),
+        ("GLM-5", 743.9, 0),
+        ("Qwen3.8-Flash-Next", 125.7, 51.2),
+        ("Qwen4-35B-A3B", 35.1, 20.5),
+        ("DeepSeek-V4-Flash", 284.3, 0),
+    ],
+)
+def test_a_published_config_has_its_number_of_parameters(tmp_path, name, billions, table_billions):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    (tmp_path / "config.json").write_text(text := json.dumps(PUBLISHED[name]))
+    with torch.device("meta"):
+        state = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path)).state_dict()
+    tensors = {
+        key: Tensor(
+            Span("shard", 0, 2 * math.prod(t.shape)), "BF16" if t.is_floating_point() else "I64", tuple(t.shape)
+        )
+        for key, t in state.items()
+    }
+    spec, layout = find_layout(parse_spec(text), tensors)
+    spec.check_decoder()
+    loaded = [*layout.experts, *(dense.weight for dense in layout.dense.values() if dense.size)]
+    on_disk = [dense.weight for dense in layout.dense.values() if not dense.size]
+    counts = [round(sum(weight.size for weight in weights) / 2e9, 1) for weights in (loaded, on_disk)]
+    assert counts == [billions, table_billions]

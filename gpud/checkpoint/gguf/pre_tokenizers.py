@@ -41,8 +41,10 @@ _KIMI = r"\p{Han}+|" + _by_case(3, f"{_SUFFIX}?", r"\r\n", without=r"&&[^\p{Han}
 PRE_TOKENIZERS = {
     "deepseek-v3": PreTokenizer(_DEEPSEEK),
     "glm4": PreTokenizer((_by_letters(3),), whole_words=True),
+    "glm5": PreTokenizer((_by_letters(3),), whole_words=True),
     "gpt-2": PreTokenizer((_GPT2,)),
     "gpt-4o": PreTokenizer((_by_case(3, f"{_SUFFIX}?", r"\r\n/"),), whole_words=True),
+    "joyai-llm": PreTokenizer(_DEEPSEEK),
     "kimi-k2": PreTokenizer((_KIMI,), whole_words=True),
     "llama-bpe": PreTokenizer((_by_letters(3),), whole_words=True, adds_bos=True),
     "minimax-m2": PreTokenizer((_by_case(3, f"{_SUFFIX}?", r"\r\n/"),), composes=True),

@@ -245,6 +245,7 @@ class CpuDevice:
         score_bias: np.ndarray | None = None,
         tally: np.ndarray | None = None,
         scales: np.ndarray | None = None,
+        given: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         tokens, count = logits.shape
         ids, weights = (self._launcher.empty(dtype, tokens, routing.top_k) for dtype in (_I32, _F32))
@@ -254,6 +255,7 @@ class CpuDevice:
             experts=count,
             top_k=routing.top_k,
             sigmoid=routing.sigmoid,
+            softplus_root=routing.softplus_root,
             normalise=routing.normalise,
             scale=routing.scale,
             groups=routing.groups,
@@ -263,6 +265,7 @@ class CpuDevice:
             ids=_at(ids),
             weights=_at(weights),
             tally=_at(tally),
+            given=_at(given),
         )
         self._for_each_token(rowwise.route, call, tokens, count * routing.top_k)
         return ids, weights
@@ -358,6 +361,7 @@ def _describe(layout: MlpLayout, bf16_inputs: bool) -> np.ndarray:
         down_bias=places.down_bias,
         limit=clamp.limit if clamp else 0.0,
         alpha=clamp.alpha if clamp else 1.0,
+        up_offset=clamp.offset if clamp else 0.0,
         activation=experts.ACTIVATIONS[layout.activation],
     )
     return np.frombuffer(bytearray(pack(mlp)), np.uint8)

@@ -34,6 +34,7 @@ class Mlp(NamedTuple):
     limit: float
     """0 for none."""
     alpha: float
+    up_offset: float
     activation: int
 
 
@@ -120,7 +121,7 @@ def _activate(mlp: Mlp, gates: np.ndarray, ups: np.ndarray) -> None:
         for i in range(len(gates)):
             gate, up = gates[i], ups[i]
             gate, up = limit if gate > limit else gate, limit if up > limit else -limit if up < -limit else up
-            gates[i] = (up + f32(1)) * gate / (f32(1) + exp(-alpha * gate))
+            gates[i] = (up + f32(mlp.up_offset)) * gate / (f32(1) + exp(-alpha * gate))
     elif mlp.activation == RELU2:  # whose one product is here
         for i in range(len(gates)):
             gates[i] = f32(0) if gates[i] < 0 else gates[i] * gates[i]

@@ -142,6 +142,7 @@ class RouteCall(NamedTuple):
     experts: int
     top_k: int
     sigmoid: int
+    softplus_root: int
     normalise: int
     scale: float
     groups: int
@@ -151,6 +152,12 @@ class RouteCall(NamedTuple):
     ids: int
     weights: int
     tally: int
+    given: int
+
+
+@kernel
+def _softplus_root(logit: np.float32) -> np.float32:
+    return f32(np.sqrt(max(logit, f32(0)) + np.log1p(exp(-abs(logit)))))
 
 
 @routine
@@ -164,13 +171,19 @@ def route(arguments: int, piece: int) -> None:
             choices, score_bias = np.empty(own.experts, np.float32), floats(own.score_bias, own.experts)
             for expert in range(own.experts):
                 choices[expert] = f32(1) / (f32(1) + exp(-logits[expert])) + score_bias[expert]
+            for expert in range(own.experts if own.softplus_root else 0):
+                choices[expert] = _softplus_root(logits[expert]) + score_bias[expert]
             if own.top_groups < own.groups:
                 _keep_groups(choices, own.groups, own.top_groups)
         _best(choices, best)
+        for k in range(own.top_k if own.given else 0):
+            best[k] = floats(own.given + 4 * t * own.top_k, own.top_k)[k]
         highest, total = logits[best[0]], f32(own.sigmoid)
         for k in range(own.top_k):
             logit = logits[best[k]]
             weights[k] = 1 / (1 + exp(-logit)) if own.sigmoid else exp(logit - highest)
+            if own.softplus_root:
+                weights[k] = _softplus_root(logit)
         if own.normalise:
             total = weights.sum() + f32(1e-20)
         elif not own.sigmoid:

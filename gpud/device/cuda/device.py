@@ -234,6 +234,7 @@ class CudaDevice:
         score_bias: Buffer | None = None,
         tally: Buffer | None = None,
         scales: Buffer | None = None,
+        given: Buffer | None = None,
     ) -> tuple[Buffer, Buffer]:
         tokens, experts = logits.shape
         ids, weights = self._empty(_I32, tokens, routing.top_k), self._empty(_F32, tokens, routing.top_k)
@@ -243,13 +244,14 @@ class CudaDevice:
             EXPERTS=experts,
             TOP_K=routing.top_k,
             SIGMOID=routing.sigmoid,
+            SOFTPLUS_ROOT=routing.softplus_root,
             NORMALISE=routing.normalise,
             SCALE=routing.scale,
             GROUPS=routing.groups,
             TOP_GROUPS=routing.top_groups,
             BLOCK=max(_cover(experts // routing.groups), 2),
         )
-        self._driver.launch(kernel, (tokens,), logits, score_bias, scales, ids, weights, tally)
+        self._driver.launch(kernel, (tokens,), logits, score_bias, given, scales, ids, weights, tally)
         return ids, weights
 
     def add(self, x: Buffer, delta: Buffer, scale: float = 1.0) -> Buffer:

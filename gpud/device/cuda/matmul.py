@@ -153,7 +153,7 @@ def _inner_tile(
         up = _with_bias(up, biases, WIDTH + units, FORM.bias_type)
     if FORM.limit is not None:
         gate = tl.minimum(gate, FORM.limit, tl.PropagateNan.ALL)
-        up = tl.clamp(up, -FORM.limit, FORM.limit, tl.PropagateNan.ALL) + 1
+        up = tl.clamp(up, -FORM.limit, FORM.limit, tl.PropagateNan.ALL) + FORM.up_offset
     if FORM.activation == "relu2":
         gate = tl.maximum(gate, 0.0, tl.PropagateNan.ALL)
     elif FORM.activation == "gelu":

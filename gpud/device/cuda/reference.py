@@ -25,7 +25,7 @@ def _activated(both: np.ndarray, layout: MlpLayout) -> Array:
     if layout.activation == "gelu":
         return gate * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) / 2 * up
     if clamp := layout.clamp:
-        gate, up = np.minimum(gate, clamp.limit), np.clip(up, -clamp.limit, clamp.limit) + 1
+        gate, up = np.minimum(gate, clamp.limit), np.clip(up, -clamp.limit, clamp.limit) + clamp.offset
     return gate * _sigmoid(gate * (clamp.alpha if clamp else 1)) * up
 
 

@@ -106,6 +106,7 @@ def _in_best_groups(choices: tl.tensor, GROUPS: tl.constexpr, TOP_GROUPS: tl.con
 def route(
     logits: tl.tensor,
     score_bias: tl.tensor,
+    given: tl.tensor,
     scales: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
@@ -113,6 +114,7 @@ def route(
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     SIGMOID: tl.constexpr,
+    SOFTPLUS_ROOT: tl.constexpr,
     NORMALISE: tl.constexpr,
     SCALE: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -127,13 +129,19 @@ def route(
     expert, valid = lane // BLOCK * SIZE + lane % BLOCK, (lane // BLOCK < GROUPS) & (lane % BLOCK < SIZE)
     row = tl.load(logits + t * EXPERTS + expert, valid, float("-inf"))
     scores = tl.sigmoid(row) if SIGMOID else tl.exp(row - tl.max(row))
+    if SOFTPLUS_ROOT:
+        small = tl.exp(-tl.abs(row))
+        scores = tl.sqrt(tl.maximum(row, 0.0) + tl.where(small < 1e-3, small - small * small / 2, tl.log(1 + small)))
     if score_bias is not None:
         row = scores + tl.load(score_bias + expert, valid, float("-inf"))
         if TOP_GROUPS < GROUPS:
             valid &= _in_best_groups(row, GROUPS, TOP_GROUPS)
     keys, rank = _ordered(row, valid), tl.full(lane.shape, TOP_K, tl.int32)
     for k in tl.static_range(TOP_K):
-        picked = lane == tl.min(tl.where(keys == tl.max(keys), lane, lane.shape[0]))
+        if given is None:
+            picked = lane == tl.min(tl.where(keys == tl.max(keys), lane, lane.shape[0]))
+        else:
+            picked = valid & (expert == tl.load(given + t * TOP_K + k).to(tl.int32))
         rank = tl.where(picked, k, rank)
         keys = tl.where(picked, _NEVER, keys)
     if NORMALISE:

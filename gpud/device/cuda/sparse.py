@@ -117,6 +117,8 @@ class CudaSparse:
             tile = tiles.attention_tile(decoding, next_power_of_2(depth), dtype.itemsize)
         else:
             tile = tiles.latent_tile(decoding, dtype.itemsize, chip.shared_bytes)
+        if recent and chip.shared_bytes < 160_000:  # whose rows pass through shared memory too
+            tile = tile._replace(tokens=16, outputs=16)
         together = min(max(next_power_of_2(heads // kv_heads), 16), tile.tokens)
         head_tiles = kv_heads * ceil_div(heads // kv_heads, together)
         # A few decoding sequences would leave most of the GPU idle, so their rows are split.

@@ -94,6 +94,7 @@ class MlpStorage:
     down_bias: int
     limit: float | None
     alpha: float
+    up_offset: float
     activation: Activation
 
 
@@ -175,6 +176,7 @@ def mlp_storage(layout: MlpLayout, top_k: int) -> MlpStorage:
         down_bias=places.down_bias,
         limit=clamp.limit if clamp else None,
         alpha=clamp.alpha if clamp else 1.0,
+        up_offset=clamp.offset if clamp else 0.0,
         activation=layout.activation,
     )
 
