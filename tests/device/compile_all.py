@@ -9,6 +9,7 @@ import numpy as np
 from gpud.device.cuda.device import CudaDevice
 from gpud.device.cuda.launch import Buffer, Chip
 from gpud.device.interface import AttentionParameters, Batch, ExpertTable, LatentParameters, Linear, Phase, Routing
+from gpud.device.recurrence import Columns, Convolution, Gate, Scan
 from gpud.formats.floats import Floats
 from gpud.formats.format import DTYPES, STORED
 from gpud.formats.fp8 import WHOLE, Fp8
@@ -128,9 +129,32 @@ def quantised(device):
         device.linear(fake(BF16, 1000, 2048), linear(form, 5120, 2048))
 
 
+def recurrent(device):
+    """Gated DeltaNet at Qwen3.5-35B-A3B's sizes, and Mamba-2 and ungated experts at those of Nemotron 3 Nano."""
+    recurrence, taps = device.recurrence(), fake(F32, 4, 1)
+    for tokens in (1, 9):
+        step = batch(tokens, 64)._replace(states=fake(I32, 1, 4))
+        for width, channels, heads, key_heads, value in ((12352, 8192, 32, 16, 128), (10304, 6144, 64, 8, 64)):
+            is_delta, projected, columns = value == 128, fake(F32, tokens, width), Columns(fake(I32, 4), 1024)
+            inputs = Columns(fake(I32, channels // 1024), 1024)
+            x = recurrence.convolve(
+                projected, Convolution(inputs, taps, None if is_delta else taps, fake(F32, 8, 3)), step
+            )
+            scan = Scan(fake(I32, heads, 5), taps, key_heads, 128, value, is_delta, fake(F32, 8, heads, 128, value))
+            gate = Gate(columns, 128 if is_delta else 512, gain=taps, norm_first=is_delta)
+            if tokens == 1:  # these two are the same for any number
+                recurrence.gate(recurrence.scan(x, projected, scan, step), projected, gate, BF16)
+        ungated = MlpLayout(
+            (Matrix(Floats("BF16"), 1856, 2688),), Matrix(Floats("BF16"), 2688, 1856), activation="relu2"
+        )
+        feed_forward(device, ungated, tokens)
+    recurrence.pick(projected, Columns(fake(I32, 20), 256))
+    recurrence.gate(fake(BF16, 1, 4096), projected, Gate(Columns(fake(I32, 16), 256), 256, sigmoid=True), BF16)
+
+
 def main(capability):
     driver = Compiler(Chip(capability, SHARED_BYTES[capability], 100, capability >= 90))
-    for part in (plain, large, quantised, sparse):
+    for part in (plain, large, quantised, recurrent, sparse):
         part(CudaDevice("cuda:0", driver))
     print(json.dumps([(binary.metadata.name, binary.metadata.shared) for binary in driver.binaries]))
 
