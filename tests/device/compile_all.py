@@ -152,9 +152,19 @@ def recurrent(device):
     recurrence.gate(fake(BF16, 1, 4096), projected, Gate(Columns(fake(I32, 16), 256), 256, sigmoid=True), BF16)
 
 
+def gemma(device):
+    """Gemma 4 26B's global layers, router and logits."""
+    gain = fake(F32, 512)
+    layer = AttentionParameters(16, 2, 512, 1.0, 0, math.inf, gain, gain, 1e-6, v_norm=gain)
+    for dtype, tokens in ((BF16, 1), (BF16, 9), (F32, 9)):
+        device.attend(fake(F32, tokens, 20 * 512), layer, fake(dtype, 1), batch(tokens, 512))
+    device.route(fake(F32, 2, 128), Routing(8, normalise=True), scales=fake(F32, 128))
+    device.soft_cap(fake(F32, 2, 262144), 30.0)
+
+
 def main(capability):
     driver = Compiler(Chip(capability, SHARED_BYTES[capability], 100, capability >= 90))
-    for part in (plain, large, quantised, recurrent, sparse):
+    for part in (plain, large, quantised, recurrent, sparse, gemma):
         part(CudaDevice("cuda:0", driver))
     print(json.dumps([(binary.metadata.name, binary.metadata.shared) for binary in driver.binaries]))
 

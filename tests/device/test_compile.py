@@ -11,7 +11,7 @@ from tests.device.compile_all import SHARED_BYTES
 KERNELS = {"gather", "add_norm", "route", "linear", "prepare", "attend", "merge"}
 KERNELS |= {"sort_pairs", "expert_product", "sum_parts", "head_linear", "prepare_latent"}
 KERNELS |= {"vector_linear", "vector_inner", "vector_outer", "block_maxima", "add", "embed", "vector_panels"}
-KERNELS |= {"pick", "convolve", "scan", "gate"}
+KERNELS |= {"pick", "convolve", "scan", "gate", "soft_cap"}
 KERNELS |= compile_sparse.KERNELS
 
 

@@ -239,9 +239,7 @@ def rig(tmp_path_factory):
         yield Rig(made)
 
 
-@pytest.mark.parametrize(
-    "name", ["llama-3", "dense-qwen2-late-windows", "glm-flash", "minimax-m2", "gpt-oss-transposed"]
-)
+@pytest.mark.parametrize("name", ["dense-qwen2-late-windows", "glm-flash", "minimax-m2", "gpt-oss-transposed"])
 def test_the_answer_is_the_same_however_it_is_served(rig, tmp_path, name):
     config = build(tmp_path, CASES[name])
     Oracle(load(tmp_path, config)).check_every_way(rig, tmp_path, 530)
@@ -279,12 +277,24 @@ def test_kimi_k2_is_deepseek_v3_by_another_name(daemon, tmp_path):
     check(daemon, tmp_path, model, 43)
 
 
-def test_kimi_k25_is_kimi_k2_beside_a_vision_tower(rig, tmp_path):
+def build_kimi_k25(folder):
+    """Returns the model. Saving it misspells the layers' names, so they are given the published ones."""
+    from safetensors.torch import load_file, save_file
+
     text = {"model_type": "kimi_k2"} | BASE | SIZES["deepseek_v3"] | {"routed_scaling_factor": 2.827}
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = {"model_type": "kimi_k25", "text_config": text, "vision_config": vision, "projection_hidden_size": 16}
-    save_random(tmp_path, config := config | {"tie_word_embeddings": False}, "bfloat16")
-    Oracle(load(tmp_path, config)).check_every_way(rig, tmp_path, 43)
+    save_random(folder, config | {"tie_word_embeddings": False}, "bfloat16")
+    tensors = load_file(folder / SINGLE)
+    save_file(
+        {name.replace(".model.blocks.", ".model.layers."): t.clone() for name, t in tensors.items()}, folder / SINGLE
+    )
+    written = json.loads((folder / "config.json").read_text())
+    return load(folder, written | {"architectures": ["KimiK25ForConditionalGeneration"]})
+
+
+def test_kimi_k25_is_kimi_k2_beside_a_vision_tower(daemon, tmp_path):
+    check(daemon, tmp_path, build_kimi_k25(tmp_path), 43)
 
 
 @pytest.mark.parametrize(

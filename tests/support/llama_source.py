@@ -14,8 +14,9 @@ _CONVERT = """
 import sys
 import convert_hf_to_gguf, conversion.base
 conversion.base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
-import conversion.deepseek, conversion.glm
-for model in (conversion.deepseek.DeepseekV32Model, conversion.glm.GlmMoeDsaModel):  # which look for their own tokens
+from conversion import deepseek, gemma, glm
+# These look for tokens of their own.
+for model in (deepseek.DeepseekV32Model, gemma.Gemma4Model, glm.Glm4MoeLiteModel, glm.GlmMoeDsaModel):
     model.set_vocab = model._set_vocab_gpt2
 for folder in sys.argv[1:]:
     sys.argv = ["convert", folder, "--outtype", "f32", "--outfile", folder + ".gguf"]
