@@ -10,6 +10,8 @@ class GpudError(Exception):
     type = "server_error"
     code: str | None = None
     """Tells a cause that a program may act on from the others of its type."""
+    retry_after: int | None = None
+    """In seconds, where it is known when the same request may succeed."""
 
     def __init__(self, message: str = "", param: str | None = None) -> None:
         """`param` is the request's field that is at fault."""
@@ -72,6 +74,14 @@ class Gone(GpudError):
 class Busy(GpudError):
     status = 429
     type = "rate_limit_error"
+
+
+class TooManyOpenRequests(Busy):
+    code = "max_concurrency_exceeded"
+
+
+class DailyTokensExceeded(Busy):
+    code = "tokens_per_day_exceeded"
 
 
 class Unavailable(GpudError):

@@ -17,6 +17,7 @@ from gpud.api.admin.events import add_events
 from gpud.api.admin.logs import add_logs
 from gpud.api.admin.metrics import Metrics
 from gpud.api.admin.resources import add_resources
+from gpud.api.admin.usage import add_usage
 from gpud.api.exchange import add_exchange, add_peer_keys
 from gpud.api.http.access import Access
 from gpud.api.http.openapi import describe_api
@@ -29,6 +30,8 @@ from gpud.api.inference.relay import RETRY_HEADER, Interrupted, Relay
 from gpud.api.inference.routes import add_inference
 from gpud.api.page.overview import add_overview
 from gpud.api.page.page import add_page
+from gpud.api.usage.accounts import Accounts
+from gpud.api.usage.ledger import Ledger
 from gpud.config import Settings, is_loopback
 from gpud.control.controller import Controller
 from gpud.errors import GpudError, Invalid, NotFound, Unauthorized, Unavailable
@@ -56,14 +59,16 @@ def build_app(
     controller: Controller | None,
     worker: Worker | None,
     relay: Relay,
+    ledger: Ledger,
     metrics: Metrics,
     loops: Callable[[], Sequence[Loop]],
 ) -> flask.Flask:
     route = _routes(_access(settings.guarded, controller, worker), re.sub("[^/]*@", "", settings.join or ""))
     places, turns = RequestLimit(settings.max_requests, "inference requests"), Turns()
+    accounts = Accounts(route, ledger, turns)
     _add_basics(route, worker, loops)
     metrics.add_routes(route)
-    add_inference(route, Dispatcher(controller, worker, relay, turns), places)
+    add_inference(route, Dispatcher(controller, worker, relay, turns), places, accounts)
     add_logs(route, controller, worker)
     if controller:
         add_page(route)
@@ -72,10 +77,12 @@ def build_app(
         add_benchmarks(route, controller)
         add_events(route, controller.reader)
         add_backup(route, controller)
-        add_forward(route, controller.gateway, places, turns)
+        add_usage(route, controller.usage, ledger)
+        add_forward(route, controller.gateway, lambda name: controller.directory.resolve(name), places, turns, accounts)
         add_exchange(route, controller)
     elif worker:
         add_peer_keys(route, worker)
+        accounts.add_receipts(route)
     return route.app
 
 
@@ -90,13 +97,19 @@ def build_metrics_app(
 
 def _access(guarded: bool, controller: Controller | None, worker: Worker | None) -> Access:
     if controller:
-        return Access(lambda: guarded, controller.role_of, lambda: controller.directory.trusted)
+        return Access(
+            lambda: guarded,
+            controller.role_of,
+            lambda: controller.directory.trusted,
+            keys=lambda: controller.directory.keys,
+        )
     assert worker
     return Access(
         lambda: guarded or worker.target.credentials.guarded,
         lambda token: worker.target.credentials.roles.get(token_hash(token)),
         lambda: worker.target.credentials.trusted,
         worker.check_joined,
+        lambda: worker.target.credentials.keys,
     )
 
 
@@ -164,7 +177,7 @@ def _render_error(route: Routes, cause: Exception) -> flask.Response:
     elif isinstance(cause, Interrupted):
         response.headers[RETRY_HEADER] = "false"
     if error.status in (429, 503):
-        response.headers["Retry-After"] = "1" if error.status == 429 else "5"
+        response.headers["Retry-After"] = str(error.retry_after or (1 if error.status == 429 else 5))
     elif error.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response

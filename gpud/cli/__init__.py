@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from gpud import __version__
-from gpud.cli import backup, bench, chat, keys, logs, models, serve, status, workers
+from gpud.cli import aliases, backup, bench, chat, keys, logs, models, serve, status, usage, workers
 from gpud.errors import GpudError
 
 
@@ -36,6 +36,8 @@ for _command in (
     workers.drain,
     workers.resume,
     keys.keys,
+    aliases.aliases,
+    usage.usage,
     bench.bench,
     logs.logs,
     backup.backup,

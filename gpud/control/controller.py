@@ -1,5 +1,6 @@
 """The controller's parts, put together."""
 
+import contextlib
 import secrets
 import time
 
@@ -26,6 +27,8 @@ from gpud.control.state import State
 from gpud.control.store.backup import archive
 from gpud.control.store.store import DATABASE, Store
 from gpud.control.traffic import ExpertTraffic
+from gpud.control.usage import PoolUsage
+from gpud.errors import Unavailable
 from gpud.experts.channel.client import Channel
 from gpud.loop import Loop
 from gpud.protocol.directory import Directory
@@ -44,6 +47,7 @@ class Controller:
         targets, traffic = Targets(secrets.token_hex(4)), ExpertTraffic()
         channel = Channel(lambda: self.fleet.suspect(peer.id for peer in channel.lost))
         self.keys = Keys(state)
+        self.usage = PoolUsage(state)
         self.clusters = Clusters(store)
         self.fleet: Fleet = Fleet(state, targets, traffic, channel)
         self.maintenance = Maintenance(state)
@@ -57,14 +61,14 @@ class Controller:
         self.rebalancer = Rebalancer(state, traffic)
         self._scheduler = Scheduler(state, targets)
         self.coordinators = Coordinators(state)
-        self.reader = RecordReader(state, traffic, self._publish)
+        self.reader = RecordReader(state, traffic, self.usage, self._publish)
         self.metrics = FleetMetrics(state)
         self._reconciler = Loop("reconciler", self._reconcile, 0.5)
         self._cleaner = Loop("cleaner", self._clean, 0.5)
         self.benchmarks = Benchmarks(state)
         self.loops = [self._reconciler, self._cleaner, self.fleet.heartbeats, self.fleet.prober]
         self.loops += [self._downloads.loop, channel.loop, self.rebalancer.loop, *self.benchmarks.loops]
-        self.loops.append(self.hashes.loop)
+        self.loops += [self.hashes.loop, self.usage.loop]
         self.directory = Directory()
         """Replaced, never changed."""
         self._publish(state.world())
@@ -88,6 +92,8 @@ class Controller:
 
     def close(self) -> None:
         """After `stop`, once no request is left."""
+        with contextlib.suppress(Unavailable):  # the daemons keep what is not stored, and report it again
+            self.usage.store()
         self._state.store.close()
 
     def role_of(self, token: str) -> str | None:

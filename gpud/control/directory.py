@@ -14,7 +14,9 @@ def directory_of(state: State, world: World, roles: dict[str, str], trusted: lis
     """Needs the state's lock."""
     awaited, notes = _awaited(world, state.liveness.past_grace(state.clock())), state.notes()
     models = {name: _entry(world, notes, model, awaited) for name, model in state.store.models.by_name.items()}
-    return Directory(models=models, awaited=awaited, roles=roles, trusted=trusted)
+    aliases = {alias: name for name, model in state.store.models.by_name.items() for alias in model.aliases}
+    keys = {key.key_hash: key.limits for key in state.store.keys}
+    return Directory(models=models, aliases=aliases, awaited=awaited, roles=roles, keys=keys, trusted=trusted)
 
 
 def _awaited(world: World, past_grace: Collection[int]) -> frozenset[int]:

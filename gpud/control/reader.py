@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 from gpud.control.decide import views
 from gpud.control.decide.rows import ModelRow, WorkerRow
 from gpud.control.decide.world import World
+from gpud.control.keys import key_record
 from gpud.control.state import State
 from gpud.control.store.store import Table
 from gpud.control.traffic import ExpertTraffic
+from gpud.control.usage import PoolUsage
 from gpud.errors import Invalid, NotFound, Unavailable
 from gpud.protocol import records
 
@@ -21,7 +23,9 @@ View = Callable[[World, views.Notes, Any], Any]
 class RecordReader:
     """Reads the controller's records, with their states, and its events. It changes nothing."""
 
-    def __init__(self, state: State, traffic: ExpertTraffic, publish: Callable[[World], None]) -> None:
+    def __init__(
+        self, state: State, traffic: ExpertTraffic, usage: PoolUsage, publish: Callable[[World], None]
+    ) -> None:
         self._state, self._traffic, self._publish = state, traffic, publish
         store = state.store
         self._kinds: dict[type, tuple[Table[Any], View]] = {
@@ -29,7 +33,7 @@ class RecordReader:
             records.Worker: (store.workers, lambda world, _, row: views.worker(world, row)),
             records.Model: (store.models, views.model),
             records.Instance: (store.instances, views.instance),
-            records.Key: (store.keys, lambda _, __, row: records.Key(**views.common(row))),
+            records.Key: (store.keys, lambda _, __, row: key_record(row, usage.last_use(row))),
         }
 
     @contextlib.contextmanager

@@ -4,6 +4,7 @@ import fcntl
 import logging
 import os
 import socket
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
@@ -12,12 +13,15 @@ from gpud.api.admin.metrics import Metrics
 from gpud.api.app import build_app, build_metrics_app
 from gpud.api.http.server import HttpServer
 from gpud.api.inference.relay import Relay
+from gpud.api.usage.journal import JOURNAL, Journal
+from gpud.api.usage.ledger import Ledger
 from gpud.config import Settings, join_host
 from gpud.control.controller import Controller
 from gpud.control.local_link import LocalLink
 from gpud.errors import GpudError
 from gpud.loop import Loop
 from gpud.protocol.directory import Server
+from gpud.protocol.wire import KeyLimits
 from gpud.sizes import format_size
 from gpud.tokens import given_token
 from gpud.worker.hardware.address import advertised_host
@@ -38,12 +42,19 @@ class Daemon:
         (settings.folder / "url").write_text(self.url + "\n")
         self._metrics_socket = _listen(*settings.metrics_address) if settings.metrics_address else None
         self.controller = None if settings.join else Controller(settings)
-        self.worker = self._build_worker(port) if settings.worker else None
+        link: Link
+        if self.controller:
+            link, report_usage = LocalLink(self.controller), self.controller.usage.report
+        else:
+            link = HttpLink(settings.join, given_token(settings.token_file))
+            report_usage = link.report_usage
+        self.worker = self._build_worker(link, port) if settings.worker else None
+        self._ledger = Ledger(Journal(settings.folder / JOURNAL), report_usage, self._keys)
         self._relay = Relay(self._is_lost)
         self._loops = [loop for part in (self.controller, self.worker) if part for loop in part.loops]
-        self._loops.append(self._relay.loop)
+        self._loops += [self._relay.loop, self._ledger.loop]
         metrics = Metrics(self.controller, self.worker, self.loops)
-        app = build_app(settings, self.controller, self.worker, self._relay, metrics, self.loops)
+        app = build_app(settings, self.controller, self.worker, self._relay, self._ledger, metrics, self.loops)
         self._servers = [HttpServer("http", app, self._socket, settings.max_requests)]
         if self._metrics_socket:
             app = build_metrics_app(settings, self.controller, self.worker, metrics)
@@ -73,19 +84,21 @@ class Daemon:
         if self.controller:
             self.controller.stop()
         self._servers[0].finish(1.0)
+        self._ledger.close()
         if self.controller:
             self.controller.close()
 
     def _is_lost(self, server: Server) -> bool:
         return self.controller is not None and self.controller.directory.is_lost(server)
 
-    def _build_worker(self, port: int) -> Worker:
-        settings = self._settings
-        link: Link
+    def _keys(self) -> Iterable[KeyLimits]:
         if self.controller:
-            link = LocalLink(self.controller)
-        else:
-            link = HttpLink(settings.join, given_token(settings.token_file))
+            return self.controller.directory.keys.values()
+        assert self.worker
+        return self.worker.target.credentials.keys.values()
+
+    def _build_worker(self, link: Link, port: int) -> Worker:
+        settings = self._settings
         devices = offer_devices(settings.budgets, cpu_threads=settings.cpu_threads)
         summary = ", ".join(f"{d.name} ({format_size(d.budget_bytes)})" for d in devices if not d.failure)
         log.info("worker %s has %s", settings.worker_name, summary or "no usable device")

@@ -20,7 +20,8 @@ class _Formatter(logging.Formatter):
         text = super().format(record)
         if self._as_json:
             time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
-            text = json.dumps({"time": time, "level": record.levelname.lower(), "logger": record.name, "message": text})
+            line = {"time": time, "level": record.levelname.lower(), "logger": record.name, "message": text}
+            text = json.dumps(line | getattr(record, "fields", {}))
         if self._journal:  # which adds the time itself, and takes a priority from the start of each line
             return "\n".join(f"<{_PRIORITIES.get(record.levelname, 6)}>{line}" for line in text.splitlines())
         if self._as_json:

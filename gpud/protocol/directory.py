@@ -5,6 +5,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from gpud.errors import Invalid, NoSuchModel, Unavailable
+from gpud.protocol.wire import KeyLimits
 from gpud.tokens import token_hash
 
 
@@ -20,6 +21,8 @@ class Server(Struct, frozen=True, kw_only=True):
 class ModelCard(NamedTuple):
     """What a client is told of a model that it can ask."""
 
+    name: str
+    """Its own, under whichever name it is listed."""
     created: int
     context: int | None
     """The shortest of its instances'. None while none is placed."""
@@ -43,10 +46,14 @@ class Directory(Struct, frozen=True, kw_only=True):
     """One moment of the pool. The controller replaces it whole, so a request reads it without a lock."""
 
     models: dict[str, DirectoryEntry] = {}
+    aliases: dict[str, str] = {}
+    """An alias -> its model's name."""
     awaited: frozenset[int] = frozenset()
     """The workers whose answers are still worth waiting for."""
     roles: dict[str, str] = {}
     """A token's hash -> its role."""
+    keys: dict[str, KeyLimits] = {}
+    """Of the API keys among those, by hash."""
     trusted: list[tuple[str, str]] = []
     """A coordinator's network, and the model that it may ask without a token."""
 
@@ -56,16 +63,24 @@ class Directory(Struct, frozen=True, kw_only=True):
     def is_lost(self, server: Server) -> bool:
         return server.id not in self.awaited
 
+    def resolve(self, name: str) -> str:
+        """The model's own name, if this is an alias."""
+        return self.aliases.get(name, name)
+
     def served_models(self) -> dict[str, ModelCard]:
         """By the names that the routes under /v1 take."""
-        return {name: ModelCard(entry.created, entry.context) for name, entry in self.models.items() if entry.generates}
+        cards = {
+            name: ModelCard(name, entry.created, entry.context)
+            for name, entry in self.models.items()
+            if entry.generates
+        }
+        return cards | {alias: cards[name] for alias, name in self.aliases.items() if name in cards}
 
     def servers(self, name: str) -> list[list[Server]]:
         """The workers to try for a request, in tiers."""
         entry = self.models.get(name)
         if entry is None:
-            served = ", ".join(self.served_models()) or "none"
-            raise NoSuchModel(f"there is no model named {name!r}; these are served: {served}", "model")
+            raise NoSuchModel(f"there is no model named {name!r}", "model")
         if not entry.generates:
             raise Invalid(f"{name} has the experts backend, which serves only the forward route")
         if entry.outage:

@@ -17,6 +17,10 @@ Note = Annotated[str, Meta(max_length=256)]
 Backend = Annotated[str, Meta(max_length=128, description="builtin, experts, or an entry in a worker's config")]
 Parameters = Annotated[list[Annotated[str, Meta(max_length=16384)]], Meta(max_length=256)]
 Variables = Annotated[dict[str, Annotated[str, Meta(max_length=16384)]], Meta(max_length=64)]
+Aliases = Annotated[list[Name], Meta(max_length=64)]
+KeyModels = Annotated[list[Name], Meta(min_length=1, max_length=256, description="Names or aliases")]
+Moment = Annotated[datetime, Meta(tz=True)]
+Limit = Annotated[int, Meta(ge=1, le=2**53)]
 HIDDEN = "[hidden]"
 """Stands for a variable's value in every reply. Sent back in a change, it keeps that value."""
 UNKNOWN: Final = "unknown"
@@ -73,6 +77,7 @@ class Worker(Record, kw_only=True):
 class Model(Record, kw_only=True):
     state: ModelState
     outage: Annotated[bool, Meta(description="It has served, and should, but does not now")]
+    aliases: list[str]
     source: str
     revision: str | None
     cluster: str
@@ -118,7 +123,12 @@ class LogsQuery(Struct, forbid_unknown_fields=True):
 
 
 class Key(Record, kw_only=True):
-    state: Literal["ready"] = "ready"
+    state: Literal["ready", "expired"]
+    models: list[str] | None
+    expires_at: datetime | None
+    max_concurrency: int | None
+    tokens_per_day: int | None
+    last_used_at: datetime | None
 
 
 class CreatedKey(Key, kw_only=True):
@@ -242,6 +252,7 @@ class InstanceChange(Body, kw_only=True):
 class NewModel(Body, kw_only=True):
     source: Annotated[str, Meta(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
     name: Name | None = None
+    aliases: Aliases = []
     cluster: Name = "default"
     backend: Backend = "builtin"
     backend_parameters: Parameters = []
@@ -257,6 +268,7 @@ class NewModel(Body, kw_only=True):
 
 
 class ModelChange(Body, kw_only=True):
+    aliases: Aliases | UnsetType = UNSET
     cluster: Name | UnsetType = UNSET
     backend_parameters: Parameters | UnsetType = UNSET
     env: Variables | UnsetType = UNSET
@@ -271,6 +283,19 @@ class ModelChange(Body, kw_only=True):
 
 class NewKey(Body, kw_only=True):
     name: Name
+    models: KeyModels | None = None
+    expires_at: Moment | None = None
+    max_concurrency: Limit | None = None
+    tokens_per_day: Limit | None = None
+
+
+class KeyChange(Body, kw_only=True):
+    """A null lifts a limit."""
+
+    models: KeyModels | UnsetType | None = UNSET
+    expires_at: Moment | UnsetType | None = UNSET
+    max_concurrency: Limit | UnsetType | None = UNSET
+    tokens_per_day: Limit | UnsetType | None = UNSET
 
 
 class Trial(Body, kw_only=True):

@@ -6,7 +6,8 @@ neighbours. So a neighbour can hand a set on, but can neither alter it nor make 
 
 import hashlib
 import hmac
-import json
+
+import msgspec
 
 from gpud.protocol.wire import Credentials
 
@@ -20,7 +21,8 @@ def peer_token(worker_secret: bytes) -> str:
 
 def keys_digest(credentials: Credentials) -> bytes:
     """Of what a seal covers."""
-    return hashlib.sha256(json.dumps([credentials.serial, sorted(credentials.roles.items())]).encode()).digest()
+    covered = [credentials.serial, credentials.roles, credentials.keys]
+    return hashlib.sha256(msgspec.json.encode(covered, order="sorted")).digest()
 
 
 def seal(worker_secret: bytes, digest: bytes) -> str:
@@ -30,4 +32,4 @@ def seal(worker_secret: bytes, digest: bytes) -> str:
 def to_pass_on(credentials: Credentials) -> Credentials:
     """A worker's keys, without the tokens that are valid only at that worker."""
     roles = {digest: role for digest, role in credentials.roles.items() if digest not in credentials.own}
-    return Credentials(roles=roles, serial=credentials.serial, seals=credentials.seals)
+    return Credentials(roles=roles, keys=credentials.keys, serial=credentials.serial, seals=credentials.seals)

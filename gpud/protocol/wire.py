@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -209,6 +210,7 @@ class EngineTarget(Struct, frozen=True, kw_only=True):
 class ModelTarget(Struct, frozen=True, kw_only=True):
     id: int
     name: str
+    aliases: list[str] = []
     fingerprint: str
     folder: str
     experts: dict[str, ExpertSet] = {}
@@ -223,18 +225,43 @@ class ModelTarget(Struct, frozen=True, kw_only=True):
     """It only finishes its requests, and another model may have its name."""
 
 
+class KeyLimits(Struct, frozen=True, kw_only=True):
+    """What an API key may do. None sets no limit."""
+
+    name: str
+    models: list[str] | None = None
+    expires_at: datetime | None = None
+    max_concurrency: int | None = None
+    tokens_per_day: int | None = None
+
+    @property
+    def has_expired(self) -> bool:
+        return self.expires_at is not None and self.expires_at <= datetime.now(UTC)
+
+    @property
+    def is_metered(self) -> bool:
+        """Whether its limits depend on what it has used."""
+        return self.max_concurrency is not None or self.tokens_per_day is not None
+
+    def permits(self, *names: str) -> bool:
+        """`names` all stand for one model."""
+        return self.models is None or any(name in self.models for name in names)
+
+
 class Credentials(Struct, frozen=True, kw_only=True):
     """What a daemon needs to judge callers without asking the controller. Tokens appear only as hashes."""
 
     guarded: bool = False
     roles: dict[str, str] = {}
     """A token's hash -> its role."""
+    keys: dict[str, KeyLimits] = {}
+    """Of the API keys among those, by hash."""
     trusted: list[tuple[str, str]] = []
     """A coordinator's network, and the model that it may ask without a token."""
     coordinated: list[str] = []
     """The models that a coordinator follows."""
     serial: int = 0
-    """Of two sets of `roles`, the one with the higher serial is the newer."""
+    """Of two sets of `roles` and `keys`, the one with the higher serial is the newer."""
     own: list[str] = []
     """The hashes among `roles` that are valid only at this worker."""
     neighbours: list[str] = []

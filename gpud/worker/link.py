@@ -14,6 +14,7 @@ from gpud.checkpoint.inventory import Inventory
 from gpud.errors import Busy
 from gpud.http import Client, Unreachable
 from gpud.protocol import wire
+from gpud.protocol.usage import REPORT_PATH, UsageReply, UsageReport
 from gpud.protocol.wire import Admission, Enrolment, Reply, Report
 
 FETCHES = 4
@@ -72,6 +73,10 @@ class HttpLink:
         return wire.decode(
             self._client.send("POST", "/api/v1/exchange", data=wire.encode(report), timeout=3).content, Reply
         )
+
+    def report_usage(self, report: UsageReport) -> UsageReply:
+        reply = self._client.send("POST", REPORT_PATH, data=wire.encode(report), timeout=1.5)
+        return wire.decode(reply.content, UsageReply)
 
     def inventory(self, model: int) -> Inventory:
         return wire.decode(self._get(f"checkpoints/{model}/inventory").content, Inventory)

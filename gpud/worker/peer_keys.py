@@ -41,7 +41,8 @@ def with_newest_keys(target: Target, answers: list[Credentials]) -> Target:
         return target
     newest = max(newer, key=lambda answer: answer.serial)
     roles = newest.roles | {digest: held.roles[digest] for digest in held.own}
-    return replace(target, credentials=replace(held, roles=roles, serial=newest.serial, seals=newest.seals))
+    credentials = replace(held, roles=roles, keys=newest.keys, serial=newest.serial, seals=newest.seals)
+    return replace(target, credentials=credentials)
 
 
 def _is_sealed(answer: Credentials, target: Target) -> bool:

@@ -18,6 +18,7 @@ from gpud.api.inference.openai.dialects import ChatDialect
 from gpud.api.inference.relay import PIECE_BYTES, Relay
 from gpud.protocol.directory import Directory, DirectoryEntry, Server
 from gpud.tokens import INFER
+from tests.support.routes import accounts_for
 
 LONG = json.dumps({"text": "x" * 3 * PIECE_BYTES}).encode()
 EVENTS = b"event: text\ndata: {}\n\nevent: stop\ndata: {}\n\n"
@@ -52,7 +53,7 @@ class StandIn(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def pool(monkeypatch):
+def pool(monkeypatch, tmp_path):
     monkeypatch.setattr(routes, "DIALECTS", [*routes.DIALECTS, OtherDialect()])
     with ThreadingHTTPServer(("127.0.0.1", 0), StandIn) as stand_in, contextlib.ExitStack() as stack:
         stand_in.asked = []
@@ -62,7 +63,12 @@ def pool(monkeypatch):
         workers = tuple(Server(id=n, name=f"w{n}", address=address, token="t") for n in range(4))
         controller = SimpleNamespace(directory=Directory(models={"m": DirectoryEntry(created=0, running=workers)}))
         route = _routes(Access(lambda: True, {"key": INFER}.get, list))
-        routes.add_inference(route, Dispatcher(controller, None, Relay(), Turns()), RequestLimit(4, "requests"))
+        routes.add_inference(
+            route,
+            Dispatcher(controller, None, Relay(), Turns()),
+            RequestLimit(4, "requests"),
+            accounts_for(route, tmp_path),
+        )
 
         def ask(body, path="/v1/completions"):
             options = {"headers": {"X-Api-Key": "key"}, "environ_base": {"waitress.client_disconnected": lambda: False}}

@@ -13,7 +13,7 @@ from gpud.api.http.access import Access
 from gpud.api.http.quota import Holding, Quota
 from gpud.api.http.request_limit import RequestLimit
 from gpud.api.http.server import HEALTH_CHECKS, _Threads
-from gpud.api.http.turns import BURST_SECONDS, SHARE, Turns
+from gpud.api.http.turns import BURST_SECONDS, RECENT_SECONDS, SHARE, Turns
 from gpud.api.inference import forward
 from gpud.api.inference.whole import gather
 from gpud.engine.generation import Delta
@@ -22,6 +22,7 @@ from gpud.engine.text.events import Content, Reasoning, ToolCall
 from gpud.errors import Busy
 from gpud.tokens import INFER
 from tests.support.daemons import wait_for
+from tests.support.routes import accounts_for
 
 
 def test_greedy_callers_leave_room_for_a_newcomer_and_end_up_equal():
@@ -51,12 +52,16 @@ def test_a_caller_rests_once_it_has_had_its_share_of_the_interpreter():
         work(caller, seconds)
     assert not rests  # one was alone, and the other within its burst
     began = clocks.wall
-    for _ in range(100):
-        work("heavy", 1)
+    with turns.open_work("light"):  # such as a stream, which takes no turns
+        for _ in range(100):
+            work("heavy", 1)
     assert 100 / (clocks.wall - began) == pytest.approx(SHARE, rel=0.05)
     rests.clear()
     work("light", 0.001)
     assert not rests
+    for _ in range(100):  # the other has left, so the rests end
+        work("heavy", 1)
+    assert sum(rests) == pytest.approx(RECENT_SECONDS, rel=0.2)
 
 
 def test_a_health_check_passes_the_requests_that_wait_for_a_thread():
@@ -108,7 +113,7 @@ def test_a_whole_reply_keeps_its_order_and_stays_within_its_callers_memory():
     assert gather(deltas[:400], Holding(quota, "b"))
 
 
-def test_forward_calls_wait_their_turn_in_bytes_but_not_for_another_callers(monkeypatch):
+def test_forward_calls_wait_their_turn_in_bytes_but_not_for_another_callers(monkeypatch, tmp_path):
     body = safetensors.numpy.save(
         {name: np.ones((1, 8), np.int32 if "ids" in name else np.float32) for name in forward._INPUTS}
     )
@@ -131,7 +136,14 @@ def test_forward_calls_wait_their_turn_in_bytes_but_not_for_another_callers(monk
             return reply.status_code
 
     route = _routes(Access(lambda: True, lambda _: INFER, list))
-    forward.add_forward(route, SimpleNamespace(forward=compute), RequestLimit(5, "requests"), Turns())
+    forward.add_forward(
+        route,
+        SimpleNamespace(forward=compute),
+        str,
+        RequestLimit(5, "requests"),
+        Turns(),
+        accounts_for(route, tmp_path),
+    )
     with ThreadPoolExecutor(5) as pool:
         calls = pool.map(ask, ["heavy"] * 5)
         wait_for(lambda: len(waiting) == 5 and len(computing) >= 2)

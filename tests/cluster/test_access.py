@@ -30,7 +30,7 @@ RULES = {
     r"\w+ /api/v1/models/.*/(forward|lease|origin)": {"infer"},
     "GET /api/v1/instances/<name>/logs": {"logs"},
     "POST /api/v1/enrol": {"join"},
-    r"\w+ /api/v1/(exchange|checkpoints/.*|runs.*)": {"worker"},
+    r"\w+ /api/v1/(exchange|usage-reports|checkpoints/.*|runs.*)": {"worker"},
 }
 ON_WORKERS = r"GET /(healthz?|readyz|openapi.json|metrics|api/v1/instances/<name>/logs)|\w+ /v1/.*"
 

@@ -10,6 +10,7 @@ from gpud.control.store import store
 from gpud.errors import NotFound, Unavailable
 from gpud.protocol import wire
 from gpud.protocol.directory import Directory
+from gpud.protocol.records import NewKey
 from gpud.tokens import INFER
 from tests.support.simulation import Pool, model_row, worker_row
 
@@ -61,7 +62,7 @@ def test_a_request_takes_no_lock_and_sees_each_change_that_was_answered(controll
             controller.directory.servers("m")
         return controller.role_of(key)
 
-    rows, key = controller._state.store, controller.keys.create("k").key
+    rows, key = controller._state.store, controller.keys.create(NewKey(name="k")).key
     with rows.transaction():
         rows.models.add(model_row("m", 4))
     with ThreadPoolExecutor() as threads, rows.transaction():  # as on a disk that has stalled

@@ -15,6 +15,7 @@ from gpud.control.keys import Keys
 from gpud.control.store.backup import ID_LEAP, archive
 from gpud.daemon.daemon import lock_folder
 from gpud.errors import GpudError
+from gpud.protocol.records import NewKey
 from tests.support.coordinator import MotorServer
 from tests.support.daemons import wait_for
 from tests.support.simulation import Pool
@@ -166,7 +167,7 @@ def test_no_series_of_restores_revives_a_key(tmp_path, between):
     Pool(other).store.close()
     pool = Pool(tmp_path, data_dir=str(tmp_path))
     older, keys = archive(tmp_path, with_tokens=True), Keys(pool.state)
-    keys.create("kept"), keys.create("leaked")
+    keys.create(NewKey(name="kept")), keys.create(NewKey(name="leaked"))
     newer = archive(tmp_path, with_tokens=True)
     keys.revoke("leaked")
     pool.store.close()
@@ -197,7 +198,7 @@ def test_nor_a_key_or_a_worker_of_which_only_a_replaced_database_knows(tmp_path)
 
 def test_a_standby_learns_of_revocations_from_a_backup(tmp_path):
     pool = Pool(tmp_path, data_dir=str(tmp_path))
-    (keys := Keys(pool.state)).create("leaked")
+    (keys := Keys(pool.state)).create(NewKey(name="leaked"))
     older = archive(tmp_path, with_tokens=False)
     keys.revoke("leaked")
     put_back(archive(tmp_path, with_tokens=False), standby := tmp_path / "standby")

@@ -10,6 +10,7 @@ import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+USAGE = {"prompt_tokens": 5, "completion_tokens": 7}
 STUBBORN = [sys.executable, "-Sc", "import signal, time; signal.signal(15, signal.SIG_IGN); time.sleep(900)"]
 
 
@@ -42,14 +43,13 @@ class Handler(BaseHTTPRequestHandler):
             print(body["prompt"], flush=True)
         if body.get("stream"):
             try:
-                return self.stream(act, body.get("until"))
+                return self.stream(act, body.get("until"), body.get("stream_options", {}))
             except ConnectionError:  # which of its kinds depends on how much the client had read
                 return print("the client has left", flush=True)
         facts = {"argv": sys.argv[1:], "env": dict(os.environ), "pids": pids, "request": body, "route": self.path}
-        usage = {"prompt_tokens": 5, "completion_tokens": 7}
-        self.reply({"choices": [{"index": 0, "text": "hello"}], "usage": usage, **facts})
+        self.reply({"choices": [{"index": 0, "text": "hello"}], "usage": USAGE, **facts})
 
-    def stream(self, act, until):
+    def stream(self, act, until, options):
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.end_headers()
@@ -65,6 +65,8 @@ class Handler(BaseHTTPRequestHandler):
                     raise ConnectionError
             except TimeoutError:
                 pass
+        if options.get("include_usage"):
+            self.wfile.write(b"data: %s\r\n\r\n" % json.dumps({"choices": [], "usage": USAGE}).encode())
         self.wfile.write(b"data: [DONE]\r\n\r\n")
 
 

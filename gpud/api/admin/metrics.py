@@ -36,6 +36,7 @@ class Metrics:
     ) -> None:
         self._worker, self._all_loops = worker, loops
         self._fleet = controller.metrics if controller else None
+        self._usage = controller.usage if controller else None
         self._tunnel = Tunnel(controller) if controller else None
         self._node = WorkerMetrics(worker) if worker else None
         self.loops = [*([self._fleet.loop] if self._fleet else []), *(self._node.loops if self._node else [])]
@@ -74,7 +75,9 @@ class Metrics:
         if self._fleet and scrape.part == "worker":
             return text
         text += render([*REGISTRY.collect(), *loop_families(self._all_loops())])
-        return text + self._fleet.text() if self._fleet else text
+        if self._fleet and self._usage:
+            text += self._fleet.text() + render(self._usage.metrics())
+        return text
 
 
 class Tunnel:

@@ -132,7 +132,13 @@ def _keys(route: Routes, controller: Controller) -> None:
     @route("POST /api/v1/keys", records.CreatedKey, status=201, body=records.NewKey)
     def create() -> records.CreatedKey:
         """Create an API key, which can only infer"""
-        return controller.keys.create(read_body(records.NewKey).name)
+        return controller.keys.create(read_body(records.NewKey))
+
+    @route("PATCH /api/v1/keys/<name>", Key, body=records.KeyChange)
+    def change(name: str) -> Key:
+        """Change an API key's limits"""
+        controller.keys.change(name, read_body(records.KeyChange))
+        return controller.reader.one(Key, name)
 
     @route("DELETE /api/v1/keys/<name>", status=204)
     def revoke(name: str) -> None:

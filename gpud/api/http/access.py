@@ -1,7 +1,7 @@
 """Who calls, and who may call what."""
 
 import ipaddress
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -11,13 +11,14 @@ from gpud.api.http.json_bodies import parse_field
 from gpud.api.http.routing import PUBLIC, client_left, read_fields
 from gpud.config import is_loopback
 from gpud.errors import Forbidden, Invalid, Unauthorized
+from gpud.protocol.wire import KeyLimits
 from gpud.tokens import ADMIN, INFER, JOIN, RELAY, WORKER, token_hash
 
 CALLER_HEADER = "X-Gpud-Caller"
 """Whom the controller passes a request on for. It is believed from nobody else."""
 ANONYMOUS, COORDINATOR = "anonymous", "coordinator"
 """The callers without a token: everybody while tokens are off, and those that are known by their address."""
-REVOKED = "the token was revoked while this request was open"
+REVOKED = "the token was revoked, or expired, while this request was open"
 
 Header = Callable[[str], str | None]
 
@@ -29,6 +30,26 @@ class Caller(NamedTuple):
     """Opaque, and the same on every daemon."""
     role: str | None = None
     revoked: Callable[[], bool] = lambda: False
+    key: KeyLimits | None = None
+    """Of an API key that was shown to this daemon."""
+    relayed: bool = False
+    """The controller has passed the request on, and sees to its limits and its usage."""
+
+    @property
+    def name(self) -> str:
+        """For people. No key's name has brackets. The token that infers without being a key is a benchmark's."""
+        if self.key:
+            return self.key.name
+        return "(benchmark)" if self.role == INFER else f"({self.role or self.id})"
+
+    def may_use(self, asked_for: str, model: str) -> bool:
+        """`model` is the own name of what was asked for."""
+        return self.key is None or self.key.permits(asked_for, model)
+
+    def check_may_use(self, asked_for: str, model: str) -> None:
+        if self.key and not self.may_use(asked_for, model):
+            allowed = ", ".join(self.key.models or [])
+            raise Forbidden(f"the key {self.key.name} may not use {asked_for!r}; its models are: {allowed}", "model")
 
 
 class Access(NamedTuple):
@@ -40,6 +61,8 @@ class Access(NamedTuple):
     """Networks, each with a model that it may ask without a token."""
     check_informed: Callable[[], None] = lambda: None
     """Raises while the tokens are not known yet."""
+    keys: Callable[[], Mapping[str, KeyLimits]] = dict
+    """The API keys, by hash."""
 
     def admit(self, roles: Collection[str]) -> None:
         """`roles` may call the route that is asked for, beside admin."""
@@ -47,6 +70,8 @@ class Access(NamedTuple):
         flask.g.caller = caller = self.identify(flask.request.headers.get)
         if not guarded:
             _check_local(flask.request)
+        if caller.key and caller.key.has_expired and PUBLIC not in roles:
+            raise Unauthorized(f"the key {caller.key.name} expired at {caller.key.expires_at:%Y-%m-%dT%H:%M:%SZ}")
         # A worker's credential also says which worker it is, so it is needed even while tokens are off.
         if PUBLIC in roles or not (guarded or WORKER in roles):
             return
@@ -67,9 +92,15 @@ class Access(NamedTuple):
         if role is None:
             return Caller(COORDINATOR if self.guarded() else ANONYMOUS)
         name = token_hash(f"caller {token}")[:32]
+        digest, relayed = token_hash(token), role == RELAY and bool(header(CALLER_HEADER))
         if role == RELAY:  # the controller hangs up when the key behind it is revoked
             name, role = header(CALLER_HEADER) or name, INFER
-        return Caller(name, role, lambda: self.role_of(token) is None)
+
+        def revoked() -> bool:
+            key = self.keys().get(digest)
+            return self.role_of(token) is None or (key is not None and key.has_expired)
+
+        return Caller(name, role, revoked, self.keys().get(digest), relayed)
 
     def may_send_body(self, header: Header, address: str) -> bool:
         """Asked before the body is read, so that a stranger cannot fill the memory or the disk."""

@@ -15,7 +15,7 @@ from gpud.api.http.quota import Holding, Quota
 from gpud.api.http.request_limit import held_until_sent
 from gpud.api.http.routing import respond
 from gpud.api.http.turns import Turns
-from gpud.api.inference.dialect import Dialect, GeneratingDialect, ImmediateDialect, InferenceRequest
+from gpud.api.inference.dialect import GeneratingDialect, ImmediateDialect, InferenceRequest
 from gpud.api.inference.relay import Interrupted, event_stream
 from gpud.api.inference.whole import WHOLE_REPLY_BYTES, WholeChoice, gather
 from gpud.engine.generation import Delta, Engine, Generation
@@ -41,12 +41,13 @@ class BuiltinBackend:
                 assert isinstance(dialect, GeneratingDialect)
                 generation, stream, style = _start(engine, dialect, request)
             running.callback(generation.close)
+            request.receipt.read_tokens = lambda: generation.counts
             deltas = _deltas(generation, request)
             if not stream:
                 return self._whole(partial(dialect.render_whole, style, generation), deltas, request.caller)
             first = next(deltas)  # a failure up to here still gets its own status
             events = dialect.render_stream(style, generation, itertools.chain([first], deltas))
-            return held_until_sent(event_stream(_ending_in_any_error(events, dialect)), running)
+            return held_until_sent(event_stream(_ending_in_any_error(events, request)), running)
 
     def _whole(
         self, render: Callable[[list[WholeChoice]], object], deltas: Iterator[Delta], caller: str
@@ -72,11 +73,12 @@ def _deltas(generation: Generation, request: InferenceRequest) -> Iterator[Delta
         raise Interrupted(str(error)) from None
 
 
-def _ending_in_any_error(events: Iterator[bytes], dialect: Dialect) -> Iterator[bytes]:
+def _ending_in_any_error(events: Iterator[bytes], request: InferenceRequest) -> Iterator[bytes]:
     first = last = b""
     try:
         for last in events:
             first = first or last
             yield last
     except GpudError as error:
-        yield dialect.render_stream_error(error, first, last)
+        request.receipt.failed = True
+        yield request.dialect.render_stream_error(error, first, last)

@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from gpud.api.http.access import Interest
 from gpud.api.http.json_bodies import Fields
 from gpud.api.inference.whole import WholeChoice
+from gpud.api.usage.receipt import Receipt
 from gpud.engine.generation import Delta, Engine, Generation, GenerationRequest, TokenCounts
 from gpud.engine.sampling.sampler import Sampling
 from gpud.errors import GpudError
@@ -58,6 +59,14 @@ class Dialect(ABC):
     def measure(self, data: bytes) -> Measurement:
         """`data` is a whole reply or one event, from a server that may send anything."""
 
+    def fields_for_usage(self, fields: Fields) -> Fields:
+        """What must be added to a request, so that an outside engine's reply says how many tokens it took."""
+        return {}
+
+    def is_only_usage(self, event: bytes) -> bool:
+        """Whether it is one that those fields ask for."""
+        return False
+
 
 class GeneratingDialect(Dialect, Generic[Style]):
     """A route that has the model write."""
@@ -92,3 +101,4 @@ class InferenceRequest:
     fields: Fields
     caller: str
     interest: Interest
+    receipt: Receipt

@@ -1,6 +1,7 @@
 """Finds an instance for a request. A worker has only its own, and the controller takes the least busy of all."""
 
 import contextlib
+import dataclasses
 import threading
 import time
 from collections import Counter
@@ -18,8 +19,9 @@ from gpud.api.inference.coordinator import answer_coordinator, is_coordinator
 from gpud.api.inference.dialect import Dialect, InferenceRequest
 from gpud.api.inference.passthrough import pass_through
 from gpud.api.inference.relay import Interrupted, Relay
+from gpud.api.usage.receipt import NO_TOKENS, Receipt
 from gpud.control.controller import Controller
-from gpud.errors import Busy, GpudError, Invalid, NoLiveCopy, NotFound, Unavailable
+from gpud.errors import Busy, GpudError, Invalid, NoLiveCopy, NoSuchModel, NotFound, Unavailable
 from gpud.protocol.directory import ModelCard, Server
 from gpud.worker.external.instance import EngineInstance
 from gpud.worker.instance import Instance
@@ -45,20 +47,47 @@ class Dispatcher:
         self._last_chosen: dict[int, float] = {}
 
     def models(self) -> dict[str, ModelCard]:
+        """Those that the caller may ask, by their names and aliases."""
+        caller = current_caller()
+        return {name: card for name, card in self._all_models().items() if caller.may_use(name, card.name)}
+
+    def _all_models(self) -> dict[str, ModelCard]:
         if self._controller:
             return self._controller.directory.served_models()
-        contexts = self._worker.served_models() if self._worker else {}
-        return {name: ModelCard(self._started, context) for name, context in contexts.items()}
+        assert self._worker
+        cards = {
+            name: ModelCard(name, self._started, context) for name, context in self._worker.served_models().items()
+        }
+        return cards | {alias: cards[name] for alias, name in self._worker.aliases().items() if name in cards}
 
-    def answer(self, dialect: Dialect) -> flask.Response:
+    def answer(self, dialect: Dialect, receipt: Receipt) -> flask.Response:
         try:
-            return self._answer(dialect)
+            return self._answer_by_any_name(self._read(dialect, receipt))
         except GpudError:
             self._turns.charge(current_caller().id, REFUSAL_SECONDS)
             raise
 
-    def _answer(self, dialect: Dialect) -> flask.Response:
-        request, only = self._read(dialect), flask.request.headers.get(INSTANCE_HEADER, "")
+    def _answer_by_any_name(self, request: InferenceRequest) -> flask.Response:
+        """An alias may move, and its old model be removed, while a request is on its way there."""
+        model = self._resolve(request.model)
+        try:
+            return self._answer(_addressed_to(model, request))
+        except (NotFound, Unavailable) as error:
+            if (successor := self._resolve(request.model)) != model:
+                return self._answer(_addressed_to(successor, request))
+            if isinstance(error, NoSuchModel):
+                raise NoSuchModel(f"{error}; these are served: {', '.join(self.models()) or 'none'}", "model") from None
+            raise
+
+    def _resolve(self, name: str) -> str:
+        """The controller has resolved a relayed request's name, from a directory that may be newer than a target."""
+        if self._controller:
+            return self._controller.directory.resolve(name)
+        assert self._worker
+        return name if current_caller().relayed else self._worker.aliases().get(name, name)
+
+    def _answer(self, request: InferenceRequest) -> flask.Response:
+        only = flask.request.headers.get(INSTANCE_HEADER, "")
         # A coordinator has chosen this worker, and cuts whatever passes through here when that instance goes.
         worker = self._worker
         if worker and is_coordinator(worker.target, request.model) and (own := worker.announced(request.model)):
@@ -69,18 +98,20 @@ class Dispatcher:
             return self._answer_here(request, only)
         return self._answer_anywhere(self._controller, request)
 
-    def _read(self, dialect: Dialect) -> InferenceRequest:
+    def _read(self, dialect: Dialect, receipt: Receipt) -> InferenceRequest:
         caller, interest = current_caller().id, Interest()
         with self._turns.take(caller):
             interest.check()  # it may have waited long
             fields = read_fields()
             model = parse(fields.get("model", b"null"), str | None, "`model` must be a string") or self._only_model()
-        return InferenceRequest(dialect, model, fields | {"model": as_field(model)}, caller, interest)
+        receipt.asked_for, receipt.ends_stream = model, dialect.ends_stream
+        return InferenceRequest(dialect, model, fields, caller, interest, receipt)
 
     def _only_model(self) -> str:
-        if len(names := list(self.models())) != 1:
-            raise Invalid(f"`model` is missing; these are served: {', '.join(names) or 'none'}", "model")
-        return names[0]
+        cards = self.models()
+        if len({card.name for card in cards.values()}) != 1:
+            raise Invalid(f"`model` is missing; these are served: {', '.join(cards) or 'none'}", "model")
+        return next(iter(cards))
 
     def _answer_anywhere(self, controller: Controller, request: InferenceRequest) -> flask.Response:
         """Each worker is tried at most once, for as long as nothing has been sent to the client."""
@@ -94,6 +125,7 @@ class Dispatcher:
             except NoLiveCopy:
                 raise
             except (Unavailable, Busy, NotFound) as error:
+                request.receipt.set_tokens(NO_TOKENS)  # the client is told nothing of this attempt
                 interruptions += isinstance(error, Interrupted)
                 if interruptions == MAX_INTERRUPTIONS:
                     raise Interrupted(f"{error}; that is the second instance lost on this request") from None
@@ -138,3 +170,10 @@ class Dispatcher:
     def _release(self, server: Server) -> None:
         with self._lock:
             self._open[server.id] -= 1
+
+
+def _addressed_to(model: str, request: InferenceRequest) -> InferenceRequest:
+    """With the model's own name, which is the only one that an outside engine knows."""
+    current_caller().check_may_use(request.model, model)
+    request.receipt.model = model
+    return dataclasses.replace(request, model=model, fields=request.fields | {"model": as_field(model)})

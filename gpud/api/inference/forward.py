@@ -1,7 +1,7 @@
 """The routes for a client that runs the rest of the model itself: `forward`, and the Python client's own two."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
 import flask
@@ -17,8 +17,11 @@ from gpud.api.http.quota import Quota
 from gpud.api.http.request_limit import RequestLimit, held_until_sent
 from gpud.api.http.routing import Routes, read_fields, read_message, respond, validate
 from gpud.api.http.turns import Turns
+from gpud.api.usage.accounts import Accounts
+from gpud.api.usage.receipt import Receipt
 from gpud.control.gateway import Gateway
-from gpud.errors import Invalid
+from gpud.engine.generation import TokenCounts
+from gpud.errors import Forbidden, Invalid
 from gpud.experts.lease import Origin, Renewal
 from gpud.formats.format import DTYPES
 from gpud.protocol.records import Body
@@ -51,42 +54,63 @@ class ForwardReply(Struct):
     output: list[list[float]]
 
 
-def add_forward(route: Routes, gateway: Gateway, places: RequestLimit, turns: Turns) -> None:
+def add_forward(
+    route: Routes,
+    gateway: Gateway,
+    resolve: Callable[[str], str],
+    places: RequestLimit,
+    turns: Turns,
+    accounts: Accounts,
+) -> None:
+    """`resolve` gives a model's own name for an alias."""
     path = "POST /api/v1/models/<name>/layers/<int:layer>/forward"
     computing, renewals = Quota(COMPUTING_BYTES), RequestLimit(RENEWALS, "renewals of leases")
+    accounts.cover(path)
+
+    def permitted_model(name: str) -> str:
+        model = resolve(name)
+        current_caller().check_may_use(name, model)
+        return model
 
     @route(path, (ForwardReply, BINARY), body=(ForwardRequest, BINARY), roles=[INFER])
     def forward(name: str, layer: int) -> flask.Response:
         """The weighted sum over each token's routed experts"""
-        caller = current_caller().id
+        caller, receipt = current_caller().id, accounts.open()
+        receipt.asked_for = name
 
         def answer_in_turn() -> flask.Response:
             cost = min(_cost(flask.request), computing.most)
             computing.wait_and_take(caller, cost, Interest().check)
             with contextlib.ExitStack() as stack:
                 stack.callback(computing.give_back, caller, cost)
-                return held_until_sent(_answer(gateway, name, layer, turns, caller), stack)
+                receipt.model = permitted_model(name)
+                return held_until_sent(_answer(gateway, receipt, layer, turns, caller), stack)
 
         return places.through(answer_in_turn, caller)
 
     @route("POST /api/v1/models/<name>/lease", dict[str, Any], body=Renewal, roles=[INFER])
     def lease(name: str) -> flask.Response:
         """For the Python client: the workers that hold the experts, with this token's keys to their channels"""
-        caller = current_caller().id
+        caller, key = current_caller().id, current_caller().key
+        if key and key.is_metered:
+            raise Forbidden(
+                f"the key {key.name} has max_concurrency or tokens_per_day, and the Python client's calls are not "
+                "counted; use the forward route, or a key without these limits"
+            )
 
         def renew() -> flask.Response:
             with turns.take(caller):
                 # First, as another version may name the rest differently.
                 check_protocol(parse_field(read_fields(), "protocol") or PROTOCOL)
                 renewal = read_message(Renewal)
-            return respond(gateway.lease(name, bearer_token(), renewal))
+            return respond(gateway.lease(permitted_model(name), bearer_token(), renewal))
 
         return renewals.through(renew, caller)
 
     @route("GET /api/v1/models/<name>/origin", Origin, roles=[INFER])
     def origin(name: str) -> Origin:
         """Where the checkpoint came from, and the digests by which to know a copy of it"""
-        return gateway.origin(name)
+        return gateway.origin(permitted_model(name))
 
 
 def _cost(request: flask.Request) -> int:
@@ -94,11 +118,12 @@ def _cost(request: flask.Request) -> int:
     return (request.content_length or 0) * (1 if request.mimetype == BINARY else 4)
 
 
-def _answer(gateway: Gateway, name: str, layer: int, turns: Turns, caller: str) -> flask.Response:
+def _answer(gateway: Gateway, receipt: Receipt, layer: int, turns: Turns, caller: str) -> flask.Response:
     # A safetensors file starts with a length that has zero bytes, and JSON has none.
     binary = flask.request.mimetype == BINARY and b"\0" in flask.request.get_data()[:8]
     arrays = _from_safetensors(flask.request.get_data()) if binary else _from_json(turns, caller)
-    output = gateway.forward(name, layer, *(arrays[key] for key in _INPUTS))
+    output = gateway.forward(receipt.model, layer, *(arrays[key] for key in _INPUTS))
+    receipt.set_tokens(TokenCounts(prompt=len(output), cached=0, output=0))
     if binary:
         return flask.Response(safetensors.numpy.save({"output": output}), content_type=BINARY)
     return respond_in_pieces({"output": (row.tolist() for row in output)}, turns, caller)

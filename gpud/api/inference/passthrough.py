@@ -29,34 +29,50 @@ class _Tally:
         self.failed = False
         self._meter, self._dialect = meter, dialect
         self._counts, self._events = TokenCounts(0, 0, 0), 0
+        self._is_exact = False
+        """No token has come since the engine last gave its own count."""
         self._first, self._watches = Stopwatch(meter), dict[int, Stopwatch]()
+
+    def tokens(self) -> TokenCounts:
+        """So far. Until the engine gives its count, each event with text is taken for one token."""
+        counts = self._counts
+        return counts if self._is_exact else counts._replace(output=max(counts.output, self._events))
 
     def see(self, data: bytes) -> None:
         seen = self._dialect.measure(data)
         self.failed = self.failed or seen.failed
-        if seen.counts:
-            self._counts = TokenCounts(*map(max, self._counts, seen.counts))
         for choice in seen.choices_with_a_token:
             self._watches.setdefault(choice, copy.copy(self._first)).tick()
-            self._events += 1
+            self._events, self._is_exact = self._events + 1, False
+        if seen.counts:
+            self._counts = TokenCounts(*map(max, self._counts, seen.counts))
+            self._is_exact = seen.counts.output > 0
 
     def close(self, abandoned: bool) -> None:
-        meter, counts = self._meter, self._counts
+        meter, counts = self._meter, self.tokens()
         meter.prompt_tokens.inc(counts.prompt)
         meter.cached_tokens.inc(counts.cached)
-        meter.output_tokens.inc(counts.output or self._events)
+        meter.output_tokens.inc(counts.output)
         meter.failures.inc(self.failed and not abandoned)
 
 
 def pass_through(relay: Relay, instance: EngineInstance, request: InferenceRequest, late: bool) -> flask.Response:
-    fields = _salted(request)
+    for_usage = request.dialect.fields_for_usage(request.fields)
+    fields = _salted(request) | for_usage
     with contextlib.ExitStack() as stack:
         endpoint = stack.enter_context(instance.serve(late))
         tally = _Tally(endpoint.meter, request.dialect)
         stack.callback(lambda: tally.close(request.interest.is_over()))
+        request.receipt.read_tokens = tally.tokens
+
+        def edit(event: bytes) -> bytes:
+            tally.see(event)
+            request.receipt.failed = tally.failed
+            return b"" if for_usage and request.dialect.is_only_usage(event) else event
+
         headers = {"Authorization": f"Bearer {endpoint.key}"} if endpoint.key else {}
         title = f"instance {endpoint.name}"
-        upstream = Upstream(title, endpoint.address, headers, partial(_refusal, endpoint), watch=tally.see)
+        upstream = Upstream(title, endpoint.address, headers, partial(_refusal, endpoint), tally.see, edit)
         try:
             return held_until_sent(relay.send(upstream, request, fields), stack)
         except GpudError as error:

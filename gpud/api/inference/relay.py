@@ -11,12 +11,14 @@ from typing import NamedTuple
 
 import flask
 
-from gpud.api.http.access import CALLER_HEADER
+from gpud.api.http.access import CALLER_HEADER, ClientLeft
 from gpud.api.http.json_bodies import Fields
 from gpud.api.http.request_limit import held_until_sent
 from gpud.api.inference.dialect import InferenceRequest
-from gpud.errors import GpudError, Unavailable
-from gpud.http import error_in, open_connection
+from gpud.api.usage.receipt import NO_TOKENS, RECEIPT_HEADER, RECEIPTS_PATH, Receipt
+from gpud.engine.generation import TokenCounts
+from gpud.errors import GpudError, Unauthorized, Unavailable
+from gpud.http import Client, error_in, open_connection
 from gpud.loop import Loop
 from gpud.protocol import wire
 from gpud.protocol.directory import Server
@@ -41,9 +43,11 @@ class Upstream(NamedTuple):
     headers: Mapping[str, str]
     refusal: Callable[[int, bytes], GpudError]
     """What a status other than 200 stands for, with its body."""
+    watch: Callable[[bytes], None]
+    """Sees a reply that is not streamed. Of a long one it sees the last fields, from `usage` on."""
+    edit: Callable[[bytes], bytes]
+    """Sees each event of a stream, and returns what the client is to get of it."""
     is_lost: Callable[[], bool] = lambda: False
-    watch: Callable[[bytes], None] = lambda _: None
-    """Sees each event, or the reply. Of a long reply it sees the last fields, from `usage` on."""
 
 
 class Relay:
@@ -55,10 +59,28 @@ class Relay:
         self._calls: dict[socket.socket, Callable[[], bool]] = {}
 
     def to_worker(self, worker: Server, request: InferenceRequest) -> flask.Response:
-        headers = {"Authorization": f"Bearer {worker.token}", CALLER_HEADER: request.caller}
-        title = f"worker {worker.name}"
-        upstream = Upstream(title, worker.address, headers, _workers_refusal, lambda: self._is_lost(worker))
-        return self.send(upstream, request, request.fields)
+        receipt = request.receipt
+        upstream = Upstream(
+            title=f"worker {worker.name}",
+            address=worker.address,
+            headers={
+                "Authorization": f"Bearer {worker.token}",
+                CALLER_HEADER: request.caller,
+                RECEIPT_HEADER: receipt.id,
+            },
+            refusal=_workers_refusal,
+            watch=lambda reply: receipt.set_tokens(request.dialect.measure(reply).counts or NO_TOKENS),
+            edit=receipt.take_annotation,
+            is_lost=lambda: self._is_lost(worker),
+        )
+        try:
+            response = self.send(upstream, request, request.fields)
+        except (ClientLeft, Unauthorized):
+            _fetch_tokens(worker, receipt)
+            raise
+        if not response.is_sequence and response.mimetype != "text/event-stream":
+            _fetch_tokens(worker, receipt)  # a long reply has its usage at the end, which the client may not read
+        return response
 
     def send(self, upstream: Upstream, request: InferenceRequest, fields: Fields) -> flask.Response:
         """Raises while nothing has been sent to the client, so that another worker can be tried."""
@@ -111,6 +133,13 @@ def event_stream(events: Iterator[bytes]) -> flask.Response:
     return flask.Response(events, content_type="text/event-stream; charset=utf-8", headers=headers)
 
 
+def _fetch_tokens(worker: Server, receipt: Receipt) -> None:
+    """For a request whose reply will not tell them."""
+    with contextlib.suppress(GpudError), contextlib.closing(Client(worker.address, worker.token, 1.0)) as client:
+        reply = client.send("GET", f"{RECEIPTS_PATH}/{receipt.id}", allow_redirects=False)
+        receipt.set_tokens(wire.decode(reply.content, TokenCounts))
+
+
 def _workers_refusal(status: int, body: bytes) -> GpudError:
     refusal = error_in(status, body)
     return refusal if status in (400, 429, 500, 503) else Unavailable(str(refusal))
@@ -149,15 +178,15 @@ def _read_event(reply: http.client.HTTPResponse) -> bytes:
 def _events(
     upstream: Upstream, request: InferenceRequest, reply: http.client.HTTPResponse, first: bytes
 ) -> Iterator[bytes]:
-    event = first
+    event = first = upstream.edit(first)
     try:
         while not request.dialect.ends_stream(event):
-            upstream.watch(event)
-            yield event
-            event = _next_event(upstream, request, reply)
+            if event:
+                yield event
+            event = upstream.edit(_next_event(upstream, request, reply))
     except GpudError as error:
-        event = request.dialect.render_stream_error(error, first, event)
-    upstream.watch(event)
+        event = upstream.edit(request.dialect.render_stream_error(error, first, event))
+        request.receipt.failed = True
     yield event
 
 

@@ -1,9 +1,10 @@
 """/v1: the models that can be asked, and a route for each dialect."""
 
 from datetime import UTC, datetime
+from typing import Annotated
 
 import flask
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from gpud.api.http.access import current_caller
 from gpud.api.http.openapi import EventStream
@@ -14,6 +15,7 @@ from gpud.api.inference.dialect import Dialect
 from gpud.api.inference.dispatch import Dispatcher
 from gpud.api.inference.openai.dialects import ChatDialect, CompletionDialect, EmbeddingDialect, RerankDialect
 from gpud.api.inference.responses.dialect import ResponseDialect
+from gpud.api.usage.accounts import Accounts
 from gpud.errors import NoSuchModel
 from gpud.protocol.directory import ModelCard
 from gpud.tokens import INFER
@@ -36,6 +38,7 @@ class ServedModel(Struct, kw_only=True):
     created: int
     object: str = "model"
     owned_by: str = "gpud"
+    root: Annotated[str, Meta(description="The model's own name, which differs from `id` for an alias")]
     type: str = "model"
     display_name: str
     created_at: datetime
@@ -54,6 +57,7 @@ class ServedModels(Struct):
 def _served_model(name: str, card: ModelCard) -> ServedModel:
     return ServedModel(
         id=name,
+        root=card.name,
         created=card.created,
         display_name=name,
         created_at=datetime.fromtimestamp(card.created, UTC),
@@ -63,7 +67,7 @@ def _served_model(name: str, card: ModelCard) -> ServedModel:
     )
 
 
-def add_inference(route: Routes, dispatcher: Dispatcher, places: RequestLimit) -> None:
+def add_inference(route: Routes, dispatcher: Dispatcher, places: RequestLimit, accounts: Accounts) -> None:
     @route("GET /v1/models", ServedModels, roles=[INFER])
     def models() -> ServedModels:
         """List the models that can be asked"""
@@ -77,13 +81,17 @@ def add_inference(route: Routes, dispatcher: Dispatcher, places: RequestLimit) -
         return _served_model(name, card)
 
     for dialect in DIALECTS:
-        _add_dialect(route, dialect, dispatcher, places)
+        _add_dialect(route, dialect, dispatcher, places, accounts)
 
 
-def _add_dialect(route: Routes, dialect: Dialect, dispatcher: Dispatcher, places: RequestLimit) -> None:
+def _add_dialect(
+    route: Routes, dialect: Dialect, dispatcher: Dispatcher, places: RequestLimit, accounts: Accounts
+) -> None:
     def answer() -> flask.Response:
-        return places.through(lambda: dispatcher.answer(dialect), current_caller().id)
+        receipt = accounts.open()
+        return places.through(lambda: dispatcher.answer(dialect, receipt), current_caller().id)
 
+    accounts.cover(f"POST {dialect.path}")
     answer.__doc__ = dialect.summary
     reply = (dialect.reply_type, EventStream(dialect.event_data)) if dialect.event_data else dialect.reply_type
     route(f"POST {dialect.path}", reply, body=dialect.request_type, roles=[INFER], errors=dialect.render_error)(answer)

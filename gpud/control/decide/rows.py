@@ -11,7 +11,7 @@ from gpud.checkpoint.inventory import Stamps
 from gpud.control.placement.allocation import DeviceRef, InstancePlacement
 from gpud.control.placement.footprint import Footprint, Sizing, measure_external
 from gpud.protocol.expert_set import ExpertSet
-from gpud.protocol.wire import OWN_BACKENDS, ProxyMode, WorkerInfo
+from gpud.protocol.wire import OWN_BACKENDS, KeyLimits, ProxyMode, WorkerInfo
 
 
 def wall_time() -> datetime:
@@ -73,6 +73,7 @@ Pinned = OwnPin | ExternalPin
 
 
 class ModelRow(Row, frozen=True, kw_only=True):
+    aliases: list[str] = []
     source: str
     repository: str | None = None
     folder: str | None = None
@@ -143,6 +144,14 @@ class AssignmentRow(Row, frozen=True, kw_only=True):
 
 class KeyRow(Row, frozen=True, kw_only=True):
     key_hash: str
+    models: list[str] | None = None
+    expires_at: datetime | None = None
+    max_concurrency: int | None = None
+    tokens_per_day: int | None = None
+
+    @property
+    def limits(self) -> KeyLimits:
+        return KeyLimits(**{name: getattr(self, name) for name in KeyLimits.__struct_fields__})
 
 
 class DismissalRow(Row, frozen=True, kw_only=True):

@@ -160,6 +160,7 @@ def model(world: World, notes: Notes, row: ModelRow) -> records.Model:
         state_message=message,
         outage=row.has_served and state in ("pending", "loading", "error"),
         progress=round(progress, 4),
+        aliases=row.aliases,
         source=row.source,
         revision=Path(row.folder).name if row.repository and row.folder else None,
         cluster=row.cluster,

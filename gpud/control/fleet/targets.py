@@ -157,6 +157,7 @@ def _model_targets(
         worker: ModelTarget(
             id=model.id,
             name=model.name,
+            aliases=model.aliases,
             removed=model.removed,
             fingerprint=model.pinned.fingerprint,
             folder=model.folder,

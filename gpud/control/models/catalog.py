@@ -10,6 +10,7 @@ from gpud.checkpoint.remote import RemoteCheckpoint
 from gpud.control.decide import backends
 from gpud.control.decide.changes import check_fit, needs_new_instances
 from gpud.control.decide.rows import InstanceRow, ModelRow
+from gpud.control.models.aliases import check_names_are_free, take_aliases
 from gpud.control.models.pinning import Draft, outline_own, pin_source
 from gpud.control.models.preview import judge_builds, split_of
 from gpud.control.state import State
@@ -34,6 +35,7 @@ class Catalog:
         draft = self._draft(wish)
         with self._state.store.transaction():
             self._state.store.check_cluster(draft.row.cluster)
+            check_names_are_free(self._state, draft.row)
             row = draft.add_to(self._state.store)
         log.info("deploying %s from %s", row.name, row.source)
         return row
@@ -71,6 +73,7 @@ class Catalog:
                 fields["env"] = change.env | kept
             after = structs.replace(before, **fields)
             self._check_change(before, after)
+            take_aliases(self._state, after)
             store.models.change(before, **fields)
             if needs_new_instances(before, after):
                 for instance in self._instances_of(before):
@@ -115,6 +118,7 @@ class Catalog:
         named = external_source.parse_external_source(wish.source)
         row = ModelRow(
             name=wish.name or named.default_name,
+            aliases=wish.aliases,
             source=str(named),
             repository=named.origin.id if isinstance(named.origin, source.Repository) else None,
             cluster=wish.cluster,

@@ -139,3 +139,15 @@ def has_served(db: Database) -> None:
 @migrations(name="009_chat_template")
 def chat_template(db: Database) -> None:
     db.execute("ALTER TABLE models ADD COLUMN chat_template TEXT")
+
+
+@migrations(name="010_teams")
+def teams(db: Database) -> None:
+    db.execute("ALTER TABLE models ADD COLUMN aliases TEXT NOT NULL DEFAULT '[]'")
+    for column in ("models TEXT", "expires_at TEXT", "max_concurrency INTEGER", "tokens_per_day INTEGER"):
+        db.execute(f"ALTER TABLE keys ADD COLUMN {column}")
+    db.execute(
+        "CREATE TABLE usage (day TEXT, key TEXT, model TEXT, source TEXT, serial INTEGER, requests INTEGER, "
+        "input_tokens INTEGER, cached_tokens INTEGER, output_tokens INTEGER, used_at TEXT, "
+        "PRIMARY KEY (day, key, model, source)) WITHOUT ROWID"
+    )

@@ -20,6 +20,7 @@ from gpud.control.store.by_name import in_order, with_names
 from gpud.control.store.checkpoints import CheckpointRecords
 from gpud.control.store.events import Events
 from gpud.control.store.migrations import migrations
+from gpud.control.store.usage import UsageTable
 from gpud.errors import AlreadyExists, GpudError, Invalid, NotFound, Unavailable
 from gpud.protocol import wire
 
@@ -167,6 +168,7 @@ class Store:
         self.instances = Table(db, "instance", rows.InstanceRow, events)
         self.assignments = Table(db, "share", rows.AssignmentRow)
         self.keys = Table(db, "key", rows.KeyRow, events)
+        self.usage = UsageTable(db, self.lock)
         self.dismissals = Table(db, "dismissal", rows.DismissalRow)
         self.coordinators = Table(db, "coordinator", CoordinatorRow)
         if "default" not in self.clusters.by_name:

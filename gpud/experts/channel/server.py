@@ -18,7 +18,7 @@ from gpud.experts.channel.messages import ExpertCall, ExpertReply
 from gpud.experts.channel.patience import call_seconds
 from gpud.experts.store import ExpertStore, LocalWork
 from gpud.loop import Loop
-from gpud.protocol.wire import Target, check_protocol
+from gpud.protocol.wire import KeyLimits, Target, check_protocol
 from gpud.tokens import ADMIN, INFER
 
 log = logging.getLogger(__name__)
@@ -52,6 +52,10 @@ class ChannelServer:
         self._decoding = False
         """The last call was a small one for experts, so the next layer's is about to come."""
         self._small_calls, self._large_calls = Lane("small-calls"), Lane("large-calls")
+        self._limits: dict[int, KeyLimits] = {}
+        """By caller."""
+        self._names: dict[int, list[str]] = {}
+        """By model: its name and its aliases."""
         self._finished: collections.deque[list[bytes]] = collections.deque()
         self._doorbell = os.eventfd(0, os.EFD_CLOEXEC)
         self._socket = context().socket(zmq.ROUTER)
@@ -69,7 +73,11 @@ class ChannelServer:
 
     def admit(self, target: Target) -> None:
         """Nobody is admitted before the first call of this. Without a secret, everybody is."""
-        clients = [messages.client_id(key) for key, role in target.credentials.roles.items() if role in (ADMIN, INFER)]
+        roles, limits = target.credentials.roles, target.credentials.keys
+        metered = {digest for digest, key in limits.items() if key.is_metered}  # nothing is counted here
+        clients = [messages.client_id(digest) for digest in roles.keys() - metered if roles[digest] in (ADMIN, INFER)]
+        self._names = {model.id: [model.name, *model.aliases] for model in target.models}
+        self._limits = {messages.client_id(digest): key for digest, key in limits.items()}
         secret, everyone = target.channel_secret, (messages.CONTROLLER, *target.callers, *clients)
         self._keys = {caller: messages.pair_key(secret, caller) for caller in everyone} if secret else None
 
@@ -126,6 +134,11 @@ class ChannelServer:
         if key is None:
             who = "the client's token" if call.caller < 0 else f"worker {call.caller}"
             raise Unauthorized(f"{who} is not among this worker's callers")
+        if limits := self._limits.get(call.caller):
+            if limits.has_expired:
+                raise Unauthorized(f"the key {limits.name} has expired")
+            if call.kind == "experts" and call.model in self._names and not limits.permits(*self._names[call.model]):
+                raise Forbidden(f"the key {limits.name} may not use this model")
         return key
 
     def _plan(self, call: ExpertCall, payload: memoryview) -> _Computation | ExpertReply:

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from gpud.api.http.json_bodies import Fields, as_field, parse_field
 from gpud.api.http.openapi import Error
 from gpud.api.inference.dialect import Dialect, GeneratingDialect, ImmediateDialect, Measurement, ParsedRequest
 from gpud.api.inference.openai.errors import openai_error
@@ -30,10 +31,7 @@ class _OpenAi(Dialect):
         return event.removeprefix(b"data:").strip() == b"[DONE]"
 
     def measure(self, data: bytes) -> Measurement:
-        try:
-            reply = msgspec.json.decode(data.removeprefix(b"data:").removesuffix(DONE), type=_SeenReply)
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
-            return Measurement()  # a comment, or something else that the client gets all the same
+        reply = _read_seen(data)
         choices = [choice.index for choice in reply.choices if choice.has_token] if data.startswith(b"data:") else []
         return Measurement(choices, reply.usage.counts if reply.usage else None, failed=reply.error is not None)
 
@@ -53,6 +51,16 @@ class _Writing(_OpenAi, GeneratingDialect[ReplyOptions]):
 
     def render_whole(self, style: ReplyOptions, generation: Generation, choices: Sequence[WholeChoice]) -> object:
         return self.writer(style, generation).whole(choices)
+
+    def fields_for_usage(self, fields: Fields) -> Fields:
+        options = parse_field(fields, "stream_options") or {}
+        if parse_field(fields, "stream") is not True or not isinstance(options, dict) or options.get("include_usage"):
+            return {}
+        return {"stream_options": as_field(options | {"include_usage": True})}
+
+    def is_only_usage(self, event: bytes) -> bool:
+        reply = _read_seen(event)
+        return reply.usage is not None and not reply.choices and reply.error is None
 
 
 class CompletionDialect(_Writing):
@@ -115,3 +123,10 @@ class _SeenReply(Struct):
     choices: list[_SeenChoice] = []
     usage: _SeenUsage | None = None
     error: Any = None
+
+
+def _read_seen(data: bytes) -> _SeenReply:
+    try:
+        return msgspec.json.decode(data.removeprefix(b"data:").removesuffix(DONE), type=_SeenReply)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return _SeenReply()  # a comment, or something else that the client gets all the same
