@@ -133,7 +133,7 @@ def test_an_engine_is_measured_like_any_instance(pool):
     ask(pool.near)
     events(pool.near.post("/v1/completions", {"stream": True}, stream=True))
     events(pool.near.post("/v1/completions", {"stream": True, "act": "die"}, stream=True))
-    wanted = {"requests_total": 3, "request_failures_total": 1, "prompt_tokens_total": 5, "output_tokens_total": 11}
+    wanted = {"requests_total": 3, "request_failures_total": 1, "prompt_tokens_total": 10, "output_tokens_total": 15}
     wanted |= {"time_to_first_token_seconds_count": 2, "inter_token_latency_seconds_count": 2}
 
     def scraped():

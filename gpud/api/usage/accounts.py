@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import flask
 
 from gpud.api.http.access import Caller, ClientLeft, current_caller
-from gpud.api.http.routing import Routes
+from gpud.api.http.routing import Routes, client_left
 from gpud.api.http.turns import Turns
 from gpud.api.usage.access_log import AccessRecord
 from gpud.api.usage.ledger import Ledger
@@ -77,6 +77,7 @@ class _Account:
         self.receipt = Receipt()
         self._ledger, self._caller = ledger, caller
         self._route, self._address = (flask.request.endpoint or "").removeprefix("POST "), flask.request.remote_addr
+        self._client_left = client_left()
         self._held = contextlib.ExitStack()
         self._status, self._counts, self._complete = 0, False, False
         self._posted: TokenCounts | None = None
@@ -127,7 +128,7 @@ class _Account:
             self._posted = tokens
 
     def _finish(self) -> None:
-        self._complete = True
+        self._complete = not (self.receipt.failed and self._client_left())  # its leaving is the failure
         self._settle()
 
     def _settle(self) -> None:

@@ -10,6 +10,7 @@ import { moment } from "./format.js";
 import { showModels } from "./models.js";
 import { Poll } from "./poll.js";
 import { showSummary, troubleOf } from "./summary.js";
+import { usagePoll } from "./usage.js";
 import { badge } from "./widgets.js";
 import { showWorkers } from "./workers.js";
 
@@ -41,7 +42,7 @@ const newsPoll = eventPoll((events) => {
 });
 
 // These run only while the overview arrives, so a daemon that is down, or refuses the token, gets one request at a time.
-const followers = [newsPoll, mapPoll, benchmarkPoll];
+const followers = [newsPoll, mapPoll, usagePoll, benchmarkPoll];
 let following = false;
 
 function follow(wanted) {

@@ -23,6 +23,7 @@ function row(model, instances) {
   const state = stateOf(model);
   const loading = state === "loading" || (["degraded", "down"].includes(state) && progress > 0 && progress < 1);
   const facts = [model.backend, model.cluster !== "default" && model.cluster];
+  if (model.aliases.length) facts.push(`also named ${model.aliases.join(", ")}`);
   if (model.expert_copies > 1) facts.push(`${model.expert_copies} copies of each expert`);
   return h(
     "tr",
