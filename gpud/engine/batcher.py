@@ -75,6 +75,14 @@ class Batcher:
             self.loop.wake()
         return event
 
+    def allow(self, sequence: Sequence, mask: np.ndarray) -> None:
+        """Says which tokens may come next. Readers work that out during the step, so a slow one holds up no other."""
+        with self._lock:
+            sequence.mask = mask
+            is_late = sequence in sequence.group.awaiting_masks
+        if is_late:
+            self.loop.wake()
+
     def cancel(self, sequences: Iterable[Sequence]) -> None:
         """Their reader wants no more."""
         with self._lock:
@@ -90,6 +98,8 @@ class Batcher:
         self._fail(Unavailable(reason))
 
     def step(self) -> float | None:
+        for sequence, row in self._take_late_rows():
+            self._sample(sequence, row)
         with self._lock:
             chunks, decode = self._scheduler.schedule(), self._decode
             runs = [_run(chunk) for chunk in chunks]
@@ -118,6 +128,27 @@ class Batcher:
             self._sample(sequence, row)
         return 0
 
+    def _take_late_rows(self) -> list[tuple[Sequence, Logits]]:
+        """Those whose masks have come. A sequence that was preempted meanwhile computes its row again."""
+        rows = []
+        with self._lock:
+            for group in self._scheduler.groups():
+                for sequence, row in list(group.awaiting_masks.items()):
+                    if sequence.status is not SequenceStatus.RUNNING:
+                        del group.awaiting_masks[sequence]
+                    elif sequence.mask is not None:
+                        del group.awaiting_masks[sequence]
+                        rows.append((sequence, row))
+        return rows
+
+    def _take_mask(self, sequence: Sequence, logits: Logits) -> np.ndarray | None:
+        """If it has not come yet, the row is kept for it."""
+        with self._lock:
+            mask, sequence.mask = sequence.mask, None
+            if mask is None:
+                sequence.group.awaiting_masks[sequence] = Logits(logits.row.copy())
+        return mask
+
     def _count_prompts(self, chunks: list[Chunk]) -> None:
         for sequence, _ in chunks:
             if sequence.reused is None:
@@ -132,7 +163,10 @@ class Batcher:
             if sequence.unscored:
                 self._score(sequence, logits)
                 return
-            pick = sequence.sampler.pick(*logits)
+            mask = self._take_mask(sequence, logits) if sequence.is_constrained else None
+            if sequence.is_constrained and mask is None:
+                return
+            pick = sequence.sampler.pick(*logits, mask)
         except GpudError as error:
             self._fail(error, group)
             return

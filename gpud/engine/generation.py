@@ -11,11 +11,16 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gpud.engine.batcher import Batcher
+from gpud.engine.constraints.grammar import AnswerGrammar
+from gpud.engine.constraints.guide import Guide, Vocabulary
 from gpud.engine.constraints.kinds import Constraint
+from gpud.engine.constraints.layout import Layout
+from gpud.engine.constraints.parser import ConstrainedParser
 from gpud.engine.sampling.sampler import SampledToken, Sampler, Sampling
 from gpud.engine.sequence import Prompt, SequenceGroup, TokenEvent
 from gpud.engine.text import fill_in
 from gpud.engine.text.chat import Conversation
+from gpud.engine.text.chat_formats import Format
 from gpud.engine.text.detokenizer import Detokenizer
 from gpud.engine.text.events import Content, Event, Reasoning
 from gpud.engine.text.output_parser import OutputParser, OutputSpec
@@ -38,6 +43,7 @@ class Engine:
     batcher: Batcher
     vocab: int
     context: int
+    vocabulary: Vocabulary
 
     @functools.cached_property
     def default_sampling(self) -> Sampling:
@@ -135,14 +141,21 @@ class Generation:
 
         self._prompts, spec = _prompts(engine, request)
         self._prompt_tokens = sum(len(prompt.tokens) for prompt in self._prompts)
-        self._group = SequenceGroup(request.caller, _stop_tokens(engine, request, spec))
+        layout = _layout(request, spec)
+        ends = {*request.stop_tokens, *engine.vocabulary.ends} if layout else _stop_tokens(engine, request, spec)
+        self._group = SequenceGroup(request.caller, ends)
         markers = spec.format.spelling(spec.schemas is not None) if spec else ""
         decode = engine.text.decoder(self._skip_special_tokens, markers)
         self._detokenizers: list[Detokenizer] = []
         for prompt in self._prompts:
             self._add_choices(prompt, _max_length(engine, request, len(prompt.tokens)), request)
-            self._detokenizers += [Detokenizer(decode, prompt.tokens, request.stops) for _ in range(request.choices)]
-        self._parsers = [OutputParser(spec) for _ in self._detokenizers] if spec else []
+            spell = engine.vocabulary.decode if layout else decode
+            context = () if layout else prompt.tokens
+            self._detokenizers += [Detokenizer(spell, context, request.stops) for _ in range(request.choices)]
+        self._parsers: list[OutputParser | ConstrainedParser] = []
+        if spec:
+            self._parsers = [ConstrainedParser(layout) if layout else OutputParser(spec) for _ in self._detokenizers]
+        self._guides = self._constrain(Guide(engine.vocabulary, AnswerGrammar(layout))) if layout else []
         self._echoes = [_Echo(decode, self.prompt_of(n)) for n in range(len(self._detokenizers)) if self.scores_prompt]
         engine.batcher.submit(self._group)
 
@@ -151,6 +164,11 @@ class Generation:
         for n in range(request.choices):
             rng = np.random.default_rng(None if request.seed is None else [request.seed % 2**64, n])
             self._group.add(prompt, max_length, sampler.fork(rng), request.score_prompt)
+
+    def _constrain(self, guide: Guide) -> list[Guide]:
+        for sequence in self._group.sequences:
+            sequence.is_constrained, sequence.mask = True, guide.mask
+        return [guide.fork() for _ in self._group.sequences]
 
     @property
     def counts(self) -> TokenCounts:
@@ -211,6 +229,10 @@ class Generation:
         return delta
 
     def _delta(self, sampled: TokenEvent) -> Delta:
+        if self._guides and not sampled.finish:  # first of all, since the step under way needs it
+            guide = self._guides[sampled.choice]
+            guide.advance(sampled.pick.token)
+            self._batcher.allow(self._group.sequences[sampled.choice], guide.mask)
         detokenizer, is_stop_token = self._detokenizers[sampled.choice], sampled.finish == "stop"
         offset = detokenizer.length
         text = detokenizer.add(None if is_stop_token else sampled.pick.token, last=sampled.finish is not None)
@@ -220,7 +242,7 @@ class Generation:
             return Delta(sampled.choice, [Content(text)] if text else [], sampled.pick, offset, ending)
         parser = self._parsers[sampled.choice]
         events = parser.feed(text, last=ending is not None, cut_short=not is_stop_token or detokenizer.stopped)
-        if parser.over or (reason == "stop" and parser.calls):
+        if parser.over or (reason == "stop" and parser.calls and not parser.in_call):
             ending = EndOfChoice("tool_calls")
         return Delta(sampled.choice, events, sampled.pick, offset, ending)
 
@@ -253,6 +275,13 @@ def _prompts(engine: Engine, request: GenerationRequest) -> tuple[list[Prompt], 
     # A chat template writes its own special tokens.
     tokenised = (_tokens(engine, request, prompt, add_special_tokens=spec is None) for prompt in given)
     return [Prompt(tokens, request.caller, request.cache_salt) for tokens in tokenised], spec
+
+
+def _layout(request: GenerationRequest, spec: OutputSpec | None) -> Layout | None:
+    """Of a constrained answer."""
+    if spec and isinstance(request.prompts, Conversation):
+        return Layout.of_chat(request.prompts, spec, request.constraint)
+    return Layout(Format.of(""), "content", request.constraint) if request.constraint else None
 
 
 def _tokens(engine: Engine, request: GenerationRequest, prompt: str | list[int], add_special_tokens: bool) -> list[int]:

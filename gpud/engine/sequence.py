@@ -12,7 +12,7 @@ import numpy as np
 from gpud.device.batch import StateSlots
 from gpud.device.interface import PAGE_TOKENS, Phase
 from gpud.engine.pages import PageLease, page_key
-from gpud.engine.sampling.sampler import SampledToken, Sampler
+from gpud.engine.sampling.sampler import Logits, SampledToken, Sampler
 from gpud.errors import GpudError
 
 MAX_UNREAD = 256
@@ -62,6 +62,8 @@ class SequenceGroup:
         """By choice."""
         self.prompts: set[Prompt] = set()
         self.events: queue.SimpleQueue[TokenEvent | GpudError] = queue.SimpleQueue()
+        self.awaiting_masks: dict[Sequence, Logits] = {}
+        """Those whose step is over, and whose reader has yet to say which tokens may come next."""
         # The rest is the scheduler's.
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
@@ -80,7 +82,8 @@ class SequenceGroup:
 
     @property
     def paused(self) -> bool:
-        return self.events.qsize() >= MAX_UNREAD
+        """It waits for its reader."""
+        return bool(self.awaiting_masks) or self.events.qsize() >= MAX_UNREAD
 
     @property
     def prompt_tokens(self) -> int:
@@ -142,6 +145,9 @@ class Sequence:
         self.unscored = 0
         """So many of the prompt's last tokens are yet to be given their log probabilities."""
         self.output = array("i")
+        self.is_constrained = False
+        self.mask: np.ndarray | None = None
+        """A bit for each token that may come next. The reader of a constrained sequence sets it after each token."""
         self._output_keys: list[bytes] = []
 
     @property

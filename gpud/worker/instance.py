@@ -13,6 +13,7 @@ from gpud.checkpoint.manifest import Manifest
 from gpud.device.batch import Run
 from gpud.device.interface import Device
 from gpud.engine.batcher import Batcher
+from gpud.engine.constraints.guide import Vocabulary
 from gpud.engine.generation import Engine
 from gpud.engine.model.decoder import Decoder
 from gpud.engine.model.weights import Locate
@@ -111,6 +112,7 @@ class Instance:
             limits = instance_limits(self.target, manifest, self._max_batch)
             claim = budget.await_claim(self.target.claim_bytes, self.target.device, self._stopped, self._tell)
             text = Tokenizer(manifest.texts, manifest.spec.eos_tokens, manifest.spec.family, self._chat_template)
+            vocabulary = Vocabulary(text, manifest.spec.vocab)
             self._tell("compiling kernels")
             device = open_device()
             self._tell("loading dense weights")
@@ -132,7 +134,7 @@ class Instance:
             self._decoder = _ClaimedDecoder(claim, decoder)
             batcher = Batcher(self.target.name, self._decoder.step, limits, self._fail)
             batcher.loop.start()
-            self.engine = Engine(text, batcher, manifest.spec.vocab, self.target.context)
+            self.engine = Engine(text, batcher, manifest.spec.vocab, self.target.context, vocabulary)
         log.info("%s runs on %s after %.2f s", self.target.name, device.name, time.monotonic() - began)
         self._on_change()
 

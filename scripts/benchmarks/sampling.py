@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from gpud.api.inference.openai.dialects import ChatDialect
+from gpud.engine.constraints.guide import Vocabulary
 from gpud.engine.generation import Engine, Generation
 from gpud.engine.sampling.sampler import SampledToken, Sampler, Sampling
 from gpud.engine.sequence import TokenEvent
@@ -88,7 +89,7 @@ class Recital:
 def time_text(tokenizer: Path, repeats: int) -> None:
     text = Tokenizer({"tokenizer.json": tokenizer.read_text(), "chat_template.jinja": TEMPLATE}, ())
     tokens = text.encode(f"<think>{SENTENCE * 20}</think>{SENTENCE * 20}")
-    engine = Engine(text, Recital(tokens), vocab=2**20, context=2**20)
+    engine = Engine(text, Recital(tokens), vocab=2**20, context=2**20, vocabulary=Vocabulary(text, 1))
     messages = [{"role": "user", "content": SENTENCE}] * 20
     dialect = ChatDialect()
     cases = {

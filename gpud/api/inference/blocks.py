@@ -10,7 +10,7 @@ from typing import Any, Literal
 import msgspec
 
 from gpud.engine.generation import Delta, EndOfChoice
-from gpud.engine.text.events import Event, Reasoning, ToolCall
+from gpud.engine.text.events import Content, Event, MoreArguments, Reasoning, ToolCall
 from gpud.protocol import wire
 
 _PULSE_TOKENS = 32
@@ -47,29 +47,33 @@ class BlockWriter(ABC):
             for event in delta.events:
                 yield from self._add(event)
             if delta.ending:
-                yield from self._close_last(cut_short=delta.ending.reason == "length")
+                in_call = self._is_open and self.blocks[-1].kind == "call"
+                yield from self._close_last(cut_short=in_call or delta.ending.reason == "length")
                 yield self._end(delta.ending)
             elif not delta.events and count % _PULSE_TOKENS == 0:
                 yield self._pulse()
 
-    def gather(self, events: Iterable[Event], ending: EndOfChoice) -> None:
+    def gather(self, events: Iterable[Reasoning | Content | ToolCall], ending: EndOfChoice) -> None:
         """Neighbours of one kind have been joined."""
         self.blocks = [_block_of(event) for event in events]
         if self.blocks and self.blocks[-1].kind != "call":
             self.blocks[-1].cut_short = ending.reason == "length"
 
     def _add(self, event: Event) -> Iterator[bytes]:
-        block = _block_of(event)
-        piece = block.pieces.pop()
-        if not (self._is_open and self.blocks[-1].kind == block.kind):
-            yield from self._close_last()
-            self.blocks.append(block)
-            self._is_open = True
-            yield self._open(block)
+        if isinstance(event, MoreArguments):
+            piece, is_last = event.text, event.is_last
+        else:
+            block = _block_of(event)
+            piece, is_last = block.pieces.pop(), isinstance(event, ToolCall) and event.is_whole
+            if not (self._is_open and self.blocks[-1].kind == block.kind):
+                yield from self._close_last()
+                self.blocks.append(block)
+                self._is_open = True
+                yield self._open(block)
         self.blocks[-1].pieces.append(piece)
-        if grown := self._grow(self.blocks[-1], piece):
+        if piece and (grown := self._grow(self.blocks[-1], piece)):
             yield grown
-        if isinstance(event, ToolCall):
+        if is_last:
             yield from self._close_last()
 
     def _close_last(self, cut_short: bool = False) -> Iterator[bytes]:
@@ -96,9 +100,9 @@ class BlockWriter(ABC):
     def _pulse(self) -> bytes: ...
 
 
-def _block_of(event: Event) -> Block:
+def _block_of(event: Reasoning | Content | ToolCall) -> Block:
     if isinstance(event, ToolCall):
-        return Block("call", event.name, [event.arguments])
+        return Block("call", event.name, [event.arguments], cut_short=not event.is_whole)
     return Block("reasoning" if isinstance(event, Reasoning) else "text", pieces=[event.text])
 
 

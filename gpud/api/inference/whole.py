@@ -3,11 +3,12 @@
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from gpud.api.http.quota import Holding
 from gpud.engine.generation import Delta, EndOfChoice
 from gpud.engine.sampling.sampler import SampledToken
-from gpud.engine.text.events import Content, Event, Reasoning, ToolCall
+from gpud.engine.text.events import Content, Event, MoreArguments, Reasoning, ToolCall
 from gpud.errors import Busy
 
 WHOLE_REPLY_BYTES = 128 * 2**20
@@ -22,7 +23,8 @@ class WholeChoice:
 
     def __init__(self) -> None:
         self.ending: EndOfChoice | None = None
-        self._runs: list[tuple[type[Reasoning | Content], bytearray] | ToolCall] = []
+        self._runs: list[tuple[Reasoning | Content | ToolCall, bytearray]] = []
+        """The event that began each, and all its text."""
         self._offsets, self._alternatives = array("i"), array("i")
         self._ids, self._logprobs = array("i"), array("d")
         """Of each token, followed by those of its alternatives."""
@@ -39,18 +41,24 @@ class WholeChoice:
 
     def _add_event(self, event: Event) -> int:
         if isinstance(event, ToolCall):
-            self._runs.append(event)
+            self._runs.append((ToolCall(event.name, "", event.is_whole), bytearray(event.arguments.encode())))
             return _EVENT_BYTES + len(event.name) + len(event.arguments)
-        text, last = event.text.encode(), self._runs[-1] if self._runs else None
-        if isinstance(last, tuple) and last[0] is type(event):
-            last[1].extend(text)
-            return len(text)
-        self._runs.append((type(event), bytearray(text)))
-        return _EVENT_BYTES + len(text)
+        text = event.text.encode()
+        if not isinstance(event, MoreArguments) and not (self._runs and type(self._runs[-1][0]) is type(event)):
+            self._runs.append((type(event)(""), bytearray(text)))
+            return _EVENT_BYTES + len(text)
+        first, joined = self._runs[-1]
+        joined.extend(text)
+        if isinstance(event, MoreArguments) and isinstance(first, ToolCall) and event.is_last:
+            self._runs[-1] = ToolCall(first.name, ""), joined
+        return len(text)
 
-    def events(self) -> list[Event]:
-        """In the order in which they were written, with neighbours of one kind joined."""
-        return [run if isinstance(run, ToolCall) else run[0](run[1].decode()) for run in self._runs]
+    def events(self) -> list[Reasoning | Content | ToolCall]:
+        """In the order in which they were written, with the parts of each joined."""
+        return [
+            replace(first, arguments=text.decode()) if isinstance(first, ToolCall) else type(first)(text.decode())
+            for first, text in self._runs
+        ]
 
     def __iter__(self) -> Iterator[tuple[SampledToken, int]]:
         """Each token, with its offset in the choice's text."""

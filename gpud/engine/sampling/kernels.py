@@ -134,6 +134,19 @@ def largest(scores: np.ndarray, maxima: np.ndarray, count: int) -> tuple[np.ndar
 
 
 @kernel
+def masked(scores: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """A copy in which only the tokens whose bits are set can be picked. Most words of a mask are all ones, or none."""
+    kept = scores.copy()
+    for word in range(-(-len(scores) // 32)):
+        bits = mask[word]
+        if bits != 0xFFFFFFFF:
+            part = kept[word * 32 : (word + 1) * 32]
+            for n in range(len(part)):
+                part[n] = part[n] if (bits >> n) & 1 else -np.inf
+    return kept
+
+
+@kernel
 def adjust(
     logits: np.ndarray,
     biased: np.ndarray,

@@ -73,13 +73,15 @@ class Sampler:
         other._rng, other._history, other._places = rng, self._history.copy(), self._places.copy()
         return other
 
-    def pick(self, logits: np.ndarray, known: np.ndarray | None = None) -> SampledToken:
-        """From the two parts of `Logits`."""
+    def pick(self, logits: np.ndarray, known: np.ndarray | None = None, mask: np.ndarray | None = None) -> SampledToken:
+        """From the two parts of `Logits`, and among the tokens that have their bit in `mask`."""
         kernels, sampling = self._kernels, self._sampling
         scores = logits = np.ascontiguousarray(logits, np.float32)
         if self._penalised or sampling.logit_bias:
             generated, counts = self._history[:, : len(self._places)]
             scores = kernels.adjust(logits, *sampling.biases, self._prompt, generated, counts, *self._penalties)
+        if mask is not None:
+            scores = kernels.masked(scores, mask)
         maxima, best = self._survey(scores, known if scores is logits else None)
         token = self._draw(scores, maxima, float(scores[best])) if sampling.temperature >= 1e-5 else best
         if self._penalised:
@@ -157,5 +159,5 @@ class Sampler:
 def compile_kernels() -> None:
     """So that no request waits for Numba."""
     sampler = Sampler(Sampling(top_k=2, presence_penalty=1.0), (), np.random.default_rng())
-    sampler.pick(np.zeros(3, np.float32))
+    sampler.pick(np.zeros(3, np.float32), mask=np.frombuffer(b"\xff" * 4, np.uint32))
     Sampler(Sampling(), (), np.random.default_rng()).pick(np.zeros(3, np.float32), np.zeros(1, np.float32))

@@ -53,7 +53,7 @@ class Chat:
 
     def __init__(self, source: str, special_tokens: Mapping[str, Any]) -> None:
         self._template = Template(source)
-        self._format = Format.of(source)
+        self.format = Format.of(source)
         self._defaults = {**special_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
 
     def render(
@@ -67,16 +67,24 @@ class Chat:
         if conversation.continues:
             prompt, begun = self._continued(conversation, caller)
         else:
-            prompt, opener = self._whole_prompt(conversation, caller), self._format.thinking.opener
+            prompt, opener = self._whole_prompt(conversation, caller), self.format.thinking.opener
             begun = opener if prompt[-256:].rstrip().endswith(opener) else ""
-        thinking, must_call = self._format.thinking, conversation.must_call
+        thinking, must_call = self.format.thinking, conversation.must_call
         forced = ""
         if must_call:
             name = must_call if isinstance(must_call, str) else None
-            forced = (thinking.closer if begun else "") + self._format.call_start(name)
+            forced = (thinking.closer if begun else "") + self.format.call_start(name)
         schemas = {function["name"]: function.get("parameters") for function in conversation.functions} or None
         one_call = isinstance(must_call, str) or not conversation.parallel_calls
-        return prompt + forced, OutputSpec(self._format, schemas, begun + forced, one_call)
+        return prompt + forced, OutputSpec(self.format, schemas, begun + forced, one_call, self._may_reason(prompt))
+
+    def _may_reason(self, prompt: str) -> bool:
+        thinking = self.format.thinking
+        if thinking.on_request:
+            return thinking.closer in prompt
+        is_known = bool(thinking.sign) or thinking.closer in self._template.source
+        is_declined = prompt[-256:].rstrip().endswith(thinking.closer) and not thinking.answer_start
+        return is_known and not is_declined
 
     def _continued(self, conversation: Conversation, caller: str) -> tuple[str, str]:
         """The prompt up to the end of the last message's words, and the opener of reasoning that they leave open."""
@@ -90,7 +98,7 @@ class Chat:
         prompt, found, rest = whole.rpartition(_CUT)
         if not found:
             raise Invalid("messages: this model's chat template changes the last one, so it cannot be continued")
-        thinking = self._format.thinking
+        thinking = self.format.thinking
         is_reasoning = last["content"].rfind(thinking.opener) > last["content"].rfind(thinking.closer)
         is_trimmed = last["content"] and not rest.startswith(" ")
         return prompt.rstrip() if is_trimmed else prompt, thinking.opener if is_reasoning else ""
@@ -136,7 +144,7 @@ class Chat:
         caller: str,
         most_bytes: int,
     ) -> str:
-        messages, row = self._shaped(given), self._format.calls
+        messages, row = self._shaped(given), self.format.calls
         if functions and self._template.reads("tools"):
             tools = [{"type": "function", "function": _with_defaults(f, row.function_defaults)} for f in functions]
             variables = {"tools": tools, **variables}
@@ -153,13 +161,13 @@ class Chat:
             return {}
         variables: dict[str, Any] = {name: effort != "none" for name in _SWITCHES if self._template.reads(name)}
         if self._template.reads("reasoning_effort"):
-            known = self._format.calls.efforts
+            known = self.format.calls.efforts
             if known and effort not in known and not is_hint:
                 raise Invalid(f"`reasoning_effort` must be one of {', '.join(known)} for this model")
             level = _nearest(effort, known or self._accepted_efforts) if is_hint else effort
             if level:
                 variables["reasoning_effort"] = level
-        asks_for_change = effort != "none" or self._format.thinking.closer in self._template.source
+        asks_for_change = effort != "none" or self.format.thinking.closer in self._template.source
         if asks_for_change and not (variables or is_hint):
             raise Invalid("`reasoning_effort` is not supported: this model's chat template has no such setting")
         return variables
@@ -176,7 +184,7 @@ class Chat:
 
     def _shaped(self, given: Sequence[Message]) -> list[Message]:
         """Copies, with calls, results and reasoning as this template takes them."""
-        row = self._format.calls
+        row = self.format.calls
         messages = [{key: value for key, value in message.items() if key != ORIGIN} for message in given]
         if row.id:
             rename_calls(messages, row.id)
@@ -198,7 +206,7 @@ class Chat:
     def _with_calls(self, message: Message) -> list[Message]:
         if self._call_shape:
             return self._call_shape.apply(message)
-        marker = self._format.calls.listed_after
+        marker = self.format.calls.listed_after
         if not marker:
             raise Invalid("messages: `tool_calls` is not supported: this model's chat template leaves them out")
         calls = json.dumps([call["function"] for call in message.pop("tool_calls")], ensure_ascii=False)

@@ -4,7 +4,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from typing import Literal
 
 from gpud.engine.text import harmony
@@ -27,6 +27,10 @@ class Thinking:
     opener: str
     closer: str
     moves: Moves
+    answer_start: str = ""
+    """What content must start with."""
+    on_request: bool = False
+    """The model reasons only where the prompt shows it these markers."""
 
 
 def _enclosed(sign: str, opener: str, closer: str, around_answer: tuple[str, str] | None = None) -> Thinking:
@@ -54,14 +58,18 @@ def _channels() -> Thinking:
         "content": ends | headers,
         "header": ends | {harmony.BODY: "content"},
     }
-    return Thinking("<|channel|>", "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", moves)
+    final = "<|channel|>final<|message|>"
+    return Thinking("<|channel|>", "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", moves, final)
 
 
+_THOUGHT_PHRASE = "Here is my thought process:"
 THINKING = (
     _channels(),
-    _enclosed("Here is my thought process:", "Here is my thought process:", "Here is my response:"),  # Granite 3.2
+    replace(_enclosed(_THOUGHT_PHRASE, _THOUGHT_PHRASE, "Here is my response:"), on_request=True),  # Granite 3.2
     _enclosed("<|channel>", "<|channel>thought", "<channel|>"),  # Gemma 4
-    _enclosed("<response></response>", "<think>", "</think>", ("<response>", "</response>")),  # Granite 3.3
+    replace(  # Granite 3.3
+        _enclosed("<response></response>", "<think>", "</think>", ("<response>", "</response>")), on_request=True
+    ),
     _enclosed("", "<think>", "</think>"),
 )
 
@@ -90,6 +98,29 @@ TAGS = (
 )
 
 
+@dataclass(frozen=True)
+class Writing:
+    """The rest of a call as its model was trained to write it. A constrained call is held to exactly this."""
+
+    after: str
+    """What follows the arguments."""
+    again: str | None
+    """What follows that, up to the next call's name. None if an answer has only one."""
+    last: str = ""
+    """What follows instead, after the last call."""
+    argument: str = ""
+    """One argument, with KEY and VALUE, where they are not a JSON object."""
+    text_argument: str = ""
+    """The same for a string, if that differs."""
+    comma: str = ""
+    """Between two such arguments."""
+
+    def around(self, is_text: bool) -> tuple[str, str]:
+        """What stands before a value, and after it."""
+        head, _, closer = (self.text_argument if is_text and self.text_argument else self.argument).partition("VALUE")
+        return head, closer
+
+
 @dataclass(frozen=True, eq=False)
 class Calls:
     """The markers around a family's tool calls, and how its template wants earlier ones.
@@ -108,6 +139,7 @@ class Calls:
     """What a call starts with, up to the function's name. `tool_choice` puts these words into the model's mouth."""
     named: str
     """What follows, with NAME for the name, up to the arguments."""
+    writing: Writing
     separators: tuple[str, ...] = ()
     """Markers beside the function's name."""
     namespace: str = "functions."
@@ -139,11 +171,13 @@ class Calls:
 
 _SECTION, _CALL, _SEPARATOR = "<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>"
 _CALL_END, _SECTION_END = "<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>"
+_JSON_LIST = Writing(after="}", again=',\n{"name": "', last="\n]")
 _DEEPSEEK_RULE = "To call tools, write exactly this, with one inner part for each call:\n"
 
 
 def _dsml(name: str, sign: str, section: str) -> Calls:
     invoke = "<｜DSML｜invoke name="
+    argument = '<｜DSML｜parameter name="KEY" string="{}">VALUE</｜DSML｜parameter>'
     return Calls(
         name,
         sign=sign,
@@ -151,6 +185,13 @@ def _dsml(name: str, sign: str, section: str) -> Calls:
         closers=("</｜DSML｜invoke>", f"</｜DSML｜{section}>"),
         start=f'\n\n<｜DSML｜{section}>\n{invoke}"',
         named='NAME">\n',
+        writing=Writing(
+            after="</｜DSML｜invoke>",
+            again=f'\n{invoke}"',
+            last=f"\n</｜DSML｜{section}>",
+            argument=argument.format("false"),
+            text_argument=argument.format("true"),
+        ),
     )
 
 
@@ -162,6 +203,7 @@ CALLS = (
         closers=harmony.ENDS,
         start="<|channel|>commentary to=functions",
         named=".NAME <|constrain|>json<|message|>",
+        writing=Writing(after="", again=None),
         ends_with_json=True,
         stop_token="<|call|>",
         one_per_message=True,
@@ -176,6 +218,13 @@ CALLS = (
         closers=("<tool_call|>",),
         start="<|tool_call>call:",
         named="NAME{",
+        writing=Writing(
+            after="}<tool_call|>",
+            again="<|tool_call>call:",
+            argument="KEY:VALUE",
+            text_argument='KEY:<|"|>VALUE<|"|>',
+            comma=",",
+        ),
         namespace="call:",
         quote='<|"|>',
         ends_with_json=True,
@@ -191,6 +240,7 @@ CALLS = (
         closers=(_CALL_END, _SECTION_END),
         start=f"{_SECTION}{_CALL}function{_SEPARATOR}",
         named="NAME\n```json\n",
+        writing=Writing(after=f"\n```{_CALL_END}", again=f"\n{_CALL}function{_SEPARATOR}", last=_SECTION_END),
         separators=(_SEPARATOR,),
         instructions=f"{_DEEPSEEK_RULE}{_SECTION}{_CALL}function{_SEPARATOR}NAME\n```json\nARGUMENTS\n```"
         f"{_CALL_END}{_SECTION_END}",
@@ -202,6 +252,7 @@ CALLS = (
         closers=(_CALL_END, _SECTION_END),
         start=_SECTION + _CALL,
         named="NAME" + _SEPARATOR,
+        writing=Writing(after=_CALL_END, again=_CALL, last=_SECTION_END),
         separators=(_SEPARATOR,),
         instructions=f"{_DEEPSEEK_RULE}{_SECTION}{_CALL}NAME{_SEPARATOR}JSON_ARGUMENTS{_CALL_END}{_SECTION_END}",
     ),
@@ -212,6 +263,9 @@ CALLS = (
         closers=("<|tool_call_end|>", "<|tool_calls_section_end|>"),
         start="<|tool_calls_section_begin|><|tool_call_begin|>functions",
         named=".NAME:0<|tool_call_argument_begin|>",
+        writing=Writing(
+            after="<|tool_call_end|>", again="\n<|tool_call_begin|>functions", last="\n<|tool_calls_section_end|>"
+        ),
         separators=("<|tool_call_argument_begin|>",),
         id="functions.{name}:{number}",
     ),
@@ -222,6 +276,9 @@ CALLS = (
         closers=("</tool_call>",),
         start="<tool_call>",
         named="NAME\n",
+        writing=Writing(
+            after="</tool_call>", again="\n<tool_call>", argument="<arg_key>KEY</arg_key>\n<arg_value>VALUE</arg_value>"
+        ),
     ),
     Calls(
         "MiniMax-M2",
@@ -230,6 +287,12 @@ CALLS = (
         closers=("</invoke>", "</minimax:tool_call>"),
         start='<minimax:tool_call>\n<invoke name="',
         named='NAME">\n',
+        writing=Writing(
+            after="</invoke>",
+            again='\n<invoke name="',
+            last="\n</minimax:tool_call>",
+            argument='<parameter name="KEY">VALUE</parameter>',
+        ),
         pads_values=False,
     ),
     Calls(
@@ -239,6 +302,11 @@ CALLS = (
         closers=("</function>", "</tool_call>"),
         start="<tool_call>\n<function=",
         named="NAME>\n",
+        writing=Writing(
+            after="</function>\n</tool_call>",
+            again="\n<tool_call>\n<function=",
+            argument="<parameter=KEY>\nVALUE\n</parameter>",
+        ),
     ),
     Calls(
         "Granite 3",
@@ -247,6 +315,7 @@ CALLS = (
         closers=(),
         start='<|tool_call|>[{"name": "',
         named='NAME", "arguments":',
+        writing=_JSON_LIST,
         ends_with_json=True,
         listed_after="<|tool_call|>",
     ),
@@ -257,6 +326,7 @@ CALLS = (
         closers=(),
         start='[TOOL_CALLS] [{"name": "',
         named='NAME", "arguments":',
+        writing=_JSON_LIST,
         separators=("[ARGS]",),
         ends_with_json=True,
         id="{number:09}",  # its template refuses any other length
@@ -268,6 +338,7 @@ CALLS = (
         closers=("</TOOLCALL>",),
         start='<TOOLCALL>[{"name": "',
         named='NAME", "arguments":',
+        writing=replace(_JSON_LIST, last="\n]</TOOLCALL>"),
         ends_with_json=True,
     ),
     Calls(
@@ -277,6 +348,7 @@ CALLS = (
         closers=(),
         start='{"name": "',
         named='NAME", "parameters":',
+        writing=Writing(after="}", again=None),
         unmarked_start='{"',
         ends_with_json=True,
     ),
@@ -287,6 +359,7 @@ CALLS = (
         closers=("</tool_call>",),
         start='<tool_call>\n{"name": "',
         named='NAME", "arguments":',
+        writing=Writing(after="}\n</tool_call>", again='\n<tool_call>\n{"name": "'),
         unmarked_start='{"name"',
         ends_with_json=True,
     ),
@@ -330,6 +403,13 @@ class Format:
         if with_calls:
             words += [*self.calls.separators, *(tags.key for tags in TAGS)]
         return "\0".join(words)
+
+    @property
+    def markup(self) -> str:
+        """Has all that a constrained answer may hold beside its words."""
+        thinking, calls = self.thinking, self.calls
+        written = [thinking.opener, thinking.closer, thinking.answer_start, calls.start, calls.named]
+        return "\0".join([self.spelling(with_calls=True), *written, *filter(None, astuple(calls.writing))])
 
     def call_start(self, name: str | None) -> str:
         return self.calls.start + (self.calls.named.replace("NAME", name) if name else "")

@@ -17,7 +17,15 @@ class Content:
 class ToolCall:
     name: str
     arguments: str
-    """A JSON object."""
+    """A JSON object, or its start."""
+    is_whole: bool = True
+    """If not, `MoreArguments` follow, until the last of them or the end of the answer."""
 
 
-Event = Reasoning | Content | ToolCall
+@dataclass(frozen=True, slots=True)
+class MoreArguments:
+    text: str
+    is_last: bool = False
+
+
+Event = Reasoning | Content | ToolCall | MoreArguments

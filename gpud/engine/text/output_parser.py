@@ -34,6 +34,8 @@ class OutputSpec:
     """The start of the answer, which is in the prompt."""
     one_call: bool = False
     """The first call ends the answer."""
+    may_reason: bool = False
+    """The model is one that reasons, and the prompt has not told it not to."""
 
 
 class OutputParser:
@@ -41,6 +43,8 @@ class OutputParser:
 
     def __init__(self, spec: OutputSpec) -> None:
         self.calls = 0
+        self.in_call = False
+        """Whether part of a call has been given. Here a call is given whole, since it may yet turn out to be text."""
         self._spec = spec
         self._moves = spec.format.moves(spec.schemas is not None)
         self._markers = _markers(spec.format, spec.schemas is not None)
@@ -50,7 +54,7 @@ class OutputParser:
         self._state: State = "between"
         self._came_from: State = "between"
         """The state before this header or call."""
-        self._reasoning, self._content = _Prose(), _Prose()
+        self._reasoning, self._content = Prose(), Prose()
         self._header = ""
         self._call: OpenCall | None = None
         self._rereads = 0
@@ -234,7 +238,7 @@ class OutputParser:
         self._state = states.get(channel, otherwise)
 
 
-class _Prose:
+class Prose:
     """The white space of the reasoning, or of the content. It is held until words follow it."""
 
     def __init__(self) -> None:

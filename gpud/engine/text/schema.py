@@ -29,6 +29,11 @@ class Schema:
         listed = [choice.get("properties") for choice in self._choices]
         return {key for properties in listed if isinstance(properties, dict) for key in properties}
 
+    @functools.cached_property
+    def is_text(self) -> bool:
+        """Whether a bare value always stands for itself."""
+        return self._types == {"string"} and not self._constants
+
     def property(self, key: str) -> "Schema":
         if key not in self._properties:
             if key in self.keys:

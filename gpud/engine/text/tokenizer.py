@@ -92,6 +92,18 @@ class Tokenizer:
     def _special_tokens(self) -> dict[int, str]:
         return {n: token.content for n, token in self._tokenizer.get_added_tokens_decoder().items() if token.special}
 
+    @functools.cached_property
+    def end_tokens(self) -> set[int]:
+        """All that end an answer, in any chat's format."""
+        stops = (self.token_id(chat.format.calls.stop_token or "") for chat in self._chats.values())
+        return {token for token in (*self.eos_tokens, *stops) if token is not None}
+
+    def spellings(self, count: int) -> list[bytes]:
+        """Of the first `count` ids. A special token has none unless it is in a chat's markup, nor has an unused id."""
+        markup = "\0".join(chat.format.markup for chat in self._chats.values())
+        skipped = {token for token, spelling in self._special_tokens.items() if spelling not in markup}
+        return [b"" if token in skipped else self._spell(token) for token in range(count)]
+
     def token_id(self, spelling: str) -> int | None:
         token: int | None = self._tokenizer.token_to_id(spelling)
         return token

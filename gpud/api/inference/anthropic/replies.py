@@ -96,7 +96,8 @@ class MessageWriter(BlockWriter):
 
 def _content(block: Block, text: str, signature: str) -> dict[str, Any]:
     if block.kind == "call":
-        return {"type": "tool_use", "id": f"toolu_{block.key}", "name": block.function, "input": Raw(text or "{}")}
+        arguments = Raw(text if text and not block.cut_short else "{}")  # half an object is no JSON
+        return {"type": "tool_use", "id": f"toolu_{block.key}", "name": block.function, "input": arguments}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": signature}
     return {"type": "text", "text": text}

@@ -22,8 +22,6 @@ class Tool(Struct):
 
     def for_template(self) -> dict[str, Any]:
         function = self.function
-        if function.strict:
-            raise Invalid(f"tools: `strict` is not supported; nothing holds {function.name}'s arguments to its schema")
         fields = {"name": function.name, "description": function.description, "parameters": function.parameters}
         return {key: value for key, value in fields.items() if value is not None}
 

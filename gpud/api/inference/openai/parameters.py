@@ -19,7 +19,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "parallel_tool_calls": (True, False),
     "prediction": (),
     "reasoning_effort": (),
-    "response_format": ({"type": "text"}, {}),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
     "tools": ([],),

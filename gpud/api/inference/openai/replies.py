@@ -14,14 +14,14 @@ from gpud.api.inference.openai.requests import ReplyOptions
 from gpud.api.inference.whole import WholeChoice
 from gpud.engine.generation import Delta, EndOfChoice, Generation
 from gpud.engine.sampling.sampler import SampledToken
-from gpud.engine.text.events import Content, Event, Reasoning, ToolCall
+from gpud.engine.text.events import Content, Event, MoreArguments, Reasoning, ToolCall
 from gpud.protocol import wire
 
 Tokens = Iterable[tuple[SampledToken, int]]
 """Each with its offset in the text. They can be gone through more than once."""
 DONE = b"data: [DONE]\n\n"
 _PULSE_TOKENS = 32
-"""A long tool call is held back until it is whole. Empty events meanwhile keep clients and proxies from giving up."""
+"""A free tool call is held back until it is whole. Empty events meanwhile keep clients and proxies from giving up."""
 
 
 class Usage(Struct):
@@ -31,20 +31,22 @@ class Usage(Struct):
     prompt_tokens_details: dict[str, int]
 
 
-class CalledFunction(Struct):
-    name: str
+class CalledFunction(Struct, kw_only=True):
+    name: str | UnsetType = UNSET
     arguments: str
 
 
 class ReplyCall(Struct, kw_only=True):
+    """In a stream, only the first part of a call has more than an index and arguments."""
+
     index: int | UnsetType = UNSET
-    id: str
-    type: str = "function"
+    id: str | UnsetType = UNSET
+    type: str | UnsetType = UNSET
     function: CalledFunction
 
 
 class ReplyMessage(Struct, kw_only=True):
-    """Clients know the reasoning under two names. A call is never split between deltas."""
+    """Clients know the reasoning under two names."""
 
     role: str | UnsetType = UNSET
     content: str | None = ""
@@ -177,18 +179,29 @@ class ChatWriter(Writer):
         message = ReplyMessage(role="assistant" if first else UNSET, content=_text_of(Content, events))
         if reasoning := _text_of(Reasoning, events):
             message.reasoning_content = message.reasoning = reasoning
-        if calls := [self._call(choice.index, call) for call in events if isinstance(call, ToolCall)]:
+        if calls := self._calls_in(choice.index, events):
             message.content, message.tool_calls = message.content or None, calls
         if self._options.stream:
             choice.delta = message
         else:
             choice.message = message
 
+    def _calls_in(self, choice: int, events: Sequence[Event]) -> list[ReplyCall]:
+        calls = []
+        for event in events:
+            if isinstance(event, ToolCall):
+                calls.append(self._call(choice, event))
+            elif isinstance(event, MoreArguments) and calls:
+                calls[-1].function.arguments += event.text
+            elif isinstance(event, MoreArguments) and event.text:
+                calls.append(ReplyCall(index=self._calls[choice] - 1, function=CalledFunction(arguments=event.text)))
+        return calls
+
     def _call(self, choice: int, call: ToolCall) -> ReplyCall:
         index = self._calls[choice] if self._options.stream else UNSET
         self._calls[choice] += 1
-        function = CalledFunction(call.name, call.arguments)
-        return ReplyCall(index=index, id=f"call_{secrets.token_hex(12)}", function=function)
+        function = CalledFunction(name=call.name, arguments=call.arguments)
+        return ReplyCall(index=index, id=f"call_{secrets.token_hex(12)}", type="function", function=function)
 
     def _logprobs(self, tokens: Tokens) -> dict[str, Any]:
         spelling = self._generation.tokenizer.token_bytes

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from gpud.api.http.json_bodies import JsonAllowance
 from gpud.api.http.routing import validate
 from gpud.api.inference.conversation import MAX_MESSAGES, MAX_TOOLS, check_nesting
+from gpud.api.inference.openai.constraints import ResponseFormat, StructuredOutputs, constraint_of
 from gpud.api.inference.openai.messages import ChatMessage, NamedTool, Tool
 from gpud.api.inference.openai.parameters import without_idle_fields
 from gpud.api.inference.sampling import SamplingRequest, Stop, Stops
@@ -49,6 +50,8 @@ class Request(SamplingRequest, kw_only=True):
     stop: Stop | Stops = []
     return_token_ids: bool = False
     stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
 
     def reply_options(self) -> ReplyOptions:
         streaming = self.stream_options or StreamOptions()
@@ -67,6 +70,7 @@ class Request(SamplingRequest, kw_only=True):
         return dataclasses.replace(
             self.generation(prompts, defaults, [self.stop] if isinstance(self.stop, str) else self.stop, logprobs),
             choices=self.n,
+            constraint=constraint_of(self.response_format, self.structured_outputs),
             max_tokens=_MOST_TOKENS if max_tokens == UNLIMITED else max_tokens,
             max_tokens_must_fit=max_tokens != UNLIMITED,
         )
@@ -128,6 +132,7 @@ class ChatRequest(Request, kw_only=True):
             self.parallel_tool_calls,
             self.reasoning_effort,
             {"add_generation_prompt": self.add_generation_prompt is not False} | self.chat_template_kwargs,
+            strict={tool.function.name for tool in self.tools if tool.function.strict},
             continues=self.continue_final_message,
         )
         max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
