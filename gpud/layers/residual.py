@@ -84,17 +84,13 @@ class GatedStreams(SeveralStreams, frozen=True, kw_only=True):
     """Qwen4's. A layer reads the mean of the normalised streams, each gated by a small network over them all."""
 
     rank: int
-    joined: bool = False
-    """Whether one matrix has the network's first rows and those that weigh the result, as in newer GGUF files."""
 
     def tensors(self, place: Place, hidden: int, norm: Vector) -> Tensors:
         modules = {"attention_norm": "attn_hyper_connection", "mlp_norm": "mlp_hyper_connection"}
         module, width = modules.get(place, "hyper_connection_mixer"), self.count * hidden
         rows = {"input_mix_weight_down": self.rank}
         if place != "norm":
-            rows = (
-                {"down_inject": self.rank + self.count} if self.joined else rows | {"block_inject_weight": self.count}
-            )
+            rows["block_inject_weight"] = self.count
         return {
             place: Vector({f"{module}.hc_norm.weight": width}, norm.offset),
             f"{place}_down": Projection({f"{module}.{name}": count for name, count in rows.items()}, width),

@@ -32,7 +32,10 @@ SMALL |= {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chu
 VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
 HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+QWEN4 = HYBRID | {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "hc_lowrank": 8}
+QWEN4 |= {"indexer_budget": 32, "indexer_compress_ratio": 4}
 OWN = {
+    "deepseek_v4": {"num_key_value_heads": 1, "o_lora_rank": 8, "mlp_layer_types": ["moe", "moe"]},
     "glm4v_moe": {"rope_parameters": MROPE | {"partial_rotary_factor": 1.0}},
     "granitemoehybrid": HYBRID,
     "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 8, "moe_shared_expert_intermediate_size": 40},
@@ -41,6 +44,7 @@ OWN = {
     "qwen3_5_moe_text": HYBRID,
     "qwen3_next": HYBRID,
     "qwen3_vl_moe": {"rope_parameters": MROPE},
+    **dict.fromkeys(("qwen4_exp", "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text"), QWEN4),
 }
 
 

@@ -108,3 +108,10 @@ def test_right_kernels_pass_with_room_to_spare(monkeypatch, checkpoint):
     monkeypatch.setattr(proof, "TOKENS", (5, 140))
     load(checkpoint, driver := Wrong())
     assert {"attend", "expert_product", "linear"} <= set(driver.launched)
+
+
+@pytest.mark.slow
+def test_sparse_attention_is_tried_before_a_layer_gets_it():
+    ProvenDevice("cuda:0", Wrong()).sparse()
+    with pytest.raises(GpudError, match="computes sparse attention wrongly"):
+        ProvenDevice("cuda:0", Wrong("attend_picked")).sparse()

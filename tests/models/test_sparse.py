@@ -25,12 +25,13 @@ from gpud.experts.channel.client import Channel
 from gpud.experts.router import Router
 from gpud.experts.store import ExpertStore, Resident
 from gpud.formats.weight import Span
+from tests.support import llama_source
 from tests.support.daemons import Daemons
 from tests.support.gguf_files import check_twin
 from tests.support.interpreter import Recorder
 from tests.support.oracle import Oracle, Rig, deployed, load, random_prompt
 from tests.support.quantised import E4M3, write_tensors
-from tests.support.sparse import CASES, PUBLISHED, V4, quantised_as_deepseek_v4, save_sparse
+from tests.support.sparse import CASES, LATENT, PUBLISHED, QWEN, TABLE, V4, YARN, quantised_as_deepseek_v4, save_sparse
 
 pytestmark = pytest.mark.slow
 
@@ -208,3 +209,48 @@ def test_a_published_config_has_its_number_of_parameters(tmp_path, name, billion
     on_disk = [dense.weight for dense in layout.dense.values() if not dense.size]
     counts = [round(sum(weight.size for weight in weights) / 2e9, 1) for weights in (loaded, on_disk)]
     assert counts == [billions, table_billions]
+
+
+CONVERTED = {
+    "DeepseekV32ForCausalLM": CASES["deepseek_v32"].config
+    | {"scoring_func": "sigmoid", "rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    "GlmMoeDsaForCausalLM": LATENT
+    | {"model_type": "glm_moe_dsa", "indexer_types": ["full", "shared", "full"], "scoring_func": "sigmoid"},
+    "Qwen4ExpForCausalLM": QWEN
+    | TABLE
+    | {"model_type": "qwen4_exp_text", "output_gate_type": "sigmoid", "eos_token_id": 17, "ple_embed_dim": 128}
+    | {"mtp_num_hidden_layers": 1},
+    "DeepseekV4ForCausalLM": V4
+    | {"hidden_size": 160, "moe_intermediate_size": 64, "rope_scaling": YARN, "index_topk": 64},
+}
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    """By architecture: what llama.cpp's converter makes of a model, and that model's oracle."""
+    made = {}
+    for architecture, given in CONVERTED.items():
+        folder = tmp_path_factory.mktemp(architecture)
+        save_sparse(folder, given)
+        config = json.loads((folder / "config.json").read_text()) | given | {"architectures": [architecture]}
+        if architecture == "DeepseekV4ForCausalLM":  # the converter takes only the published form
+            del config["rope_parameters"], config["layer_types"]
+            stored, values = quantised_as_deepseek_v4(load_file(folder / SINGLE), fp8=False)
+            folder, oracle = variant_of(folder, config, stored, values)
+        else:
+            oracle = Oracle(load(folder, config))
+        if architecture == "Qwen4ExpForCausalLM":  # as transformers spells layer_types, the converter finds no indexer
+            (folder / "config.json").write_text(json.dumps(config | {"model_type": "unknown"}))
+        made[architecture] = folder, oracle
+    llama_source.convert(*(folder for folder, _ in made.values()))
+    return {architecture: (folder.with_suffix(".gguf"), oracle) for architecture, (folder, oracle) in made.items()}
+
+
+@pytest.mark.parametrize("architecture", CONVERTED)
+def test_as_llama_cpp_converts_it(rig, converted, architecture):
+    path, oracle = converted[architecture]
+    if architecture == "DeepseekV4ForCausalLM":  # whose experts stay in FP4
+        with deployed(rig.controller, path) as name:
+            check_twin(rig.controller, name, oracle)
+    else:
+        oracle.check_alone(rig.controller, path, 140)

@@ -38,7 +38,7 @@ class _Config(Struct, kw_only=True):
     heads_per_ngram: Count = 8
     eos_token_id: _Token | list[_Token] | None = None
     from_gguf: bool = False
-    gguf_joined_streams: bool = False
+    gguf_ngram_end: _Token | None = None
     gguf_ngram_hash: NgramHash | None = None
 
 
@@ -64,7 +64,7 @@ def read_architecture(raw: Mapping[str, Any], keys: Mapping[str, Any], traits: C
     for n, layer in enumerate(model.layers):
         mixer = _sparse(layer.mixer, indexer, config) if isinstance(layer.mixer, Attention) else layer.mixer
         layers.append(replace(layer, mixer=mixer, lookup=_table(config, model) if n in with_tables else None))
-    streams = GatedStreams(count=config.hc_count, rank=config.hc_lowrank, joined=config.gguf_joined_streams)
+    streams = GatedStreams(count=config.hc_count, rank=config.hc_lowrank)
     return replace(model, layers=tuple(layers), residual=streams)
 
 
@@ -86,7 +86,8 @@ def _table(config: _Config, model: Architecture) -> NgramEmbedding:
     """Of several tokens that end a text, transformers restarts n-grams at the first."""
     longest, width, given = config.ngram_size, config.ple_embed_dim or config.hidden_size, config.gguf_ngram_hash
     heads, reach = (longest - 1) * config.heads_per_ngram, (config.ple_conv_kernel_size - 1) * longest
-    ends = [config.eos_token_id] if isinstance(config.eos_token_id, int) else config.eos_token_id or []
+    end = config.eos_token_id if config.gguf_ngram_end is None else config.gguf_ngram_end
+    ends = [end] if isinstance(end, int) else end or []
     require(
         (not ends, "ple_layer_ids needs an eos_token_id"),
         (width % heads, "the n-grams' heads do not divide ple_embed_dim"),

@@ -18,12 +18,15 @@ _LETTERS = {"F": "full", "S": "shared"}
 
 
 class _Config(Struct, kw_only=True):
-    num_hidden_layers: Count
     q_lora_rank: common.Size
     index_n_heads: IndexHeads
     index_head_dim: IndexDepth = 128
     index_topk: Budget = 2048
     indexer_rope_interleave: bool
+
+
+class _Sharing(Struct):
+    num_hidden_layers: Count
     indexer_types: list[_Kind] | None = None
     index_topk_pattern: str | list[_Kind] | None = None
     index_topk_freq: int = 1
@@ -33,7 +36,7 @@ class _Config(Struct, kw_only=True):
 def read_architecture(raw: Mapping[str, Any], keys: Mapping[str, Any], traits: Collection[Trait]) -> Architecture:
     config, model = convert(keys, _Config), common.read_architecture({}, keys, traits)
     rotary = Rotary(model.rope.frequencies, model.rope.gain, config.indexer_rope_interleave)
-    kinds, layers, attention = _indexer_kinds(config), config.num_hidden_layers, model.layers[0].mixer
+    kinds, layers, attention = indexer_kinds(keys), len(model.layers), model.layers[0].mixer
     names = [["indexed_attention"] * layers, ["deepseek_sparse_attention"] * layers]
     require(
         (not isinstance(attention, LatentAttention), "kv_lora_rank is missing"),
@@ -51,7 +54,9 @@ def read_architecture(raw: Mapping[str, Any], keys: Mapping[str, Any], traits: C
     return replace(model, layers=tuple(replace(one, mixer=own) for one, own in zip(model.layers, mixers, strict=True)))
 
 
-def _indexer_kinds(config: _Config) -> list[str]:
+def indexer_kinds(keys: Mapping[str, Any]) -> list[str]:
+    """For each layer: "full" if it has an indexer, or "shared" if it takes the picks of the one before."""
+    config = convert(keys, _Sharing)
     given = config.index_topk_pattern if config.indexer_types is None else config.indexer_types
     if given is not None:
         return [_LETTERS.get(kind, kind) for kind in given]

@@ -6,7 +6,7 @@ Any key under the architecture's name may change the arithmetic, so one that is 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from gpud.checkpoint.gguf import hybrids
+from gpud.checkpoint.gguf import hybrids, sparse
 from gpud.checkpoint.gguf.metadata import Metadata
 from gpud.checkpoint.gguf.names import layer_of
 from gpud.checkpoint.refusal import Unsupported
@@ -149,6 +149,14 @@ def _deepseek(keys: Metadata, tensors: Tensors, common: Config) -> Config:
     }
 
 
+def _deepseek_sparse(keys: Metadata, tensors: Tensors, common: Config) -> Config:
+    return _deepseek(keys, tensors, common) | sparse.indexer_keys(keys)
+
+
+def _glm_sparse(keys: Metadata, tensors: Tensors, common: Config) -> Config:
+    return _deepseek_sparse(keys, tensors, common) | sparse.shared_picks_keys(keys, common)
+
+
 def _glm(keys: Metadata, tensors: Tensors, common: Config) -> Config:
     keys.allow("attention.value_length", common["head_dim"])
     head_dim = max(common["head_dim"], 1)
@@ -207,6 +215,9 @@ def _qwen3(keys: Metadata, tensors: Tensors, common: Config) -> Config:
 
 CONVERSIONS = {
     "deepseek2": Conversion("deepseek_v3", _deepseek),
+    "deepseek32": Conversion("deepseek_v32", _deepseek_sparse),
+    "deepseek4": Conversion("deepseek_v4", sparse.deepseek_v4_keys),
+    "glm-dsa": Conversion("glm_moe_dsa", _glm_sparse),
     "glm4moe": Conversion("glm4_moe", _glm),
     "gpt-oss": Conversion("gpt_oss", _gpt_oss),
     "granitehybrid": Conversion("granitemoehybrid", hybrids.granite_keys, pairs_rows=True),
@@ -222,5 +233,6 @@ CONVERSIONS = {
     "qwen35moe": Conversion("qwen3_5_moe", hybrids.delta_net_keys),
     "qwen3moe": Conversion("qwen3_moe", _qwen3),
     "qwen3next": Conversion("qwen3_next", hybrids.qwen3_next_keys),
+    "qwen4exp": Conversion("qwen4_exp", sparse.qwen4_keys),
 }
 """By `general.architecture`."""

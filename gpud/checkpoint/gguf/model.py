@@ -18,6 +18,7 @@ from gpud.checkpoint.gguf.names import (
     with_delta_net_apart,
     with_qkv_apart,
 )
+from gpud.checkpoint.gguf.sparse import as_layers_declare
 from gpud.checkpoint.gguf.types import PANELS
 from gpud.checkpoint.gguf.vocabulary import derive_texts
 from gpud.checkpoint.layout import Layout
@@ -56,7 +57,7 @@ def find_model(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> tu
         spec = _with_decoder(parse_spec(json.dumps(config)))
         queries, keys = (config["head_dim"] * config[key] for key in ("num_attention_heads", "num_key_value_heads"))
         tensors = with_qkv_apart(tensors, 2 * queries if config.get("attn_output_gate") else queries, keys)
-        tensors = with_delta_net_apart(tensors)
+        tensors = as_layers_declare(with_delta_net_apart(tensors), config)
     names = {transformers_name(name, tensors): name for name in tensors}
     with _errors_in_gguf_terms(names):
         if shadowed := tensors.keys() - names.values():
@@ -71,7 +72,7 @@ def find_model(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> tu
 def _check_types(tensors: Mapping[str, Tensor]) -> None:
     known = [*DTYPES, *PANELS]
     for name, tensor in tensors.items():
-        if tensor.dtype not in known:
+        if tensor.dtype not in known and not name.endswith(".ffn_gate_tid2eid.weight"):
             raise Unsupported(f"tensor {name} has type {tensor.dtype}, where gpud reads {', '.join(known)}")
 
 

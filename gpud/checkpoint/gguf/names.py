@@ -8,10 +8,21 @@ from gpud.checkpoint.shards import Tensor
 from gpud.errors import BadCheckpoint
 from gpud.formats.weight import Span
 
+_GATES = {
+    "norm": "hc_norm",
+    "down": "input_mix_weight_down",
+    "up": "input_mix_weight_up",
+    "inject": "block_inject_weight",
+}
+_MIXES = ("fn", "base", "scale")
+"""The tensors that join a layer to Qwen4's residual streams, and to DeepSeek-V4's."""
+_COMPRESSORS = {"attn_compressor": "self_attn.compressor", "indexer_compressor": "self_attn.compressor.indexer"}
 _ENDS = {
     "token_embd.weight": "model.embed_tokens.weight",
     "output_norm.weight": "model.norm.weight",
     "output.weight": "lm_head.weight",
+    **{f"output_hc_{ours}.weight": f"model.hyper_connection_mixer.{theirs}.weight" for ours, theirs in _GATES.items()},
+    **{f"output_hc_{part}.weight": f"model.hc_head.hc_{part}" for part in _MIXES},
 }
 _MODULES = {
     "attn_norm": "input_layernorm",
@@ -45,6 +56,24 @@ _MODULES = {
     "ssm_conv1d": "linear_attn.conv1d",
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
+    "indexer.attn_q_b": "self_attn.indexer.wq_b",
+    "indexer.attn_k": "self_attn.indexer.wk",
+    "indexer.k_norm": "self_attn.indexer.k_norm",
+    "indexer.proj": "self_attn.indexer.weights_proj",
+    "indexer.q_proj": "self_attn.indexer.index_q_proj",
+    "indexer.k_proj": "self_attn.indexer.index_k_proj",
+    "indexer.q_norm": "self_attn.indexer.q_layernorm",
+    "attn_kv": "self_attn.kv_proj",
+    "attn_output_a": "self_attn.o_a_proj",
+    "attn_output_b": "self_attn.o_b_proj",
+    "per_layer_token_embd": "ple.ple_embedding.ngram_embedding",
+    "ple_key": "ple.key_proj",
+    "ple_value": "ple.value_proj",
+    **{f"ple_{name}": f"ple.{name}" for name in ("norm_key", "norm_query", "norm_conv", "conv1d")},
+    **{f"hc_attn_{ours}": f"attn_hyper_connection.{theirs}" for ours, theirs in _GATES.items()},
+    **{f"hc_ffn_{ours}": f"mlp_hyper_connection.{theirs}" for ours, theirs in _GATES.items()},
+    **{f"{ours}_{part}": f"{theirs}.{part}_proj" for ours, theirs in _COMPRESSORS.items() for part in ("kv", "gate")},
+    **{f"{ours}_norm": f"{theirs}.kv_norm" for ours, theirs in _COMPRESSORS.items()},
 }
 _PROJECTIONS = ("gate", "up", "down")
 _IN_A_LAYER = {
@@ -52,6 +81,9 @@ _IN_A_LAYER = {
     **{f"ffn_{name}_shexp.weight": f"mlp.shared_experts.{name}_proj.weight" for name in _PROJECTIONS},
     **{f"ffn_{name}_exps.weight": f"mlp.experts.{name}" for name in _PROJECTIONS},
     **{f"ffn_{name}_exps.bias": f"mlp.experts.{name}_bias" for name in _PROJECTIONS},
+    **{f"{ours}_ape.weight": f"{theirs}.position_bias" for ours, theirs in _COMPRESSORS.items()},
+    **{f"hc_{half}_{part}.weight": f"{half}_hc.{part}" for half in ("attn", "ffn") for part in _MIXES},
+    "ffn_gate_tid2eid.weight": "mlp.gate.tid2eid",
     "ssm_a": "linear_attn.A_log",
     "ssm_d": "linear_attn.D",
     "ssm_dt.bias": "linear_attn.dt_bias",
@@ -60,6 +92,13 @@ _IN_A_LAYER = {
 }
 """After `blk.N.`, and after `model.layers.N.`."""
 _WHEREVER = {
+    "indexer.q_proj.weight": {"indexer.k_norm.weight": "self_attn.indexer.k_layernorm.weight"},
+    "attn_kv.weight": {
+        "attn_q_a_norm.weight": "self_attn.q_a_norm.weight",
+        "attn_kv_a_norm.weight": "self_attn.kv_norm.weight",
+        "indexer.attn_q_b.weight": "self_attn.compressor.indexer.q_b_proj.weight",
+        "indexer.proj.weight": "self_attn.compressor.indexer.scorer.weights_proj.weight",
+    },
     "ssm_a": {"attn_qkv.weight": "linear_attn.in_proj_qkv.weight", "attn_gate.weight": "linear_attn.in_proj_z.weight"},
     "ffn_gate_inp_shexp.weight": {
         f"ffn_{name}_shexp.weight": f"mlp.shared_expert.{name}_proj.weight" for name in _PROJECTIONS
@@ -115,7 +154,7 @@ def with_qkv_apart(tensors: Mapping[str, Tensor], query_rows: int, key_rows: int
             raise BadCheckpoint(f"tensor {name} has {joined.shape[0]} rows, but the metadata implies {rows}")
         del apart[name]
         parts = {"q": query_rows, "k": key_rows, "v": key_rows}
-        apart |= _cut(joined, {name.replace("qkv", letter): count for letter, count in parts.items()})
+        apart |= cut_rows(joined, {name.replace("qkv", letter): count for letter, count in parts.items()})
     return apart
 
 
@@ -132,11 +171,11 @@ def with_delta_net_apart(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         else:
             continue
         del apart[name]
-        apart |= _cut(joined, {f"{block}{part}.weight": count for part, count in parts.items()})
+        apart |= cut_rows(joined, {f"{block}{part}.weight": count for part, count in parts.items()})
     return apart
 
 
-def _cut(joined: Tensor, rows: Mapping[str, int]) -> dict[str, Tensor]:
+def cut_rows(joined: Tensor, rows: Mapping[str, int]) -> dict[str, Tensor]:
     parts, offset = {}, joined.span.offset
     for name, count in rows.items():
         span = Span(joined.span.file, offset, joined.span.size // max(joined.shape[0], 1) * count)
@@ -151,7 +190,7 @@ def as_in_transformers(name: str, tensor: Tensor, paired_head_rows: int) -> Tens
         return PairedRows(tensor.span, tensor.dtype, tensor.shape, paired_head_rows)
     if name.endswith(".ffn_gate_inp_shexp.weight") and len(tensor.shape) == 1:  # ggml drops a leading 1
         return Tensor(tensor.span, tensor.dtype, (1, *tensor.shape))
-    if name.endswith(".ssm_conv1d.weight"):
+    if name.endswith((".ssm_conv1d.weight", ".ple_conv1d.weight")):
         return Tensor(tensor.span, tensor.dtype, (*tensor.shape[:1], 1, *tensor.shape[1:]))
     if name.endswith((".ssm_a", ".ssm_d", ".ssm_norm.weight")):
         return Tensor(tensor.span, tensor.dtype, (math.prod(tensor.shape),))

@@ -14,9 +14,10 @@ from gpud.device.cuda import reference
 from gpud.device.cuda.device import CudaDevice
 from gpud.device.cuda.launch import Buffer, Driver
 from gpud.device.cuda.recurrence_proof import ProvenRecurrence
+from gpud.device.cuda.sparse import CudaSparse
 from gpud.device.interface import Array, AttentionParameters, Batch, ExpertTable, LatentParameters, Linear, Phase
 from gpud.device.samples import random_memory, random_mlp
-from gpud.device.sparse import Picks
+from gpud.device.sparse import Context, Picks, Softmax
 from gpud.errors import GpudError
 from gpud.formats.matrix import AnyFormat, Matrix, Stack
 from gpud.formats.mlp import MlpLayout
@@ -105,6 +106,10 @@ class ProvenDevice(CudaDevice):
     def recurrence(self) -> ProvenRecurrence:
         return ProvenRecurrence(self._driver, self._require)
 
+    def sparse(self) -> CudaSparse:
+        self._require(_sparse_trials, np.dtype(np.float16))
+        return super().sparse()
+
     def _require(self, trials: Callable[..., _Trials], kind: Hashable) -> None:
         if (trials, kind) not in self._passed:
             self._prover.submit(self._prove, trials, kind).result()
@@ -192,6 +197,26 @@ def _latent_trials(device: CudaDevice, rng: np.random.Generator, kind: _LatentKi
     for rows, batch in _steps(device, kind.rotary):
         found = device.attend_latent(device.upload(q[rows]), device.upload(kv[rows]), layer, cache, batch)
         yield _Trial("latent attention", found, expected[rows])
+
+
+def _sparse_trials(device: CudaDevice, rng: np.random.Generator, dtype: np.dtype) -> _Trials:
+    """An indexer picks among the very rows that are attended to. They hold whole numbers, so its scores are exact."""
+    sparse, heads, depth, picked = device.sparse(), 4, 64, 9
+    keys, queries = (
+        rng.integers(-2, 3, (_PROMPT + 1, *shape)).astype(np.float32) for shape in ((depth,), (heads, depth))
+    )
+    expected = []
+    for t, own in enumerate(queries):
+        products = own @ keys[: t + 1].T
+        best = np.argsort(-products.clip(0).sum(0), kind="stable")[:picked]
+        weights = np.exp(products[:, best] / depth)
+        expected.append((weights @ keys[best] / weights.sum(1, keepdims=True)).ravel())
+    cache, softmax = sparse.rows(2, depth, 1, dtype), Softmax(heads, 1, depth, 1 / depth, dtype)
+    for rows, batch in _steps(device, 2):
+        sparse.store(device.upload(keys[rows]), 0, cache, batch)
+        new = device.upload(queries[rows].reshape(-1, heads * depth))
+        context = Context(cache, picks=sparse.select(new, None, cache, picked, batch))
+        yield _Trial("sparse attention", sparse.attend(new, context, softmax, batch), np.array(expected[rows]))
 
 
 def _steps(device: CudaDevice, rotary: int) -> Iterator[tuple[slice, Batch]]:
