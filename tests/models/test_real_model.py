@@ -79,3 +79,15 @@ def test_the_openai_client_completes_a_tool_call_round_trip(granite, stream):
         result = {"role": "tool", "tool_call_id": call.id, "content": '{"temperature": "17 C", "sky": "cloudy"}'}
         answer = ask([*messages, asked.message, result])
     assert "17" in answer.message.content and (answer.finish_reason, answer.message.tool_calls) == ("stop", None)
+
+
+def test_a_required_call_is_to_a_tool_that_exists(granite):
+    """Left to itself, this model calls a function that is named after the city."""
+    fields = {"city": {"type": "string"}, "country": {"type": "string"}}
+    schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    body = {"messages": [{"role": "user", "content": "What is the capital of Norway?"}], "temperature": 0}
+    body |= {"tools": [{"function": {"name": "final_result", "parameters": schema}}], "tool_choice": "required"}
+    (choice,) = granite.call("POST", "/v1/chat/completions", body | {"max_tokens": 80})["choices"]
+    (call,) = choice["message"]["tool_calls"]
+    assert call["function"]["name"] == "final_result"
+    assert json.loads(call["function"]["arguments"]) == {"city": "Oslo", "country": "Norway"}
