@@ -66,6 +66,8 @@ _SPELLINGS = {
 """A module as layers name it -> what else checkpoints call it."""
 _ENDS = (("embed_tokens", "norm"), ("embeddings", "norm_f"))
 """What checkpoints call the embedding and the last norm."""
+_WITH_ROPE_DIVISORS = ("gemma4_text", "llama")
+"""The families whose RoPE scaling a GGUF file has as a tensor."""
 _LAYER = re.compile(r"(model|model\.language_model|language_model\.model|backbone)\.layers\.(\d{1,9})\.")
 _EXPERT = re.compile(r"\.(experts|block_sparse_moe\.(in|out)put_linear)\.")
 _HARMLESS = re.compile(
@@ -227,7 +229,7 @@ def _find_dense(spec: ModelSpec, model: Architecture, table: TensorTable, root: 
     # The embedding is read a row at a time, which FP8's kernels cannot do.
     table.take(f"{root}.{embedding}.weight", spec.vocab, model.hidden, dtypes=gguf.READABLE)
     last = model.residual.tensors("norm", model.hidden, Vector({f"{norm}.weight": model.hidden}, model.norm_offset))
-    if "rope_freqs.weight" in table:
+    if "rope_freqs.weight" in table and spec.family in _WITH_ROPE_DIVISORS:
         ends["rope_divisors"] = Vector({"rope_freqs.weight": len(model.rope.frequencies)})
     dense = find_declared(table, "", ends) | find_declared(table, f"{root}.", last)
     for n, layer in enumerate(model.layers):

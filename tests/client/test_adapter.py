@@ -34,7 +34,10 @@ HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
 QWEN4 = HYBRID | {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "hc_lowrank": 8}
 QWEN4 |= {"indexer_budget": 32, "indexer_compress_ratio": 4}
+GEMMA = {"enable_moe_block": True, "top_k_experts": 3, "hidden_size_per_layer_input": 0, "global_head_dim": 32}
 OWN = {
+    "gemma4": GEMMA,
+    "gemma4_text": GEMMA,
     "deepseek_v4": {"num_key_value_heads": 1, "o_lora_rank": 8, "mlp_layer_types": ["moe", "moe"]},
     "glm4v_moe": {"rope_parameters": MROPE | {"partial_rotary_factor": 1.0}},
     "granitemoehybrid": HYBRID,
@@ -87,7 +90,7 @@ def test_a_model_type_gives_the_logits_of_transformers_with_no_expert_in_the_cli
     import torch
 
     plain = random_model(kind)
-    plain.save_pretrained(tmp_path)
+    plain.save_pretrained(tmp_path, save_original_format=kind != "kimi_k25")  # whose layers that would misname
     model, report = load(tmp_path, output_loading_info=True)
     assert type(model) is type(plain) and not any(report.values())
 

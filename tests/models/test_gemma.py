@@ -18,7 +18,7 @@ from tests.support.daemons import LOGPROB_TOLERANCE, Daemons
 from tests.support.oracle import Oracle, Rig, load, logprobs_of, random_prompt, save_random
 
 SLIDING, FULL = "sliding_attention", "full_attention"
-TEXT = {"model_type": "gemma4_text", "vocab_size": 263, "hidden_size": 72, "intermediate_size": 52, "pad_token_id": 0}
+TEXT = {"model_type": "gemma4_text", "vocab_size": 259, "hidden_size": 72, "intermediate_size": 52, "pad_token_id": 0}
 TEXT |= {"num_hidden_layers": 3, "layer_types": [SLIDING, SLIDING, FULL], "sliding_window": 45}
 TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 20, "global_head_dim": 40}
 TEXT |= {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "max_position_embeddings": 1024}

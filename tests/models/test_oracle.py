@@ -35,7 +35,7 @@ SIZES = {
     "gpt_oss": {"num_local_experts": 6, "head_dim": 20},
     "granitemoe": {"num_local_experts": 5},
     "llama": {},
-    "minimax_m2": {"num_local_experts": 7, "head_dim": 24},
+    "minimax_m2": {"num_local_experts": 7, "head_dim": 24, "bos_token_id": 1, "eos_token_id": 2},
     "mixtral": {"num_local_experts": 6},
     "olmoe": {"num_experts": 9},
     "qwen2": {},

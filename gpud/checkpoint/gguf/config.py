@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from gpud.checkpoint.gguf import hybrids, sparse
+from gpud.checkpoint.gguf.gemma import gemma4_keys
 from gpud.checkpoint.gguf.metadata import Metadata
 from gpud.checkpoint.gguf.names import layer_of
 from gpud.checkpoint.refusal import Unsupported
@@ -27,6 +28,8 @@ class Conversion(NamedTuple):
     """The family's part of the config, given the common part."""
     pairs_rows: bool = False
     """Whether it reorders each head of q and k, so that RoPE turns neighbours where transformers turns two halves."""
+    uneven_heads: bool = False
+    """Whether its layers differ in their key heads, which `own_keys` then reads."""
 
 
 def conversion_of(metadata: Mapping[str, Any]) -> Conversion:
@@ -46,7 +49,7 @@ def derive_config(metadata: Mapping[str, Any], tensors: Tensors) -> Config:
     conversion = conversion_of(metadata)
     Metadata(metadata, "prism.").refuse_unused()  # weights that are stored rotated
     keys = Metadata(metadata, f"{metadata['general.architecture']}.")
-    config = {"model_type": conversion.model_type} | _common(keys, tensors)
+    config = {"model_type": conversion.model_type} | _common(keys, tensors, conversion.uneven_heads)
     config |= conversion.own_keys(keys, tensors, config)
     keys.allow("attention.causal", True)
     keys.allow("attention.sliding_window", 0, config.get("sliding_window"))
@@ -57,7 +60,7 @@ def derive_config(metadata: Mapping[str, Any], tensors: Tensors) -> Config:
     return config
 
 
-def _common(keys: Metadata, tensors: Tensors) -> Config:
+def _common(keys: Metadata, tensors: Tensors, uneven_heads: bool) -> Config:
     if "token_embd.weight" not in tensors:
         raise BadCheckpoint("tensor token_embd.weight is missing")
     blocks = keys.size("block_count")
@@ -74,7 +77,7 @@ def _common(keys: Metadata, tensors: Tensors) -> Config:
         "intermediate_size": keys.size("feed_forward_length", 0) or keys.size("expert_feed_forward_length"),
         "num_hidden_layers": blocks - keys.size("nextn_predict_layers", 0),
         "num_attention_heads": heads,
-        "num_key_value_heads": keys.size("attention.head_count_kv", heads),
+        "num_key_value_heads": heads if uneven_heads else keys.size("attention.head_count_kv", heads),
         "head_dim": keys.size("attention.key_length", hidden // max(heads, 1)),
         "num_experts": keys.size("expert_count", 0),
         "num_experts_per_tok": keys.size("expert_used_count", 0),
@@ -133,7 +136,9 @@ def _grouped_experts(keys: Metadata) -> Config:
 
 def _deepseek(keys: Metadata, tensors: Tensors, common: Config) -> Config:
     """Newer files give a head's sizes under keys with `_mla`, and the latent vector's under the plain ones."""
-    if keys.get("expert_gating_func", int, None) != _SIGMOID:
+    # GLM-4.7-Flash's config names no scoring function, and so neither does its file. Only a sigmoid router has a bias.
+    has_bias = any(name.endswith(".exp_probs_b.bias") for name in tensors)
+    if keys.get("expert_gating_func", int, _SIGMOID if has_bias else None) != _SIGMOID:
         raise Unsupported("GGUF architecture 'deepseek2' is not supported with DeepSeek-V2's softmax router")
     rotary, rope = keys.size("rope.dimension_count"), common["rope_parameters"]
     if multiplier := keys.get("rope.scaling.yarn_log_multiplier", float, 0):
@@ -190,6 +195,15 @@ def _granite(keys: Metadata, tensors: Tensors, common: Config) -> Config:
     }
 
 
+def _minimax(keys: Metadata, tensors: Tensors, common: Config) -> Config:
+    keys.allow("attention.value_length", common["head_dim"])
+    keys.allow("expert_gating_func", _SIGMOID)
+    return {
+        "intermediate_size": keys.size("expert_feed_forward_length"),
+        "rotary_dim": keys.size("rope.dimension_count", common["head_dim"]),
+    }
+
+
 def _plain(keys: Metadata, tensors: Tensors, common: Config) -> Config:
     _plain_heads(keys, common)
     return {}
@@ -218,11 +232,13 @@ CONVERSIONS = {
     "deepseek32": Conversion("deepseek_v32", _deepseek_sparse),
     "deepseek4": Conversion("deepseek_v4", sparse.deepseek_v4_keys),
     "glm-dsa": Conversion("glm_moe_dsa", _glm_sparse),
+    "gemma4": Conversion("gemma4_text", gemma4_keys, uneven_heads=True),
     "glm4moe": Conversion("glm4_moe", _glm),
     "gpt-oss": Conversion("gpt_oss", _gpt_oss),
     "granitehybrid": Conversion("granitemoehybrid", hybrids.granite_keys, pairs_rows=True),
     "granitemoe": Conversion("granitemoe", _granite, pairs_rows=True),
     "llama": Conversion("llama", _plain, pairs_rows=True),
+    "minimax-m2": Conversion("minimax_m2", _minimax),
     "nemotron_h": Conversion("nemotron_h", hybrids.nemotron_keys),
     "nemotron_h_moe": Conversion("nemotron_h", hybrids.nemotron_keys),
     "olmoe": Conversion("olmoe", _plain),

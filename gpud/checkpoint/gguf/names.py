@@ -103,6 +103,15 @@ _WHEREVER = {
     "ffn_gate_inp_shexp.weight": {
         f"ffn_{name}_shexp.weight": f"mlp.shared_expert.{name}_proj.weight" for name in _PROJECTIONS
     },
+    "post_ffw_norm.weight": {
+        "ffn_norm.weight": "pre_feedforward_layernorm.weight",
+        "pre_ffw_norm_2.weight": "pre_feedforward_layernorm_2.weight",
+        **{f"post_ffw_norm{n}.weight": f"post_feedforward_layernorm{n}.weight" for n in ("", "_1", "_2")},
+        "ffn_gate_inp.weight": "router.proj.weight",
+        "ffn_gate_inp.scale": "router.scale",
+        "ffn_down_exps.scale": "router.per_expert_scale",
+        "layer_output_scale.weight": "layer_scalar",
+    },
     "ffn_gate_up_exps.weight": {
         "ffn_gate_up_exps.weight": "mlp.experts.gate_up_proj",
         "ffn_down_exps.weight": "mlp.experts.down_proj",
