@@ -1,11 +1,13 @@
 """Client libraries and agent frameworks, with their default settings."""
 
 import json
+import os
 
 import anthropic
 import openai
 import pytest
 from pydantic import BaseModel
+from tokenizers import Tokenizer
 
 MODEL = "granite"
 CAPITAL = "What is the capital of Norway? Give the city and its country."
@@ -42,10 +44,13 @@ def test_openai_parse():
     assert "Oslo" in chat.choices[0].message.parsed.city and "Oslo" in response.output_parsed.city
 
 
-def test_openai_fills_a_gap():
-    around = {"prompt": "def area(width, height):\n    ", "suffix": "\n    return result\n"}
-    (choice,) = openai.OpenAI().completions.create(model=MODEL, **around, temperature=0, max_tokens=60).choices
-    assert "result = width * height" in choice.text and choice.finish_reason == "stop"
+def test_openai_suffix():
+    """This model has the markers, but fills no gap well. So only its prompt is checked."""
+    options = {"prompt": "a = ", "suffix": " + 1", "max_tokens": 1, "extra_body": {"return_token_ids": True}}
+    (choice,) = openai.OpenAI().completions.create(model=MODEL, **options).choices
+    tokenizer = Tokenizer.from_file(f"{os.environ['MODEL']}/tokenizer.json")
+    assert tokenizer.decode(choice.prompt_token_ids, False) == "<fim_prefix>a = <fim_suffix> + 1<fim_middle>"
+    assert tokenizer.decode(choice.prompt_token_ids) == "a =  + 1"
 
 
 def test_openai_responses_stream_with_a_tool(until_it_calls):

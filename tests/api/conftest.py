@@ -14,6 +14,7 @@ from gpud.protocol.directory import Directory, DirectoryEntry, Server
 from gpud.tokens import INFER
 from tests.support.daemons import Daemons
 from tests.support.reciter import write_reciter
+from tests.support.routes import accounts_for
 
 
 @pytest.fixture(scope="package")
@@ -33,13 +34,13 @@ def reciter(served, tmp_path_factory):
 
 
 @pytest.fixture
-def relayed(served, reciter):
+def relayed(served, reciter, tmp_path):
     """Posts to a controller's routes that need a key, and that have `served` as their worker."""
     worker = Server(id=1, name="solo", address=served.url.removeprefix("http://"), token="unused")
     directory = Directory(models={"reciter": DirectoryEntry(created=0, running=(worker,))})
     route = _routes(Access(lambda: True, {"key": INFER}.get, list))
     dispatcher = Dispatcher(SimpleNamespace(directory=directory), None, Relay(), Turns())
-    add_inference(route, dispatcher, RequestLimit(4, "requests"))
+    add_inference(route, dispatcher, RequestLimit(4, "requests"), accounts_for(route, tmp_path))
 
     def post(path, body, key="key"):
         options = {"headers": {"X-Api-Key": key}, "environ_base": {"waitress.client_disconnected": lambda: False}}

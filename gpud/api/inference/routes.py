@@ -14,6 +14,7 @@ from gpud.api.inference.anthropic.dialects import CountDialect, MessageDialect
 from gpud.api.inference.dialect import Dialect
 from gpud.api.inference.dispatch import Dispatcher
 from gpud.api.inference.openai.dialects import ChatDialect, CompletionDialect, EmbeddingDialect, RerankDialect
+from gpud.api.inference.openai.errors import openai_error
 from gpud.api.inference.responses.dialect import ResponseDialect
 from gpud.api.usage.accounts import Accounts
 from gpud.errors import NoSuchModel
@@ -68,12 +69,12 @@ def _served_model(name: str, card: ModelCard) -> ServedModel:
 
 
 def add_inference(route: Routes, dispatcher: Dispatcher, places: RequestLimit, accounts: Accounts) -> None:
-    @route("GET /v1/models", ServedModels, roles=[INFER])
+    @route("GET /v1/models", ServedModels, roles=[INFER], errors=openai_error)
     def models() -> ServedModels:
         """List the models that can be asked"""
         return ServedModels([_served_model(name, card) for name, card in dispatcher.models().items()])
 
-    @route("GET /v1/models/<name>", ServedModel, roles=[INFER])
+    @route("GET /v1/models/<name>", ServedModel, roles=[INFER], errors=openai_error)
     def model(name: str) -> ServedModel:
         """Show one of them"""
         if (card := dispatcher.models().get(name)) is None:
