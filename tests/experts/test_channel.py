@@ -5,6 +5,7 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import numpy as np
@@ -23,7 +24,7 @@ from gpud.experts.channel.messages import ExpertCall, ExpertReply
 from gpud.experts.router import Router
 from gpud.experts.store import ExpertStore, LocalWork, Resident
 from gpud.protocol.expert_set import ExpertSet
-from gpud.protocol.wire import PROTOCOL, Credentials, Endpoint, Peer, Target
+from gpud.protocol.wire import PROTOCOL, Credentials, Endpoint, KeyLimits, ModelTarget, Peer, Target
 from gpud.tokens import ADMIN, INFER, SCRAPE, token_hash
 from tests.support.daemons import CHECKPOINTS, expected, wait_for
 
@@ -305,6 +306,24 @@ def test_a_client_has_its_own_key_for_experts_and_pings_while_its_token_is_valid
     assert "not among" in error("meter")
     admit(two=INFER)
     assert "token is not among" in error("one") and not error("two")
+
+
+@pytest.mark.parametrize(
+    ("limit", "refusal"),
+    [
+        ({"models": ["alias"]}, ""),
+        ({"models": ["other"]}, "the key k may not use this model"),
+        ({"expires_at": datetime(2020, 1, 1, tzinfo=UTC)}, "the key k has expired"),
+        ({"tokens_per_day": 1}, "the client's token is not among this worker's callers"),
+    ],
+)
+def test_a_client_is_held_to_its_keys_limits(net, limit, refusal):
+    peer, digest = net.serve(ALL, b"secret"), token_hash("token")
+    credentials = Credentials(roles={digest: INFER}, keys={digest: KeyLimits(name="k", **limit)})
+    model = ModelTarget(id=1, name="m", aliases=["alias"], fingerprint="print", folder="")
+    net.servers[0].admit(Target(channel_secret=b"secret", credentials=credentials, models=[model]))
+    caller = messages.client_id(digest)
+    assert raw_call(peer, frame(caller=caller, key=messages.pair_key(b"secret", caller))).error == refusal
 
 
 def test_an_encrypted_channel_needs_the_servers_key(net):

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from gpud.control.fleet.credentials import NEIGHBOURS, credentials_by_worker
 from gpud.protocol.seals import peer_token, to_pass_on
-from gpud.protocol.wire import Credentials, Target
+from gpud.protocol.wire import Credentials, KeyLimits, Target
 from gpud.tokens import INFER, WORKER, token_hash
 from gpud.worker.peer_keys import with_newest_keys
 from tests.support.simulation import worker_row
@@ -13,7 +13,8 @@ WORKERS = [replace(worker_row(f"w{n}", {"cpu": 1}), id=n, secret=bytes([n] * 32)
 
 
 def targets(serial, key, workers=WORKERS[:3]):
-    credentials = credentials_by_worker(Credentials(guarded=True, roles={key: INFER}, serial=serial), workers)
+    shared = Credentials(guarded=True, roles={key: INFER}, keys={key: KeyLimits(name=key, models=["m"])}, serial=serial)
+    credentials = credentials_by_worker(shared, workers)
     return [Target(worker_id=row.id, channel_secret=row.secret, credentials=credentials[row.id]) for row in workers]
 
 
@@ -31,6 +32,7 @@ def test_keys_that_the_controller_did_not_seal_count_for_nothing():
     target, honest = targets(2, "held")[0], to_pass_on(targets(3, "new")[1].credentials)
     old = to_pass_on(targets(1, "revoked")[1].credentials)
     altered = [replace(honest, roles={"other": INFER}), replace(old, serial=9), replace(honest, seals={1: "é"})]
+    altered.append(replace(honest, keys={"new": KeyLimits(name="new")}))
     assert with_newest_keys(target, altered) is target
 
 
