@@ -79,6 +79,7 @@ def cut(config):
     fewer = {"num_hidden_layers": 2, "full_attention_interval": 2, "layer_types": ["mamba", "attention"]}
     fewer |= {"hybrid_override_pattern": "M*E", "vocab_size": 263, "max_position_embeddings": 1024}
     fewer |= {"num_experts": 12, "num_local_experts": 12, "n_routed_experts": 7}
+    fewer["tie_word_embeddings"] = False  # or a random model would be sure to repeat its last token
     return config | {key: value for key, value in fewer.items() if key in config}
 
 
