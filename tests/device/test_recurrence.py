@@ -7,7 +7,7 @@ from gpud.device.batch import Packer, Run, StateSlots
 from gpud.device.interface import Phase, padded_head
 from gpud.device.recurrence import Columns, Convolution, Gate, HeadColumns, Scan, blocks_of
 
-pytestmark = pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
+pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)], indirect=True)
 F32, PAGES = np.dtype(np.float32), np.zeros(4, np.int32)
 
 
