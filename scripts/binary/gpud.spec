@@ -32,6 +32,7 @@ files = [path for path in files if path.suffix != ".py"]
 files += [ROOT / "scripts/install", ROOT / "conf/system.toml", ROOT / "conf/gpud.toml", *(ROOT / "systemd").iterdir()]
 datas = [(path, path.parent.relative_to(ROOT)) for path in files]
 datas += copy_metadata("hf_xet")  # the hub's library looks for this, and without Xet refuses files over 50 GB
+datas += copy_metadata("llguidance")  # it reads its own version when imported
 binaries = []
 
 if CUDA:

@@ -89,6 +89,7 @@ def test_every_answer_that_ends_by_itself_is_valid(client, seeds):
         ({"response_format": {"type": "json_object"}, "logit_bias": {TOKENS["{"]: 90, TOKENS["}"]: 100}}, r"\{\}"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_each_kind_in_a_chat_and_in_a_completion(client, asked, pattern):
     assert re.fullmatch(pattern, both_ways(client, extra_body=asked)[0][0].message.content)
     for choice in client.completions.create(model="random", prompt=["a", "b"], extra_body=asked).choices:
@@ -132,6 +133,14 @@ def test_the_other_dialects_stream_the_same_call(client):
     assert Verdict(**block["input"]) == Verdict.model_validate_json(call.arguments)
     cut = client.post("/messages", body=asked | {"max_tokens": 30}, cast_to=object)
     assert (cut["stop_reason"], cut["content"][0]["input"]) == ("max_tokens", {})
+
+
+def test_a_grammar_that_leads_nowhere_ends_only_its_own_request(client):
+    dead_end = {"structured_outputs": {"grammar": 'start: "x" "y" never\nnever: never "z"'}}
+    with client.chat.completions.create(**ASKED, stream=True, extra_body={"ignore_eos": True}) as other:
+        with pytest.raises(openai.BadRequestError, match="grammar: the answer cannot be held to this: no text fits"):
+            client.chat.completions.create(**ASKED, extra_body=dead_end)
+        assert list(other)[-1].choices[0].finish_reason == "length"
 
 
 @pytest.mark.parametrize(
