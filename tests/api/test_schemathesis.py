@@ -11,7 +11,7 @@ from tests.support.daemons import CHECKPOINTS, DATA, clean_environment
 
 pytestmark = pytest.mark.slow
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-SERVING = "^GET |completions$|forward$|verify$|lease$"
+SERVING = "^GET |completions$|responses$|messages$|count_tokens$|embeddings$|rerank$|forward$|verify$|lease$"
 """These go first, while the model serves, so that not even a 503 is excused."""
 
 
