@@ -2,6 +2,7 @@
 
 import os
 
+import gguf
 import numpy as np
 import pytest
 
@@ -30,6 +31,16 @@ def test_rows_come_from_their_shards_even_once_a_file_is_evicted(table, tmp_path
     (tmp_path / "a").unlink()
     rows = np.array([9, 0, 2, 1, 7, 6, 9])
     assert np.array_equal(table.read(rows), ROWS[rows] / 2)
+
+
+def test_rows_of_a_gguf_type_are_decoded(tmp_path):
+    blocks = np.random.default_rng(0).integers(256, size=(7, 5, 18), dtype=np.uint8)
+    blocks[..., 1] = 0x30  # the high byte of each block's scale
+    (tmp_path / "a").write_bytes(blocks.tobytes())
+    table, rows = DiskTable("IQ4_NL", 1.0), np.array([6, 0, 3])
+    table.append(Span(str(tmp_path / "a"), 0, blocks.size), 7)
+    wanted = gguf.dequantize(blocks.reshape(7, -1), gguf.GGMLQuantizationType.IQ4_NL)
+    np.testing.assert_allclose(table.read(rows), wanted[rows], rtol=1e-6)
 
 
 def test_a_file_that_is_written_to_is_not_trusted(table, tmp_path):

@@ -6,7 +6,6 @@ import importlib
 import itertools
 import json
 import math
-import os
 import shutil
 
 import numpy as np
@@ -31,12 +30,34 @@ from tests.support.gguf_files import check_twin
 from tests.support.interpreter import Recorder
 from tests.support.oracle import Oracle, Rig, deployed, load, random_prompt
 from tests.support.quantised import E4M3, write_tensors
-from tests.support.sparse import CASES, LATENT, PUBLISHED, QWEN, TABLE, V4, YARN, quantised_as_deepseek_v4, save_sparse
+from tests.support.sparse import (
+    CASES,
+    LATENT,
+    PUBLISHED,
+    QWEN,
+    TABLE,
+    TRIED,
+    V4,
+    YARN,
+    Case,
+    quantised_as_deepseek_v4,
+    save_sparse,
+)
 
 pytestmark = pytest.mark.slow
 
 PAGES = np.arange(64, dtype=np.int32)
-ON_EACH_DEVICE = ["glm5-shared-picks", "qwen4-as-published", "deepseek_v4-other-spans"]
+TINY = {"num_hidden_layers": 2, "hidden_size": 32, "num_experts_per_tok": 2}
+ON_EACH_DEVICE = {
+    "glm5-tiny": Case(LATENT | TINY | {"model_type": "glm_moe_dsa", "index_topk_pattern": "FS", "index_topk": 5}),
+    "qwen4-tiny": Case(
+        (QWEN | TABLE | TINY)
+        | {"model_type": "qwen4_moe_text", "layer_types": ["linear_attention", "full_attention"], "ple_layer_ids": [1]}
+        | {"indexer_budget": 8, "eos_token_id": [17, 40], "linear_num_key_heads": 1, "linear_num_value_heads": 1}
+    ),
+    "deepseek_v4-tiny": Case(CASES["deepseek_v4-other-spans"].config | TINY | {"index_topk": 2}),
+}
+"""Small enough for Triton's interpreter."""
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -56,7 +77,7 @@ def made(tmp_path_factory):
 
     @functools.cache
     def make(name):
-        folder, case = tmp_path_factory.mktemp(name), CASES[name]
+        folder, case = tmp_path_factory.mktemp(name), (CASES | ON_EACH_DEVICE)[name]
         save_sparse(folder, case.config, case.dtype)
         return folder, Oracle(load(folder, case.config))
 
@@ -98,7 +119,7 @@ def check_decoder(decoder, oracle, length, tolerance):
 @pytest.mark.parametrize("name", ON_EACH_DEVICE)
 def test_every_logprob_on_each_device(device, made, name):
     folder, oracle = made(name)
-    check_decoder(decoder_of(folder, device)[0], oracle, 33, 0.002)
+    check_decoder(decoder_of(folder, device)[0], oracle, 15, 0.002)
 
 
 @pytest.mark.parametrize("name", ON_EACH_DEVICE)
@@ -171,9 +192,8 @@ def cut(config):
     return config | {key: value for key, value in fewer.items() if key in config}
 
 
-@pytest.mark.parametrize("name", PUBLISHED if os.environ.get("GPUD_TEST_WIDE") else ["Qwen4-35B-A3B"])
+@pytest.mark.parametrize("name", TRIED)
 def test_a_published_config_cut_to_a_few_layers(daemons, tmp_path, name):
-    """Even so, the wider ones take 2 GB and a quarter of a minute each."""
     (folder := tmp_path / "model").mkdir()
     save_sparse(folder, config := cut(PUBLISHED[name]), "bfloat16")
     Oracle(load(folder, config)).check_alone(daemons.start(devices="cpu=2GiB"), folder, 130)

@@ -1,5 +1,6 @@
 """Configs of the families with sparse attention: small and odd ones, and those of published models."""
 
+import os
 import re
 from typing import NamedTuple
 
@@ -118,6 +119,8 @@ PUBLISHED = {
     | {"rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536}}
     | {"scoring_func": "sqrtsoftplus", "topk_method": "noaux_tc", "swiglu_limit": 10.0, "sliding_window": 128},
 }
+TRIED = list(PUBLISHED) if os.environ.get("GPUD_TEST_WIDE") else ["Qwen4-35B-A3B"]
+"""Even cut to a layer or two, the wider ones take 2 GB and a quarter of a minute each."""
 
 
 def _make_everything_matter(model):
