@@ -97,6 +97,7 @@ def test_a_key_that_has_had_its_tokens_is_told_when_to_come_back(served, new_key
         assert (reply.status_code, reply.json()["error"]["code"]) == (429, "tokens_per_day_exceeded")
         back = datetime.now(UTC) + timedelta(seconds=int(reply.headers["Retry-After"]))
         assert (back.hour, back.minute) == (0, 0)
+    assert {line["asked_for"] for line in logged(served, "thrifty", 4)} == {"mixtral"}
     assert served.post("/api/v1/models/mixtral/lease", {}, **key).status_code == 403
     cli(served, "keys", "change", "thrifty", "--lift", "tokens_per_day")
     for stream in (False, True) * 3:  # a request's place is free by the time its client has the answer

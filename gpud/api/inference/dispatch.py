@@ -5,6 +5,7 @@ import dataclasses
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 
 import flask
@@ -60,9 +61,12 @@ class Dispatcher:
         }
         return cards | {alias: cards[name] for alias, name in self._worker.aliases().items() if name in cards}
 
-    def answer(self, dialect: Dialect, receipt: Receipt) -> flask.Response:
+    def answer(self, dialect: Dialect, receipt: Receipt, admit: Callable[[], None]) -> flask.Response:
+        """`admit` raises if the caller is past a limit."""
         try:
-            return self._answer_by_any_name(self._read(dialect, receipt))
+            request = self._read(dialect, receipt)
+            admit()
+            return self._answer_by_any_name(request)
         except GpudError:
             self._turns.charge(current_caller().id, REFUSAL_SECONDS)
             raise

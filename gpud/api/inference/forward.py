@@ -77,13 +77,14 @@ def add_forward(
         """The weighted sum over each token's routed experts"""
         caller, receipt = current_caller().id, accounts.open()
         receipt.asked_for = name
+        receipt.model = permitted_model(name)
+        accounts.admit()
 
         def answer_in_turn() -> flask.Response:
             cost = min(_cost(flask.request), computing.most)
             computing.wait_and_take(caller, cost, Interest().check)
             with contextlib.ExitStack() as stack:
                 stack.callback(computing.give_back, caller, cost)
-                receipt.model = permitted_model(name)
                 return held_until_sent(_answer(gateway, receipt, layer, turns, caller), stack)
 
         return places.through(answer_in_turn, caller)

@@ -90,7 +90,7 @@ def _add_dialect(
 ) -> None:
     def answer() -> flask.Response:
         receipt = accounts.open()
-        return places.through(lambda: dispatcher.answer(dialect, receipt), current_caller().id)
+        return places.through(lambda: dispatcher.answer(dialect, receipt, accounts.admit), current_caller().id)
 
     accounts.cover(f"POST {dialect.path}")
     answer.__doc__ = dialect.summary

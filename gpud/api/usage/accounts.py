@@ -39,7 +39,7 @@ class Accounts:
         self._covered.add(line)
 
     def open(self) -> Receipt:
-        """For the current request. Raises if its key is past a limit."""
+        """For the current request."""
         caller = current_caller()
         flask.g.account = account = _Account(self._ledger, caller)
         account.open(self._turns)
@@ -49,6 +49,10 @@ class Accounts:
                 if len(self._relayed) > KEPT_RECEIPTS:
                     del self._relayed[next(iter(self._relayed))]
         return account.receipt
+
+    def admit(self) -> None:
+        """Raises if the request's key is past a limit. It comes once the model's name is read, so the log has that."""
+        flask.g.account.admit()
 
     def add_receipts(self, route: Routes) -> None:
         """For a worker. Only the controller knows a receipt's id."""
@@ -84,10 +88,12 @@ class _Account:
         self._first_token_seconds: float | None = None
 
     def open(self, turns: Turns) -> None:
+        self._held.enter_context(turns.open_work(self._caller.id))
+
+    def admit(self) -> None:
         if key := self._caller.key:
             self._ledger.admit(key)
             self._held.callback(self._ledger.release, key)
-        self._held.enter_context(turns.open_work(self._caller.id))
 
     def follow(self, response: flask.Response) -> None:
         self._status, receipt = response.status_code, self.receipt
