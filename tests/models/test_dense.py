@@ -40,8 +40,10 @@ def test_what_concerns_experts_is_refused_and_all_else_works(daemon, tmp_path):
     with deployed(daemon, folder) as name:
         daemon.call("POST", "/v1/completions", {"prompt": [1, 2, 3], "max_tokens": 2, "ignore_eos": True})
         wait_for(lambda: metric(daemon, "gpud_prompt_tokens_total") == 3)
+        assert name in daemon.cli("status").stdout
         path = f"/api/v1/models/{name}"
         assert daemon.call("GET", f"{path}/experts")["experts"] == []
+        assert daemon.get("/api/v1/overview").ok and daemon.get(f"{path}/map").ok
         call = {"hidden_states": [[0.0]], "topk_ids": [[0]], "topk_weights": [[1.0]]}
         for refusal in (
             daemon.post(f"{path}/layers/0/forward", call),

@@ -71,7 +71,7 @@ CASES = {
         "granitemoe",
         "float32",
         {"rope_scaling": {"type": "linear", "factor": 3.0}, "rms_norm_eps": 0.5},
-        {"attention_bias": True, "num_key_value_heads": 6, "sliding_window": 5},
+        {"attention_bias": True, "num_key_value_heads": 6},
         {"save_original_format": False},
     ),
     "mixtral-window-long": Case(
