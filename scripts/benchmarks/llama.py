@@ -44,8 +44,10 @@ class Server:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         sizes = ["-t", len(os.sched_getaffinity(0)), "-c", context * streams, "-np", streams, "--cache-ram", 0]
-        command = [program, "-m", weights, "--host", "127.0.0.1", "--port", port, *sizes, *options]
-        self._process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        command = [program.resolve(), "-m", weights, "--host", "127.0.0.1", "--port", port, *sizes, *options]
+        self._process = subprocess.Popen(
+            list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, cwd=weights.parent
+        )
         self._url, self._session = f"http://127.0.0.1:{port}", requests.Session()
         self._session.trust_env = False
         wait_for(self._is_ready)

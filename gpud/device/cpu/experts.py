@@ -15,6 +15,8 @@ from gpud.device.cpu.thread_pool import node_count, share
 
 f32 = np.float32
 NO_BIAS = -1
+PARTS_BYTES, BAND_STEP = 8 * 2**20, 256
+"""The pairs' results are made and added a band of columns at a time, so that they stay in cache."""
 SILU, GELU, RELU2 = range(3)
 ACTIVATIONS = {"silu": SILU, "gelu": GELU, "relu2": RELU2}
 
@@ -71,7 +73,9 @@ class _Job(NamedTuple):
     inner: int
     """The same [pairs] for down."""
     parts: int
-    """float32 [pairs, hidden]"""
+    """float32 [pairs, columns]: each pair's result, in one band of the hidden size."""
+    first_column: int
+    columns: int
     inner_rows: int
     outer_rows: int
     """Of a piece."""
@@ -168,10 +172,10 @@ def outer_piece(arguments: int, piece: int) -> None:
     """A slice of one group's outputs."""
     job = read(arguments, _Job, 0)
     mlp = read(read(job.experts, ExpertsCall, 0).mlp, Mlp, 0)
-    slices = -(-mlp.hidden // job.outer_rows)
+    slices = -(-job.columns // job.outer_rows)
     group, first = read(job.groups, _Group, piece // slices), piece % slices * job.outer_rows
-    out, count = job.parts + 4 * (group.first * mlp.hidden + first), min(job.outer_rows, mlp.hidden - first)
-    _multiply(mlp, mlp.gate_up_count, group, first, count, job.inner, out, 4 * mlp.hidden)
+    out, count = job.parts + 4 * (group.first * job.columns + first), min(job.outer_rows, job.columns - first)
+    _multiply(mlp, mlp.gate_up_count, group, job.first_column + first, count, job.inner, out, 4 * job.columns)
 
 
 @routine
@@ -179,18 +183,17 @@ def sum_piece(arguments: int, piece: int) -> None:
     """Parts are added in the order of `ids`, so that a sum does not depend on the threads."""
     job = read(arguments, _Job, 0)
     own = read(job.experts, ExpertsCall, 0)
-    hidden, places = read(own.mlp, Mlp, 0).hidden, pointer(job.places, np.int64)
+    hidden, columns, places = read(own.mlp, Mlp, 0).hidden, job.columns, pointer(job.places, np.int64)
     for t in piece_tokens(piece, own.tokens):
-        total, plus = floats(own.out + 4 * t * hidden, hidden), floats(own.plus + 4 * t * hidden, hidden)
-        for i in range(hidden):
+        start = 4 * (t * hidden + job.first_column)
+        total, plus = floats(own.out + start, columns), floats(own.plus + start, columns)
+        for i in range(columns):
             total[i] = plus[i] if own.plus else 0
         for pair in range(t * own.top_k, (t + 1) * own.top_k):
             if places[pair] >= 0:
-                weight, part = (
-                    pointer(own.weights, np.float32)[pair],
-                    floats(job.parts + 4 * places[pair] * hidden, hidden),
-                )
-                for i in range(hidden):
+                weight = pointer(own.weights, np.float32)[pair]
+                part = floats(job.parts + 4 * places[pair] * columns, columns)
+                for i in range(columns):
                     total[i] += weight * part[i]
 
 
@@ -242,21 +245,27 @@ def experts(arguments: int, _: int) -> None:
         for n in range(mlp.gate_up_count if place >= 0 else 0):
             inputs[n, place] = token_inputs[n, pair // own.top_k]
     inner_memory, inner = input_rows(pairs, down.input_bytes)
-    parts = np.empty((pairs, mlp.hidden), np.float32)
+    band = min(max(PARTS_BYTES // (4 * max(pairs, 1) * BAND_STEP), 1) * BAND_STEP, mlp.hidden)
+    parts = np.empty((pairs, band), np.float32)
 
-    job = _Job(
-        experts=arguments,
-        places=address_of(places),
-        groups=address_of(groups),
-        pairs=pairs,
-        inputs=address_of(inputs),
-        inner=address_of(inner),
-        parts=address_of(parts),
-        inner_rows=piece_rows(pool, gate.row_bytes, len(groups) * mlp.width, down.input_step),
-        outer_rows=piece_rows(pool, down.row_bytes, len(groups) * mlp.hidden, PIECE_STEP),
-    )
-    address, products = on_stack(job), pairs * mlp.hidden * mlp.width
-    share(pool, own.inner_piece, address, len(groups) * -(-mlp.width // job.inner_rows), 2 * products)
-    share(pool, own.outer_piece, address, len(groups) * -(-mlp.hidden // job.outer_rows), products)
-    share(pool, own.sum_piece, address, -(-tokens // PIECE_TOKENS), ROW_COST * pairs * mlp.hidden)
+    for first in range(0, mlp.hidden, band):
+        columns = min(band, mlp.hidden - first)
+        job = _Job(
+            experts=arguments,
+            places=address_of(places),
+            groups=address_of(groups),
+            pairs=pairs,
+            inputs=address_of(inputs),
+            inner=address_of(inner),
+            parts=address_of(parts),
+            first_column=first,
+            columns=columns,
+            inner_rows=piece_rows(pool, gate.row_bytes, len(groups) * mlp.width, down.input_step),
+            outer_rows=piece_rows(pool, down.row_bytes, len(groups) * columns, PIECE_STEP),
+        )
+        address, products = on_stack(job), pairs * mlp.hidden * mlp.width
+        if first == 0:
+            share(pool, own.inner_piece, address, len(groups) * -(-mlp.width // job.inner_rows), 2 * products)
+        share(pool, own.outer_piece, address, len(groups) * -(-columns // job.outer_rows), products)
+        share(pool, own.sum_piece, address, -(-tokens // PIECE_TOKENS), ROW_COST * pairs * columns)
     keep_alive(places, groups, x_memory, inputs, inner_memory, inner, parts)

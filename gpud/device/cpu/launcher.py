@@ -15,6 +15,8 @@ from gpud.device.cpu.thread_pool import ThreadPool, share
 
 _SHORT_PRODUCTS = 200_000
 """A smaller operation keeps the interpreter lock, which costs less than winning it back."""
+_LARGE_NUMBERS = 2**17
+"""malloc may give a larger array back to the kernel, which would clear it again for each layer."""
 _WORD = ctypes.c_int64
 
 
@@ -42,32 +44,40 @@ _run_short, _run_long = ctypes.PYFUNCTYPE(*_ONE)(_run_one.address), ctypes.CFUNC
 _replay = ctypes.CFUNCTYPE(None, _WORD, _WORD, _WORD)(_run_all.address)
 
 
+class _Scratch:
+    """Memory for results. Once an array and its views are let go, no later operation reads it, so it is used again."""
+
+    def __init__(self) -> None:
+        self._free: defaultdict[int, list[np.ndarray]] = defaultdict(list)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        free = self._free[size := math.prod(shape) * dtype.itemsize]
+        memory = free.pop() if free else np.empty(size, np.uint8)
+        array = np.frombuffer(memory.data, dtype)  # which every view of it refers to
+        weakref.finalize(array, self._give_back, memory)
+        return array.reshape(shape)
+
+    def _give_back(self, memory: np.ndarray) -> None:
+        self._free[memory.size].append(memory)
+
+
 class _Recording:
     """Operations in order, with the memory that they use."""
 
     def __init__(self) -> None:
         self.operations: list[_Operation] = []
-        self.memory: list[np.ndarray] = []
-        self._free: defaultdict[int, list[np.ndarray]] = defaultdict(list)
+        self.scratch = _Scratch()
+        self._arguments: list[np.ndarray] = []
 
     def add(self, task: int, arguments: bytes, pieces: int, products: int) -> None:
-        self.memory.append(np.frombuffer(bytearray(arguments), np.uint8))
-        self.operations.append(_Operation(task, start_of(self.memory[-1]), pieces, products))
-
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        """Once the caller lets go of an array, no later operation can read it, so its memory is used again."""
-        free = self._free[math.prod(shape) * dtype.itemsize]
-        if not free:
-            self.memory.append(np.empty(math.prod(shape) * dtype.itemsize, np.uint8))
-            free.append(self.memory[-1])
-        memory = free.pop()
-        array = np.ndarray(shape, dtype, memory)
-        weakref.finalize(array, free.append, memory)
-        return array
+        self._arguments.append(np.frombuffer(bytearray(arguments), np.uint8))
+        self.operations.append(_Operation(task, start_of(self._arguments[-1]), pieces, products))
 
 
 class _ThisThread(threading.local):
     recording: _Recording | None = None
+    scratch: weakref.ref[_Scratch] | None = None
+    """It lasts while any of its arrays does, which is for one step."""
 
 
 class Launcher:
@@ -75,9 +85,15 @@ class Launcher:
         self._pool, self._thread = pool, _ThisThread()
 
     def empty(self, dtype: np.dtype, *shape: int) -> np.ndarray:
-        """For an operation's result. Keep the array itself while it is needed, and not just a view of it."""
-        recording = self._thread.recording
-        return recording.empty(shape, dtype) if recording else np.empty(shape, dtype)
+        """For an operation's result."""
+        thread = self._thread
+        if thread.recording:
+            return thread.recording.scratch.empty(shape, dtype)
+        if math.prod(shape) < _LARGE_NUMBERS:
+            return np.empty(shape, dtype)
+        scratch = (thread.scratch and thread.scratch()) or _Scratch()
+        thread.scratch = weakref.ref(scratch)
+        return scratch.empty(shape, dtype)
 
     def run(self, task: Any, arguments: tuple[Any, ...], pieces: int, products: int) -> None:
         """The routine task(arguments, n) for each n below `pieces`. `products` tell how long that takes."""
