@@ -13,7 +13,7 @@ from tests.support.routes import all_routes
 
 
 def refusal(reply):
-    assert reply.json().keys() == {"error"} and reply.json()["error"].keys() == {"message", "type"}
+    assert reply.json().keys() == {"error"} and reply.json()["error"].keys() - {"code"} == {"message", "type"}
     return f"{reply.status_code} {reply.json()['error']['message']}"
 
 

@@ -33,7 +33,7 @@ def expected(checkpoint):
 
 def clean_environment(**extra):
     kept = {key: value for key, value in os.environ.items() if not key.startswith(("GPUD_", "TRITON_INTERPRET"))}
-    return kept | extra
+    return kept | {"PYTHONFAULTHANDLER": "1"} | extra  # so that a crash leaves its stack in the log
 
 
 def gpud(*arguments, stdin="", **environment):

@@ -21,6 +21,7 @@ NODE_STEP = 64
 _SYSFS = Path("/sys/devices/system/node")
 _MBIND = {"x86_64": 237, "aarch64": 235}
 _MPOL_PREFERRED = 1
+_LIBC = ctypes.CDLL(None)
 
 
 class Node(NamedTuple):
@@ -74,9 +75,9 @@ def prefer_node(number: int, memory: np.ndarray) -> None:
         mask = (ctypes.c_ulong * 16)()
         mask[number // 64] = 1 << number % 64
         arguments = (call, memory.ctypes.data, memory.nbytes, _MPOL_PREFERRED, ctypes.addressof(mask), 1024, 0)
-        ctypes.CDLL(None).syscall(*map(ctypes.c_long, arguments))
+        _LIBC.syscall(*map(ctypes.c_long, arguments))
 
 
 def return_free_memory() -> None:
     """Gives the kernel what malloc keeps for reuse, such as each loading thread's scratch memory."""
-    ctypes.CDLL(None).malloc_trim(0)
+    _LIBC.malloc_trim(0)
