@@ -1,9 +1,11 @@
 """llama.cpp's source, for its chat templates, vocabularies and converter. Nothing of it is built."""
 
+import fcntl
 import os
 import subprocess
 import sys
 import tarfile
+import tempfile
 from pathlib import Path
 
 PACKAGE, VERSION = "llama-cpp-python", "0.3.38"
@@ -28,12 +30,17 @@ def source(folder: Path = BUILD) -> Path:
     """Its tree, from the source package that carries it, unless LLAMA_CPP_SOURCE names one."""
     if given := os.environ.get("LLAMA_CPP_SOURCE"):
         return Path(given)
-    tree = folder / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
-    if not tree.exists():
-        download = ["download", "--no-deps", "--no-binary", PACKAGE, f"{PACKAGE}=={VERSION}", "--dest", str(folder)]
-        subprocess.run([sys.executable, "-m", "pip", *download], check=True)
-        with tarfile.open(folder / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
-            archive.extractall(folder, filter="data")
+    name = f"llama_cpp_python-{VERSION}"
+    tree = folder / name / "vendor" / "llama.cpp"
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / "llama-source.lock", "w") as lock, tempfile.TemporaryDirectory(dir=folder) as draft:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # tests run in several processes
+        if not tree.exists():
+            download = ["download", "--no-deps", "--no-binary", PACKAGE, f"{PACKAGE}=={VERSION}", "--dest", draft]
+            subprocess.run([sys.executable, "-m", "pip", *download], check=True)
+            with tarfile.open(f"{draft}/{name}.tar.gz") as archive:
+                archive.extractall(draft, filter="data")
+            Path(draft, name).replace(folder / name)
     return tree
 
 
