@@ -42,7 +42,7 @@ from gpud.worker.worker import Worker
 log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 64 * 2**20
-MAX_MESSAGE = 8192
+MAX_MESSAGE, MAX_PARAM = 8192, 256
 _ANY_TOKEN = [INFER, SCRAPE]
 
 
@@ -168,7 +168,7 @@ def _render_error(route: Routes, cause: Exception) -> flask.Response:
     message = str(error)
     if len(message) > MAX_MESSAGE:  # it quotes a huge value
         message = f"{message[: MAX_MESSAGE // 2]}...{message[-MAX_MESSAGE // 2 :]}"
-    shown = GpudError(message.encode(errors="replace").decode(), error.param and error.param[:MAX_MESSAGE])
+    shown = GpudError(message.encode(errors="replace").decode(), error.param and error.param[:MAX_PARAM])
     shown.status, shown.type, shown.code = error.status, error.type, error.code
     declared = route.declared.get(flask.request.endpoint or "")
     response = respond(declared.errors(shown) if declared else error_record(shown), error.status)
