@@ -75,6 +75,7 @@ _HARMLESS = re.compile(
       (model\.)?(mtp|mtp_\w+)\..*                                             # heads that predict further tokens
     | (model\.)?(visual|vision_tower|vision_model|multi_modal_projector)\..*  # which no text passes through
     | (model\.)?(mm_projector|embed_vision|embed_audio|audio_tower)\..*       # nor through these
+    | (model\.)?vision_embedder\..*                                           # nor Gemma 4 12B's
     | .*\.(original_)?inv_freq                                                # RoPE's frequencies, in old files
     | .*[._](input|output|activation)_(scale|global_scale|zero_point)         # for engines that quantise activations
     | .*\.((q|k|v|kv|prob)_(scale|zero_point)|[kv]_proj\.[kv]_bias)           # or the KV cache

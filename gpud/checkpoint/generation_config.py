@@ -24,6 +24,8 @@ class GenerationDefaults(Struct):
     repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
     presence_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
     frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] | None = None
+    suppress_tokens: list[int] | None = None
+    """These are never picked, whatever a request says."""
     skip_special_tokens: bool | None = None
     max_new_tokens: Annotated[int, Meta(gt=0)] | None = None
     max_length: Annotated[int, Meta(gt=0)] | None = None
@@ -60,7 +62,6 @@ _UNHONOURED: Unhonoured = {
     "penalty_alpha": (0,),
     "sequence_bias": ([], {}),
     "stop_strings": ([],),
-    "suppress_tokens": ([],),
     "token_healing": (False,),
     "top_h": (),
     "typical_p": (1,),
@@ -76,6 +77,7 @@ _MISPLACED: Unhonoured = {
     "min_p": (0,),
     "presence_penalty": (0,),
     "repetition_penalty": (1,),
+    "suppress_tokens": ([],),
     "temperature": (1,),
     "top_k": (0, 50),
     "top_p": (1,),

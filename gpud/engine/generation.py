@@ -52,7 +52,8 @@ class Engine:
         given = {name: value for name in SAMPLING_NUMBERS if (value := getattr(defaults, name)) is not None}
         if defaults.do_sample is False:
             given["temperature"] = 0.0
-        return Sampling(**given)
+        suppressed = {token: -np.inf for token in defaults.suppress_tokens or () if 0 <= token < self.vocab}
+        return Sampling(**given, logit_bias=suppressed)
 
 
 @dataclass(frozen=True)

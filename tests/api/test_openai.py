@@ -209,11 +209,14 @@ def test_the_checkpoint_sets_the_defaults(served, complete, tmp_path):
 
 def test_the_checkpoint_sets_the_penalties_and_the_total_length(served, complete, tmp_path):
     defaults = {"top_k": 1, "frequency_penalty": -2, "max_length": 30, "skip_special_tokens": False}
+    defaults["suppress_tokens"] = [65, 10**6]
     served.deploy(altered(tmp_path / "own", files={"generation_config.json": defaults}), max_context=40)
     own = complete(model="own", prompt=[1] * 5)[0]["token_ids"]
     assert own == complete(model="own", prompt=[1] * 5, frequency_penalty=-2, max_tokens=25)[0]["token_ids"]
     assert own != complete(model="own", prompt=[1] * 5, frequency_penalty=0)[0]["token_ids"]
     assert complete(model="own", logit_bias={END: 100}, max_tokens=1)[0]["text"] == "<|end|>"
+    for sampling in ({}, {"top_k": -1, "top_p": 0.9}):
+        assert complete(model="own", logit_bias={65: 100, 66: 50}, max_tokens=1, **sampling)[0]["token_ids"] == [66]
     served.call("DELETE", "/api/v1/models/own")
 
 

@@ -172,7 +172,15 @@ def test_what_only_the_decoder_cannot_honour_leaves_the_experts_backend(tmp_path
         manifest.check_decoder()
 
 
-@pytest.mark.parametrize("name", ["mtp.fc.weight", "model.layers.2.x", "model.layers.0.self_attn.rotary_emb.inv_freq"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "mtp.fc.weight",
+        "model.layers.2.x",
+        "model.vision_embedder.pos_embedding",
+        "model.layers.0.self_attn.rotary_emb.inv_freq",
+    ],
+)
 def test_tensors_that_decoding_never_uses_are_skipped(tmp_path, name):
     assert read_manifest(altered(tmp_path / "model", files=extra(name))).spec.expert_count == 16
 

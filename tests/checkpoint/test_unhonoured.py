@@ -99,7 +99,7 @@ def test_keys_that_change_nothing_in_this_family_are_ignored(keys):
 
 
 @pytest.mark.parametrize(
-    ("key", "value"), [("suppress_tokens", [3]), ("num_beams", 4), ("forced_bos_token_id", 0), ("temperature", "hot")]
+    ("key", "value"), [("bad_words_ids", [[3]]), ("num_beams", 4), ("forced_bos_token_id", 0), ("temperature", "hot")]
 )
 def test_a_generation_default_that_cannot_be_honoured_is_named(tmp_path, key, value):
     manifest = read_manifest(altered(tmp_path / "model", files={"generation_config.json": {key: value}}))

@@ -48,7 +48,7 @@ class SamplingRequest(Body, kw_only=True):
         logprobs: int | None = None,
     ) -> GenerationRequest:
         given = {name: value for name in SAMPLING_NUMBERS if (value := getattr(self, name)) is not None}
-        biases = {int(token): bias for token, bias in self.logit_bias.items()}
+        biases = {int(token): bias for token, bias in self.logit_bias.items()} | dict(defaults.logit_bias)
         return GenerationRequest(
             prompts,
             dataclasses.replace(defaults, **given, logit_bias=biases, logprobs=logprobs),
