@@ -25,6 +25,7 @@ NAMES = ["README.md", "m-Q4_K.gguf", "m-Q4_K_M.gguf", "m.f16.gguf", "m-BF16.gguf
         (NAMES, "Q8_0", BOTH, SPLIT),
         (NAMES, SPLIT[1], BOTH, SPLIT),
         (["m.gguf", "mmproj.gguf", "imatrix.gguf"], "", BOTH, ["m.gguf"]),
+        (["m-MTP-Q8_0.gguf", "MTP/mtp-m-Q8_0.gguf", "eagle3-m-Q8_0.gguf"], "Q8_0", BOTH, ["m-MTP-Q8_0.gguf"]),
         (["m.gguf", "model.safetensors"], "", BOTH, []),
         (["m.gguf", "model.safetensors"], "", ["gguf"], ["m.gguf"]),
         (NAMES, "", BOTH, "choose one .*m-Q4_K.gguf"),

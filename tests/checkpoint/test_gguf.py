@@ -80,18 +80,19 @@ def test_q_k_and_v_in_one_tensor(tmp_path, family):
 
 def test_the_inventory_is_enough_and_the_tokenizer_waits_until_it_is_needed(tmp_path):
     model = Converted("mixtral")
-    model.metadata["tokenizer.ggml.pre"] = "novel"
+    model.metadata["tokenizer.ggml.model"] = "novel"
     packed = read_inventory(model.write(tmp_path / "m.gguf").parent).pack()
     (tmp_path / "m.gguf").unlink()
     manifest = derive_manifest(Inventory.unpack(packed))
     assert (manifest.spec.family, manifest.spec.expert_count) == ("mixtral", 16)
-    with pytest.raises(BadCheckpoint, match=r"pre-tokenizer 'novel' is not supported.*`llama\.cpp` backend"):
+    with pytest.raises(BadCheckpoint, match=r"model 'novel' is not supported.*`llama\.cpp` backend"):
         dict(manifest.texts)
 
 
 @pytest.mark.parametrize(
     ("family", "key", "value", "cause"),
     [
+        ("mixtral", "tokenizer.ggml.pre", "novel", "pre-tokenizer 'novel' is not supported"),
         ("mixtral", "llama.block_count", None, "llama.block_count is missing"),
         ("mixtral", "llama.block_count", "two", "llama.block_count: Expected `int"),
         ("mixtral", "llama.block_count", 3, "tensor blk.2.ffn_gate_exps.weight is missing"),

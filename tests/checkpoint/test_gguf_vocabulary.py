@@ -37,6 +37,9 @@ def merging_everything(pre, architecture="llama"):
         ("qwen2", "qwen3moe", "It|'s| getHTTP| | |1|2|3|4|5| 中文abc|!\n|/x"),
         ("glm4", "glm4moe", "It|'s| getHTTP| | |123|45| 中文abc|!\n|/x"),
         ("llama-bpe", "llama", "It|'s| getHTTP| | |123|45| 中文abc|!\n|/x"),
+        ("dbrx", "granitehybrid", "It|'s| getHTTP| | |123|45| 中文abc|!\n|/x"),
+        ("deepseek-r1-qwen", "qwen2", "It|'s| getHTTP| | |1|2|3|4|5| 中文abc|!\n|/x"),
+        ("pixtral", "nemotron_h_moe", "It|'s| get|HTTP| | |1|2|3|4|5| 中文abc|!\n/|x"),
         ("gpt-4o", "gpt-oss", "It's| get|HTTP| | |123|45| 中文abc|!\n/|x"),
         ("tekken", "llama", "It|'s| get|HTTP| | |1|2|3|4|5| 中文abc|!\n/|x"),
         ("kimi-k2", "deepseek2", "It's| get|HTTP| | |123|45| |中文|abc|!\n|/x"),
@@ -67,6 +70,11 @@ def test_added_tokens_end_tokens_and_sampling_defaults():
     assert tokenizer.eos_tokens == {258, 259, 261}
     assert (tokenizer.defaults.temperature, tokenizer.defaults.top_k) == (0.7, 20)
     assert tokenizer.decode(tokenizer.encode("e\u0301")) == "é"
+
+
+def test_suppressed_tokens_become_a_generation_default():
+    tokenizer = build([*BYTE_OF], [1] * 256, model="gpt2", pre="qwen2", suppress_tokens=[7, 5])
+    assert tokenizer.defaults.suppress_tokens == [7, 5]
 
 
 def test_a_vocabulary_without_its_merges():

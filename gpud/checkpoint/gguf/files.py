@@ -14,8 +14,8 @@ from gpud.formats.matrix import aligned
 from gpud.formats.weight import Span
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
-# A vision projector or an importance matrix is GGUF too, but no model.
-_MODEL = re.compile(r"(?!.*mmproj)(?!.*imatrix\.gguf).*\.gguf")
+# A vision projector, an importance matrix or a head that drafts tokens is GGUF too, but no model.
+_MODEL = re.compile(r"(?!.*mmproj)(?!.*imatrix\.gguf)(?!(.*/)?(mtp|dflash|dspark|eagle3)-[^/]*$).*\.gguf")
 
 
 def file_names(folder: Path) -> list[str]:

@@ -20,7 +20,7 @@ from gpud.checkpoint.gguf.names import (
 )
 from gpud.checkpoint.gguf.sparse import as_layers_declare
 from gpud.checkpoint.gguf.types import PANELS
-from gpud.checkpoint.gguf.vocabulary import derive_texts
+from gpud.checkpoint.gguf.vocabulary import check_pre_tokenizer, derive_texts
 from gpud.checkpoint.layout import Layout
 from gpud.checkpoint.refusal import Unsupported, for_experts_backend
 from gpud.checkpoint.shards import Tensor
@@ -55,6 +55,7 @@ def find_model(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> tu
     with _errors_in_gguf_terms({}):
         config = derive_config(metadata, tensors)
         spec = _with_decoder(parse_spec(json.dumps(config)))
+        check_pre_tokenizer(metadata)
         queries, keys = (config["head_dim"] * config[key] for key in ("num_attention_heads", "num_key_value_heads"))
         tensors = with_qkv_apart(tensors, 2 * queries if config.get("attn_output_gate") else queries, keys)
         tensors = as_layers_declare(with_delta_net_apart(tensors), config)

@@ -37,8 +37,13 @@ _DEEPSEEK = (
 )
 _QWEN35 = rf"{_SUFFIX}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
 _KIMI = r"\p{Han}+|" + _by_case(3, f"{_SUFFIX}?", r"\r\n", without=r"&&[^\p{Han}]")
+_LLAMA3 = PreTokenizer((_by_letters(3),), whole_words=True, adds_bos=True)
+_QWEN2 = PreTokenizer((_by_letters(1),), composes=True)
+_TEKKEN = PreTokenizer((_by_case(1, "", r"\r\n/"),), whole_words=True, adds_bos=True)
 
 PRE_TOKENIZERS = {
+    "dbrx": PreTokenizer((_by_letters(3),)),
+    "deepseek-r1-qwen": _QWEN2,
     "deepseek-v3": PreTokenizer(_DEEPSEEK),
     "glm4": PreTokenizer((_by_letters(3),), whole_words=True),
     "glm5": PreTokenizer((_by_letters(3),), whole_words=True),
@@ -46,14 +51,17 @@ PRE_TOKENIZERS = {
     "gpt-4o": PreTokenizer((_by_case(3, f"{_SUFFIX}?", r"\r\n/"),), whole_words=True),
     "joyai-llm": PreTokenizer(_DEEPSEEK),
     "kimi-k2": PreTokenizer((_KIMI,), whole_words=True),
-    "llama-bpe": PreTokenizer((_by_letters(3),), whole_words=True, adds_bos=True),
+    "llama-bpe": _LLAMA3,
+    "llama3": _LLAMA3,
     "minimax-m2": PreTokenizer((_by_case(3, f"{_SUFFIX}?", r"\r\n/"),), composes=True),
     "olmo": PreTokenizer((_GPT2,), composes=True),
-    "qwen2": PreTokenizer((_by_letters(1),), composes=True),
+    "pixtral": _TEKKEN,
+    "qwen2": _QWEN2,
     "qwen35": PreTokenizer((_QWEN35,), composes=True),
     "refact": PreTokenizer((r"\p{N}", _GPT2)),
+    "smaug-bpe": PreTokenizer((_by_letters(3),)),
     "smollm": PreTokenizer((r"\p{N}", _GPT2)),
-    "tekken": PreTokenizer((_by_case(1, "", r"\r\n/"),), whole_words=True, adds_bos=True),
+    "tekken": _TEKKEN,
 }
 """By `tokenizer.ggml.pre`."""
 

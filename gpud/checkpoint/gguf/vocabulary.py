@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from gpud.checkpoint.gguf.metadata import Metadata
-from gpud.checkpoint.gguf.pre_tokenizers import MISNAMED, PRE_TOKENIZERS
+from gpud.checkpoint.gguf.pre_tokenizers import MISNAMED, PRE_TOKENIZERS, PreTokenizer
 from gpud.checkpoint.refusal import Unsupported
 from gpud.errors import BadCheckpoint
 
@@ -50,12 +50,28 @@ def derive_texts(metadata: Mapping[str, Any], embedding_rows: int) -> dict[str, 
     vocabulary = _Vocabulary(metadata)
     if len(vocabulary) > embedding_rows:
         raise BadCheckpoint(f"the vocabulary has {len(vocabulary)} tokens, but token_embd.weight only {embedding_rows}")
+    tokens = {"eos_token_id": vocabulary.end_tokens(), "suppress_tokens": vocabulary.suppressed_tokens()}
     files = {
         "tokenizer.json": vocabulary.tokenizer(),
         "tokenizer_config.json": vocabulary.named_tokens() | {"chat_template": _templates(metadata)},
-        "generation_config.json": _sampling(metadata) | {"eos_token_id": vocabulary.end_tokens()},
+        "generation_config.json": _sampling(metadata) | tokens,
     }
     return {name: msgspec.json.encode(content).decode() for name, content in files.items()}
+
+
+def check_pre_tokenizer(metadata: Mapping[str, Any]) -> None:
+    """It needs no vocabulary, so it is cheap enough to come before a download."""
+    keys = Metadata(metadata, "tokenizer.ggml.")
+    if keys.get("model", str, None) == "gpt2":
+        _pre_tokenizer(metadata["general.architecture"], keys)
+
+
+def _pre_tokenizer(architecture: str, keys: Metadata) -> PreTokenizer:
+    name = keys.get("pre", str)
+    pre = PRE_TOKENIZERS.get(MISNAMED.get((architecture, name), name))
+    if pre is None:
+        raise Unsupported(f"GGUF pre-tokenizer {name!r} is not supported, only {', '.join(PRE_TOKENIZERS)}")
+    return pre
 
 
 def _templates(metadata: Mapping[str, Any]) -> list[Json]:
@@ -92,11 +108,14 @@ class _Vocabulary:
         named = {self._id_of(role) for role in ("eos", "eot", "eom")}
         return sorted(n for n in named | {self._ids.get(token) for token in _END_TOKENS} if n is not None)
 
+    def suppressed_tokens(self) -> list[int]:
+        tokens: list[int] = self._keys.get("suppress_tokens", list[int], [])
+        return tokens
+
     def tokenizer(self) -> Json:
         for key in ("remove_extra_whitespaces", "normalizer.lowercase", "normalizer.strip_accents"):
             self._keys.allow(key, False)
         self._keys.allow("metaspace.prepend_scheme", "never")
-        self._keys.allow("suppress_tokens", [])
         kind = self._keys.get("model", str)
         if kind not in ("gemma4", "gpt2", "llama"):
             raise self._keys.unsupported("model")
@@ -104,10 +123,7 @@ class _Vocabulary:
         return {"version": "1.0", "added_tokens": self._added_tokens()} | parts
 
     def _byte_level(self) -> Json:
-        name = self._keys.get("pre", str)
-        pre = PRE_TOKENIZERS.get(MISNAMED.get((self._architecture, name), name))
-        if pre is None:
-            raise Unsupported(f"GGUF pre-tokenizer {name!r} is not supported, only {', '.join(PRE_TOKENIZERS)}")
+        pre = _pre_tokenizer(self._architecture, self._keys)
         self._keys.allow("add_space_prefix", False)
         cuts = [
             {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
