@@ -66,6 +66,14 @@ def test_every_code_means_what_its_own_library_says(tmp_path, path):
     assert np.array_equal(decode(tmp_path, found), decoded)
 
 
+def test_the_zero_bias_that_autogptq_gives_each_matrix_is_no_stray(tmp_path):
+    coding = codings.gptq("gptq", 4, 32)
+    tensors, _ = encoded("matrix", random_matrix(16, 64), coding)
+    table = table_of(tmp_path, tensors | {"matrix.bias": np.zeros(16, np.float16)}, coding.config)
+    find_matrix(table, 16, 64)
+    assert not table.unused
+
+
 @pytest.mark.slow
 @every_fixture
 def test_each_device_multiplies_by_those_values(device, tmp_path, path):

@@ -62,6 +62,7 @@ def read(table: TensorTable, wanted: Wanted) -> list[StoredMatrix] | None:
     ]
     if f"{module}.g_idx" in table:
         tensors.append(table.take(f"{module}.g_idx", *wanted.leading, depth, dtypes=["I32"]))
+    table.skip(f"{module}.bias")  # AutoGPTQ writes zeros where the model has none
     zero = 1 if packing == "gptq" else 0
     form = integer_format("GPTQ ", scheme.bits, block, tensors[2].dtype, zero, zero_points=True)
     return as_panels(wanted, form, _Unpacker(module, rows, scheme.group), *map(wanted.spans, tensors))
