@@ -82,7 +82,7 @@ def download_files(repository_id: str, folder: Path, names: Sequence[str], on_pr
         stop.set()
         pool.shutdown(wait=False, cancel_futures=True)
     for name in absent:
-        hf_hub_download(repository_id, name, revision=folder.name, tqdm_class=_no_bar())
+        hf_hub_download(repository_id, name, revision=folder.name, tqdm_class=no_bar())
 
 
 def discard_partial_files(folder: Path) -> None:
@@ -132,7 +132,7 @@ def _fetch_rest(blob: _Blob, stop: threading.Event) -> None:
             return count
 
     with Sink(io.FileIO(blob.partial, "a")) as sink:
-        options: dict[str, Any] = {"headers": build_hf_headers(), "tqdm_class": _no_bar()}
+        options: dict[str, Any] = {"headers": build_hf_headers(), "tqdm_class": no_bar()}
         if sink.tell() < blob.size:
             http_get(blob.url, sink, resume_size=sink.tell(), expected_size=blob.size, **options)
         os.fsync(sink.fileno())
@@ -182,7 +182,7 @@ def _delete(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _no_bar() -> Any:
+def no_bar() -> Any:
     """A `tqdm_class` for the library that draws nothing on the daemon's terminal."""
     from tqdm import tqdm
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
 
-from gpud.checkpoint.blobs import download_files
+from gpud.checkpoint.blobs import download_files, no_bar
 from gpud.checkpoint.gguf.files import choose_build, means_gguf
 from gpud.checkpoint.inventory import CheckpointUnavailable, missing_config, text_files_among
 from gpud.checkpoint.shards import INDEX, SINGLE, missing_weights, read_index
@@ -83,7 +83,11 @@ def commit_folder(repository: Repository, offline: bool = False) -> Path:
 
     def find(offline: bool) -> str:
         return snapshot_download(
-            repository.id, revision=repository.revision, allow_patterns=["config.json"], local_files_only=offline
+            repository.id,
+            revision=repository.revision,
+            allow_patterns=["config.json"],
+            local_files_only=offline,
+            tqdm_class=no_bar(),
         )
 
     with hub_errors(repository):

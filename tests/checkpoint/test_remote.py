@@ -40,7 +40,9 @@ def test_gguf_builds_are_listed_with_whether_they_fit(daemons, hub, environment,
     model.write(builds / "tiny-BF16.gguf", tensors_per_part=12)
     (builds / "tiny-Q4_0.gguf").write_bytes(b"<html>")
     hub.publish("org/gguf", FIRST, builds)
-    listed = json.loads(gpud("inspect", "org/gguf", "--json", **environment).stdout)["builds"]
+    inspected = gpud("inspect", "org/gguf", "--json", **environment)
+    assert "Fetching" not in inspected.stderr
+    listed = json.loads(inspected.stdout)["builds"]
     assert [build["bytes"] for build in listed] == [6, sum(path.stat().st_size for path in builds.glob("*BF16*"))]
 
     daemon = daemons.start(env=environment)
