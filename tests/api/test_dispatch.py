@@ -16,11 +16,17 @@ from gpud.api.inference import routes
 from gpud.api.inference.dispatch import Dispatcher
 from gpud.api.inference.openai.dialects import ChatDialect
 from gpud.api.inference.relay import PIECE_BYTES, Relay
+from gpud.api.usage.journal import Journal
 from gpud.protocol.directory import Directory, DirectoryEntry, Server
 from gpud.tokens import INFER
 from tests.support.routes import accounts_for
 
 LONG = json.dumps({"text": "x" * 3 * PIECE_BYTES}).encode()
+VECTORS, USAGE = {"data": [{"embedding": [0.5] * PIECE_BYTES}]}, {"usage": {"prompt_tokens": 77, "total_tokens": 77}}
+EMBEDDINGS = {
+    "usage first": json.dumps({"model": "m", "object": "list"} | USAGE | VECTORS).encode(),
+    "usage last": json.dumps({"echo": {"usage": {"prompt_tokens": 999}}} | VECTORS | USAGE).encode(),
+}
 EVENTS = b"event: text\ndata: {}\n\nevent: stop\ndata: {}\n\n"
 
 
@@ -49,7 +55,7 @@ class StandIn(BaseHTTPRequestHandler):
             self.send_header("X-Should-Retry", "false")
         self.end_headers()
         refusal = b'{"error": {"type": "unavailable_error", "message": "no"}}'
-        self.wfile.write({"long": LONG, "stream": EVENTS}.get(act, refusal))
+        self.wfile.write({"long": LONG, "stream": EVENTS, **EMBEDDINGS}.get(act, refusal))
 
 
 @pytest.fixture
@@ -88,6 +94,12 @@ def test_a_request_that_workers_die_on_is_not_sent_to_them_all(pool, act, tried,
 def test_a_long_reply_is_passed_on_in_pieces(pool):
     pieces = list(pool.ask({"act": "long"}).iter_encoded())
     assert b"".join(pieces) == LONG and max(map(len, pieces)) == PIECE_BYTES
+
+
+@pytest.mark.parametrize("act", EMBEDDINGS)
+def test_a_long_reply_is_counted_whichever_end_has_its_usage(pool, tmp_path, act):
+    assert pool.ask({"act": act}, "/v1/embeddings").data == EMBEDDINGS[act]
+    assert [entry.input_tokens for entry in Journal(tmp_path / "usage").read()] == [77]
 
 
 def test_a_dialect_says_how_its_streams_end_and_its_errors_look(pool):

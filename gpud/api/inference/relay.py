@@ -5,6 +5,7 @@ This uses http.client, because another thread must be able to cut a call whose c
 
 import contextlib
 import http.client
+import re
 import socket
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from gpud.api.http.access import CALLER_HEADER, ClientLeft
 from gpud.api.http.json_bodies import Fields
 from gpud.api.http.request_limit import held_until_sent
 from gpud.api.inference.dialect import InferenceRequest
-from gpud.api.usage.receipt import NO_TOKENS, RECEIPT_HEADER, RECEIPTS_PATH, Receipt
+from gpud.api.usage.receipt import RECEIPT_HEADER, RECEIPTS_PATH, Receipt
 from gpud.engine.generation import TokenCounts
 from gpud.errors import GpudError, Unauthorized, Unavailable
 from gpud.http import Client, error_in, open_connection
@@ -29,6 +30,8 @@ PIECE_BYTES = 2**18
 """A longer reply is passed on as it is read."""
 MAX_EVENT_BYTES = 2**25
 _BROKEN = (OSError, http.client.HTTPException)
+_LEADING_USAGE = re.compile(rb'\{[^{\[]*"usage":\s*\{[^{}]*\}')
+"""A reply up to the end of a `usage` that comes before any list or object, as in llama-server's embeddings."""
 
 
 class Interrupted(Unavailable):
@@ -44,7 +47,7 @@ class Upstream(NamedTuple):
     refusal: Callable[[int, bytes], GpudError]
     """What a status other than 200 stands for, with its body."""
     watch: Callable[[bytes], None]
-    """Sees a reply that is not streamed. Of a long one it sees the last fields, from `usage` on."""
+    """Sees a reply that is not streamed. Of a long one it sees the first or the last fields, with `usage`."""
     edit: Callable[[bytes], bytes]
     """Sees each event of a stream, and returns what the client is to get of it."""
     is_lost: Callable[[], bool] = lambda: False
@@ -60,6 +63,11 @@ class Relay:
 
     def to_worker(self, worker: Server, request: InferenceRequest) -> flask.Response:
         receipt = request.receipt
+
+        def watch(reply: bytes) -> None:
+            if tokens := request.dialect.measure(reply).counts:
+                receipt.set_tokens(tokens)
+
         upstream = Upstream(
             title=f"worker {worker.name}",
             address=worker.address,
@@ -69,7 +77,7 @@ class Relay:
                 RECEIPT_HEADER: receipt.id,
             },
             refusal=_workers_refusal,
-            watch=lambda reply: receipt.set_tokens(request.dialect.measure(reply).counts or NO_TOKENS),
+            watch=watch,
             edit=receipt.take_annotation,
             is_lost=lambda: self._is_lost(worker),
         )
@@ -79,7 +87,7 @@ class Relay:
             _fetch_tokens(worker, receipt)
             raise
         if not response.is_sequence and response.mimetype != "text/event-stream":
-            _fetch_tokens(worker, receipt)  # a long reply has its usage at the end, which the client may not read
+            _fetch_tokens(worker, receipt)  # a long reply may have its usage at the end, which may never be read
         return response
 
     def send(self, upstream: Upstream, request: InferenceRequest, fields: Fields) -> flask.Response:
@@ -102,6 +110,8 @@ class Relay:
             if streamed:
                 return held_until_sent(event_stream(_events(upstream, request, reply, first)), stack)
             if len(first) == PIECE_BYTES:
+                if start := _LEADING_USAGE.match(first):
+                    upstream.watch(start[0] + b"}")
                 return held_until_sent(flask.Response(_pieces(upstream, reply, first), content_type=kind), stack)
             upstream.watch(first)
             return flask.Response(first, content_type=kind)
