@@ -51,6 +51,7 @@ def test_a_healed_pool_looks_whole_and_one_that_cannot_heal_looks_down(daemons, 
     expect(tab("#models .state .badge[data-tone=bad]")).to_have_text("down")
     expect(tab("#summary div", "Models serving").locator("b")).to_have_attribute("data-tone", "bad")
     expect(tab.page).to_have_title("1 model down · gpud")
+    expect(tab("#event-list li:has(.faint:text-is('model')) .badge").first).to_have_attribute("data-tone", "bad")
 
     pool.controller.kill()
     tab.say("Hello")

@@ -4,7 +4,7 @@ import { get } from "./api.js";
 import { byId, h, render } from "./dom.js";
 import { moment } from "./format.js";
 import { Poll } from "./poll.js";
-import { badge, note } from "./widgets.js";
+import { badge, note, toneOf } from "./widgets.js";
 
 const KEPT = 100;
 const WAIT_SECONDS = 25;
@@ -24,7 +24,7 @@ export function eventPoll(onNews) {
     if (!reply) return 0;
     const { items, last_id } = reply;
     if (after === null || items.length < KEPT) position = last_id;
-    events = [...(after === null ? [] : events), ...items].slice(-KEPT);
+    events = withOutages([...(after === null ? [] : events), ...items]).slice(-KEPT);
     render(
       byId("event-list"),
       events.length ? events.toReversed().map(row) : h("li.empty", {}, "Nothing has happened yet."),
@@ -34,14 +34,26 @@ export function eventPoll(onNews) {
   });
 }
 
-function row({ id, created_at, type, name, state, message }) {
+/** A model that waits or loads after it has served is down. Its events say so only by their order. */
+function withOutages(events) {
+  const served = new Set();
+  return events.map((event) => {
+    if (event.type !== "model.state") return event;
+    const serves = event.state === "ready" || event.state === "degraded";
+    if (serves || event.outage) served.add(event.subject);
+    if (event.state === "stopped") served.delete(event.subject);
+    return { ...event, outage: !serves && served.has(event.subject) };
+  });
+}
+
+function row({ id, created_at, type, name, state, message, outage }) {
   const [kind, verb] = type.split(".");
   return h(
     "li",
     { key: id },
     h("time.faint", { datetime: created_at }, moment(created_at)),
     h("span", {}, h("span.faint", {}, kind), " ", name),
-    verb === "state" ? badge(state) : badge(verb ?? "", "idle"),
+    verb === "state" ? badge(state, outage ? "bad" : toneOf(state)) : badge(verb ?? "", "idle"),
     note(message),
   );
 }
