@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from gpud.checkpoint.gguf.header import Header, read_header
+from gpud.checkpoint.gguf.header import GgufHeader, read_header
 from gpud.checkpoint.gguf.types import BY_NUMBER
 from gpud.checkpoint.shards import Tensor
 from gpud.errors import BadCheckpoint
@@ -61,12 +61,12 @@ def _part(name: str, number: int) -> str:
     return _PART.sub(rf"-{number:05}-of-\2", name)
 
 
-def header_of(folder: Path, file: str) -> Header:
+def header_of(folder: Path, file: str) -> GgufHeader:
     with (folder / file).open("rb") as stream:
         return read_header(stream, file)
 
 
-def join_parts(parts: Mapping[str, tuple[Header, int]]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def join_parts(parts: Mapping[str, tuple[GgufHeader, int]]) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """A model's metadata and tensors, from the header and the size of each of its files, in order."""
     tensors: dict[str, Tensor] = {}
     for number, (file, (header, size)) in enumerate(parts.items()):
@@ -86,7 +86,7 @@ def join_parts(parts: Mapping[str, tuple[Header, int]]) -> tuple[dict[str, Any],
     return metadata, tensors
 
 
-def tensor_table(header: Header, file: str, file_size: int) -> dict[str, Tensor]:
+def tensor_table(header: GgufHeader, file: str, file_size: int) -> dict[str, Tensor]:
     """Under GGUF's own names for tensors and types."""
     broken = f"{file} has a broken GGUF header"
     alignment = header.metadata.get("general.alignment", 32)

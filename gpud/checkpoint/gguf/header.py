@@ -28,7 +28,7 @@ class TensorInfo(NamedTuple):
     """From the start of the data."""
 
 
-class Header(NamedTuple):
+class GgufHeader(NamedTuple):
     metadata: dict[str, Any]
     tensors: list[TensorInfo]
     size: int
@@ -39,7 +39,7 @@ class _Broken(Exception):
     pass
 
 
-def read_header(stream: IO[bytes], name: str) -> Header:
+def read_header(stream: IO[bytes], name: str) -> GgufHeader:
     """From the start of `stream`, in a few large reads. It reads at most half as much again as the header."""
     if (magic := stream.read(4)) != b"GGUF":
         cause = "a Git LFS pointer; run `git lfs pull`" if magic == b"vers" else "not a GGUF file"
@@ -55,7 +55,7 @@ class _Parser:
         self._stream, self._data, self._position = stream, bytearray(read_so_far), len(read_so_far)
         self._values = 0
 
-    def header(self) -> Header:
+    def header(self) -> GgufHeader:
         version, tensor_count, key_count = self._numbers("IQQ")
         if version not in (2, 3):
             raise _Broken(f"its version is {version}, and gpud knows 2 and 3, little-endian")
@@ -67,7 +67,7 @@ class _Parser:
             if key in metadata:
                 raise _Broken(f"it has the key {key[:100]!r} twice")
             metadata[key] = self._value()
-        return Header(metadata, [self._tensor() for _ in range(tensor_count)], self._position)
+        return GgufHeader(metadata, [self._tensor() for _ in range(tensor_count)], self._position)
 
     def _value(self) -> Any:
         (kind,) = self._numbers("I")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpud.checkpoint.readers.grouped import block_size, by_block, declared_scheme, integer_format
-from gpud.checkpoint.readers.repacking import Columns, as_panels
+from gpud.checkpoint.readers.repacking import ColumnReader, as_panels
 from gpud.checkpoint.tensors import TensorTable, Wanted
 from gpud.formats.format import ceil_div
 from gpud.formats.panels import Panels, Unpacked
@@ -21,14 +21,14 @@ class _Unpacker(NamedTuple):
     group: int
 
     def unpack(self, spans: Sequence[Span], form: Panels, bands: Sequence[range]) -> Iterator[Unpacked]:
-        codes, zeros = (Columns(span, "I32", ceil_div(self.rows, 8)) for span in spans[:2])
-        scales = Columns(spans[2], form.factor_dtype, self.rows)
+        codes, zeros = (ColumnReader(span, "I32", ceil_div(self.rows, 8)) for span in spans[:2])
+        scales = ColumnReader(spans[2], form.factor_dtype, self.rows)
         for band in bands:
             own_scales = scales.take(band.start, band.stop).T
             yield by_block(form, self.group, _outputs(codes, band), own_scales, _outputs(zeros, band))
 
 
-def _outputs(packed: Columns, band: range) -> np.ndarray:
+def _outputs(packed: ColumnReader, band: range) -> np.ndarray:
     """uint8 [outputs, n]"""
     words = np.ascontiguousarray(packed.take(band.start // 8, ceil_div(band.stop, 8)).T)
     outputs = np.empty((len(words), 8, words.shape[1]), np.uint8)

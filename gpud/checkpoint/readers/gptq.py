@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpud.checkpoint.readers.grouped import block_size, by_block, declared_scheme, integer_format
-from gpud.checkpoint.readers.repacking import Columns, as_panels, fields, read_array
+from gpud.checkpoint.readers.repacking import ColumnReader, as_panels, fields, read_array
 from gpud.checkpoint.refusal import Unsupported
 from gpud.checkpoint.shards import Tensor
 from gpud.checkpoint.tensors import TensorTable, Wanted
@@ -32,8 +32,11 @@ class _Unpacker(NamedTuple):
             if not np.array_equal(order, np.arange(len(order)) // self.group):
                 raise _reordered(f"{self.name}.g_idx")
         per_word = 32 // form.bits
-        codes, zeros = Columns(spans[0], "I32", self.rows), Columns(spans[1], "I32", ceil_div(self.rows, per_word))
-        scales = Columns(spans[2], form.factor_dtype, self.rows)
+        codes, zeros = (
+            ColumnReader(spans[0], "I32", self.rows),
+            ColumnReader(spans[1], "I32", ceil_div(self.rows, per_word)),
+        )
+        scales = ColumnReader(spans[2], form.factor_dtype, self.rows)
         for band in bands:
             own_codes = fields(codes.take(band.start, band.stop).T, form.bits)
             zero_words = zeros.take(band.start // per_word, ceil_div(band.stop, per_word))

@@ -60,7 +60,7 @@ def read_rows(span: Span, dtype: str, row_count: int, band: range) -> np.ndarray
     return read_array(part, dtype).reshape(len(band), -1)
 
 
-class Columns:
+class ColumnReader:
     """Gives a stored array's columns from left to right, and holds one stripe of them at a time."""
 
     def __init__(self, span: Span, dtype: str, column_count: int) -> None:
