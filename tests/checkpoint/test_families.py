@@ -9,6 +9,9 @@ import pytest
 
 from gpud.checkpoint.families import FAMILIES
 from gpud.checkpoint.finder import find_layout
+from gpud.checkpoint.gguf.config import CONVERSIONS
+from gpud.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
+from gpud.checkpoint.gguf.types import PANELS
 from gpud.checkpoint.manifest import Manifest
 from gpud.checkpoint.shards import Tensor
 from gpud.checkpoint.spec import parse_spec
@@ -122,9 +125,33 @@ def test_a_published_model_is_resident_at_its_stored_size(name, gigabytes, kv_to
     )
 
 
-def test_the_manual_lists_each_family_once_and_says_whether_it_can_chat():
-    """A row may name several model types."""
+def manual_section(title):
     page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
-    rows = re.findall(r"^\| [^|]+ \| ((?:`\w+`(?:, )?)+) \| [^|]+ \| ([^|]+) \| .*random.* \|$", page, re.MULTILINE)
-    listed = [(name.strip("`"), "`builtin`" in backends) for names, backends in rows for name in names.split(", ")]
-    assert sorted(listed) == sorted((name, family.builtin) for name, family in FAMILIES.items())
+    return re.search(rf"^## {title}\n(.*?)^#", page, re.MULTILINE | re.DOTALL)[1]
+
+
+def family_rows(title):
+    """Each row's model types, and the cell after them."""
+    rows = re.findall(r"^\| [^|]+ \| (`[^|]+`) \|([^|\n]*)", manual_section(title), re.MULTILINE)
+    return [(names_in(types), cell) for types, cell in rows if types != "`model_type`"]
+
+
+def names_in(text):
+    return re.findall(r"`([^`]+)`", text)
+
+
+@pytest.mark.parametrize(
+    ("title", "chats"), [("Families that can chat", True), ("Families whose experts alone are served", False)]
+)
+def test_the_manual_lists_each_family_once_and_says_whether_it_can_chat(title, chats):
+    listed = [name for types, _ in family_rows(title) for name in types]
+    assert sorted(listed) == sorted(name for name, family in FAMILIES.items() if family.builtin == chats)
+
+
+def test_the_manual_lists_what_is_read_from_gguf():
+    listed = [(types, name) for types, formats in family_rows("Families that can chat") for name in names_in(formats)]
+    assert {name for _, name in listed} == set(CONVERSIONS)
+    assert {name for types, name in listed if CONVERSIONS[name].model_type in types} == set(CONVERSIONS)
+    rows = dict(re.findall(r"^\| (\w+)[^|]* \| (.+) \|$", manual_section("GGUF"), re.MULTILINE))
+    assert set(names_in(rows["Tokenizers"])) == set(PRE_TOKENIZERS)
+    assert set(rows["Types"].split(", ")) == {"F32", "F16", "BF16", *PANELS}
