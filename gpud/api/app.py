@@ -23,7 +23,7 @@ from gpud.api.http.access import Access
 from gpud.api.http.openapi import describe_api
 from gpud.api.http.request_limit import RequestLimit
 from gpud.api.http.routing import PUBLIC, Routes, error_record, respond
-from gpud.api.http.turns import Turns
+from gpud.api.http.turns import InterpreterTurns
 from gpud.api.inference.dispatch import Dispatcher
 from gpud.api.inference.forward import add_forward
 from gpud.api.inference.relay import RETRY_HEADER, Interrupted, Relay
@@ -64,7 +64,7 @@ def build_app(
     loops: Callable[[], Sequence[Loop]],
 ) -> flask.Flask:
     route = _routes(_access(settings.guarded, controller, worker), re.sub("[^/]*@", "", settings.join or ""))
-    places, turns = RequestLimit(settings.max_requests, "inference requests"), Turns()
+    places, turns = RequestLimit(settings.max_requests, "inference requests"), InterpreterTurns()
     accounts = Accounts(route, ledger, turns)
     _add_basics(route, worker, loops)
     metrics.add_routes(route)

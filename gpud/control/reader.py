@@ -10,7 +10,7 @@ from gpud.control.decide.rows import ModelRow, WorkerRow
 from gpud.control.decide.world import World
 from gpud.control.keys import key_record
 from gpud.control.state import State
-from gpud.control.store.store import Table
+from gpud.control.store.store import RowTable
 from gpud.control.traffic import ExpertTraffic
 from gpud.control.usage import PoolUsage
 from gpud.errors import Invalid, NotFound, Unavailable
@@ -28,7 +28,7 @@ class RecordReader:
     ) -> None:
         self._state, self._traffic, self._publish = state, traffic, publish
         store = state.store
-        self._kinds: dict[type, tuple[Table[Any], View]] = {
+        self._kinds: dict[type, tuple[RowTable[Any], View]] = {
             records.Cluster: (store.clusters, lambda world, _, row: views.cluster(world, row)),
             records.Worker: (store.workers, lambda world, _, row: views.worker(world, row)),
             records.Model: (store.models, views.model),

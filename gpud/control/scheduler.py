@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, assert_never
 
 from gpud.control.decide import actions, reconcile, views
 from gpud.control.decide.actions import Action
-from gpud.control.decide.reconcile import History
+from gpud.control.decide.reconcile import PoolHistory
 from gpud.control.decide.rows import InstanceRow, ModelRow, wall_time
 from gpud.control.decide.world import World
 from gpud.control.fleet.targets import Targets
@@ -128,7 +128,7 @@ class Scheduler:
             if model.state in ("ready", "degraded", "stopped"):
                 store.models.change(store.models.by_id[number], has_served=model.state != "stopped")
 
-    def _history(self, world: World, now: float) -> History:
+    def _history(self, world: World, now: float) -> PoolHistory:
         shortfalls, earliest = self._state.shortfalls, self._state.liveness.awake_since(now)
         instances = [instance for group in world.instances.values() for instance in group]
         phases = {instance.id: _phase(world, instance) for instance in instances}
@@ -136,7 +136,7 @@ class Scheduler:
         unproven = {i.id for i in instances if not world.runs(i) or ages[i.id] < reconcile.STABLE_SECONDS}
         self._restarts = {number: count for number, count in self._restarts.items() if number in unproven}
         drains = {w.id: reconcile.drain_progress(world, w.id, shortfalls) for w in world.workers.values() if w.draining}
-        return History(
+        return PoolHistory(
             ages, self._restarts, self._drains.read(drains, now, earliest), shortfalls, self._state.forwarding
         )
 

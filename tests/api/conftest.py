@@ -6,7 +6,7 @@ import pytest
 from gpud.api.app import _routes
 from gpud.api.http.access import Access
 from gpud.api.http.request_limit import RequestLimit
-from gpud.api.http.turns import Turns
+from gpud.api.http.turns import InterpreterTurns
 from gpud.api.inference.dispatch import Dispatcher
 from gpud.api.inference.relay import Relay
 from gpud.api.inference.routes import add_inference
@@ -39,7 +39,7 @@ def relayed(served, reciter, tmp_path):
     worker = Server(id=1, name="solo", address=served.url.removeprefix("http://"), token="unused")
     directory = Directory(models={"reciter": DirectoryEntry(created=0, running=(worker,))})
     route = _routes(Access(lambda: True, {"key": INFER}.get, list))
-    dispatcher = Dispatcher(SimpleNamespace(directory=directory), None, Relay(), Turns())
+    dispatcher = Dispatcher(SimpleNamespace(directory=directory), None, Relay(), InterpreterTurns())
     add_inference(route, dispatcher, RequestLimit(4, "requests"), accounts_for(route, tmp_path))
 
     def post(path, body, key="key"):

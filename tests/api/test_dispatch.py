@@ -11,7 +11,7 @@ import pytest
 from gpud.api.app import _routes
 from gpud.api.http.access import Access
 from gpud.api.http.request_limit import RequestLimit
-from gpud.api.http.turns import Turns
+from gpud.api.http.turns import InterpreterTurns
 from gpud.api.inference import routes
 from gpud.api.inference.dispatch import Dispatcher
 from gpud.api.inference.openai.dialects import ChatDialect
@@ -71,7 +71,7 @@ def pool(monkeypatch, tmp_path):
         route = _routes(Access(lambda: True, {"key": INFER}.get, list))
         routes.add_inference(
             route,
-            Dispatcher(controller, None, Relay(), Turns()),
+            Dispatcher(controller, None, Relay(), InterpreterTurns()),
             RequestLimit(4, "requests"),
             accounts_for(route, tmp_path),
         )

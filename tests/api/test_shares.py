@@ -13,7 +13,7 @@ from gpud.api.http.access import Access
 from gpud.api.http.quota import Holding, Quota
 from gpud.api.http.request_limit import RequestLimit
 from gpud.api.http.server import HEALTH_CHECKS, _Threads
-from gpud.api.http.turns import BURST_SECONDS, RECENT_SECONDS, SHARE, Turns
+from gpud.api.http.turns import BURST_SECONDS, RECENT_SECONDS, SHARE, InterpreterTurns
 from gpud.api.inference import forward
 from gpud.api.inference.whole import gather
 from gpud.engine.generation import Delta
@@ -47,7 +47,7 @@ def test_a_caller_rests_once_it_has_had_its_share_of_the_interpreter():
         with turns.take(caller):
             clocks.wall, clocks.cpu = clocks.wall + seconds, clocks.cpu + seconds
 
-    turns = Turns(lambda: clocks.wall, lambda: clocks.cpu, sleep)
+    turns = InterpreterTurns(lambda: clocks.wall, lambda: clocks.cpu, sleep)
     for caller, seconds in [("heavy", 1)] * 3 + [("light", BURST_SECONDS / 100)] * 100:
         work(caller, seconds)
     assert not rests  # one was alone, and the other within its burst
@@ -141,7 +141,7 @@ def test_forward_calls_wait_their_turn_in_bytes_but_not_for_another_callers(monk
         SimpleNamespace(forward=compute),
         str,
         RequestLimit(5, "requests"),
-        Turns(),
+        InterpreterTurns(),
         accounts_for(route, tmp_path),
     )
     with ThreadPoolExecutor(5) as pool:

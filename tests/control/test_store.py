@@ -9,7 +9,7 @@ from gpud.control.decide import rows
 from gpud.control.placement.allocation import DeviceRef, InstancePlacement
 from gpud.control.placement.footprint import InstanceMemory
 from gpud.control.store import migrations
-from gpud.control.store.store import Store, Table
+from gpud.control.store.store import RowTable, Store
 from gpud.errors import Conflict, GpudError, Unavailable
 from gpud.protocol.expert_set import ExpertSet
 from tests.support.simulation import model_row, worker_row
@@ -49,7 +49,7 @@ def store(path):
 
 
 def contents(store):
-    tables = {name: table for name, table in vars(store).items() if isinstance(table, Table)}
+    tables = {name: table for name, table in vars(store).items() if isinstance(table, RowTable)}
     assert all(table.by_name == {row.name: row for row in table} for table in tables.values())
     return {name: list(table) for name, table in tables.items()}
 

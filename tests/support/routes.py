@@ -5,7 +5,7 @@ import tempfile
 
 from gpud.api.admin.metrics import Metrics
 from gpud.api.app import build_app
-from gpud.api.http.turns import Turns
+from gpud.api.http.turns import InterpreterTurns
 from gpud.api.inference.relay import Relay
 from gpud.api.usage.accounts import Accounts
 from gpud.api.usage.journal import Journal
@@ -28,4 +28,4 @@ def all_routes():
 
 def accounts_for(route, folder):
     """For routes without a daemon. They report to nobody."""
-    return Accounts(route, Ledger(Journal(folder / "usage"), None, list), Turns())
+    return Accounts(route, Ledger(Journal(folder / "usage"), None, list), InterpreterTurns())

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 import flask
 from msgspec import UNSET, Struct, structs
 
-from gpud.api.http.turns import Turns
+from gpud.api.http.turns import InterpreterTurns
 from gpud.protocol import wire
 
 PIECE_BYTES = 2**16
 
 
-def respond_in_pieces(record: object, turns: Turns, caller: str) -> flask.Response:
+def respond_in_pieces(record: object, turns: InterpreterTurns, caller: str) -> flask.Response:
     """An iterator in `record` is written as a list, and is not read faster than the client reads."""
     pieces = _pieces(itertools.chain(_fragments(record), [b"\n"]))
     first = next(pieces)

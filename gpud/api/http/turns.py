@@ -24,7 +24,7 @@ class _Account:
     """When the CPU time used so far will have been earned."""
 
 
-class Turns:
+class InterpreterTurns:
     """A caller's requests do their own computing one at a time, and rest when they have had their share.
 
     Python runs one thread at a time anyway. With hundreds that want to run, each of the others would wait for them all.

@@ -14,7 +14,7 @@ from gpud.api.http.json_replies import respond_in_pieces
 from gpud.api.http.quota import Holding, Quota
 from gpud.api.http.request_limit import held_until_sent
 from gpud.api.http.routing import respond
-from gpud.api.http.turns import Turns
+from gpud.api.http.turns import InterpreterTurns
 from gpud.api.inference.dialect import GeneratingDialect, ImmediateDialect, InferenceRequest
 from gpud.api.inference.relay import Interrupted, event_stream
 from gpud.api.inference.whole import WHOLE_REPLY_BYTES, WholeChoice, gather
@@ -26,7 +26,7 @@ from gpud.worker.instance import Instance
 class BuiltinBackend:
     """Has a dialect parse the request, runs it, and has the dialect write the reply."""
 
-    def __init__(self, turns: Turns) -> None:
+    def __init__(self, turns: InterpreterTurns) -> None:
         self._turns = turns
         self._whole_replies = Quota(WHOLE_REPLY_BYTES)
 

@@ -14,7 +14,7 @@ from gpud.api.http.access import Interest, current_caller
 from gpud.api.http.json_bodies import as_field, parse
 from gpud.api.http.request_limit import held_until_sent
 from gpud.api.http.routing import read_fields
-from gpud.api.http.turns import Turns
+from gpud.api.http.turns import InterpreterTurns
 from gpud.api.inference.builtin import BuiltinBackend
 from gpud.api.inference.coordinator import answer_coordinator, is_coordinator
 from gpud.api.inference.dialect import Dialect, InferenceRequest
@@ -39,7 +39,9 @@ MAX_INTERRUPTIONS = 2
 class Dispatcher:
     """Takes a request of any dialect to an instance: in this daemon, or through the relay."""
 
-    def __init__(self, controller: Controller | None, worker: Worker | None, relay: Relay, turns: Turns) -> None:
+    def __init__(
+        self, controller: Controller | None, worker: Worker | None, relay: Relay, turns: InterpreterTurns
+    ) -> None:
         self._controller, self._worker, self._relay, self._turns = controller, worker, relay, turns
         self._builtin = BuiltinBackend(turns)
         self._started = int(time.time())

@@ -16,7 +16,7 @@ from gpud.api.http.json_replies import respond_in_pieces
 from gpud.api.http.quota import Quota
 from gpud.api.http.request_limit import RequestLimit, held_until_sent
 from gpud.api.http.routing import Routes, read_fields, read_message, respond, validate
-from gpud.api.http.turns import Turns
+from gpud.api.http.turns import InterpreterTurns
 from gpud.api.usage.accounts import Accounts
 from gpud.api.usage.receipt import Receipt
 from gpud.control.gateway import Gateway
@@ -59,7 +59,7 @@ def add_forward(
     gateway: Gateway,
     resolve: Callable[[str], str],
     places: RequestLimit,
-    turns: Turns,
+    turns: InterpreterTurns,
     accounts: Accounts,
 ) -> None:
     """`resolve` gives a model's own name for an alias."""
@@ -119,7 +119,7 @@ def _cost(request: flask.Request) -> int:
     return (request.content_length or 0) * (1 if request.mimetype == BINARY else 4)
 
 
-def _answer(gateway: Gateway, receipt: Receipt, layer: int, turns: Turns, caller: str) -> flask.Response:
+def _answer(gateway: Gateway, receipt: Receipt, layer: int, turns: InterpreterTurns, caller: str) -> flask.Response:
     # A safetensors file starts with a length that has zero bytes, and JSON has none.
     binary = flask.request.mimetype == BINARY and b"\0" in flask.request.get_data()[:8]
     arrays = _from_safetensors(flask.request.get_data()) if binary else _from_json(turns, caller)
@@ -130,7 +130,7 @@ def _answer(gateway: Gateway, receipt: Receipt, layer: int, turns: Turns, caller
     return respond_in_pieces({"output": (row.tolist() for row in output)}, turns, caller)
 
 
-def _from_json(turns: Turns, caller: str) -> dict[str, Any]:
+def _from_json(turns: InterpreterTurns, caller: str) -> dict[str, Any]:
     """A row at a time, since millions of numbers in one call would hold the interpreter for seconds."""
     with turns.take(caller):
         fields = read_fields(_JSON_LIMITS)

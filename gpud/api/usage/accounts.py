@@ -10,7 +10,7 @@ import flask
 
 from gpud.api.http.access import Caller, ClientLeft, current_caller
 from gpud.api.http.routing import Routes, client_left
-from gpud.api.http.turns import Turns
+from gpud.api.http.turns import InterpreterTurns
 from gpud.api.usage.access_log import AccessRecord
 from gpud.api.usage.ledger import Ledger
 from gpud.api.usage.receipt import NO_TOKENS, RECEIPT_HEADER, RECEIPTS_PATH, Receipt
@@ -27,7 +27,7 @@ KEPT_RECEIPTS = 4096
 class Accounts:
     """Opens an account for each request to the routes that it covers, and settles that as the reply is sent."""
 
-    def __init__(self, route: Routes, ledger: Ledger, turns: Turns) -> None:
+    def __init__(self, route: Routes, ledger: Ledger, turns: InterpreterTurns) -> None:
         self._ledger, self._turns = ledger, turns
         self._covered: set[str] = set()
         self._relayed: dict[str, Receipt] = {}
@@ -87,7 +87,7 @@ class _Account:
         self._posted: TokenCounts | None = None
         self._first_token_seconds: float | None = None
 
-    def open(self, turns: Turns) -> None:
+    def open(self, turns: InterpreterTurns) -> None:
         self._held.enter_context(turns.open_work(self._caller.id))
 
     def admit(self) -> None:

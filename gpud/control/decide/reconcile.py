@@ -35,7 +35,7 @@ STUCK_SECONDS = 600.0
 """A drain that stands still this much longer than requests may take is given up, even with no cause in sight."""
 
 
-class History(NamedTuple):
+class PoolHistory(NamedTuple):
     """What the world of one moment does not show."""
 
     ages: Mapping[int, float]
@@ -65,7 +65,7 @@ def clean(world: World, past_grace: Collection[int], mass_silence: bool) -> Iter
             yield ReplaceInstances(fresh, f"{lost} like most others, so {_names(fresh)} is kept while it is replaced")
 
 
-def reconcile(world: World, history: History, settings: Settings) -> Iterator[Action]:
+def reconcile(world: World, history: PoolHistory, settings: Settings) -> Iterator[Action]:
     for model in world.models.values():
         if model.removed and not world.instances[model.id] and model.id not in history.forwarding:
             yield DeleteModel(model, f"{model.name} has no request left, and its memory is freed")
@@ -79,7 +79,7 @@ def reconcile(world: World, history: History, settings: Settings) -> Iterator[Ac
                     yield from _tend(world, instance, history, settings.drain_seconds)
 
 
-def finish_drains(world: World, history: History, settings: Settings) -> Iterator[Action]:
+def finish_drains(world: World, history: PoolHistory, settings: Settings) -> Iterator[Action]:
     for worker in (worker for worker in world.workers.values() if worker.draining):
         vacant = world.vacant(worker.id)
         if vacant or not world.alive(worker.id):
@@ -161,7 +161,7 @@ def _count(world: World, model: ModelRow, short: bool) -> Iterator[Action]:
             yield RetireInstance(instance, f"{instance.name} retires, as its replacement runs")
 
 
-def _make_way(world: World, model: ModelRow, history: History) -> Iterator[Action]:
+def _make_way(world: World, model: ModelRow, history: PoolHistory) -> Iterator[Action]:
     """Where the replacements of outdated instances fit only in their memory, those retire first, one at a time."""
     instances = world.instances[model.id]
     outdated = [instance for instance in instances if instance.outdated and world.runs(instance)]
@@ -175,7 +175,7 @@ def _make_way(world: World, model: ModelRow, history: History) -> Iterator[Actio
         yield RetireInstance(outdated[0], f"{outdated[0].name} retires, as its replacement needs its memory")
 
 
-def _tend(world: World, instance: InstanceRow, history: History, drain_seconds: float) -> Iterator[Action]:
+def _tend(world: World, instance: InstanceRow, history: PoolHistory, drain_seconds: float) -> Iterator[Action]:
     """Delete an instance that cannot or need not go on, or restart one that has failed."""
     if instance.placement is None:
         return
@@ -215,16 +215,16 @@ def _device_fault(world: World, instance: int, devices: list[DeviceRef]) -> str:
     return ""
 
 
-def _restart_is_due(world: World, instance: InstanceRow, history: History) -> bool:
+def _restart_is_due(world: World, instance: InstanceRow, history: PoolHistory) -> bool:
     report, wanted = world.report(instance), world.models[instance.model].restart_on_error
     return bool(wanted and report and report.state == "error" and history.ages[instance.id] >= _wait(instance, history))
 
 
-def _wait(instance: InstanceRow, history: History) -> float:
+def _wait(instance: InstanceRow, history: PoolHistory) -> float:
     return backoff(history.restarts.get(instance.id, 0) + 1, FIRST_RESTART, LONGEST_RESTART)
 
 
-def _next_move(world: World, model: ModelRow, history: History, settings: Settings) -> RescheduleInstance | None:
+def _next_move(world: World, model: ModelRow, history: PoolHistory, settings: Settings) -> RescheduleInstance | None:
     """The first instance that should go elsewhere and has somewhere to go. Each move changes where the next can."""
     searched: set[frozenset[DeviceRef]] = set()
     for instance in world.instances[model.id]:
@@ -239,7 +239,7 @@ def _next_move(world: World, model: ModelRow, history: History, settings: Settin
 
 
 def _wish_to_move(
-    world: World, instance: InstanceRow, history: History, settings: Settings
+    world: World, instance: InstanceRow, history: PoolHistory, settings: Settings
 ) -> RescheduleInstance | None:
     """For one that keeps failing, or stays cut off from experts. Neither serves, so nothing is lost."""
     report = world.report(instance)

@@ -32,7 +32,7 @@ _BOOKKEEPING = {"boot", "credential_hash", "folder", "has_served", "hot", "insta
 _FAILURES = prometheus_client.Counter("gpud_database_write_failures", "Transactions that the disk did not take")
 
 
-class Table(Generic[R]):
+class RowTable(Generic[R]):
     """A column for each field of the row. One that is no plain value holds JSON."""
 
     def __init__(self, db: Database, noun: str, kind: type[R], events: Events | None = None) -> None:
@@ -161,16 +161,16 @@ class Store:
         """Notified when rows have changed."""
         self.db = db = file if isinstance(file, Database) else _open(file, steps)
         self.events = events = Events(db, self.lock)
-        self.clusters = Table(db, "cluster", rows.ClusterRow, events)
-        self.workers = Table(db, "worker", rows.WorkerRow, events)
-        self.models = Table(db, "model", rows.ModelRow, events)
+        self.clusters = RowTable(db, "cluster", rows.ClusterRow, events)
+        self.workers = RowTable(db, "worker", rows.WorkerRow, events)
+        self.models = RowTable(db, "model", rows.ModelRow, events)
         self.checkpoints = CheckpointRecords(db, self.lock)
-        self.instances = Table(db, "instance", rows.InstanceRow, events)
-        self.assignments = Table(db, "share", rows.AssignmentRow)
-        self.keys = Table(db, "key", rows.KeyRow, events)
+        self.instances = RowTable(db, "instance", rows.InstanceRow, events)
+        self.assignments = RowTable(db, "share", rows.AssignmentRow)
+        self.keys = RowTable(db, "key", rows.KeyRow, events)
         self.usage = UsageTable(db, self.lock)
-        self.dismissals = Table(db, "dismissal", rows.DismissalRow)
-        self.coordinators = Table(db, "coordinator", CoordinatorRow)
+        self.dismissals = RowTable(db, "dismissal", rows.DismissalRow)
+        self.coordinators = RowTable(db, "coordinator", CoordinatorRow)
         if "default" not in self.clusters.by_name:
             with self.transaction():
                 self.clusters.add(rows.ClusterRow(name="default", provider="bare-metal"))
@@ -187,7 +187,7 @@ class Store:
             except BaseException as error:
                 if self.db.conn.total_changes != changes:
                     for table in vars(self).values():
-                        if isinstance(table, Table | Events):
+                        if isinstance(table, RowTable | Events):
                             table.reload()
                 if isinstance(error, sqlite3.OperationalError):
                     _FAILURES.inc()
@@ -234,7 +234,7 @@ class Store:
 
     def _committed(self) -> None:
         self.events.committed()
-        changed = [table for table in vars(self).values() if isinstance(table, Table) and table.uncommitted]
+        changed = [table for table in vars(self).values() if isinstance(table, RowTable) and table.uncommitted]
         for table in changed:
             table.uncommitted = False
         if changed:

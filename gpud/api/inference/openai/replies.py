@@ -24,7 +24,7 @@ _PULSE_TOKENS = 32
 """A free tool call is held back until it is whole. Empty events meanwhile keep clients and proxies from giving up."""
 
 
-class Usage(Struct):
+class CompletionUsage(Struct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -74,7 +74,7 @@ class Completion(Struct, kw_only=True):
     created: int
     model: str
     choices: list[Choice]
-    usage: Usage | UnsetType = UNSET
+    usage: CompletionUsage | UnsetType = UNSET
 
 
 class Writer(ABC):
@@ -113,7 +113,7 @@ class Writer(ABC):
         reply = Completion(id=self._id, object=kind, created=self._created, model=model, choices=self._list(choices))
         if with_usage:
             prompt, cached, output = self._generation.counts
-            reply.usage = Usage(prompt, output, prompt + output, {"cached_tokens": cached})
+            reply.usage = CompletionUsage(prompt, output, prompt + output, {"cached_tokens": cached})
         return reply
 
     def _choice(
