@@ -13,9 +13,11 @@ from gpud.api.http.access import Access
 from gpud.api.http.request_limit import RequestLimit
 from gpud.api.http.turns import InterpreterTurns
 from gpud.api.inference import routes
+from gpud.api.inference.anthropic.dialects import MessageDialect
+from gpud.api.inference.blocks import named_event
 from gpud.api.inference.dispatch import Dispatcher
 from gpud.api.inference.openai.dialects import ChatDialect
-from gpud.api.inference.relay import PIECE_BYTES, Relay
+from gpud.api.inference.relay import PIECE_BYTES, Relay, event_stream
 from gpud.api.usage.journal import Journal
 from gpud.protocol.directory import Directory, DirectoryEntry, Server
 from gpud.tokens import INFER
@@ -100,6 +102,22 @@ def test_a_long_reply_is_passed_on_in_pieces(pool):
 def test_a_long_reply_is_counted_whichever_end_has_its_usage(pool, tmp_path, act):
     assert pool.ask({"act": act}, "/v1/embeddings").data == EMBEDDINGS[act]
     assert [entry.input_tokens for entry in Journal(tmp_path / "usage").read()] == [77]
+
+
+def test_a_stream_is_settled_before_its_end_is_sent_also_when_that_is_two_events(tmp_path):
+    route = _routes(Access(lambda: True, {"key": INFER}.get, list))
+    accounts, end = accounts_for(route, tmp_path), named_event("message_delta") + named_event("message_stop")
+    accounts.cover("POST /v1/messages")
+
+    @route("POST /v1/messages", roles=[INFER])
+    def answer():
+        accounts.open().ends_stream = MessageDialect().ends_stream
+        return event_stream(iter([end]))
+
+    options = {"headers": {"X-Api-Key": "key"}, "environ_base": {"waitress.client_disconnected": lambda: False}}
+    with route.app.test_client().post("/v1/messages", **options) as reply:
+        assert next(reply.iter_encoded()) == end
+        assert [entry.requests for entry in Journal(tmp_path / "usage").read()] == [1]
 
 
 def test_a_dialect_says_how_its_streams_end_and_its_errors_look(pool):

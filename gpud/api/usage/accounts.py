@@ -110,7 +110,7 @@ class _Account:
         for event in events:
             self._first_token_seconds = self._first_token_seconds or self._seconds()
             sent = self.receipt.annotate(event) if self._caller.relayed else event
-            if self.receipt.ends_stream(event):
+            if self.receipt.ends_stream(_last_event(event)):
                 self._finish()
             else:
                 self._post()
@@ -176,3 +176,8 @@ class _Account:
 
     def _seconds(self) -> float:
         return round(time.monotonic() - self.receipt.began, 4)
+
+
+def _last_event(events: bytes) -> bytes:
+    """A dialect may write several at once, as at the end of a message and after a failure."""
+    return events.rstrip(b"\n").rpartition(b"\n\n")[2]
