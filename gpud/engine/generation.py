@@ -44,6 +44,8 @@ class Engine:
     vocab: int
     context: int
     vocabulary: Vocabulary
+    cache_epoch: int = 0
+    """Only requests of one epoch share KV pages."""
 
     @functools.cached_property
     def default_sampling(self) -> Sampling:
@@ -275,7 +277,8 @@ def _prompts(engine: Engine, request: GenerationRequest) -> tuple[list[Prompt], 
         given = [fill_in.fill_in_prompt(engine.text, prefix, request.suffix) for prefix in given]
     # A chat template writes its own special tokens.
     tokenised = (_tokens(engine, request, prompt, add_special_tokens=spec is None) for prompt in given)
-    return [Prompt(tokens, request.caller, request.cache_salt) for tokens in tokenised], spec
+    salt = f"{engine.cache_epoch} {request.cache_salt}"
+    return [Prompt(tokens, request.caller, salt) for tokens in tokenised], spec
 
 
 def _layout(request: GenerationRequest, spec: OutputSpec | None) -> Layout | None:

@@ -125,6 +125,8 @@ class ExpertStatus(Struct, frozen=True, kw_only=True):
     loading: int = 0
     failed: ExpertSet = NONE
     failure: str = ""
+    wrong_copies: int = 0
+    """How many of the model's experts this worker has dropped so far, because their bytes were wrong."""
 
 
 class InstanceReport(Struct, frozen=True, kw_only=True):
@@ -218,6 +220,8 @@ class ModelTarget(Struct, frozen=True, kw_only=True):
     instances: list[InstanceTarget] = []
     routes: dict[int, ExpertSet] = {}
     """What the other workers can serve, by their ids."""
+    wrong_copies: int = 0
+    """The sum of all that are reported. When it changes, instances reuse no prefix that they have cached."""
     chat_template: str | None = None
     """In place of the checkpoint's, for the instances that start from now on."""
     engine: EngineTarget | None = None

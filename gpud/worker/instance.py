@@ -1,6 +1,7 @@
 """One serving replica: its dense weights, KV cache and batcher."""
 
 import contextlib
+import dataclasses
 import logging
 import threading
 import time
@@ -70,6 +71,12 @@ class Instance:
         if engine:
             engine.batcher.close(reason)
             engine.batcher.loop.stop(0)
+
+    def forget_prefixes(self) -> None:
+        """Later requests reuse nothing that earlier ones computed, not even those that are still under way."""
+        with self._lock:
+            if self.engine:
+                self.engine = dataclasses.replace(self.engine, cache_epoch=self.engine.cache_epoch + 1)
 
     def report(self) -> InstanceReport:
         engine, failure = self.engine, self._failure

@@ -60,6 +60,7 @@ class HeldModel:
         self._failure = ""
         self._wrong_experts = NONE
         """Found wrong as they were loaded, and not yet evicted."""
+        self._wrong_copies = 0
         self._closed = threading.Event()
         self._warm: set[str] = set()
         self._warming = {name: threading.Lock() for name in context.budgets}
@@ -77,6 +78,9 @@ class HeldModel:
             self.router = Router(target.id, target.fingerprint, store, context.channel, context.settings.heal_seconds)
         self.router.set_routes({peers[worker]: experts for worker, experts in target.routes.items()}, lost)
         self._drop_wrong_copies(self._checkpoint, self.router.store)
+        if target.wrong_copies != before.wrong_copies:
+            for instance in self.instances.values():
+                instance.forget_prefixes()
         self._follow_instances(self._checkpoint, self.router)
         if first or target.experts != before.experts:
             self._want(self._checkpoint, self.router.store, target.experts)
@@ -94,7 +98,10 @@ class HeldModel:
         model = self.target.id
         if self.router:
             counts = self._context.loader.counts(self.router.store)
-            found = [ExpertStatus(model=model, device=device, **count._asdict()) for device, count in counts.items()]
+            found = [
+                ExpertStatus(model=model, device=device, wrong_copies=self._wrong_copies, **count._asdict())
+                for device, count in counts.items()
+            ]
             largest = max((layout.size for layout in self.router.store.spec.expert_layouts), default=0)
             return [self._with_hang(holding, largest) for holding in found]
         if self._failure:
@@ -149,6 +156,7 @@ class HeldModel:
             self._wrong_experts -= resident
             self._want(checkpoint, store, {device: held - resident for device, held in self.target.experts.items()})
             self._want(checkpoint, store, self.target.experts)
+            self._wrong_copies += len(resident)
 
     def _follow_instances(self, checkpoint: Checkpoint, router: Router) -> None:
         context, kept = self._context, {}

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from gpud.checkpoint.manifest import read_manifest
-from tests.support.cluster import CONTEXT, EXPERTS, GREEDY, MODEL, WHOLE, Pool
+from tests.support.cluster import ALL, CONTEXT, EXPERTS, GREEDY, HEAD, MODEL, WHOLE, Pool
 from tests.support.daemons import CHECKPOINTS, expected, gpud, wait_for
 
 pytestmark = pytest.mark.slow
@@ -66,6 +66,27 @@ def test_bytes_that_rot_after_the_deploy_stop_serving_and_say_why(daemons, folde
     daemon.wait_state("models", MODEL, "ready")
     daemon.check_greedy(MODEL, GREEDY)
     assert daemon.log.count("hashed its weights") == 1
+
+
+def test_no_cached_prefix_is_reused_once_another_worker_has_found_an_expert_wrong(daemons, folder):
+    def cached_tokens():
+        reply = head.call("POST", "/v1/completions", {"model": MODEL, "prompt": [1] * 70, "max_tokens": 1})
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    pool = Pool(daemons)
+    head, holder = pool.join(head=HEAD, holder=ALL | {"local_weights": True})
+    pool.deploy(source=folder)
+    wait_for(lambda: "hashed its weights" in pool.controller.log)
+    assert [cached_tokens(), cached_tokens()] == [0, 64]
+
+    holder.kill()
+    sound = overwrite(folder, "expert.9")
+    holder.start()
+    pool.wait_model("error", saying="expert.9 does not have the recorded hash")
+    overwrite(folder, "expert.9", sound)
+    pool.wait_model("ready")
+    assert [cached_tokens(), cached_tokens()] == [0, 64]
+    assert head.log.count(" runs on ") == 1
 
 
 def test_a_worker_keeps_one_copy_over_many_deploys_and_starts_from_it_alone(daemons):

@@ -153,6 +153,7 @@ def _model_targets(
     for instance in world.instances[model.id]:
         if instance.placement:
             instances[instance.placement.device.worker].append(_instance_target(instance))
+    wrong_copies = sum(status.wrong_copies for status in world.expert_statuses[model.id].values())
     return {
         worker: ModelTarget(
             id=model.id,
@@ -166,6 +167,7 @@ def _model_targets(
             routes={other: held for other, held in routing.routes.items() if other != worker}
             if instances[worker]
             else {},
+            wrong_copies=wrong_copies if instances[worker] else 0,
             chat_template=model.chat_template if instances[worker] else None,
             engine=_engine_target(model),
         )
