@@ -14,13 +14,13 @@ from gpud.engine.batcher import Batcher
 from gpud.engine.constraints.grammar import AnswerGrammar
 from gpud.engine.constraints.guide import Guide, Vocabulary
 from gpud.engine.constraints.kinds import Constraint
-from gpud.engine.constraints.layout import Layout
+from gpud.engine.constraints.layout import AnswerLayout
 from gpud.engine.constraints.parser import ConstrainedParser
 from gpud.engine.sampling.sampler import SampledToken, Sampler, Sampling
 from gpud.engine.sequence import Prompt, SequenceGroup, TokenEvent
 from gpud.engine.text import fill_in
 from gpud.engine.text.chat import Conversation
-from gpud.engine.text.chat_formats import Format
+from gpud.engine.text.chat_formats import ChatFormat
 from gpud.engine.text.detokenizer import Detokenizer
 from gpud.engine.text.events import Content, Event, Reasoning
 from gpud.engine.text.output_parser import OutputParser, OutputSpec
@@ -281,11 +281,11 @@ def _prompts(engine: Engine, request: GenerationRequest) -> tuple[list[Prompt], 
     return [Prompt(tokens, request.caller, salt) for tokens in tokenised], spec
 
 
-def _layout(request: GenerationRequest, spec: OutputSpec | None) -> Layout | None:
+def _layout(request: GenerationRequest, spec: OutputSpec | None) -> AnswerLayout | None:
     """Of a constrained answer."""
     if spec and isinstance(request.prompts, Conversation):
-        return Layout.of_chat(request.prompts, spec, request.constraint)
-    return Layout(Format.of(""), "content", request.constraint) if request.constraint else None
+        return AnswerLayout.of_chat(request.prompts, spec, request.constraint)
+    return AnswerLayout(ChatFormat.of(""), "content", request.constraint) if request.constraint else None
 
 
 def _tokens(engine: Engine, request: GenerationRequest, prompt: str | list[int], add_special_tokens: bool) -> list[int]:

@@ -19,10 +19,10 @@ from gpud.engine.constraints.grammar import MAX_GRAMMAR_PARTS, AnswerGrammar
 from gpud.engine.constraints.guide import Guide, Vocabulary
 from gpud.engine.constraints.json_schema import MAX_NAMES
 from gpud.engine.constraints.kinds import Grammar, JsonSchema, OneOf, Regex
-from gpud.engine.constraints.layout import Layout
+from gpud.engine.constraints.layout import AnswerLayout
 from gpud.engine.constraints.parser import ConstrainedParser
 from gpud.engine.text.chat import Conversation
-from gpud.engine.text.chat_formats import CALLS, Format
+from gpud.engine.text.chat_formats import CALLS, ChatFormat
 from gpud.engine.text.detokenizer import Detokenizer
 from gpud.engine.text.events import Content, MoreArguments, Reasoning, ToolCall
 from gpud.engine.text.output_parser import OutputSpec
@@ -41,7 +41,7 @@ ROWS = [row.name for row in CALLS]
 def model(row):
     """Its tokens are bytes, a special token for each marker, one that is no marker, and words that span markup."""
     template = SAMPLES[row][0]
-    form = Format.of(template)
+    form = ChatFormat.of(template)
     tokenizer = tokenizers.Tokenizer.from_file(str(CHECKPOINTS / "mixtral" / "tokenizer.json"))
     markers = set(re.findall(r"<[^<>\0(=]+>|\[[A-Z_]+\]", form.markup))
     tokenizer.add_special_tokens(sorted(markers | {"<|noise|>"}))
@@ -53,8 +53,8 @@ def model(row):
 
 def layout_of(row, schemas=None, content=None, begun="", **asked):
     one_call = isinstance(asked.get("must_call"), str) or not asked.get("parallel_calls", True)
-    spec = OutputSpec(Format.of(SAMPLES[row][0]), schemas, begun, one_call, may_reason=True)
-    return Layout.of_chat(Conversation([], **asked), spec, content)
+    spec = OutputSpec(ChatFormat.of(SAMPLES[row][0]), schemas, begun, one_call, may_reason=True)
+    return AnswerLayout.of_chat(Conversation([], **asked), spec, content)
 
 
 def guide_of(row, layout):
@@ -136,7 +136,7 @@ def check_random_content(row, seeds):
     ended = 0
     for seed in seeds:
         schema, functions = generated_schema(seed), {"now": None} if seed % 4 == 3 else None
-        begun = Format.of(SAMPLES[row][0]).thinking.opener if seed % 2 else ""
+        begun = ChatFormat.of(SAMPLES[row][0]).thinking.opener if seed % 2 else ""
         if answer := babble(row, layout_of(row, functions, JsonSchema("it", schema), begun), seed):
             ended += 1
             if answer[2]:

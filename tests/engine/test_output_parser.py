@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpud.engine.text.chat_formats import CALLS, THINKING, Format
+from gpud.engine.text.chat_formats import CALLS, THINKING, ChatFormat
 from gpud.engine.text.events import Content, Reasoning, ToolCall
 from gpud.engine.text.output_parser import OutputParser, OutputSpec
 from gpud.engine.text.scanner import Scanner, any_of
@@ -95,7 +95,7 @@ SAMPLES = {
 
 
 def parse(name, *chunks, schemas=SCHEMAS, cut_short=False, **options):
-    parser = OutputParser(OutputSpec(Format.of(SAMPLES[name][0] if name in SAMPLES else name), schemas, **options))
+    parser = OutputParser(OutputSpec(ChatFormat.of(SAMPLES[name][0] if name in SAMPLES else name), schemas, **options))
     events = [event for n, chunk in enumerate(chunks, 1) for event in parser.feed(chunk, n == len(chunks), cut_short)]
     reasoning, content = ("".join(e.text for e in events if isinstance(e, kind)) for kind in (Reasoning, Content))
     return reasoning, content, [(e.name, json.loads(e.arguments)) for e in events if isinstance(e, ToolCall)]
@@ -110,7 +110,7 @@ def read(name, text, **options):
 @pytest.mark.parametrize("row", CALLS, ids=lambda row: row.name)
 def test_each_format_is_found_and_read(row):
     template, text = SAMPLES[row.name]
-    assert Format.of(template).calls is row
+    assert ChatFormat.of(template).calls is row
     assert parse(row.name, text) == parse(row.name, *text) == ("Hm.", "Wait.", [GET, NOW])
     assert parse(row.name, *text, one_call=True) == ("Hm.", "Wait.", [GET])
     reasoning, content, calls = parse(row.name, text, schemas=None)
@@ -120,7 +120,7 @@ def test_each_format_is_found_and_read(row):
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_forced_start_leads_into_the_models_own_words(name):
     template, text = SAMPLES[name]
-    format = Format.of(template)
+    format = ChatFormat.of(template)
     starts = (JSON, "<parameter", "<arg_key>", "<｜DSML｜parameter", "city:")
     rest = text[min(found for word in starts if (found := text.find(word)) > 0) :]
     begun = format.thinking.opener + format.thinking.closer + format.call_start("get")
@@ -166,7 +166,7 @@ def test_json_that_calls_no_given_tool_is_llamas_answer(text):
 
 def fragments(name):
     """Markers, parts of them, and whole calls."""
-    format, text = Format.of(SAMPLES[name][0]), SAMPLES[name][1]
+    format, text = ChatFormat.of(SAMPLES[name][0]), SAMPLES[name][1]
     markers = sorted({marker for moves in format.moves(True).values() for marker in moves})
     ends = st.integers(0, len(text))
     return st.one_of(
@@ -187,7 +187,7 @@ def test_the_result_does_not_depend_on_how_the_text_is_cut(name, data, schemas, 
     for chunks in ([text[start:end] for start, end in itertools.pairwise(cuts)], [*text, ""]):
         assert parse(name, *chunks, **options) == whole
     if not whole[2] and name != "gpt-oss":  # nothing but markers is lost; a header is markup, whatever is in it
-        markers = {marker for moves in Format.of(SAMPLES[name][0]).moves(True).values() for marker in moves}
+        markers = {marker for moves in ChatFormat.of(SAMPLES[name][0]).moves(True).values() for marker in moves}
         spelling = set("".join(marker for marker in markers if marker in text))
         assert all((whole[0] + whole[1]).count(c) == text.count(c) for c in set(text) - spelling if not c.isspace())
 
@@ -251,14 +251,14 @@ def test_the_schema_says_what_a_bare_value_is(schema, written, value):
 
 @pytest.mark.parametrize("row", THINKING, ids=lambda row: row.sign)
 def test_reasoning_streams_and_may_begin_in_the_prompt(row):
-    parser = OutputParser(OutputSpec(Format.of(row.sign), begun=row.opener))
+    parser = OutputParser(OutputSpec(ChatFormat.of(row.sign), begun=row.opener))
     assert [parser.feed(text) for text in ("\n", "a", " ", "b")] == [[], [Reasoning("a")], [], [Reasoning(" b")]]
     answer = "<|channel|>final<|message|>d" if row.sign == "<|channel|>" else "\nd"
     assert parser.feed(f"\n{row.closer}{answer}") == [Content("d")]
 
 
 def test_events_come_in_the_order_of_the_text():
-    parser = OutputParser(OutputSpec(Format.of(""), SCHEMAS))
+    parser = OutputParser(OutputSpec(ChatFormat.of(""), SCHEMAS))
     events = parser.feed('<think>a</think>b<tool_call>{"name": "now"}</tool_call>c', last=True)
     assert events == [Reasoning("a"), Content("b"), ToolCall("now", "{}"), Content("c")]
 
@@ -274,7 +274,7 @@ def calls_of(name):
 
 @pytest.mark.parametrize("name", TAGGED)
 def test_calls_in_the_reasoning_count_only_if_the_answer_ends_on_them(name):
-    calls, thinking = calls_of(name), Format.of(SAMPLES[name][0]).thinking
+    calls, thinking = calls_of(name), ChatFormat.of(SAMPLES[name][0]).thinking
     think, done = thinking.opener, thinking.closer
     for end in ("", "\n", f"{done}\n"):
         assert read(name, f"{think}Hm.{calls}{end}") == ("Hm.", "", [GET, NOW])
@@ -287,12 +287,12 @@ def test_calls_in_the_reasoning_count_only_if_the_answer_ends_on_them(name):
 
 def test_reasoning_goes_on_streaming_after_it_mentions_a_marker():
     text = "I could write <tool_call> now. " + "Or not. " * 100 + "So."
-    assert OutputParser(OutputSpec(Format.of(""), SCHEMAS, begun="<think>")).feed(text) == [Reasoning(text)]
+    assert OutputParser(OutputSpec(ChatFormat.of(""), SCHEMAS, begun="<think>")).feed(text) == [Reasoning(text)]
 
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_any_one_closing_tag_may_be_missing_or_doubled(name):
-    text, row = SAMPLES[name][1], Format.of(SAMPLES[name][0]).calls
+    text, row = SAMPLES[name][1], ChatFormat.of(SAMPLES[name][0]).calls
     tags = [*row.closers, "</parameter>", "</arg_value>", "</response>"]
     for tag in re.finditer(any_of(tags) + "\n?", text):
         for times in (0, 2):

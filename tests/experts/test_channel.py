@@ -162,9 +162,9 @@ def large_call(peer, **fields):
 
 
 def test_a_call_that_waits_its_turn_for_longer_than_its_patience_is_no_hang(net, gate, monkeypatch):
-    peer, pings, renew = net.serve(ALL), [], lanes.Lane.renew
+    peer, pings, renew = net.serve(ALL), [], lanes.CallLane.renew
     monkeypatch.setattr(patience, "FIXED_SECONDS", 3600)
-    monkeypatch.setattr(lanes.Lane, "renew", lambda *arguments: pings.append(time.monotonic()) or renew(*arguments))
+    monkeypatch.setattr(lanes.CallLane, "renew", lambda *arguments: pings.append(time.monotonic()) or renew(*arguments))
     call = ExpertCall(protocol=PROTOCOL, model=1, fingerprint="print", row=1, tokens=300, top_k=2, patience=1.5)
     arrays = [np.tile(array, (60, 1)) for array in (X, IDS, WEIGHTS)]
     with ThreadPoolExecutor() as callers:

@@ -15,7 +15,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 from gpud.engine.constraints.arguments import Arguments, Tag, Text
 from gpud.engine.constraints.json_schema import MAX_PATTERN_CHARACTERS, PreparedSchema, Schema
 from gpud.engine.constraints.kinds import Constraint, Grammar, JsonSchema, OneOf, Regex
-from gpud.engine.constraints.layout import BLANKS, Layout, literal, markup
+from gpud.engine.constraints.layout import BLANKS, AnswerLayout, literal, markup
 from gpud.errors import Invalid
 
 MAX_CHARACTERS = 2**19
@@ -36,7 +36,7 @@ def json_grammar(schema: PreparedSchema, part: Schema) -> dict[str, Any]:
 class AnswerGrammar:
     """The rules for one request. Each method adds those of one part of the answer, and returns an expression for it."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: AnswerLayout) -> None:
         self.schemas = [function.schema for function in layout.functions.values()]
         self.field = layout.content.field if layout.content else "tools"
         self._layout, self._writing = layout, layout.format.calls.writing

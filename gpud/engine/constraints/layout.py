@@ -9,7 +9,7 @@ from typing import Literal
 from gpud.engine.constraints.arguments import Arguments
 from gpud.engine.constraints.kinds import Constraint, JsonSchema
 from gpud.engine.text.chat import Conversation
-from gpud.engine.text.chat_formats import Format
+from gpud.engine.text.chat_formats import ChatFormat
 from gpud.engine.text.output_parser import OutputSpec
 from gpud.errors import Invalid
 
@@ -21,10 +21,10 @@ BLANKS = r"[ \n]{0,8}"
 
 
 @dataclass(frozen=True)
-class Layout:
+class AnswerLayout:
     """Reasoning, and then constrained content or calls; or else free content, which calls may follow."""
 
-    format: Format
+    format: ChatFormat
     begins: Place
     """Where the prompt leaves off."""
     content: Constraint | None
@@ -32,7 +32,7 @@ class Layout:
     one_call: bool = False
 
     @classmethod
-    def of_chat(cls, conversation: Conversation, spec: OutputSpec, content: Constraint | None) -> "Layout | None":
+    def of_chat(cls, conversation: Conversation, spec: OutputSpec, content: Constraint | None) -> "AnswerLayout | None":
         """None if nothing in the answer is constrained."""
         must_call, given = conversation.must_call, spec.schemas or {}
         if not (content or must_call or given.keys() & conversation.strict):

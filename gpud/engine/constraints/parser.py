@@ -12,7 +12,7 @@ from typing import TypeVar
 from gpud.engine.constraints.arguments import Arguments, Text, Value
 from gpud.engine.constraints.grammar import ANY_KEY, head_pattern
 from gpud.engine.constraints.kinds import JsonSchema
-from gpud.engine.constraints.layout import Layout, Place, literal, markup
+from gpud.engine.constraints.layout import AnswerLayout, Place, literal, markup
 from gpud.engine.text.events import Content, Event, MoreArguments, Reasoning, ToolCall
 from gpud.engine.text.output_parser import Prose
 from gpud.engine.text.scanner import Markers, any_of
@@ -29,7 +29,7 @@ _AFTER_SCALAR = re.compile(r"[^\w.+-]")
 class ConstrainedParser:
     """Turns the text of one constrained answer into events, as `OutputParser` does that of a free one."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: AnswerLayout) -> None:
         self.calls = 0
         """That are whole."""
         self.in_call = False

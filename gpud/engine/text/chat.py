@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from gpud.engine.text.chat_formats import Format
+from gpud.engine.text.chat_formats import ChatFormat
 from gpud.engine.text.history import (
     CallShape,
     Function,
@@ -53,7 +53,7 @@ class Chat:
 
     def __init__(self, source: str, special_tokens: Mapping[str, Any]) -> None:
         self._template = Template(source)
-        self.format = Format.of(source)
+        self.format = ChatFormat.of(source)
         self._defaults = {**special_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
 
     def render(

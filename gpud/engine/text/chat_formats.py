@@ -367,14 +367,14 @@ CALLS = (
 
 
 @dataclass(frozen=True)
-class Format:
+class ChatFormat:
     """All the markup of one model's answers."""
 
     thinking: Thinking
     calls: Calls
 
     @classmethod
-    def of(cls, template: str) -> "Format":
+    def of(cls, template: str) -> "ChatFormat":
         """The first rows whose signs the template has. The last of each table fits any."""
         return cls(
             next(row for row in THINKING if row.sign in template),

@@ -26,13 +26,13 @@ _FIELDS = re.compile(
 )
 
 
-class Header(NamedTuple):
+class MessageHeader(NamedTuple):
     channel: str | None
     function: str | None
     """The one that the message calls."""
 
 
-def read_header(text: str, functions: Collection[str] | None) -> Header:
+def read_header(text: str, functions: Collection[str] | None) -> MessageHeader:
     """Of a field that is there twice, the last counts. Without `functions`, no message is a call."""
     text = text.rpartition("<|start|>")[2]
     channel = function = None
@@ -42,7 +42,7 @@ def read_header(text: str, functions: Collection[str] | None) -> Header:
         prefix, name = match.groups()
         if functions is not None and (prefix or (match[0].startswith("to=") and name in functions)):
             function = name
-    return Header(channel, function)
+    return MessageHeader(channel, function)
 
 
 def split_header(text: str) -> tuple[str, str]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpud.engine.text import harmony
-from gpud.engine.text.chat_formats import Format, State
+from gpud.engine.text.chat_formats import ChatFormat, State
 from gpud.engine.text.events import Content, Event, Reasoning, ToolCall
 from gpud.engine.text.open_call import OpenCall
 from gpud.engine.text.scanner import Markers, Piece, Scanner
@@ -27,7 +27,7 @@ _MOST_REREADS = 16
 class OutputSpec:
     """What the prompt says of the answer."""
 
-    format: Format
+    format: ChatFormat
     schemas: Mapping[str, Any] | None = None
     """The parameters of each function. None where no call is expected."""
     begun: str = ""
@@ -269,7 +269,7 @@ class Prose:
 
 
 @functools.cache
-def _markers(format: Format, with_calls: bool) -> dict[str, Markers]:
+def _markers(format: ChatFormat, with_calls: bool) -> dict[str, Markers]:
     """By state. A `draft` is a call inside the reasoning."""
     moves = format.moves(with_calls)
     markers: dict[str, Markers] = {state: Markers(table) for state, table in moves.items()}

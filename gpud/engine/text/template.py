@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from gpud.engine.text.turns import Turns
+from gpud.engine.text.turns import CallerTurns
 from gpud.errors import Invalid, Unavailable
 from gpud.sizes import format_size
 
@@ -40,7 +40,7 @@ class Template:
     def __init__(self, source: str, seconds: float = SECONDS) -> None:
         self.source = source
         self._seconds = seconds
-        self._turns = Turns(PROCESSES)
+        self._turns = CallerTurns(PROCESSES)
         self._lock = threading.Lock()
         self._idle: list[_Sandbox] = []
         self._names: frozenset[str] | None = None

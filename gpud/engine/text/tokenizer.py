@@ -12,14 +12,14 @@ from gpud.checkpoint.text_files import is_tiktoken, parse_object
 from gpud.engine.text import tiktoken
 from gpud.engine.text.chat import Chat
 from gpud.engine.text.own_templates import own_template
-from gpud.engine.text.turns import Turns
+from gpud.engine.text.turns import CallerTurns
 from gpud.errors import BadCheckpoint, Invalid
 
 T = TypeVar("T")
 REPLACEMENT = "\ufffd"
 _SHORT_TEXT = 2**14
 """Characters. Tokenising takes over a hundred times a text's size in memory, so longer texts take turns."""
-_LONG_TEXTS = Turns(2)
+_LONG_TEXTS = CallerTurns(2)
 
 
 class Tokenizer:

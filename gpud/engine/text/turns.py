@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterator
 
 
-class Turns:
+class CallerTurns:
     """A caller has one place at a time, and one request in the queue for it, however many it sends."""
 
     def __init__(self, places: int) -> None:

@@ -26,7 +26,7 @@ class QueuedCall:
     expires_at: float = math.inf
 
 
-class Lane:
+class CallLane:
     """A bounded queue of calls, in which callers take turns, and the threads that work through it."""
 
     def __init__(self, name: str, clock: Callable[[], float] = time.monotonic) -> None:

@@ -13,7 +13,7 @@ import zmq
 from gpud.errors import Forbidden, GpudError, Invalid, Unauthorized, describe
 from gpud.experts.channel import messages
 from gpud.experts.channel.client import context, readable
-from gpud.experts.channel.lanes import Lane, QueuedCall
+from gpud.experts.channel.lanes import CallLane, QueuedCall
 from gpud.experts.channel.messages import ExpertCall, ExpertReply
 from gpud.experts.channel.patience import call_seconds
 from gpud.experts.store import ExpertStore, LocalWork
@@ -51,7 +51,7 @@ class ChannelServer:
         self._keys: Mapping[int, bytes] | None = {}
         self._decoding = False
         """The last call was a small one for experts, so the next layer's is about to come."""
-        self._small_calls, self._large_calls = Lane("small-calls"), Lane("large-calls")
+        self._small_calls, self._large_calls = CallLane("small-calls"), CallLane("large-calls")
         self._limits: dict[int, KeyLimits] = {}
         """By caller."""
         self._names: dict[int, list[str]] = {}
