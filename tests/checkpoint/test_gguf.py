@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpud.checkpoint.gguf import header
+from gpud.checkpoint.gguf.config import derive_config
 from gpud.checkpoint.inventory import Inventory, read_inventory
 from gpud.checkpoint.manifest import derive_manifest, read_manifest
 from gpud.engine.text.tokenizer import Tokenizer
@@ -228,3 +229,13 @@ def test_any_value_of_any_key_is_read_or_refused(tmp_path, family):
             assert deployable(model.write(tmp_path / "m.gguf"))[0].spec.architecture
 
     check()
+
+
+@pytest.mark.parametrize(("experts", "groups"), [(256, (8, 4)), (384, (1, 1))], ids=["DeepSeek-V3", "Kimi-K2"])
+def test_an_older_file_that_names_no_expert_groups_routes_as_its_model_does(experts, groups):
+    model = Converted("deepseek_v3")
+    metadata = {key: value for key, value in model.metadata.items() if "expert_group" not in key}
+    metadata |= {"general.architecture": "deepseek2", "deepseek2.expert_count": experts}
+    tensors = {name: array for name, (array, _) in model.tensors.items()}
+    config = derive_config(metadata | {"deepseek2.embedding_length": 7168}, tensors)
+    assert (config["n_group"], config["topk_group"]) == groups

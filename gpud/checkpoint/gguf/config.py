@@ -121,13 +121,13 @@ def _has_qkv_bias(tensors: Tensors) -> bool:
     return "blk.0.attn_q.bias" in tensors or "blk.0.attn_qkv.bias" in tensors
 
 
-def _grouped_experts(keys: Metadata) -> Config:
+def _grouped_experts(keys: Metadata, groups: int = 1, used_groups: int = 1) -> Config:
     keys.allow("expert_gating_func", _SIGMOID)
     return {
         "first_k_dense_replace": keys.size("leading_dense_block_count", 0),
         "moe_intermediate_size": keys.size("expert_feed_forward_length"),
-        "n_group": keys.size("expert_group_count", 0) or 1,
-        "topk_group": keys.size("expert_group_used_count", 0) or 1,
+        "n_group": keys.size("expert_group_count", 0) or groups,
+        "topk_group": keys.size("expert_group_used_count", 0) or used_groups,
         "n_shared_experts": keys.size("expert_shared_count"),
         "norm_topk_prob": keys.get("expert_weights_norm", bool, False),
         "routed_scaling_factor": keys.get("expert_weights_scale", float, 0) or 1.0,
@@ -143,7 +143,10 @@ def _deepseek(keys: Metadata, tensors: Tensors, common: Config) -> Config:
     rotary, rope = keys.size("rope.dimension_count"), common["rope_parameters"]
     if multiplier := keys.get("rope.scaling.yarn_log_multiplier", float, 0):
         rope = rope | {"mscale": 10 * multiplier, "mscale_all_dim": 10 * multiplier}
-    return _grouped_experts(keys) | {
+    # Older converters left out the groups that DeepSeek-V3 and R1 route by. No other model has their sizes.
+    is_v3 = (common["num_experts"], common["hidden_size"]) == (256, 7168)
+    routing = _grouped_experts(keys, groups=8, used_groups=4) if is_v3 else _grouped_experts(keys)
+    return routing | {
         "num_key_value_heads": common["num_attention_heads"],
         "kv_lora_rank": keys.size("attention.kv_lora_rank"),
         "q_lora_rank": keys.size("attention.q_lora_rank", 0) or None,
