@@ -37,7 +37,7 @@ from gpud.control.controller import Controller
 from gpud.errors import GpudError, Invalid, NotFound, Unauthorized, Unavailable
 from gpud.loop import Loop
 from gpud.tokens import INFER, SCRAPE, token_hash
-from gpud.worker.worker import Worker
+from gpud.worker.worker import WorkerAgent
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class _Integer(IntegerConverter):
 def build_app(
     settings: Settings,
     controller: Controller | None,
-    worker: Worker | None,
+    worker: WorkerAgent | None,
     relay: Relay,
     ledger: Ledger,
     metrics: Metrics,
@@ -87,7 +87,7 @@ def build_app(
 
 
 def build_metrics_app(
-    settings: Settings, controller: Controller | None, worker: Worker | None, metrics: Metrics
+    settings: Settings, controller: Controller | None, worker: WorkerAgent | None, metrics: Metrics
 ) -> flask.Flask:
     assert settings.metrics_address
     route = _routes(_access(settings.guarded or not is_loopback(settings.metrics_address[0]), controller, worker))
@@ -95,7 +95,7 @@ def build_metrics_app(
     return route.app
 
 
-def _access(guarded: bool, controller: Controller | None, worker: Worker | None) -> Access:
+def _access(guarded: bool, controller: Controller | None, worker: WorkerAgent | None) -> Access:
     if controller:
         return Access(
             lambda: guarded,
@@ -139,7 +139,7 @@ def _routes(access: Access, controller_url: str = "") -> Routes:
     return route
 
 
-def _add_basics(route: Routes, worker: Worker | None, loops: Callable[[], Sequence[Loop]]) -> None:
+def _add_basics(route: Routes, worker: WorkerAgent | None, loops: Callable[[], Sequence[Loop]]) -> None:
     description = functools.cache(lambda: describe_api(route.declared.values()))
 
     @route("GET /healthz", Health, roles=[PUBLIC])

@@ -13,12 +13,12 @@ from gpud.control.controller import Controller
 from gpud.protocol import wire
 from gpud.protocol.seals import KEYS_PATH, to_pass_on
 from gpud.tokens import JOIN, WORKER
-from gpud.worker.worker import Worker
+from gpud.worker.worker import WorkerAgent
 
 TRANSFERS = 16
 
 
-def add_peer_keys(route: Routes, worker: Worker) -> None:
+def add_peer_keys(route: Routes, worker: WorkerAgent) -> None:
     @route(f"GET {KEYS_PATH}", roles=[WORKER])
     def keys() -> wire.Credentials:
         worker.check_joined()

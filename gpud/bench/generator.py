@@ -21,7 +21,7 @@ from gpud.bench.load import Question, questions, schedule
 from gpud.bench.messages import BenchmarkOrder, Outcome, Update
 from gpud.bench.records import RequestRecord
 from gpud.bench.statistics import conclude
-from gpud.bench.stream import Stream
+from gpud.bench.stream import TimedStream
 from gpud.errors import GpudError
 from gpud.protocol import wire
 
@@ -37,7 +37,7 @@ class Generator:
     def __init__(self, order: BenchmarkOrder, asked: Iterator[Question], on_progress: Callable[[float], None]) -> None:
         self._order, self._questions, self._on_progress = order, asked, on_progress
         self._records: list[RequestRecord] = []
-        self._open: dict[asyncio.Task[None], Stream] = {}
+        self._open: dict[asyncio.Task[None], TimedStream] = {}
         self._succeeded = False
         self._heard_at = self._freed_at = self._origin = 0.0
         self._freed = asyncio.Event()
@@ -91,9 +91,9 @@ class Generator:
         if self._open:
             await asyncio.wait(self._open)
 
-    def _stream(self, question: Question, due: float, released: float) -> Stream:
+    def _stream(self, question: Question, due: float, released: float) -> TimedStream:
         record = RequestRecord(scheduled_at=due, released_at=released, sent_at=released, max_tokens=question.max_tokens)
-        return Stream(record, question.prompt, self._clock)
+        return TimedStream(record, question.prompt, self._clock)
 
     def _body(self, question: Question) -> bytes:
         return msgspec.json.encode(

@@ -38,7 +38,7 @@ class _Event(Struct):
 _decode_event = msgspec.json.Decoder(_Event).decode
 
 
-class Stream:
+class TimedStream:
     """Fills in a request's record."""
 
     def __init__(self, record: RequestRecord, prompt: str | list[int], clock: Callable[[], float]) -> None:

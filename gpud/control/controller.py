@@ -23,7 +23,7 @@ from gpud.control.models.hashes import Hashes
 from gpud.control.reader import RecordReader
 from gpud.control.rebalancer import Rebalancer
 from gpud.control.scheduler import Scheduler
-from gpud.control.state import State
+from gpud.control.state import ClusterState
 from gpud.control.store.backup import archive
 from gpud.control.store.store import DATABASE, Store
 from gpud.control.traffic import ExpertTraffic
@@ -43,7 +43,7 @@ class Controller:
 
     def __init__(self, settings: Settings) -> None:
         store = Store(settings.folder / DATABASE, on_commit=self._on_commit)
-        self._state = state = State(store, settings, time.monotonic, self._wake)
+        self._state = state = ClusterState(store, settings, time.monotonic, self._wake)
         targets, traffic = Targets(secrets.token_hex(4)), ExpertTraffic()
         channel = Channel(lambda: self.fleet.suspect(peer.id for peer in channel.lost))
         self.keys = Keys(state)

@@ -5,12 +5,12 @@ from collections.abc import Collection
 from gpud.control.decide import views
 from gpud.control.decide.rows import ModelRow
 from gpud.control.decide.world import World
-from gpud.control.state import State
+from gpud.control.state import ClusterState
 from gpud.protocol.directory import Directory, DirectoryEntry, Server
 from gpud.tokens import forwarding_token
 
 
-def directory_of(state: State, world: World, roles: dict[str, str], trusted: list[tuple[str, str]]) -> Directory:
+def directory_of(state: ClusterState, world: World, roles: dict[str, str], trusted: list[tuple[str, str]]) -> Directory:
     """Needs the state's lock."""
     awaited, notes = _awaited(world, state.liveness.past_grace(state.clock())), state.notes()
     models = {name: _entry(world, notes, model, awaited) for name, model in state.store.models.by_name.items()}

@@ -13,7 +13,7 @@ from gpud.control.fleet.targets import Targets, peer_of
 from gpud.control.models.checkpoints import Checkpoints
 from gpud.control.models.hashes import Hashes
 from gpud.control.models.verification import ResidentCopy, Verifier
-from gpud.control.state import State
+from gpud.control.state import ClusterState
 from gpud.control.traffic import ExpertTraffic
 from gpud.errors import Conflict, Unavailable
 from gpud.experts.channel.client import Channel
@@ -30,7 +30,7 @@ from gpud.tokens import token_hash
 class Gateway:
     def __init__(
         self,
-        state: State,
+        state: ClusterState,
         targets: Targets,
         traffic: ExpertTraffic,
         checkpoints: Checkpoints,

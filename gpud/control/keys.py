@@ -7,7 +7,7 @@ from msgspec import structs
 
 from gpud.control.decide import views
 from gpud.control.decide.rows import KeyRow, wall_time
-from gpud.control.state import State
+from gpud.control.state import ClusterState
 from gpud.control.store.revocations import note_revoked
 from gpud.errors import Invalid
 from gpud.protocol.records import CreatedKey, Key, KeyChange, NewKey
@@ -18,7 +18,7 @@ from gpud.tokens import ADMIN, INFER, JOIN, SCRAPE, WORKER, ensure_token, forwar
 class Keys:
     """Owns the three token files and the API keys. It knows each token by its hash alone."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: ClusterState) -> None:
         self._state, self._store = state, state.store
         folder = state.settings.folder
         self.files = {role: token_hash(ensure_token(folder / f"{role}.token")) for role in (ADMIN, JOIN, SCRAPE)}

@@ -13,7 +13,7 @@ from gpud import __version__
 from gpud.control.decide import views
 from gpud.control.decide.rows import ClusterRow, ModelRow, WorkerRow, is_removed
 from gpud.control.decide.world import World
-from gpud.control.state import State
+from gpud.control.state import ClusterState
 from gpud.loop import Loop
 from gpud.metrics import MetricFamily, one_word, render
 from gpud.protocol.wire import ProxyMode
@@ -31,7 +31,7 @@ class TargetGroup(Struct):
 
 
 class FleetMetrics:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: ClusterState) -> None:
         self.loop = Loop("fleet-metrics", self.refresh, REFRESH_SECONDS)
         self._state = state
         self._rendered: dict[str, tuple[Metric, bytes]] = {}

@@ -9,7 +9,7 @@ from gpud.control.decide import views
 from gpud.control.decide.rows import ModelRow, WorkerRow
 from gpud.control.decide.world import World
 from gpud.control.keys import key_record
-from gpud.control.state import State
+from gpud.control.state import ClusterState
 from gpud.control.store.store import RowTable
 from gpud.control.traffic import ExpertTraffic
 from gpud.control.usage import PoolUsage
@@ -24,7 +24,7 @@ class RecordReader:
     """Reads the controller's records, with their states, and its events. It changes nothing."""
 
     def __init__(
-        self, state: State, traffic: ExpertTraffic, usage: PoolUsage, publish: Callable[[World], None]
+        self, state: ClusterState, traffic: ExpertTraffic, usage: PoolUsage, publish: Callable[[World], None]
     ) -> None:
         self._state, self._traffic, self._publish = state, traffic, publish
         store = state.store

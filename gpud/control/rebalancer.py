@@ -9,7 +9,7 @@ from gpud.control.decide.world import World
 from gpud.control.fleet.maintenance import moves_between
 from gpud.control.placement import balance, traffic
 from gpud.control.placement.allocation import Allocation, Demand, ExpertAssignment
-from gpud.control.state import State
+from gpud.control.state import ClusterState
 from gpud.control.traffic import ExpertTraffic
 from gpud.errors import Conflict
 from gpud.loop import Loop
@@ -27,7 +27,7 @@ MESSAGE_SECONDS = 1e-4
 
 
 class Rebalancer:
-    def __init__(self, state: State, counts: ExpertTraffic) -> None:
+    def __init__(self, state: ClusterState, counts: ExpertTraffic) -> None:
         self.loop = Loop("rebalancer", self.watch, 30.0)
         self._state, self._counts = state, counts
         self._promising: set[int] = set()

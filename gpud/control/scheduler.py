@@ -15,7 +15,7 @@ from gpud.control.fleet.timers import Stopwatches
 from gpud.control.placement import balance
 from gpud.control.placement.allocation import Allocation, Demand, ExpertAssignment, InstancePlacement
 from gpud.control.placement.placement import place
-from gpud.control.state import State
+from gpud.control.state import ClusterState
 from gpud.control.store.events import Sighting
 from gpud.errors import Unavailable
 from gpud.protocol.records import Cluster, Model
@@ -40,7 +40,7 @@ class Pass(NamedTuple):
 class Scheduler:
     """Brings the stored rows in line with what is wanted, a pass at a time, and keeps the timers that this needs."""
 
-    def __init__(self, state: State, targets: Targets) -> None:
+    def __init__(self, state: ClusterState, targets: Targets) -> None:
         self._state, self._targets = state, targets
         self._instances, self._drains = Stopwatches[int](), Stopwatches[int]()
         self._restarts: dict[int, int] = {}

@@ -11,7 +11,7 @@ from gpud.control.placement.shortfall import Shortfall
 from gpud.control.store.store import Store
 
 
-class State:
+class ClusterState:
     """Just what it takes to make a `World` and its `Notes`, under one lock. Each fact has one writer.
 
     Whatever else a part of the controller knows is its own.

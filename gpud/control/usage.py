@@ -9,7 +9,7 @@ from datetime import datetime
 from prometheus_client.core import Metric
 
 from gpud.control.decide.rows import KeyRow, wall_time
-from gpud.control.state import State
+from gpud.control.state import ClusterState
 from gpud.control.store.usage import COUNTS
 from gpud.errors import Unavailable
 from gpud.loop import Loop
@@ -24,7 +24,7 @@ OPEN_SECONDS = 5.0
 class PoolUsage:
     """Answers reports from memory. A thread of its own stores them, in one transaction however many there are."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: ClusterState) -> None:
         self.loop = Loop("usage-store", self.store, STORE_SECONDS)
         self._store, self._clock = state.store, state.clock
         self._lock = threading.Lock()

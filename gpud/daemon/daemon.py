@@ -27,7 +27,7 @@ from gpud.tokens import given_token
 from gpud.worker.hardware.address import advertised_host
 from gpud.worker.hardware.hardware import offer_devices
 from gpud.worker.link import HttpLink, Link
-from gpud.worker.worker import Worker
+from gpud.worker.worker import WorkerAgent
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +97,7 @@ class Daemon:
         assert self.worker
         return self.worker.target.credentials.keys.values()
 
-    def _build_worker(self, link: Link, port: int) -> Worker:
+    def _build_worker(self, link: Link, port: int) -> WorkerAgent:
         settings = self._settings
         devices = offer_devices(settings.budgets, cpu_threads=settings.cpu_threads)
         summary = ", ".join(f"{d.name} ({format_size(d.budget_bytes)})" for d in devices if not d.failure)
@@ -105,7 +105,7 @@ class Daemon:
         host, metrics_port = advertised_host(settings), None
         if self._metrics_socket and self._metrics_socket.getsockname()[0] in (host, "0.0.0.0", "::"):
             metrics_port = self._metrics_socket.getsockname()[1]
-        return Worker(settings, link, devices, host, port, metrics_port)
+        return WorkerAgent(settings, link, devices, host, port, metrics_port)
 
 
 def lock_folder(folder: Path) -> IO[str]:

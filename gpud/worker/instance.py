@@ -40,7 +40,7 @@ class _ClaimedDecoder(NamedTuple):
         return self.decoder.step(runs, meanwhile)
 
 
-class Instance:
+class BuiltinInstance:
     """A replica of the built-in backend: it loads on a thread of its own, and then serves until it is stopped."""
 
     def __init__(

@@ -10,7 +10,7 @@ from gpud.engine.meter import Meter
 from gpud.metrics import MetricFamily, one_word
 from gpud.protocol.wire import ModelTarget
 from gpud.worker.hardware.gpu_watch import GpuWatch
-from gpud.worker.worker import Worker
+from gpud.worker.worker import WorkerAgent
 
 _GPU_FIGURES = {
     "memory_total_bytes": "Memory of a GPU",
@@ -24,7 +24,7 @@ _METER_FAMILIES = list(Meter().registry.collect())
 
 
 class WorkerMetrics:
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: WorkerAgent) -> None:
         self._worker = worker
         self._gpus = [device for device in worker.introduction.devices if device.uuid]
         self._watch = GpuWatch([gpu.uuid for gpu in self._gpus])

@@ -22,7 +22,7 @@ from gpud.formats.weight import Weight
 from gpud.loop import backoff
 from gpud.protocol.expert_set import NONE, ExpertSet
 from gpud.protocol.wire import ExpertStatus, InstanceReport, ModelTarget, Peer
-from gpud.worker.instance import Instance
+from gpud.worker.instance import BuiltinInstance
 from gpud.worker.link import Link
 from gpud.worker.weights.cache import WeightCache
 from gpud.worker.weights.checkpoint import Checkpoint
@@ -53,7 +53,7 @@ class HeldModel:
     def __init__(self, target: ModelTarget, context: WorkerContext, saved: SavedCheckpoint | None) -> None:
         self.target = target
         self.router: Router | None = None
-        self.instances: dict[int, Instance] = {}
+        self.instances: dict[int, BuiltinInstance] = {}
         """Replaced, never changed."""
         self._context, self._saved = context, saved
         self._checkpoint: Checkpoint | None = None
@@ -167,7 +167,7 @@ class HeldModel:
             else:
                 instance.stop(f"instance {instance.target.name} was stopped")
         for target in (target for number, target in wanted.items() if number not in kept):
-            instance = Instance(target, context.settings.max_batch, context.on_change, self.target.chat_template)
+            instance = BuiltinInstance(target, context.settings.max_batch, context.on_change, self.target.chat_template)
             kept[target.id] = instance
             locate, opener = (
                 partial(self._locate, checkpoint, target.device),

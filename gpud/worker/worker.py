@@ -27,7 +27,7 @@ from gpud.worker.external.engines import Engines
 from gpud.worker.external.instance import EngineInstance
 from gpud.worker.external.log import EngineLog
 from gpud.worker.hardware.hardware import describe_machine, usable_cores
-from gpud.worker.instance import Instance
+from gpud.worker.instance import BuiltinInstance
 from gpud.worker.link import Link
 from gpud.worker.model import HeldModel, WorkerContext
 from gpud.worker.sync import Sync
@@ -36,7 +36,9 @@ from gpud.worker.weights.read_watch import ReadWatch
 from gpud.worker.weights.saved import SavedCheckpoint, forget_all_but
 
 
-class Worker:
+class WorkerAgent:
+    """What a machine runs to be a worker. `records.Worker` is what the API shows of it."""
+
     def __init__(
         self,
         settings: Settings,
@@ -130,10 +132,10 @@ class Worker:
         """Each with its model's name. They are the newest target's, so none leads to a model that it retires."""
         return {alias: model.name for model in self._next.models if not model.removed for alias in model.aliases}
 
-    def instance_of(self, name: str, only: str = "") -> Instance | EngineInstance:
+    def instance_of(self, name: str, only: str = "") -> BuiltinInstance | EngineInstance:
         """The least busy one that serves, or the one named `only`."""
         self.check_joined()
-        every: list[tuple[ModelTarget, Instance | EngineInstance]] = [*self.decoders(), *self._engines.all]
+        every: list[tuple[ModelTarget, BuiltinInstance | EngineInstance]] = [*self.decoders(), *self._engines.all]
         own = [instance for model, instance in every if model.name == name and only in ("", instance.target.name)]
         if serving := [instance for instance in own if instance.serving]:
             return min(serving, key=lambda instance: instance.requests.count)
@@ -144,13 +146,13 @@ class Worker:
         cause = next(filter(None, messages), "it is stopping")
         raise Unavailable(f"{name} does not run on worker {self.introduction.name} at present: {cause}")
 
-    def announced(self, name: str) -> Instance | EngineInstance | None:
+    def announced(self, name: str) -> BuiltinInstance | EngineInstance | None:
         """The one for a coordinator's request: the least busy, and a retiring one only if no other runs."""
-        every: list[tuple[ModelTarget, Instance | EngineInstance]] = [*self.decoders(), *self._engines.all]
+        every: list[tuple[ModelTarget, BuiltinInstance | EngineInstance]] = [*self.decoders(), *self._engines.all]
         running = [each for model, each in every if model.name == name and each.report().state == "running"]
         return min(running, key=lambda instance: (instance.target.retiring, instance.requests.count), default=None)
 
-    def decoders(self) -> list[tuple[ModelTarget, Instance]]:
+    def decoders(self) -> list[tuple[ModelTarget, BuiltinInstance]]:
         """The instances of the builtin backend."""
         return [(model.target, instance) for model in self._models.values() for instance in model.instances.values()]
 

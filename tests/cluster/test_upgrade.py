@@ -12,7 +12,7 @@ from gpud.checkpoint.manifest import read_manifest
 from gpud.config import Settings
 from gpud.control.models.checkpoints import Checkpoints
 from gpud.control.placement.footprint import measure
-from gpud.control.state import State
+from gpud.control.state import ClusterState
 from gpud.control.store.store import Store
 from gpud.errors import BadCheckpoint
 from gpud.protocol import wire
@@ -35,7 +35,7 @@ def store(tmp_path):
 
 
 def start(store):
-    return Checkpoints(State(store, Settings(), time.monotonic))
+    return Checkpoints(ClusterState(store, Settings(), time.monotonic))
 
 
 def edit(path, old, new):

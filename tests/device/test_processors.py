@@ -48,7 +48,7 @@ for form in PANELS.values():
     x, panel, blocks, pace, out = function.args
     code.round_inputs(e, out, x)
     code.read_row(e, panel, pace, blocks, out)
-    e.store(code.multiply(e, panel_tiles.Tile([x], [panel], blocks, pace, pace))[0][0], out)
+    e.store(code.multiply(e, panel_tiles.PanelTile([x], [panel], blocks, pace, pace))[0][0], out)
     e.b.ret_void()
     assembly = machine.emit_assembly(binding.parse_assembly(str(function.module)))
     print("sdot" in assembly, ("tbl" in assembly) or not form.levels)

@@ -19,7 +19,7 @@ from gpud.control.fleet.maintenance import Maintenance
 from gpud.control.fleet.targets import Targets
 from gpud.control.placement.footprint import Footprint
 from gpud.control.scheduler import Scheduler
-from gpud.control.state import State
+from gpud.control.state import ClusterState
 from gpud.control.store.migrations import migrations
 from gpud.control.store.store import Store
 from gpud.control.traffic import ExpertTraffic
@@ -73,7 +73,7 @@ class Pool:
             self.store.close()
         self.store = Store(self._file)
         self.store.db.execute("PRAGMA synchronous = OFF")  # thousands of commits, and no power cut to outlast
-        self.state = State(self.store, self.settings, lambda: self.now)
+        self.state = ClusterState(self.store, self.settings, lambda: self.now)
         self.targets, self.traffic = Targets(secrets.token_hex(4)), ExpertTraffic()
         self.fleet = Fleet(self.state, self.targets, self.traffic, self, self)
         self.scheduler, self.maintenance = Scheduler(self.state, self.targets), Maintenance(self.state)

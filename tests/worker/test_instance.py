@@ -17,7 +17,7 @@ from gpud.experts.channel.client import Channel
 from gpud.experts.router import Router
 from gpud.experts.store import ExpertStore
 from gpud.protocol.wire import InstanceTarget
-from gpud.worker.instance import Instance
+from gpud.worker.instance import BuiltinInstance
 from tests.support.daemons import CHECKPOINTS, wait_for
 
 FOLDER = CHECKPOINTS / "qwen3_moe"
@@ -36,7 +36,7 @@ def test_a_failed_decoder_frees_its_memory_and_only_then_its_claim(monkeypatch):
     monkeypatch.setattr("gpud.engine.batcher.log.disabled", True)  # pytest's record of it would keep the traceback
     budget = Budget(2**30, lambda: left_at_release.append(decoders[0]()))
     sizes = {"context": 64, "kv_pages": 2, "step_tokens": 64, "claim_bytes": 2**30}
-    instance = Instance(InstanceTarget(id=1, name="one", attempt=0, device="cpu", **sizes), 4, lambda: None)
+    instance = BuiltinInstance(InstanceTarget(id=1, name="one", attempt=0, device="cpu", **sizes), 4, lambda: None)
     router = Router(1, "", ExpertStore(manifest.spec), Channel(), 1)
     instance.start(manifest, locate, router, budget, lambda: open_device("cpu", CpuOptions(2)))
     try:

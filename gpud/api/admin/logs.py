@@ -9,10 +9,10 @@ from gpud.errors import GpudError, Unavailable
 from gpud.http import Client
 from gpud.protocol import wire
 from gpud.protocol.records import Logs, LogsQuery
-from gpud.worker.worker import Worker
+from gpud.worker.worker import WorkerAgent
 
 
-def add_logs(route: Routes, controller: Controller | None, worker: Worker | None) -> None:
+def add_logs(route: Routes, controller: Controller | None, worker: WorkerAgent | None) -> None:
     @route("GET /api/v1/instances/<name>/logs", Logs, query=LogsQuery, roles=[LOGS])
     def logs(name: str) -> Logs:
         """Read the last lines that an instance's outside engine has written"""

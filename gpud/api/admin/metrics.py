@@ -18,7 +18,7 @@ from gpud.loop import Loop
 from gpud.metrics import loop_families, render
 from gpud.tokens import SCRAPE, read_token
 from gpud.worker.metrics import WorkerMetrics
-from gpud.worker.worker import Worker
+from gpud.worker.worker import WorkerAgent
 
 RESPONSES = Counter("gpud_http_responses", "HTTP responses, by route and status", ["method", "route", "code"])
 
@@ -32,7 +32,7 @@ class Scrape(Struct):
 
 class Metrics:
     def __init__(
-        self, controller: Controller | None, worker: Worker | None, loops: Callable[[], Sequence[Loop]]
+        self, controller: Controller | None, worker: WorkerAgent | None, loops: Callable[[], Sequence[Loop]]
     ) -> None:
         self._worker, self._all_loops = worker, loops
         self._fleet = controller.metrics if controller else None

@@ -20,7 +20,7 @@ from gpud.api.inference.relay import Interrupted, event_stream
 from gpud.api.inference.whole import WHOLE_REPLY_BYTES, WholeChoice, gather
 from gpud.engine.generation import Delta, Engine, Generation
 from gpud.errors import GpudError, NoLiveCopy, Unavailable
-from gpud.worker.instance import Instance
+from gpud.worker.instance import BuiltinInstance
 
 
 class BuiltinBackend:
@@ -30,7 +30,7 @@ class BuiltinBackend:
         self._turns = turns
         self._whole_replies = Quota(WHOLE_REPLY_BYTES)
 
-    def answer(self, instance: Instance, request: InferenceRequest, late: bool) -> flask.Response:
+    def answer(self, instance: BuiltinInstance, request: InferenceRequest, late: bool) -> flask.Response:
         dialect = request.dialect
         with contextlib.ExitStack() as running:
             engine = running.enter_context(instance.serve(late))

@@ -25,8 +25,8 @@ from gpud.control.controller import Controller
 from gpud.errors import Busy, GpudError, Invalid, NoLiveCopy, NoSuchModel, NotFound, Unavailable
 from gpud.protocol.directory import ModelCard, Server
 from gpud.worker.external.instance import EngineInstance
-from gpud.worker.instance import Instance
-from gpud.worker.worker import Worker
+from gpud.worker.instance import BuiltinInstance
+from gpud.worker.worker import WorkerAgent
 
 INSTANCE_HEADER = "X-Gpud-Instance"
 """Keeps a request to one of the daemon's own instances, as a benchmark needs."""
@@ -40,7 +40,7 @@ class Dispatcher:
     """Takes a request of any dialect to an instance: in this daemon, or through the relay."""
 
     def __init__(
-        self, controller: Controller | None, worker: Worker | None, relay: Relay, turns: InterpreterTurns
+        self, controller: Controller | None, worker: WorkerAgent | None, relay: Relay, turns: InterpreterTurns
     ) -> None:
         self._controller, self._worker, self._relay, self._turns = controller, worker, relay, turns
         self._builtin = BuiltinBackend(turns)
@@ -151,7 +151,7 @@ class Dispatcher:
         return self._ask(self._worker.instance_of(request.model, only), request)
 
     def _ask(
-        self, instance: Instance | EngineInstance, request: InferenceRequest, late: bool = False
+        self, instance: BuiltinInstance | EngineInstance, request: InferenceRequest, late: bool = False
     ) -> flask.Response:
         if isinstance(instance, EngineInstance):
             return pass_through(self._relay, instance, request, late)

@@ -15,7 +15,7 @@ from gpud.control.benchmarks.table import BenchmarkClaim, BenchmarkTable
 from gpud.control.decide import views
 from gpud.control.decide.rows import InstanceRow, WorkerRow, wall_time
 from gpud.control.decide.world import World
-from gpud.control.state import State
+from gpud.control.state import ClusterState
 from gpud.errors import Conflict, Forbidden, Invalid
 from gpud.loop import Loop
 from gpud.sizes import format_size
@@ -37,7 +37,7 @@ _NEXT: dict[BenchmarkState, tuple[BenchmarkState, ...]] = {
 
 
 class Benchmarks:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: ClusterState) -> None:
         self.table = BenchmarkTable(state.store.db)
         self._state, self._store = state, state.store
         self._loop = Loop("benchmarks", self.review, 5.0)

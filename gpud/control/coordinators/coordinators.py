@@ -9,14 +9,14 @@ from gpud.control.coordinators.motor import TIMEOUT, Motor
 from gpud.control.coordinators.sights import sights_of
 from gpud.control.decide.liveness import WorkerHealth
 from gpud.control.decide.world import World
-from gpud.control.state import State
+from gpud.control.state import ClusterState
 from gpud.loop import Loop
 
 
 class Coordinators:
     """Runs an `Announcer` for each coordinator, and knows what the workers must be told about them."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: ClusterState) -> None:
         self._state = state
         self._announcers: list[Announcer] = []
         self.trusted: list[tuple[str, str]] = []

@@ -10,7 +10,7 @@ import msgspec
 from gpud.control.decide.liveness import WorkerHealth
 from gpud.control.decide.rows import WorkerRow, wall_time
 from gpud.control.fleet.targets import Targets, peer_of
-from gpud.control.state import State
+from gpud.control.state import ClusterState
 from gpud.control.traffic import ExpertTraffic
 from gpud.errors import Conflict, Forbidden, Gone, Invalid, Unauthorized
 from gpud.experts.channel import messages
@@ -26,7 +26,12 @@ PEERS_AT_ONCE = 64
 
 class Fleet:
     def __init__(
-        self, state: State, targets: Targets, traffic: ExpertTraffic, channel: Channel, callers: Executor | None = None
+        self,
+        state: ClusterState,
+        targets: Targets,
+        traffic: ExpertTraffic,
+        channel: Channel,
+        callers: Executor | None = None,
     ) -> None:
         self._state, self._targets, self._traffic, self._channel = state, targets, traffic, channel
         self.heartbeats, self.prober = Loop("heartbeats", self.check_heartbeats, 0), Loop("prober", self.probe, 0)

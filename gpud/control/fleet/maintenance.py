@@ -10,7 +10,7 @@ from gpud.control.decide.world import World
 from gpud.control.placement import balance
 from gpud.control.placement.allocation import Demand, DeviceRef, ExpertAssignment, InstancePlacement
 from gpud.control.placement.placement import place
-from gpud.control.state import State
+from gpud.control.state import ClusterState
 from gpud.errors import Conflict
 from gpud.protocol.records import Move, Moves, Worker, WorkerChange
 
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 class Maintenance:
     """The operations on one worker. None of them takes a model's last copies or instances away from a living one."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: ClusterState) -> None:
         self._state, self._store = state, state.store
 
     def drain(self, name: str, dry_run: bool) -> Moves:

@@ -2,13 +2,13 @@
 
 from gpud.control.decide import views
 from gpud.control.decide.rows import ModelRow
-from gpud.control.state import State
+from gpud.control.state import ClusterState
 from gpud.errors import Conflict, Invalid
 
 _SERVING = ("ready", "degraded")
 
 
-def check_names_are_free(state: State, model: ModelRow) -> None:
+def check_names_are_free(state: ClusterState, model: ModelRow) -> None:
     """For a new model. It serves nothing yet, so it takes no alias from one that may."""
     _check_aliases_name_no_model(state, model)
     for other in state.store.models.listed():
@@ -19,7 +19,7 @@ def check_names_are_free(state: State, model: ModelRow) -> None:
             raise Conflict(f"aliases: {taken[0]!r} belongs to {other.name}; {advice}")
 
 
-def take_aliases(state: State, model: ModelRow) -> None:
+def take_aliases(state: ClusterState, model: ModelRow) -> None:
     """Other models lose those that `model` is to have. In one transaction with its change, this is a move."""
     _check_aliases_name_no_model(state, model)
     for other in state.store.models.listed():
@@ -32,7 +32,7 @@ def take_aliases(state: State, model: ModelRow) -> None:
             state.store.models.change(other, aliases=[alias for alias in other.aliases if alias not in taken])
 
 
-def _check_aliases_name_no_model(state: State, model: ModelRow) -> None:
+def _check_aliases_name_no_model(state: ClusterState, model: ModelRow) -> None:
     for place, alias in enumerate(model.aliases):
         if alias in model.aliases[:place]:
             raise Invalid(f"aliases: {alias!r} is given twice")
@@ -44,5 +44,5 @@ def _shared(model: ModelRow, other: ModelRow) -> list[str]:
     return [alias for alias in model.aliases if alias in other.aliases]
 
 
-def _state_of(state: State, model: ModelRow) -> str:
+def _state_of(state: ClusterState, model: ModelRow) -> str:
     return views.model(state.world(), state.notes(), model).state

@@ -13,7 +13,7 @@ from gpud.control.decide.rows import InstanceRow, ModelRow
 from gpud.control.models.aliases import check_names_are_free, take_aliases
 from gpud.control.models.pinning import Draft, outline_own, pin_source
 from gpud.control.models.preview import judge_builds, split_of
-from gpud.control.state import State
+from gpud.control.state import ClusterState
 from gpud.engine.text.template import Template
 from gpud.errors import Conflict, Invalid
 from gpud.protocol.records import HIDDEN, ModelChange, NewModel, Split
@@ -28,7 +28,7 @@ FREEING_SECONDS = 1.0
 class Catalog:
     """The operations on models and instances. They store what is wanted, and the scheduler brings that about."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: ClusterState) -> None:
         self._state = state
 
     def create(self, wish: NewModel) -> ModelRow:
@@ -154,7 +154,7 @@ def _check_template(backend: str, template: str | None) -> None:
         raise Invalid("chat_template does not read `messages`; it is a Jinja template's text, and not a file's name")
 
 
-def check_backend(state: State, model: ModelRow) -> set[Format]:
+def check_backend(state: ClusterState, model: ModelRow) -> set[Format]:
     """Returns the formats in which an outside engine takes it."""
     if not model.outside:
         if model.backend_parameters or model.env:

@@ -13,7 +13,7 @@ from gpud.checkpoint.inventory import Inventory, changed_shard, errors_in, read_
 from gpud.checkpoint.manifest import Manifest, derive_manifest
 from gpud.control.decide.rows import ModelRow
 from gpud.control.placement.footprint import measure
-from gpud.control.state import State
+from gpud.control.state import ClusterState
 from gpud.errors import BadCheckpoint, GpudError, NotFound
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ class _Deployed(NamedTuple):
 class Checkpoints:
     """The one way to a deployed model's files, for workers and for the controller's own routers."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: ClusterState) -> None:
         self._state = state
         self._deployed: dict[int, _Deployed] = {}
         self._adopting = threading.Lock()

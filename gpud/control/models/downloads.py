@@ -18,7 +18,7 @@ from gpud.control.decide.views import Download
 from gpud.control.models.catalog import check_backend
 from gpud.control.models.pinning import Draft, outline_own, pin_external, pin_own
 from gpud.control.models.preview import shortfall_of
-from gpud.control.state import State
+from gpud.control.state import ClusterState
 from gpud.errors import Gone, GpudError, Invalid, describe
 from gpud.loop import Loop, backoff
 from gpud.protocol.wire import Format
@@ -55,7 +55,7 @@ class Downloads:
     A failure that may pass is tried again. A model that can never work is deleted, with the cause in that event.
     """
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: ClusterState) -> None:
         self.loop = Loop("downloader", self._start_downloads, 1.0)
         self._state = state
         self._attempts: dict[int, _Attempts] = {}

@@ -8,13 +8,13 @@ from gpud.control.models.pinning import outline_own
 from gpud.control.placement.allocation import Demand
 from gpud.control.placement.placement import place
 from gpud.control.placement.shortfall import Shortfall
-from gpud.control.state import State
+from gpud.control.state import ClusterState
 from gpud.errors import Conflict, Invalid
 from gpud.protocol.expert_set import NONE
 from gpud.protocol.records import Build, Portion, Split
 
 
-def split_of(state: State, row: ModelRow) -> Split:
+def split_of(state: ClusterState, row: ModelRow) -> Split:
     """Raises Conflict if it does not fit."""
     outcome = _try_placing(state, row)
     if isinstance(outcome, Shortfall):
@@ -22,12 +22,12 @@ def split_of(state: State, row: ModelRow) -> Split:
     return outcome
 
 
-def shortfall_of(state: State, row: ModelRow) -> Shortfall | None:
+def shortfall_of(state: ClusterState, row: ModelRow) -> Shortfall | None:
     outcome = _try_placing(state, row)
     return outcome if isinstance(outcome, Shortfall) else None
 
 
-def judge_builds(state: State, row: ModelRow, remote: RemoteCheckpoint) -> list[Build]:
+def judge_builds(state: ClusterState, row: ModelRow, remote: RemoteCheckpoint) -> list[Build]:
     """Each GGUF model of a repository, as `row` would deploy it."""
 
     def judge(file: str, size: int) -> Build:
@@ -42,7 +42,7 @@ def judge_builds(state: State, row: ModelRow, remote: RemoteCheckpoint) -> list[
         return list(pool.map(judge, builds, builds.values()))
 
 
-def _try_placing(state: State, row: ModelRow) -> Split | Shortfall:
+def _try_placing(state: ClusterState, row: ModelRow) -> Split | Shortfall:
     instances = [-1 - n for n in range(row.wanted_instances)]
     demand = Demand(0, row.name, row.cluster, row.worker_selector, row.sizing, row.expert_copies, unplaced=instances)
     with state.lock:

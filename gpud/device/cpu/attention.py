@@ -89,7 +89,7 @@ class Tiled(NamedTuple):
     tile_count: int
 
 
-class Softmax(NamedTuple):
+class RunningSoftmax(NamedTuple):
     """A piece's running softmax, as the addresses of float32 arrays with a row for each query."""
 
     rows: int
@@ -105,14 +105,14 @@ class Softmax(NamedTuple):
 
 
 @kernel
-def start_softmax(rows: int, value_size: int) -> tuple[np.ndarray, Softmax]:
+def start_softmax(rows: int, value_size: int) -> tuple[np.ndarray, RunningSoftmax]:
     """With its memory."""
     width = -(-value_size // SPAN) * SPAN
     memory = np.empty(rows * (SCORE_STRIDE + 4 * width + 12) + 64, np.uint8)
     scores = -(-address_of(memory) // 64) * 64
     sums = scores + rows * SCORE_STRIDE
     peaks = sums + 4 * rows * width
-    softmax = Softmax(
+    softmax = RunningSoftmax(
         rows=rows, scores=scores, peaks=peaks, totals=peaks + 4 * rows, kept=peaks + 8 * rows, sums=sums, width=width
     )
     for i in range(rows * width):
@@ -123,7 +123,7 @@ def start_softmax(rows: int, value_size: int) -> tuple[np.ndarray, Softmax]:
 
 
 @kernel
-def weigh_row(softmax: Softmax, row: int, tokens: int, start: int, stop: int) -> None:
+def weigh_row(softmax: RunningSoftmax, row: int, tokens: int, start: int, stop: int) -> None:
     """Turns a row's scores for a block of `tokens` into weights. It sees those from `start` to before `stop`."""
     peaks, totals = pointer(softmax.peaks, np.float32), pointer(softmax.totals, np.float32)
     peak, total, kept = weigh_scores(
@@ -134,7 +134,7 @@ def weigh_row(softmax: Softmax, row: int, tokens: int, start: int, stop: int) ->
 
 @kernel
 def add_values(
-    softmax: Softmax, kind: int, pages: int, tokens: int, offset: int, span_step: int, token_step: int
+    softmax: RunningSoftmax, kind: int, pages: int, tokens: int, offset: int, span_step: int, token_step: int
 ) -> None:
     """Of a block, whose `pages` are as `value_tile` takes them. The steps are in bytes."""
     for span in range(softmax.width // SPAN):
@@ -151,7 +151,7 @@ def add_values(
 
 
 @kernel
-def finish_row(softmax: Softmax, row: int, out: np.ndarray) -> None:
+def finish_row(softmax: RunningSoftmax, row: int, out: np.ndarray) -> None:
     sums, share = (
         floats(softmax.sums + 4 * row * softmax.width, len(out)),
         f32(1) / pointer(softmax.totals, np.float32)[row],

@@ -350,7 +350,7 @@ def _float_operand(dtype: str, rows: int, depth: int, bf16_inputs: bool = False)
 @built_once
 def _describe(layout: MlpLayout, bf16_inputs: bool) -> np.ndarray:
     places, clamp = layout.places, layout.clamp
-    mlp = experts.Mlp(
+    mlp = experts.ExpertMlp(
         operands=_at(matmul.operands((*places.gate_up, places.down), bf16_inputs)),
         gate_up_count=len(layout.gate_up),
         hidden=layout.hidden,

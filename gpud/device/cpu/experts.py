@@ -21,7 +21,7 @@ SILU, GELU, RELU2 = range(3)
 ACTIVATIONS = {"silu": SILU, "gelu": GELU, "relu2": RELU2}
 
 
-class Mlp(NamedTuple):
+class ExpertMlp(NamedTuple):
     """An `MlpLayout`, as kernels see it."""
 
     operands: int
@@ -90,7 +90,9 @@ class _Group(NamedTuple):
 
 
 @kernel
-def _multiply(mlp: Mlp, number: int, group: _Group, first: int, count: int, inputs: int, out: int, stride: int) -> None:
+def _multiply(
+    mlp: ExpertMlp, number: int, group: _Group, first: int, count: int, inputs: int, out: int, stride: int
+) -> None:
     """With `count` rows of one of the expert's operands, and their biases. `inputs` are those of all pairs."""
     matrix, is_down = read(mlp.operands, Operand, number), number == mlp.gate_up_count
     row = first + (mlp.width if number and not is_down else 0)
@@ -118,7 +120,7 @@ def _multiply(mlp: Mlp, number: int, group: _Group, first: int, count: int, inpu
 
 
 @kernel
-def _activate(mlp: Mlp, gates: np.ndarray, ups: np.ndarray) -> None:
+def _activate(mlp: ExpertMlp, gates: np.ndarray, ups: np.ndarray) -> None:
     """Replaces the gates."""
     limit, alpha = f32(mlp.limit), f32(mlp.alpha)
     if limit:
@@ -142,7 +144,7 @@ def _activate(mlp: Mlp, gates: np.ndarray, ups: np.ndarray) -> None:
 def inner_piece(arguments: int, piece: int) -> None:
     """A slice of one group's activations, which become down's inputs."""
     job = read(arguments, _Job, 0)
-    mlp = read(read(job.experts, ExpertsCall, 0).mlp, Mlp, 0)
+    mlp = read(read(job.experts, ExpertsCall, 0).mlp, ExpertMlp, 0)
     slices = -(-mlp.width // job.inner_rows)
     group, first = read(job.groups, _Group, piece // slices), piece % slices * job.inner_rows
     count = min(job.inner_rows, mlp.width - first)
@@ -171,7 +173,7 @@ def inner_piece(arguments: int, piece: int) -> None:
 def outer_piece(arguments: int, piece: int) -> None:
     """A slice of one group's outputs."""
     job = read(arguments, _Job, 0)
-    mlp = read(read(job.experts, ExpertsCall, 0).mlp, Mlp, 0)
+    mlp = read(read(job.experts, ExpertsCall, 0).mlp, ExpertMlp, 0)
     slices = -(-job.columns // job.outer_rows)
     group, first = read(job.groups, _Group, piece // slices), piece % slices * job.outer_rows
     out, count = job.parts + 4 * (group.first * job.columns + first), min(job.outer_rows, job.columns - first)
@@ -183,7 +185,7 @@ def sum_piece(arguments: int, piece: int) -> None:
     """Parts are added in the order of `ids`, so that a sum does not depend on the threads."""
     job = read(arguments, _Job, 0)
     own = read(job.experts, ExpertsCall, 0)
-    hidden, columns, places = read(own.mlp, Mlp, 0).hidden, job.columns, pointer(job.places, np.int64)
+    hidden, columns, places = read(own.mlp, ExpertMlp, 0).hidden, job.columns, pointer(job.places, np.int64)
     for t in piece_tokens(piece, own.tokens):
         start = 4 * (t * hidden + job.first_column)
         total, plus = floats(own.out + start, columns), floats(own.plus + start, columns)
@@ -234,7 +236,7 @@ def _group(ids: np.ndarray, table: np.ndarray, most: int, nodes: int) -> tuple[n
 @routine
 def experts(arguments: int, _: int) -> None:
     own = read(arguments, ExpertsCall, 0)
-    mlp, pool, tokens = read(own.mlp, Mlp, 0), own.pool, own.tokens
+    mlp, pool, tokens = read(own.mlp, ExpertMlp, 0), own.pool, own.tokens
     gate, down = read(mlp.operands, Operand, 0), read(mlp.operands, Operand, mlp.gate_up_count)
     ids, table = ints(own.ids, tokens * own.top_k), carray(pointer(own.table, np.int64), own.experts)
     places, groups, pairs = _group(ids, table, token_batch(max(gate.input_bytes, down.input_bytes)), node_count(pool))

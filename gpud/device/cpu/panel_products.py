@@ -9,7 +9,7 @@ from numba.extending import intrinsic
 
 from gpud.device.cpu.native import built_once, read, specialised
 from gpud.device.cpu.operand import Operand, Product
-from gpud.device.cpu.panel_tiles import TILE_PANELS, TILE_TOKENS, PanelCode, Tile
+from gpud.device.cpu.panel_tiles import TILE_PANELS, TILE_TOKENS, PanelCode, PanelTile
 from gpud.device.cpu.simd import I64, wide
 from gpud.formats.matrix import Placed
 from gpud.formats.panels import ROWS, Panels
@@ -87,7 +87,7 @@ def _multiply_tile(
         panels, outs, rows = (cgutils.unpack_tuple(builder, pair)[:TILE_PANELS] for pair in (panels, outs, rows))
         for _, tokens in e.cases(I64(0), height, [0], TILE_TOKENS):
             inputs = [e.scalar(e.at(x, t, 8), I64) for t in range(tokens)]
-            for t, results in enumerate(code.multiply(e, Tile(inputs, panels, blocks, ahead, pace))):
+            for t, results in enumerate(code.multiply(e, PanelTile(inputs, panels, blocks, ahead, pace))):
                 for result, out, count in zip(results, outs, rows, strict=True):
                     e.store_first(result, count, e.at(out, t, stride))
         return context.get_dummy_value()

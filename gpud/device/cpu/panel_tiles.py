@@ -35,7 +35,7 @@ class InputLayout(NamedTuple):
     size: int
 
 
-class Tile(NamedTuple):
+class PanelTile(NamedTuple):
     """The addresses for one call of the innermost loop."""
 
     inputs: list[Any]
@@ -95,7 +95,7 @@ class PanelCode:
                 stored = b.sitofp(b.neg(total), FLOAT) if form.groups == 1 else b.trunc(b.neg(total), I16)
                 e.store(stored, e.at(target, self.inputs.sums + 2 * group))
 
-    def multiply(self, e: Emitter, tile: Tile) -> list[list[Any]]:
+    def multiply(self, e: Emitter, tile: PanelTile) -> list[list[Any]]:
         """The products, by token and by panel."""
         b, form = e.b, self.form
         totals = [[cgutils.alloca_once_value(b, _FLOATS(None)) for _ in tile.panels] for _ in tile.inputs]
@@ -139,7 +139,7 @@ class PanelCode:
                 weights = b.fmul(b.fsub(b.fmul(levels, factor), offset), scale)
                 e.store(weights, e.at(out, e.at(column, number, form.block), 4))
 
-    def _block_sums(self, e: Emitter, tile: Tile, offset: Any, inputs: list[Any], ahead: Any) -> list[list[Any]]:
+    def _block_sums(self, e: Emitter, tile: PanelTile, offset: Any, inputs: list[Any], ahead: Any) -> list[list[Any]]:
         """Variables, by token and by panel, with the integer sums of scale * level * input over one block."""
         b, form = e.b, self.form
         blocks, chunks = [e.at(panel, offset) for panel in tile.panels], form.block // form.chunk

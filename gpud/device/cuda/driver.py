@@ -14,7 +14,7 @@ from cupy.cuda import runtime
 
 from gpud.device.cuda import staging
 from gpud.device.cuda.launch import Argument, Buffer, Chip, Variant, compile_variant, parameter_codes, parameters
-from gpud.device.cuda.libcuda import Launcher, LibCuda
+from gpud.device.cuda.libcuda import DriverLauncher, LibCuda
 from gpud.errors import GpudError
 from gpud.formats.weight import Span
 
@@ -57,7 +57,7 @@ class CupyDriver:
         self._graph_memory: dict[int, list[Any]] = {}
         self._graph_lock = threading.Lock()
         self._capture = threading.local()
-        self._launchers: dict[object, tuple[Launcher, object]] = {}
+        self._launchers: dict[object, tuple[DriverLauncher, object]] = {}
         # Reading takes a core for each lane. The interpreter needs one too.
         self._lane_parts = [_lane_parts() for _ in range(min(max(len(os.sched_getaffinity(0)) - 2, 4), MOST_LANES))]
         lanes = [staging.Lane(*(part.ptr for part in parts)) for parts in self._lane_parts]
@@ -125,7 +125,7 @@ class CupyDriver:
         stream = getattr(self._capture, "stream", None) or self._stream
         _check(launcher(grid, stream.ptr, parameters(arguments)))
 
-    def _load(self, variant: Variant, arguments: tuple[Argument, ...]) -> tuple[Launcher, object]:
+    def _load(self, variant: Variant, arguments: tuple[Argument, ...]) -> tuple[DriverLauncher, object]:
         """With the module, which must outlive it."""
         binary = compile_variant(variant, arguments, self.chip)
         module = cupy.cuda.function.Module()
@@ -133,7 +133,7 @@ class CupyDriver:
         function, shared = module.get_function(binary.metadata.name).ptr, binary.metadata.shared
         cupy.cuda.driver.funcSetAttribute(function, _MAX_DYNAMIC_SHARED, shared)
         codes = parameter_codes(arguments)
-        return Launcher(self._library, function, 32 * variant.warps, shared, codes, self.chip.chained), module
+        return DriverLauncher(self._library, function, 32 * variant.warps, shared, codes, self.chip.chained), module
 
     def record(self, work: Callable[[], Buffer]) -> Callable[[], Buffer]:
         with self._graph_lock, self._using():

@@ -23,7 +23,7 @@ class LibCuda:
         return ctypes.cast(self._library[function], ctypes.c_void_p).value or 0
 
 
-class Launcher:
+class DriverLauncher:
     """Of one loaded kernel, whose parameters have these `struct` codes."""
 
     def __init__(
