@@ -124,5 +124,6 @@ def test_each_key_by_which_transformers_changes_logits_is_honoured_or_refused():
     source = inspect.getsource(GenerationMixin._get_logits_processor)
     acted_on = set(re.findall(r"generation_config\.([a-z]\w+)", source))
     harmless = {"remove_invalid_values", "renormalize_logits"}
+    harmless |= {"use_cache", "num_return_sequences"}  # only passed on to guidance, and to a filter given in Python
     assert len(acted_on) > 20
     assert acted_on - harmless <= {*GenerationDefaults.__struct_fields__, *generation_config._UNHONOURED}
