@@ -108,7 +108,7 @@ def compare(model: str, options: argparse.Namespace, daemons: Daemons) -> None:
     longest = max(options.lengths) + 2 * TOKENS
     resident, vocab = manifest.dense_bytes + manifest.expert_bytes, manifest.spec.vocab
     settings = {"devices": f"cpu={resident + 3 * 2**30}", "cpu_bf16_prefill": options.bf16_prefill}
-    ours = daemons.start("gpud", env=AVX2 if options.avx2 else None, **settings)
+    ours = daemons.start("ours", env=AVX2 if options.avx2 else None, **settings)
     ours.call("DELETE", "/api/v1/models/" + ours.deploy(source, max_context=longest)["name"])  # which warms the caches
     ours.stop()
     ours.start()
