@@ -58,6 +58,11 @@ class RecordReader:
             record: R = view(world, self._state.notes(), table.named(name))
         return record
 
+    def new_model(self, row: ModelRow) -> records.Model:
+        """As it was created, if its download has deleted it already. The event of that has the cause, under its id."""
+        with self.moment() as world:
+            return views.model(world, self._state.notes(), world.models.get(row.id, row))
+
     @contextlib.contextmanager
     def model_moment(self, name: str) -> Iterator[tuple[World, ModelRow, dict[int, int]]]:
         """With the tokens that were routed to each of the model's experts."""

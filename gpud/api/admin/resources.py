@@ -86,7 +86,7 @@ def _models(route: Routes, controller: Controller) -> None:
         wish = read_body(records.NewModel)
         if wish.dry_run:
             return respond(catalog.preview(wish))
-        return reader.one(Model, catalog.create(wish).name)
+        return reader.new_model(catalog.create(wish))
 
     @route("PATCH /api/v1/models/<name>", Model, body=records.ModelChange)
     def change(name: str) -> Model:
