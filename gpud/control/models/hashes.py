@@ -22,6 +22,10 @@ class _Recording:
 
     known: dict[str, str]
     unsaved: dict[str, str] = field(default_factory=dict)
+    grew: bool = False
+    """Whether any were taken, be it for a worker that asked first, and the log has yet to say so."""
+    seconds: float | None = None
+    """How long it took until none was missing."""
     failures: int = 0
     due: float = 0.0
     """When to take those that are missing. Never, while a thread does so and once none is."""
@@ -67,6 +71,7 @@ class Hashes:
         with self._lock:
             if key not in recording.known:
                 recording.known[key] = recording.unsaved[key] = digest
+                recording.grew = True
             return recording.known[key]
 
     def _step(self) -> None:
@@ -79,8 +84,12 @@ class Hashes:
             if model.pinned and time.monotonic() >= recording.due:
                 recording.due = math.inf
                 threading.Thread(target=self._take_missing, args=(model, recording), name="hash", daemon=True).start()
+            seconds = recording.seconds  # read first, so that the log speaks only of hashes that are stored
             if recording.unsaved:
                 self._save(model, recording)
+            if recording.grew and seconds is not None:
+                recording.grew = False
+                log.info("%s: hashed its weights in %.1f s", model.name, seconds)
 
     def _save(self, model: ModelRow, recording: _Recording) -> None:
         batch = recording.unsaved.copy()
@@ -92,14 +101,13 @@ class Hashes:
                 recording.unsaved.pop(key, None)
 
     def _take_missing(self, model: ModelRow, recording: _Recording) -> None:
-        began, taken = time.monotonic(), False
+        began = time.monotonic()
         try:
             for extent in self._checkpoints.extents(model).values():
                 if model.id not in self._store.models.by_id:
                     return
                 if extent.key not in recording.known:
                     self._take(model, extent)
-                    taken = True
         except Exception as error:
             if not recording.failures:
                 unexpected = not isinstance(error, GpudError | OSError)
@@ -107,6 +115,5 @@ class Hashes:
             recording.failures += 1
             recording.due = time.monotonic() + backoff(recording.failures, 1.0, 60.0)
             return
-        if taken:
-            log.info("%s: hashed its weights in %.1f s", model.name, time.monotonic() - began)
-            self.loop.wake()
+        recording.seconds = time.monotonic() - began
+        self.loop.wake()
