@@ -4,31 +4,55 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import socket
+import ssl
 import threading
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
 import requests
+from requests.adapters import HTTPAdapter
 
+from gpud import tls
 from gpud.config import base_url, default_data_dir, is_loopback
-from gpud.errors import GpudError, Invalid, Unavailable, from_reply
+from gpud.errors import GpudError, Invalid, Unauthorized, Unavailable, from_reply
 from gpud.files import user_path
+from gpud.protocol import wire
 from gpud.tokens import read_token
 
 SYSTEM_DATA_DIR = "/var/lib/gpud-moe"
+_CONTROLLER_NAME = tls.daemon_name(tls.CONTROLLER)
 
 
 class Unreachable(Unavailable):
     pass
 
 
+class WrongCertificate(Unreachable):
+    pass
+
+
+class Unproven(Unauthorized):
+    """The token is wrong, or the other end is an impostor. A caller cannot tell which."""
+
+
+class Pin(NamedTuple):
+    """Whom a call must reach."""
+
+    context: ssl.SSLContext
+    name: str
+
+
 class Client:
-    def __init__(self, url: str, token: str = "", timeout: float = 60.0) -> None:
+    """Calls one daemon. Over `https://`, a certificate must be one that this machine trusts."""
+
+    def __init__(self, url: str, token: str = "", timeout: float = 60.0, pin: Pin | None = None) -> None:
+        """With a `pin`, calls are encrypted whatever the URL's scheme, and reach only the daemon that it names."""
         self.url = base_url(url)
         self.token = token
-        self._timeout = timeout
+        self._timeout, self._pin = timeout, pin
         self._local = threading.local()
         self._sessions: weakref.WeakSet[requests.Session] = weakref.WeakSet()
 
@@ -36,10 +60,13 @@ class Client:
         """Raises the error that the daemon answers with."""
         headers = options.pop("headers", {}) | ({"Authorization": f"Bearer {self.token}"} if self.token else {})
         options.setdefault("timeout", (3.0, self._timeout))
+        pin, url = self._pin, self.url
+        if pin:
+            url, options["allow_redirects"] = _with_https(url), False
         try:
-            response = self._session().request(method, self.url + path, headers=headers, **options)
+            response = self._session(pin).request(method, url + path, headers=headers, **options)
         except requests.RequestException as error:
-            raise Unreachable(f"cannot reach {self.url}: {_root_cause(error)}") from None
+            raise unreachable(self.url, error) from None
         if not response.ok:
             raise error_in(response.status_code, response.content)
         return response
@@ -56,12 +83,83 @@ class Client:
         for session in list(self._sessions):
             session.close()
 
-    def _session(self) -> requests.Session:
-        if not hasattr(self._local, "session"):
-            self._local.session = session = direct_session()
+    def _session(self, pin: Pin | None) -> requests.Session:
+        if not hasattr(self._local, "session") or self._local.pin != pin:
+            session = direct_session()
+            if pin:
+                session.mount("https://", _PinnedAdapter(pin))
+            self._local.session, self._local.pin = session, pin
             self._sessions.add(session)
         found: requests.Session = self._local.session
         return found
+
+
+class ControllerClient(Client):
+    """Calls a controller, and sends its token only once the other end has proven that it knows that token.
+
+    An `https://` URL may also lead to a certificate that this machine trusts, such as a reverse proxy's. Without a
+    token there is nothing to prove, and the URL is used as it is.
+    """
+
+    def send(self, method: str, path: str, **options: Any) -> requests.Response:
+        if self.token and not self._pin and urlsplit(self.url).scheme == "http":
+            self._learn_authority()
+        try:
+            return super().send(method, path, **options)
+        except WrongCertificate:  # nothing was sent
+            if not self.token:
+                raise
+            self._learn_authority()
+        return super().send(method, path, **options)
+
+    def _learn_authority(self) -> None:
+        token = self.token
+        answer = _ask_for_authority(self.url, tls.hint_at(token))
+        if not answer.is_proven_by(token):
+            raise Unproven(
+                f"the token is not valid at {self.url}, or that is not this pool's controller: "
+                "it cannot prove that it knows the token, which was not sent"
+            )
+        self._pin = Pin(tls.trusting(answer.certificate), _CONTROLLER_NAME)
+
+
+def _ask_for_authority(url: str, hint: str) -> tls.ProvenAuthority:
+    """Nothing that the other end says counts yet, not even the kind of its error."""
+    try:
+        parts = urlsplit(_with_https(url))
+        with contextlib.closing(http.client.HTTPConnection(parts.hostname or "", parts.port or 443, 3)) as stranger:
+            stranger.connect()
+            stranger.sock = tls.trusting_anybody().wrap_socket(stranger.sock, server_hostname=_CONTROLLER_NAME)
+            stranger.request("GET", f"{parts.path}{tls.AUTHORITY_PATH}?hint={hint}")
+            with stranger.getresponse() as reply:
+                status, body = reply.status, reply.read(2**16)
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise unreachable(url, error) from None
+    if status >= 500:
+        raise Unreachable(f"cannot reach {url}: {error_in(status, body)}")
+    try:
+        return wire.decode(body, tls.ProvenAuthority)
+    except Invalid:
+        raise Unproven(f"{url} does not answer like a controller: {error_in(status, body)}") from None
+
+
+class _PinnedAdapter(HTTPAdapter):
+    def __init__(self, pin: Pin) -> None:
+        super().__init__()
+        self._options = {"ssl_context": pin.context, "server_hostname": pin.name}
+
+    def get_connection_with_tls_context(self, request: Any, *_: Any, **__: Any) -> Any:
+        return self.poolmanager.connection_from_url(request.url, pool_kwargs=self._options)
+
+    def cert_verify(self, *_: Any, **__: Any) -> None:
+        """The inherited one would add the public authorities."""
+
+
+def _with_https(url: str) -> str:
+    scheme, _, rest = url.partition("://")
+    host, slash, path = rest.partition("/")
+    port = ":80" if scheme == "http" and not re.search(r":[0-9]+$", host) else ""
+    return f"https://{host}{port}{slash}{path}"
 
 
 class _UnixConnection(http.client.HTTPConnection):
@@ -115,7 +213,11 @@ def error_in(status: int, body: bytes) -> GpudError:
         return GpudError(f"HTTP {status}: {body[:200].decode(errors='replace')}")
 
 
-def _root_cause(error: BaseException) -> str:
+def unreachable(url: str, error: BaseException) -> Unreachable:
     while cause := error.__cause__ or error.__context__:
         error = cause
-    return getattr(error, "strerror", None) or str(error)
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return WrongCertificate(f"{url} shows a wrong certificate: {error.verify_message}")
+    if isinstance(error, ssl.SSLError) and error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+        return Unreachable(f"cannot reach {url}: it does not speak TLS, so it is an older gpud or a plain HTTP proxy")
+    return Unreachable(f"cannot reach {url}: {getattr(error, 'strerror', None) or error}")
