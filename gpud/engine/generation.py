@@ -3,6 +3,7 @@
 import functools
 import math
 import queue
+import secrets
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -142,6 +143,7 @@ class Generation:
         wishes = (request.skip_special_tokens, engine.text.defaults.skip_special_tokens, True)
         self._skip_special_tokens = next(wish for wish in wishes if wish is not None)
 
+        self._seed = secrets.randbits(64) if request.seed is None else request.seed
         self._prompts, spec = _prompts(engine, request)
         self._prompt_tokens = sum(len(prompt.tokens) for prompt in self._prompts)
         layout = _layout(request, spec)
@@ -163,10 +165,9 @@ class Generation:
         engine.batcher.submit(self._group)
 
     def _add_choices(self, prompt: Prompt, max_length: int, request: GenerationRequest) -> None:
-        sampler = Sampler(request.sampling, prompt.tokens, np.random.default_rng())
+        sampler = Sampler(request.sampling, prompt.tokens, self._seed)
         for n in range(request.choices):
-            rng = np.random.default_rng(None if request.seed is None else [request.seed % 2**64, n])
-            self._group.add(prompt, max_length, sampler.fork(rng), request.score_prompt)
+            self._group.add(prompt, max_length, sampler.fork(n), request.score_prompt)
 
     def _constrain(self, guide: Guide) -> list[Guide]:
         for sequence in self._group.sequences:

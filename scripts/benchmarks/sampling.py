@@ -62,7 +62,7 @@ def time_sampling(vocab: int, rows: int, repeats: int) -> None:
     logits = np.stack([20 - 1.3 * np.log1p(rng.permutation(vocab)) for _ in range(rows)]).astype(np.float32)
     prompt = rng.integers(vocab, size=PROMPT_TOKENS)
     for name, sampling in CASES.items():
-        pairs = [(Sampler(sampling, prompt.tolist(), rng), row) for row in logits]
+        pairs = [(Sampler(sampling, prompt.tolist()), row) for row in logits]
         ours = microseconds(lambda pairs=pairs: [sampler.pick(row) for sampler, row in pairs], repeats)
         peer = microseconds(lambda s=sampling: [plain(row, s, prompt, rng) for row in logits], max(repeats // 10, 2))
         print(f"| {name} | {rows} | {ours:.0f} | {peer:.0f} | {peer / ours:.1f} |")

@@ -54,7 +54,7 @@ class Rig:
     def submit(self, prompt, count, choices=1, caller=""):
         group, shared = SequenceGroup(caller), Prompt(prompt, caller)
         for _ in range(choices):
-            group.add(shared, len(prompt) + count, Sampler(Sampling(temperature=0), prompt, np.random.default_rng()))
+            group.add(shared, len(prompt) + count, Sampler(Sampling(temperature=0), prompt))
         self.batcher.submit(group)
         return group
 
@@ -239,7 +239,7 @@ def test_the_meter_counts_each_token_once_and_each_failed_request_once():
 )
 def test_a_survey_that_comes_with_the_logits_changes_no_pick(sampling):
     row = np.random.default_rng(0).standard_normal(5 * BLOCK + 3, np.float32)
-    alone, helped = (Sampler(sampling, [], np.random.default_rng(1)) for _ in range(2))
+    alone, helped = (Sampler(sampling, [], seed=1) for _ in range(2))
     for _ in range(20):
         assert helped.pick(row, np.maximum.reduceat(row, range(0, len(row), BLOCK))) == alone.pick(row)
     row[700] = np.nan
@@ -253,7 +253,7 @@ def test_prompts_are_scored_once_and_in_order_through_cached_pages_and_preemptio
     rig, text, groups = Rig(pages=6), continued([1], 150), []
     for length, scored, caller in requests:
         groups.append(SequenceGroup(caller))
-        sampler = Sampler(Sampling(temperature=0, logprobs=1), (), np.random.default_rng())
+        sampler = Sampler(Sampling(temperature=0, logprobs=1), ())
         groups[-1].add(Prompt([1, *text[: length - 1]], caller), length + 2, sampler, scored)
         rig.batcher.submit(groups[-1])
         for _ in range(12):

@@ -9,7 +9,7 @@ LOGITS[-1] = LOGITS.max() - 0.5  # in the last, partial block
 
 
 def sampler(prompt=(), **options):
-    return Sampler(Sampling(**options), prompt, np.random.default_rng(1))
+    return Sampler(Sampling(**options), prompt, seed=1)
 
 
 def probabilities(temperature=1.0, top_k=None, top_p=1.0, min_p=0.0):
@@ -81,7 +81,7 @@ def test_logits_that_are_not_finite_are_an_error(value, place):
 
 def test_choices_share_a_prompts_penalties_but_not_each_others():
     logits, first = np.float32([4, 3, 2, 1]), sampler([0], temperature=0, repetition_penalty=100)
-    choices = [first.fork(np.random.default_rng()) for _ in range(2)]
+    choices = [first.fork(choice) for choice in range(2)]
     assert [choice.pick(logits).token for _ in range(2) for choice in choices] == [1, 1, 2, 2]
 
 
@@ -90,3 +90,13 @@ def test_of_equal_tokens_top_k_keeps_the_lower(top_k):
     logits, one = np.zeros(1000, np.float32), sampler(top_k=top_k, temperature=100)
     logits[-1] = 1
     assert {one.pick(logits).token for _ in range(4000)} == {*range(top_k - 1), 999}
+
+
+@pytest.mark.parametrize("options", [{}, {"top_p": 0.5}, {"frequency_penalty": 1, "repetition_penalty": 2}], ids=str)
+def test_a_choice_goes_on_from_any_of_its_tokens_as_it_would_have(options):
+    def picks(choice, output=()):
+        one = sampler([3], temperature=3, **options).fork(choice, output)
+        return [*output, *(one.pick(LOGITS).token for _ in range(30 - len(output)))]
+
+    whole = picks(2)
+    assert all(picks(2, whole[:cut]) == whole for cut in range(30)) and picks(1) != whole

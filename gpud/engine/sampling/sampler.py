@@ -2,7 +2,10 @@
 
 import copy
 import functools
+import hashlib
+import itertools
 import math
+import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -51,12 +54,17 @@ class SampledToken(NamedTuple):
 
 
 class Sampler:
-    """Picks the tokens of one sequence, and remembers them for its penalties."""
+    """Picks the tokens of one sequence, and remembers them for its penalties.
 
-    def __init__(self, sampling: Sampling, prompt: Sequence[int], rng: np.random.Generator) -> None:
+    Its randomness follows from the seed, the choice and the token's place in the answer, and from nothing else. So an
+    answer is the same in whatever steps, and at whichever instances, it is written.
+    """
+
+    def __init__(self, sampling: Sampling, prompt: Sequence[int], seed: int = 0) -> None:
         from gpud.engine.sampling import kernels  # which imports Numba
 
-        self._kernels, self._sampling, self._rng = kernels, sampling, rng
+        self._kernels, self._sampling = kernels, sampling
+        self._seed, self._choice, self._position = seed % 2**64, 0, 0
         self._penalties = tuple(
             map(float, (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty))
         )
@@ -67,10 +75,12 @@ class Sampler:
         """The tokens that have been generated, and how often each. It has room to spare."""
         self._places: dict[int, int] = {}
 
-    def fork(self, rng: np.random.Generator) -> "Sampler":
-        """For another choice of the same prompt, which is not copied."""
+    def fork(self, choice: int, output: Sequence[int] = ()) -> "Sampler":
+        """For a choice of the same prompt, which is not copied. It goes on as if it had picked `output`."""
         other = copy.copy(self)
-        other._rng, other._history, other._places = rng, self._history.copy(), self._places.copy()
+        other._choice, other._history, other._places = choice, self._history.copy(), self._places.copy()
+        for token in output:
+            other._count(token)
         return other
 
     def pick(self, logits: np.ndarray, known: np.ndarray | None = None, mask: np.ndarray | None = None) -> SampledToken:
@@ -84,8 +94,7 @@ class Sampler:
             scores = kernels.masked(scores, mask)
         maxima, best = self._survey(scores, known if scores is logits else None)
         token = self._draw(scores, maxima, float(scores[best])) if sampling.temperature >= 1e-5 else best
-        if self._penalised:
-            self._count(token)
+        self._count(token)
         return self.score(token, logits, maxima if scores is logits else known)
 
     def score(self, token: int, logits: np.ndarray, known: np.ndarray | None = None) -> SampledToken:
@@ -113,6 +122,9 @@ class Sampler:
         return maxima, best
 
     def _count(self, token: int) -> None:
+        self._position += 1
+        if not self._penalised:
+            return
         place = self._places.setdefault(token, len(self._places))
         if place == self._history.shape[1]:
             self._history = np.pad(self._history, [(0, 0), (0, place + 256)])
@@ -146,8 +158,8 @@ class Sampler:
         cut = sampling.top_p * mass
         if sampling.min_p and sampling.top_p < 1:
             cut = sampling.top_p * kernels.weigh(scores, maxima, highest, scale, _LOWEST)[1]
-        while True:
-            index, floor = kernels.draw(scores, masses, highest, scale, floor, self._rng.random() * mass)
+        for attempt in itertools.count():
+            index, floor = kernels.draw(scores, masses, highest, scale, floor, self._random(attempt) * mass)
             if sampling.top_p == 1 or floor > highest:
                 break
             masses, mass = kernels.weigh(scores, maxima, highest, scale, floor)
@@ -155,9 +167,14 @@ class Sampler:
                 break
         return int(index if tokens is None else tokens[index])
 
+    def _random(self, attempt: int) -> float:
+        """Uniform in [0, 1), for one draw of the next token."""
+        counter = struct.pack("<4Q", self._seed, self._choice, self._position, attempt)
+        return (int.from_bytes(hashlib.blake2b(counter, digest_size=8).digest()) >> 11) / 2**53
+
 
 def compile_kernels() -> None:
     """So that no request waits for Numba."""
-    sampler = Sampler(Sampling(top_k=2, presence_penalty=1.0), (), np.random.default_rng())
+    sampler = Sampler(Sampling(top_k=2, presence_penalty=1.0), ())
     sampler.pick(np.zeros(3, np.float32), mask=np.frombuffer(b"\xff" * 4, np.uint32))
-    Sampler(Sampling(), (), np.random.default_rng()).pick(np.zeros(3, np.float32), np.zeros(1, np.float32))
+    Sampler(Sampling(), ()).pick(np.zeros(3, np.float32), np.zeros(1, np.float32))
