@@ -31,8 +31,8 @@ class PeerConnection(http.client.HTTPConnection):
     def __init__(self, address: str, line: socket.socket, keep: Callable[[socket.socket], None]) -> None:
         super().__init__(address)
         self.sock, self.auto_open = line, 0  # a line that it opened by itself would not be encrypted
-        self._keep, self._closing = keep, threading.Lock()
-        self._is_cut = False
+        self._line, self._keep, self._closing = line, keep, threading.Lock()
+        self._is_kept = self._is_cut = False
         self._reply: _Reply | None = None
 
     def connect(self) -> None:
@@ -49,14 +49,14 @@ class PeerConnection(http.client.HTTPConnection):
         """Ends the call from any thread. Once it is closed, this does nothing."""
         with self._closing, contextlib.suppress(OSError):
             self._is_cut = True
-            if self.sock:
-                self.sock.shutdown(socket.SHUT_RDWR)
+            if not self._is_kept:  # `sock` is None while a reply is read that ends with its connection
+                self._line.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         with self._closing:
             if self.sock and self._reply and self._reply.is_whole and not self._is_cut:
-                line, self.sock = self.sock, None
-                self._keep(line)
+                self.sock, self._is_kept = None, True
+                self._keep(self._line)
             super().close()
 
 

@@ -13,8 +13,8 @@ from werkzeug.exceptions import RequestEntityTooLarge
 from werkzeug.http import HTTP_STATUS_CODES
 
 from gpud.api.http.access import REVOKED, Access, Caller
+from gpud.api.http.encryption import EncryptingChannel
 from gpud.api.http.quota import Holding, Quota
-from gpud.api.http.reply_buffers import DirectChannel
 from gpud.api.http.routing import error_record
 from gpud.errors import Busy, GpudError, Invalid, Unauthorized, Unavailable
 from gpud.protocol import wire
@@ -50,7 +50,7 @@ class Uploads:
         """Apart, so that callers cannot crowd out a heartbeat."""
 
 
-class Connection(DirectChannel):
+class Connection(EncryptingChannel):
     """One client's, whose requests arrive under the rules of `Uploads`."""
 
     # waitress's stubs have these wrong.
@@ -63,7 +63,7 @@ class Connection(DirectChannel):
         super().__init__(*arguments, **options)
 
     def parser_class(self, adj: Any) -> HTTPRequestParser:  # type: ignore[override]
-        return _Parser(adj, self._uploads, self.addr[0])
+        return _Parser(adj, self._uploads, self.addr[0], self.scheme)
 
     def end_hopeless_upload(self, now: float) -> None:
         """Answers a request that has come only in part, if it is overdue or its key has been revoked."""
@@ -151,14 +151,15 @@ class _Dropped(io.RawIOBase):
 
 
 class _Parser(HTTPRequestParser):
-    def __init__(self, adj: Any, uploads: Uploads, host: str) -> None:
+    def __init__(self, adj: Any, uploads: Uploads, host: str, scheme: str) -> None:
         super().__init__(adj)
         self.deadline = time.monotonic() + PATIENCE_SECONDS
         self.caller: Caller | None = None
-        self._uploads, self._host = uploads, host
+        self._uploads, self._host, self._scheme = uploads, host, scheme
 
     def parse_header(self, header_plus: bytes) -> None:
         super().parse_header(header_plus)
+        self.url_scheme = self._scheme
         if self.body_rcv is None:
             return
         uploads = self._uploads

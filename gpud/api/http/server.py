@@ -3,6 +3,7 @@
 import functools
 import resource
 import socket
+import ssl
 import threading
 import time
 from collections import deque
@@ -69,7 +70,9 @@ class _Threads(ThreadedTaskDispatcher):
 
 
 class HttpServer:
-    def __init__(self, name: str, app: flask.Flask, listener: socket.socket, max_requests: int) -> None:
+    def __init__(
+        self, name: str, app: flask.Flask, listener: socket.socket, max_requests: int, tls: ssl.SSLContext | None = None
+    ) -> None:
         # waitress waits for ever for a client that has frozen in the middle of a reply, and its thread with it.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 60_000)
         others = TRANSFERS + WATCHERS + 2 * RENEWALS + SPARE_THREADS
@@ -94,7 +97,7 @@ class HttpServer:
             outbuf_high_watermark=2**17,
         )
         uploads = Uploads(app.extensions["access"], app.config["MAX_CONTENT_LENGTH"], max_requests + others)
-        self._server.channel_class = functools.partial(Connection, uploads)  # type: ignore[union-attr]
+        self._server.channel_class = functools.partial(Connection, uploads, tls)  # type: ignore[union-attr]
 
     def _poll(self) -> float:
         """One turn of waitress's own loop, which an error would end for good, unseen by the watchdog."""
@@ -105,6 +108,7 @@ class HttpServer:
             self._next_sweep = now + 1
             for connection in list(self._server.active_channels.values()):
                 connection.end_hopeless_upload(now)
+                connection.end_slow_handshake(now)
         return 0
 
     def _accept_waiting(self, known: int) -> None:

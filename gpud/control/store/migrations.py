@@ -4,6 +4,8 @@ import json
 
 from sqlite_utils import Database, Migrations
 
+from gpud.certificates import found_authority
+
 migrations = Migrations("gpud")
 
 
@@ -151,3 +153,9 @@ def teams(db: Database) -> None:
         "input_tokens INTEGER, cached_tokens INTEGER, output_tokens INTEGER, used_at TEXT, "
         "PRIMARY KEY (day, key, model, source)) WITHOUT ROWID"
     )
+
+
+@migrations(name="011_authority")
+def authority(db: Database) -> None:
+    db.execute("CREATE TABLE authority (id INTEGER PRIMARY KEY, key TEXT NOT NULL, certificate TEXT NOT NULL)")
+    db.execute("INSERT INTO authority VALUES (1, ?, ?)", list(found_authority()))

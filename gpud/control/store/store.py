@@ -196,6 +196,12 @@ class Store:
             if not self.db.conn.in_transaction:
                 self._committed()
 
+    def authority(self) -> tuple[str, str]:
+        """The key and the certificate by which the pool's daemons know each other."""
+        with self.lock:
+            key, certificate = self.db.execute("SELECT key, certificate FROM authority").fetchone()
+        return key, certificate
+
     def check_cluster(self, name: str) -> None:
         if name not in self.clusters.by_name:
             raise Invalid(f"cluster: there is no cluster named {name!r}")
