@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import os
+import re
 import secrets
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from gpud.files import read_text, user_path
 ADMIN, JOIN, SCRAPE, INFER, WORKER = "admin", "join", "scrape", "infer", "worker"
 """Roles. The first three each have a file in the controller's data folder."""
 RELAY = "relay"
-"""The role in which the controller passes a request on to a worker: as `INFER`, and it may say for whom."""
+"""The role in which one daemon calls another's worker. It may say for whom it passes a request on."""
 IDENTITY = "worker.identity"
 """The file by which a worker is known, in its data folder."""
 _PREFIX = "gpud_"
@@ -28,8 +29,21 @@ def token_hash(token: str) -> str:
 
 
 def forwarding_token(worker_secret: bytes) -> str:
-    """What the controller shows when it passes a request on to that worker."""
+    """What a benchmark shows to that worker."""
     return hmac.digest(worker_secret, b"forwarding", "sha256").hex()
+
+
+def relay_token(callee_secret: bytes, caller: int) -> str:
+    """What one worker, or the controller, shows to another. It names the caller, and is valid at no third."""
+    return f"relay.{caller}.{hmac.digest(callee_secret, b'relay %d' % caller, 'sha256').hex()}"
+
+
+def relay_caller(callee_secret: bytes, token: str) -> int | None:
+    """The reverse. None for any other token."""
+    claim = re.fullmatch(r"relay\.([0-9]{1,18})\.[0-9a-f]{64}", token)
+    if claim and callee_secret and hmac.compare_digest(token, relay_token(callee_secret, int(claim[1]))):
+        return int(claim[1])
+    return None
 
 
 def read_token(path: Path) -> str:

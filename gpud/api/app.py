@@ -26,6 +26,7 @@ from gpud.api.http.routing import PUBLIC, Routes, error_record, respond
 from gpud.api.http.turns import InterpreterTurns
 from gpud.api.inference.dispatch import Dispatcher
 from gpud.api.inference.forward import add_forward
+from gpud.api.inference.pool import add_model_text
 from gpud.api.inference.relay import RETRY_HEADER, Interrupted, Relay
 from gpud.api.inference.routes import add_inference
 from gpud.api.page.overview import add_overview
@@ -82,6 +83,8 @@ def build_app(
         add_exchange(route, controller)
     elif worker:
         add_peer_keys(route, worker)
+    if worker:
+        add_model_text(route, worker)
         accounts.add_receipts(route)
     return route.app
 
@@ -96,12 +99,16 @@ def build_metrics_app(
 
 
 def _access(guarded: bool, controller: Controller | None, worker: WorkerAgent | None) -> Access:
+    def peer_of(token: str) -> int | None:
+        return worker.directory.current.members.who(token) if worker else None
+
     if controller:
         return Access(
             lambda: guarded,
             controller.role_of,
-            lambda: controller.directory.trusted,
-            keys=lambda: controller.directory.keys,
+            lambda: controller.credentials.trusted,
+            keys=lambda: controller.credentials.keys,
+            peer_of=peer_of,
         )
     assert worker
     return Access(
@@ -110,6 +117,7 @@ def _access(guarded: bool, controller: Controller | None, worker: WorkerAgent | 
         lambda: worker.target.credentials.trusted,
         worker.check_joined,
         lambda: worker.target.credentials.keys,
+        peer_of,
     )
 
 

@@ -9,7 +9,7 @@ from gpud.control.benchmarks.benchmarks import Benchmarks
 from gpud.control.clusters import Clusters
 from gpud.control.coordinators.coordinators import Coordinators
 from gpud.control.decide.world import World
-from gpud.control.directory import directory_of
+from gpud.control.directory import directory_of, newest_worker
 from gpud.control.fleet.fleet import Fleet
 from gpud.control.fleet.maintenance import Maintenance
 from gpud.control.fleet.targets import Targets
@@ -28,11 +28,13 @@ from gpud.control.store.backup import archive
 from gpud.control.store.store import DATABASE, Store
 from gpud.control.traffic import ExpertTraffic
 from gpud.control.usage import PoolUsage
+from gpud.dialer import Dialer
 from gpud.errors import Unavailable
 from gpud.experts.channel.client import Channel
 from gpud.loop import Loop
 from gpud.protocol.directory import Directory
-from gpud.tokens import ADMIN
+from gpud.protocol.wire import Credentials
+from gpud.tokens import ADMIN, token_hash
 
 _IN_THE_DIRECTORY = {"model", "instance", "worker", "key", "dismissal"}
 _DECIDED_ON = _IN_THE_DIRECTORY | {"cluster", "share"}
@@ -46,6 +48,7 @@ class Controller:
         self._state = state = ClusterState(store, settings, time.monotonic, self._wake)
         targets, traffic = Targets(secrets.token_hex(4)), ExpertTraffic()
         channel = Channel(lambda: self.fleet.suspect(peer.id for peer in channel.lost))
+        self.dialer = Dialer()
         self.keys = Keys(state)
         self.usage = PoolUsage(state)
         self.clusters = Clusters(store)
@@ -69,8 +72,8 @@ class Controller:
         self.loops = [self._reconciler, self._cleaner, self.fleet.heartbeats, self.fleet.prober]
         self.loops += [self._downloads.loop, channel.loop, self.rebalancer.loop, *self.benchmarks.loops]
         self.loops += [self.hashes.loop, self.usage.loop]
-        self.directory = Directory()
-        """Replaced, never changed."""
+        self.directory, self.credentials = Directory(), Credentials()
+        """Both are replaced, never changed."""
         self._publish(state.world())
 
     @property
@@ -97,7 +100,7 @@ class Controller:
         self._state.store.close()
 
     def role_of(self, token: str) -> str | None:
-        return self.directory.role_of(token)
+        return self.credentials.roles.get(token_hash(token))
 
     def backup(self, with_tokens: bool) -> bytes:
         return archive(self.settings.folder, with_tokens)
@@ -110,7 +113,9 @@ class Controller:
             self._wake()
 
     def _publish(self, world: World) -> None:
-        self.directory = directory_of(self._state, world, self.keys.roles(), self.coordinators.trusted)
+        self.directory = directory_of(self._state, world)
+        self.credentials = self.keys.at_controller(self.coordinators.trusted)
+        self.fleet.directories.publish(self.directory, world, newest_worker(self._state))
 
     def _wake(self) -> None:
         self._cleaner.wake()

@@ -2,21 +2,23 @@
 
 from collections.abc import Collection
 
+from msgspec.structs import replace
+
 from gpud.control.decide import views
 from gpud.control.decide.rows import ModelRow
 from gpud.control.decide.world import World
 from gpud.control.state import ClusterState
+from gpud.experts.channel.messages import CONTROLLER
 from gpud.protocol.directory import Directory, DirectoryEntry, Server
-from gpud.tokens import forwarding_token
+from gpud.tokens import relay_token
 
 
-def directory_of(state: ClusterState, world: World, roles: dict[str, str], trusted: list[tuple[str, str]]) -> Directory:
+def directory_of(state: ClusterState, world: World) -> Directory:
     """Needs the state's lock."""
     awaited, notes = _awaited(world, state.liveness.past_grace(state.clock())), state.notes()
     models = {name: _entry(world, notes, model, awaited) for name, model in state.store.models.by_name.items()}
     aliases = {alias: name for name, model in state.store.models.by_name.items() for alias in model.aliases}
-    keys = {key.key_hash: key.limits for key in state.store.keys}
-    return Directory(models=models, aliases=aliases, awaited=awaited, roles=roles, keys=keys, trusted=trusted)
+    return Directory(models=models, aliases=aliases, awaited=awaited)
 
 
 def _awaited(world: World, past_grace: Collection[int]) -> frozenset[int]:
@@ -33,26 +35,48 @@ def _awaited(world: World, past_grace: Collection[int]) -> frozenset[int]:
 
 
 def _entry(world: World, notes: views.Notes, model: ModelRow, awaited: Collection[int]) -> DirectoryEntry:
-    created = int(model.created_at.timestamp())
-    if model.backend == "experts":
-        return DirectoryEntry(created=created, generates=False)
+    entry = DirectoryEntry(
+        id=model.id,
+        cluster=model.cluster,
+        created=int(model.created_at.timestamp()),
+        generates=model.backend != "experts",
+        builtin=model.backend == "builtin",
+        chat_template=model.chat_template,
+        has_served=model.has_served and model.replicas > 0,
+    )
+    if not entry.generates:
+        return entry
     placements = [instance.placement for instance in world.instances[model.id] if not instance.retiring]
     context = min((placement.memory.context for placement in placements if placement), default=None)
-    running, doubtful = [], []
+    running, doubtful, starting = [], [], False
     for instance in world.instances[model.id]:
         if instance.placement is None or instance.retiring or world.cut_off(instance):
             continue
         worker, report = world.workers[instance.placement.device.worker], world.report(instance)
         server = Server(
-            id=worker.id, name=worker.name, address=worker.info.address, token=forwarding_token(worker.secret)
+            id=worker.id,
+            name=worker.name,
+            address=worker.info.address,
+            token=relay_token(worker.secret, CONTROLLER),
+            instance=instance.name,
+            context=instance.placement.memory.context,
         )
         ran_when_last_heard = report is not None and report.state == "running"
         if world.runs(instance):
             running.append(server)
         elif worker.id in awaited and (ran_when_last_heard or world.unheard([worker.id])):
             doubtful.append(server)
+        elif world.alive(worker.id):
+            starting |= report is None or report.state != "error" or model.restart_on_error
+    entry = replace(entry, context=context, starting=starting)
     if running or doubtful:
-        return DirectoryEntry(created=created, context=context, running=tuple(running), doubtful=tuple(doubtful))
+        return replace(entry, running=tuple(running), doubtful=tuple(doubtful))
     record = views.model(world, notes, model)
     cause = f": {record.state_message}" if record.state_message else ""
-    return DirectoryEntry(created=created, context=context, outage=f"{model.name} is {record.state}{cause}")
+    return replace(entry, outage=f"{model.name} is {record.state}{cause}")
+
+
+def newest_worker(state: ClusterState) -> int:
+    """The highest id that any worker has had, also one that was deleted. Needs the state's lock."""
+    query = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'workers'"
+    return int(state.store.db.execute(query).fetchone()[0])

@@ -43,19 +43,19 @@ class Keys:
             self._store.keys.remove(row)
             note_revoked(self._state.settings.folder, [row.key_hash])
 
-    def roles(self) -> dict[str, str]:
-        """Of every token that is valid at the controller, by hash. Needs the state's lock."""
+    def at_controller(self, trusted: list[tuple[str, str]]) -> Credentials:
+        """Every token that is valid at the controller. Needs the state's lock."""
         store, settings = self._store, self._state.settings
         roles = self._roles_everywhere() | {self.files[JOIN]: JOIN}
         roles |= {row.credential_hash: WORKER for row in store.workers}
         roles |= {row.credential_hash: WORKER for row in store.dismissals}
         if settings.worker and (own := store.workers.by_name.get(settings.worker_name)):
             roles[token_hash(forwarding_token(own.secret))] = INFER
-        return roles
+        return Credentials(roles=roles, keys=self._limits(), trusted=trusted)
 
     def credentials(self, trusted: list[tuple[str, str]], coordinated: list[str]) -> Credentials:
         """What the workers are told. Needs the state's lock."""
-        roles, keys = self._roles_everywhere(), {key.key_hash: key.limits for key in self._store.keys}
+        roles, keys = self._roles_everywhere(), self._limits()
         if (roles, keys) != self._shared:
             # Each change of a key is an event, and event ids rise through restarts and restores, unlike a clock.
             self._shared, self._serial = (roles, keys), self._store.events.newest_id()
@@ -67,6 +67,9 @@ class Keys:
             coordinated=coordinated,
             serial=self._serial,
         )
+
+    def _limits(self) -> dict[str, KeyLimits]:
+        return {key.key_hash: key.limits for key in self._store.keys}
 
     def _roles_everywhere(self) -> dict[str, str]:
         return {self.files[ADMIN]: ADMIN, self.files[SCRAPE]: SCRAPE} | {

@@ -12,6 +12,7 @@ from gpud import __version__
 from gpud.api.admin.metrics import Metrics
 from gpud.api.app import build_app, build_metrics_app
 from gpud.api.http.server import HttpServer
+from gpud.api.inference.pool import Pool
 from gpud.api.inference.relay import Relay
 from gpud.api.usage.journal import JOURNAL, Journal
 from gpud.api.usage.ledger import Ledger
@@ -20,7 +21,6 @@ from gpud.control.controller import Controller
 from gpud.control.local_link import LocalLink
 from gpud.errors import GpudError
 from gpud.loop import Loop
-from gpud.protocol.directory import Server
 from gpud.protocol.wire import KeyLimits
 from gpud.sizes import format_size
 from gpud.tokens import given_token
@@ -50,7 +50,8 @@ class Daemon:
             report_usage = link.report_usage
         self.worker = self._build_worker(link, port) if settings.worker else None
         self._ledger = Ledger(Journal(settings.folder / JOURNAL), report_usage, self._keys)
-        self._relay = Relay(self._is_lost)
+        self.pool = Pool(self.controller, self.worker)
+        self._relay = Relay(lambda server: self.pool.directory.is_lost(server))
         self._loops = [loop for part in (self.controller, self.worker) if part for loop in part.loops]
         self._loops += [self._relay.loop, self._ledger.loop]
         metrics = Metrics(self.controller, self.worker, self.loops)
@@ -88,12 +89,9 @@ class Daemon:
         if self.controller:
             self.controller.close()
 
-    def _is_lost(self, server: Server) -> bool:
-        return self.controller is not None and self.controller.directory.is_lost(server)
-
     def _keys(self) -> Iterable[KeyLimits]:
         if self.controller:
-            return self.controller.directory.keys.values()
+            return self.controller.credentials.keys.values()
         assert self.worker
         return self.worker.target.credentials.keys.values()
 

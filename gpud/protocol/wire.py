@@ -1,4 +1,7 @@
-"""The exchange: a worker sends a `Report`, and the controller answers with a `Reply` that may hold a new `Target`."""
+"""The exchange: a worker sends a `Report`, and the controller answers with a `Reply` that may hold a new `Target`.
+
+The reply also keeps the worker's `Directory` up to date, which has versions of its own.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -9,6 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from gpud.errors import Conflict, Invalid
+from gpud.protocol.directory import DirectoryUpdate
 from gpud.protocol.expert_set import NONE, ExpertSet
 
 PROTOCOL = 2
@@ -157,6 +161,7 @@ class Report(Struct, frozen=True, kw_only=True):
     serial: int = 0
     """Counts this process's reports from 1, so that one that was overtaken is known."""
     target_version: str = ""
+    directory_version: str = ""
     introduction: WorkerInfo | None = None
     status: Status | None = None
     """Both are left out once the controller has them."""
@@ -292,7 +297,8 @@ class Target(Struct, frozen=True, kw_only=True):
 class Reply(Struct, frozen=True, kw_only=True):
     interval: float
     target: Target | None = None
-    """None means no change."""
+    directory: DirectoryUpdate | None = None
+    """For both, None means no change."""
     resend: bool = False
     """The controller lacks the introduction or the status."""
 

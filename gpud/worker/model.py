@@ -9,6 +9,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from gpud.checkpoint.manifest import Manifest
 from gpud.config import Settings
 from gpud.device import open_device
 from gpud.device.interface import Array, CpuOptions, Device
@@ -65,6 +66,11 @@ class HeldModel:
         self._warm: set[str] = set()
         self._warming = {name: threading.Lock() for name in context.budgets}
         threading.Thread(target=self._open, name=f"open-{target.name}", daemon=True).start()
+
+    @property
+    def manifest(self) -> Manifest | None:
+        """None until the checkpoint has been read."""
+        return self._checkpoint.manifest if self._checkpoint else None
 
     def follow(self, target: ModelTarget, peers: Mapping[int, Peer], lost: Collection[int]) -> None:
         """Compare the target with what is held: load and start what is new, evict and stop what is stale."""

@@ -5,6 +5,7 @@ import itertools
 import logging
 import random
 import threading
+import time
 from collections.abc import Callable
 from typing import Protocol
 
@@ -16,6 +17,7 @@ from gpud.loop import Loop, backoff
 from gpud.protocol import wire
 from gpud.protocol.wire import Enrolment, Reply, Report, Status, Target, WorkerInfo
 from gpud.tokens import read_token, write_private
+from gpud.worker.directory import DirectoryCopy
 from gpud.worker.link import Link
 from gpud.worker.peer_keys import ask_neighbours, with_newest_keys
 
@@ -44,6 +46,7 @@ class Sync:
     def __init__(self, settings: Settings, link: Link, follower: Follower, identity: str, boot: str) -> None:
         self.loop = Loop("sync", self._step, settings.heartbeat_seconds)
         self.key_loop = Loop("peer-keys", self._ask_for_keys, LONGEST_KEY_WAIT)
+        self.directory = DirectoryCopy(settings.folder if settings.join else None, self.loop.wake)
         self.admitted = threading.Event()
         """Set once there is a target, from the controller or from disk."""
         self.on_refusal: Callable[[GpudError], None] = lambda _: None
@@ -71,12 +74,14 @@ class Sync:
                 self._link.exchange(Report(boot=self._boot, goodbye=True))
 
     def _step(self) -> float:
+        began = time.monotonic()
         try:
             reply = self._exchange()
         except Gone as error:
             with self._target_lock:
                 self._target = None
                 self._target_path.unlink(missing_ok=True)
+            self.directory.forget()
             self._follower.set_target(replace(self._follower.target, models=[], peers=[], callers=[]))
             return self._fail(error)
         except GpudError as error:
@@ -92,9 +97,11 @@ class Sync:
         if reply.resend:
             self._known = None
             return 0.01
+        self.directory.take(reply, began)  # first, so that no alias leads to a model that the target retires
         if reply.target and reply.target != self._target:
             self._adopt(reply.target)
         self._save()
+        self.directory.save()
         return reply.interval if self.admitted.is_set() else 0.05  # without a target it admits no nudge
 
     def _exchange(self) -> Reply:
@@ -105,6 +112,7 @@ class Sync:
             boot=self._boot,
             serial=next(self._serials),
             target_version=version,
+            directory_version=self.directory.version,
             introduction=None if self._known else follower.introduction,
             status=None if status == self._known else status,
             suspects=follower.suspects(),
@@ -144,6 +152,7 @@ class Sync:
         """Serve on the stored target while the controller is away. Keys may have been revoked since it was stored."""
         with contextlib.suppress(OSError, Invalid):
             self._saved = stored = wire.decode(self._target_path.read_bytes(), Target)
+            self.directory.load()
             self._adopt(with_newest_keys(stored, ask_neighbours(stored)))
             self._save()
 
@@ -165,6 +174,7 @@ class Sync:
             log.warning("no exchange with the controller: %s", error)
         self._failures, self._failure = self._failures + 1, str(error)
         if self._failures == 1:
+            self.directory.note_absence()
             self._key_rounds = 0
             self.key_loop.wake()
         # Never so long that a controller that has just restarted would give this worker up.

@@ -12,6 +12,7 @@ from zmq.utils import z85
 from gpud import __version__
 from gpud.config import Settings, is_loopback, join_host
 from gpud.device.interface import CpuOptions
+from gpud.dialer import Dialer
 from gpud.engine.meter import Meter
 from gpud.errors import NoSuchModel, NotFound, Unavailable
 from gpud.experts.budget import Budget
@@ -19,10 +20,12 @@ from gpud.experts.channel.client import Channel
 from gpud.experts.channel.server import ChannelServer
 from gpud.experts.loader import Loader
 from gpud.loop import Loop
+from gpud.protocol.directory import ModelText, Server
 from gpud.protocol.wire import DeviceInfo, Endpoint, ModelTarget, Status, Target, WorkerInfo
 from gpud.sizes import parse_size
 from gpud.tokens import IDENTITY, ensure_token
 from gpud.worker.benchmarks import BenchmarkRunner
+from gpud.worker.directory import text_of
 from gpud.worker.external.engines import Engines
 from gpud.worker.external.instance import EngineInstance
 from gpud.worker.external.log import EngineLog
@@ -52,7 +55,9 @@ class WorkerAgent:
         identity, boot = ensure_token(settings.folder / IDENTITY), secrets.token_hex(8)
         encrypted = settings.encrypt_channel and not is_loopback(settings.address[0])
         curve_secret = z85.encode(hashlib.sha256(f"curve {identity}".encode()).digest()) if encrypted else None
+        self.dialer = Dialer()
         self.sync = Sync(settings, link, self, identity, boot)
+        self.directory = self.sync.directory
         self._server = ChannelServer(
             settings.address[0], settings.channel_port, curve_secret, boot, self.sync.loop.wake
         )
@@ -152,6 +157,11 @@ class WorkerAgent:
         running = [each for model, each in every if model.name == name and each.report().state == "running"]
         return min(running, key=lambda instance: (instance.target.retiring, instance.requests.count), default=None)
 
+    def model_text(self, number: int) -> ModelText | None:
+        """If it holds a part of that model, and has read its checkpoint."""
+        manifests = (model.manifest for model in self._models.values() if model.target.id == number)
+        return next((text_of(manifest) for manifest in manifests if manifest), None)
+
     def decoders(self) -> list[tuple[ModelTarget, BuiltinInstance]]:
         """The instances of the builtin backend."""
         return [(model.target, instance) for model in self._models.values() for instance in model.instances.values()]
@@ -184,6 +194,12 @@ class WorkerAgent:
         self._follower.wake()
         self.sync.loop.wake()
 
+    def _list_own_instances(self, target: Target) -> None:
+        every: list[tuple[ModelTarget, BuiltinInstance | EngineInstance]] = [*self.decoders(), *self._engines.all]
+        server = Server(id=target.worker_id, name=self.introduction.name, address=self.introduction.address)
+        models = [model for model in target.models if model.instances and not model.removed]
+        self.directory.set_own(server, models, {instance.target.id for _, instance in every if instance.serving})
+
     def _follow(self) -> None:
         target, context = self._next, self._context
         context.reads.look()
@@ -207,6 +223,7 @@ class WorkerAgent:
             model.follow(wanted[key], peers, target.lost)
         self._server.stores = {key: model.router.store for key, model in self._models.items() if model.router}
         self._benchmarks.follow(target.benchmarks)
+        self._list_own_instances(target)
         followed, self.target = self.target, target
         if followed is not target:
             forget_all_but(context.settings.folder, target.models)

@@ -42,7 +42,7 @@ class Simulated:
 
     def __init__(self, controller: Daemon, number: int, channel_port: int) -> None:
         self._connection = http.client.HTTPConnection(controller.url.removeprefix("http://"), timeout=30)
-        self._credential = self._version = ""
+        self._credential = self._version = self._directory_version = ""
         info = wire.WorkerInfo(
             name=f"worker-{number}",
             version=__version__,
@@ -58,9 +58,11 @@ class Simulated:
     def beat(self, **news: object) -> float:
         """Returns the seconds that it took."""
         began = time.monotonic()
-        reply = self._post("exchange", wire.Report(boot=BOOT, target_version=self._version, **news), wire.Reply)
+        report = wire.Report(boot=BOOT, target_version=self._version, directory_version=self._directory_version, **news)
+        reply = self._post("exchange", report, wire.Reply)
         assert not reply.resend
         self._version = reply.target.version if reply.target else self._version
+        self._directory_version = reply.directory.version if reply.directory else self._directory_version
         self.due = time.monotonic() + reply.interval
         return time.monotonic() - began
 

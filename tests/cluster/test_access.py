@@ -14,7 +14,7 @@ import requests
 
 from gpud.api.http.access import Access
 from gpud.control.fleet.credentials import logs_token
-from gpud.tokens import INFER, forwarding_token
+from gpud.tokens import INFER, forwarding_token, relay_token
 from tests.support.daemons import Daemons, wait_for
 from tests.support.engines import FAKE, write_config, write_gguf
 from tests.support.routes import all_routes
@@ -26,7 +26,8 @@ RULES = {
     "GET /(healthz?|readyz|static/.*|)": EVERYONE,
     "GET /openapi.json": {"infer", "scrape"},
     "GET /metrics.*": {"scrape"},
-    r"\w+ /v1/.*": {"infer"},
+    "GET /v1/.*": {"infer"},
+    "POST /v1/.*": {"infer", "relay"},
     r"\w+ /api/v1/models/.*/(forward|lease|origin)": {"infer"},
     "GET /api/v1/instances/<name>/logs": {"logs"},
     "POST /api/v1/enrol": {"join"},
@@ -65,6 +66,7 @@ def pair(tmp_path_factory):
         with contextlib.closing(sqlite3.connect(controller.folder / "gpud.db")) as db:
             secret = base64.b64decode(db.execute("SELECT secret FROM workers").fetchone()[0])
         tokens |= {"forwarding": forwarding_token(secret), "logs": logs_token(SimpleNamespace(secret=secret))}
+        tokens |= {"relay": relay_token(secret, 0), "relay to another": relay_token(b"its secret", 0)}
         tokens |= {"worker": (worker.folder / "worker.token").read_text().strip(), "wrong": "gpud_wrong-but-private"}
         yield SimpleNamespace(controller=controller, worker=worker, tokens=tokens)
 
@@ -72,7 +74,7 @@ def pair(tmp_path_factory):
 def test_every_route_with_every_token(pair):
     common = {"admin": "admin", "scrape": "scrape", "key": "infer"}
     on_controller = common | {"join": "join", "worker": "worker"}
-    on_worker = common | {"forwarding": "infer", "logs": "logs"}
+    on_worker = common | {"forwarding": "infer", "logs": "logs", "relay": "relay"}
     doors = [
         (pair.controller.url, on_controller, ".*"),
         (f"http://{pair.controller.settings['metrics_listen']}", on_controller, "GET /metrics.*"),

@@ -82,7 +82,7 @@ class Pool:
         return self.scheduler.reconcile(Credentials(guarded=self.settings.guarded), {})
 
     def directory(self):
-        return directory_of(self.state, self.state.world(), {}, [])
+        return directory_of(self.state, self.state.world())
 
     def ask(self, peers, _call):
         return {

@@ -15,7 +15,7 @@ from gpud.protocol.wire import KeyLimits
 from gpud.tokens import ADMIN, INFER, JOIN, RELAY, WORKER, token_hash
 
 CALLER_HEADER = "X-Gpud-Caller"
-"""Whom the controller passes a request on for. It is believed from nobody else."""
+"""Whom another daemon passes a request on for. It is believed from nobody else."""
 ANONYMOUS, COORDINATOR = "anonymous", "coordinator"
 """The callers without a token: everybody while tokens are off, and those that are known by their address."""
 REVOKED = "the token was revoked, or expired, while this request was open"
@@ -32,8 +32,13 @@ class Caller(NamedTuple):
     revoked: Callable[[], bool] = lambda: False
     key: KeyLimits | None = None
     """Of an API key that was shown to this daemon."""
-    relayed: bool = False
-    """The controller has passed the request on, and sees to its limits and its usage."""
+    peer: int | None = None
+    """The daemon that has passed the request on: a worker's id, or 0 for the controller."""
+
+    @property
+    def relayed(self) -> bool:
+        """Another daemon is the request's entrance, and sees to its limits and its usage."""
+        return self.peer is not None
 
     @property
     def name(self) -> str:
@@ -63,6 +68,8 @@ class Access(NamedTuple):
     """Raises while the tokens are not known yet."""
     keys: Callable[[], Mapping[str, KeyLimits]] = dict
     """The API keys, by hash."""
+    peer_of: Callable[[str], int | None] = lambda _: None
+    """Which other daemon a token is from."""
 
     def admit(self, roles: Collection[str]) -> None:
         """`roles` may call the route that is asked for, beside admin."""
@@ -88,26 +95,26 @@ class Access(NamedTuple):
     def identify(self, header: Header) -> Caller:
         """Who the request is from, if it is admitted at all."""
         token = _token_in(header)
+        if (peer := self.peer_of(token)) is not None:  # which hangs up when the key behind the request is revoked
+            return Caller(header(CALLER_HEADER) or RELAY, RELAY, lambda: self.peer_of(token) is None, peer=peer)
         role = self.role_of(token) if token else None
         if role is None:
             return Caller(COORDINATOR if self.guarded() else ANONYMOUS)
         name = token_hash(f"caller {token}")[:32]
-        digest, relayed = token_hash(token), role == RELAY and bool(header(CALLER_HEADER))
-        if role == RELAY:  # the controller hangs up when the key behind it is revoked
-            name, role = header(CALLER_HEADER) or name, INFER
+        digest = token_hash(token)
 
         def revoked() -> bool:
             key = self.keys().get(digest)
             return self.role_of(token) is None or (key is not None and key.has_expired)
 
-        return Caller(name, role, revoked, self.keys().get(digest), relayed)
+        return Caller(name, role, revoked, self.keys().get(digest))
 
     def may_send_body(self, header: Header, address: str) -> bool:
         """Asked before the body is read, so that a stranger cannot fill the memory or the disk."""
         if not self.guarded():
             return True
         if token := _token_in(header):
-            return self.role_of(token) in (ADMIN, INFER, RELAY, JOIN, WORKER)
+            return self.role_of(token) in (ADMIN, INFER, JOIN, WORKER) or self.peer_of(token) is not None
         return bool(_models_for(address, self.trusted()))
 
 

@@ -14,7 +14,7 @@ from gpud.api.http.json_bodies import LIMITS, Fields, JsonAllowance, parse_field
 from gpud.errors import GpudError, Invalid
 from gpud.protocol import wire
 from gpud.protocol.validation import without_patterns
-from gpud.tokens import JOIN, WORKER
+from gpud.tokens import JOIN, RELAY, WORKER
 
 T = TypeVar("T")
 View = Callable[..., Any]
@@ -43,7 +43,7 @@ class Route:
 
     @property
     def between_daemons(self) -> bool:
-        return bool({JOIN, WORKER} & set(self.roles))
+        return bool({JOIN, WORKER} & set(self.roles)) or set(self.roles) == {RELAY}
 
     def refuse_stray_fields(self) -> None:
         """A change must not be made as if a `dry_run` in the wrong place had never been sent."""

@@ -19,7 +19,7 @@ from gpud.api.inference.responses.dialect import ResponseDialect
 from gpud.api.usage.accounts import Accounts
 from gpud.errors import NoSuchModel
 from gpud.protocol.directory import ModelCard
-from gpud.tokens import INFER
+from gpud.tokens import INFER, RELAY
 
 DIALECTS: list[Dialect] = [
     CompletionDialect(),
@@ -95,4 +95,6 @@ def _add_dialect(
     accounts.cover(f"POST {dialect.path}")
     answer.__doc__ = dialect.summary
     reply = (dialect.reply_type, EventStream(dialect.event_data)) if dialect.event_data else dialect.reply_type
-    route(f"POST {dialect.path}", reply, body=dialect.request_type, roles=[INFER], errors=dialect.render_error)(answer)
+    route(f"POST {dialect.path}", reply, body=dialect.request_type, roles=[INFER, RELAY], errors=dialect.render_error)(
+        answer
+    )

@@ -16,12 +16,12 @@ from gpud.api.usage.ledger import Ledger
 from gpud.api.usage.receipt import NO_TOKENS, RECEIPT_HEADER, RECEIPTS_PATH, Receipt
 from gpud.engine.generation import TokenCounts
 from gpud.errors import NotFound
-from gpud.tokens import INFER
+from gpud.tokens import RELAY
 
 LONGEST_NAME = 128
 """In the log. No model has a longer one, but a client may send anything."""
 KEPT_RECEIPTS = 4096
-"""Of relayed requests. The controller asks for one at the moment at which its client leaves, if at all."""
+"""Of relayed requests. An entrance asks for one at the moment at which its client leaves, if at all."""
 
 
 class Accounts:
@@ -55,11 +55,11 @@ class Accounts:
         flask.g.account.admit()
 
     def add_receipts(self, route: Routes) -> None:
-        """For a worker. Only the controller knows a receipt's id."""
+        """For a worker. Only a request's entrance knows its receipt's id."""
 
-        @route(f"GET {RECEIPTS_PATH}/<name>", list[int], roles=[INFER])
+        @route(f"GET {RECEIPTS_PATH}/<name>", list[int], roles=[RELAY])
         def receipt(name: str) -> TokenCounts:
-            """For the controller: the tokens of a request that it has relayed"""
+            """For another daemon: the tokens of a request that it has relayed"""
             if (found := self._relayed.get(name)) is None:
                 raise NotFound("there is no such receipt")
             return found.read_tokens()
@@ -74,7 +74,7 @@ class Accounts:
 class _Account:
     """One request. It is settled before its last bytes are sent, so a client that has its answer has been counted.
 
-    A relayed one is the controller's to count and to log, so here it is only annotated.
+    A relayed one is its entrance's to count and to log, so here it is only annotated.
     """
 
     def __init__(self, ledger: Ledger, caller: Caller) -> None:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from gpud.control.decide.rows import WorkerRow
 from gpud.protocol.seals import keys_digest, peer_token, seal
 from gpud.protocol.wire import Credentials
-from gpud.tokens import RELAY, WORKER, forwarding_token, token_hash
+from gpud.tokens import INFER, WORKER, forwarding_token, token_hash
 
 LOGS = "logs"
 """The role in which the controller reads a worker's engine logs, which no API key may do."""
@@ -29,7 +29,7 @@ def credentials_by_worker(shared: Credentials, workers: Sequence[WorkerRow]) -> 
     found = {}
     for worker in workers:
         neighbours = neighbours_of.get(worker.id, [])
-        own = {token_hash(forwarding_token(worker.secret)): RELAY, token_hash(logs_token(worker)): LOGS}
+        own = {token_hash(forwarding_token(worker.secret)): INFER, token_hash(logs_token(worker)): LOGS}
         own |= {peer_hashes[other.id]: WORKER for other in neighbours}
         found[worker.id] = replace(
             shared,

@@ -9,6 +9,7 @@ import msgspec
 
 from gpud.control.decide.liveness import WorkerHealth
 from gpud.control.decide.rows import WorkerRow, wall_time
+from gpud.control.fleet.directory_feed import DirectoryFeed
 from gpud.control.fleet.targets import Targets, peer_of
 from gpud.control.state import ClusterState
 from gpud.control.traffic import ExpertTraffic
@@ -36,6 +37,7 @@ class Fleet:
         self._state, self._targets, self._traffic, self._channel = state, targets, traffic, channel
         self.heartbeats, self.prober = Loop("heartbeats", self.check_heartbeats, 0), Loop("prober", self.probe, 0)
         self.pace()
+        self.directories = DirectoryFeed()
         # A frozen peer takes a second to give up on, which must not hold up the others.
         self._callers = callers or ThreadPoolExecutor(8, "fleet")
         self._credentials = {worker.credential_hash: worker.id for worker in state.store.workers}
@@ -122,7 +124,8 @@ class Fleet:
             self.suspect(report.suspects)
             target = self._targets.current.get(worker.id)
             fresh = target if target and target.version != report.target_version else None
-            return Reply(interval=health.interval, target=fresh)
+            directory = self.directories.update_for(worker.id, report.directory_version)
+            return Reply(interval=health.interval, target=fresh, directory=directory)
 
     def suspect(self, workers: Iterable[int]) -> None:
         """A router's report and one failed probe confirm a loss."""
