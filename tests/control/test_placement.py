@@ -205,7 +205,10 @@ def test_a_model_that_can_use_only_a_full_worker_pushes_first_copies_elsewhere(r
         ([host(1, 500), host(2, 9, [30, 50])], "w2/cuda:1", {"w2/cuda:1": 40}),
         ([host(1, 500, [42.6])], "w1/cuda:0", {"w1/cuda:0": 40}),
         ([host(1, 0, [25]), host(2, 500, [24, 30])], "w2/cuda:1", {"w2/cuda:1": 26, "w2/cuda:0": 14}),
-        ([host(1, 0, [25]), host(2, 500, [20, 11])], "w2/cuda:0", {"w2/cuda:0": 16, "w2/cuda:1": 10, "w2/cpu": 14}),
+        ([host(1, 0, [25]), host(2, 500, [20, 11])], "w2/cuda:0", {"w2/cuda:1": 10, "w2/cpu": 30}),
+        ([host(1, 500, [34])], "w1/cuda:0", {"w1/cuda:0": 30, "w1/cpu": 10}),
+        ([host(1, 500, [20])], "w1/cuda:0", {"w1/cpu": 40}),  # its memory is left to the expert cache
+        ([host(1, 31, [20])], "w1/cuda:0", {"w1/cpu": 30, "w1/cuda:0": 10}),
         ([host(n, size) for n, size in enumerate([9, 30, 9, 20, 9])], "w1/cpu", {"w1/cpu": 26, "w3/cpu": 14}),
     ],
 )

@@ -105,8 +105,15 @@ def test_a_faster_device_gets_more_of_the_tokens(tmp_path):
     assert scene.tokens(LOADS["code"])[:, 0].sum() / LOADS["code"].sum() == pytest.approx(0.75, abs=0.04)
 
 
-def test_a_gpu_with_room_for_half_gets_the_hot_half(tmp_path):
+def test_a_rebalance_leaves_the_expert_cache_its_room(tmp_path):
     scene = Scene(tmp_path, [{"cpu": 1000, "gpu": LAYERS * EXPERTS / 2 + 4}], backend="builtin")
+    assert scene.rebalance(LOADS["code"]) == 0
+    scene.run(40)
+    assert [device.name for device in scene.state.world().assignments[1]] == ["cpu"]
+
+
+def test_a_gpu_that_must_hold_half_gets_the_hot_half(tmp_path):
+    scene = Scene(tmp_path, [{"cpu": LAYERS * EXPERTS / 2 + 1, "gpu": LAYERS * EXPERTS / 2 + 4}], backend="builtin")
     scene.rebalance(LOADS["code"])
     scene.run(40)
     hottest = np.sort(LOADS["code"])[:, EXPERTS // 2 :].sum()

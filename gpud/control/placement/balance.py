@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gpud.control.placement.allocation import Allocation, Demand, DeviceRef, ExpertAssignment, InstancePlacement
+from gpud.control.placement.caching import free_for_moves
 from gpud.control.placement.experts import fill
 from gpud.control.placement.footprint import USEFUL_CONTEXT
 from gpud.control.placement.instances import place_instance
@@ -134,9 +135,9 @@ def _quotas(allocation: Allocation, demand: Demand, devices: list[DeviceRef]) ->
     """Each device's fair part of the bytes that they hold together, rounded up to whole experts."""
     unit, weights = demand.footprint.largest_expert, demand.footprint.bytes_of(demand.everything)
     held = {device: demand.footprint.bytes_of(allocation.held(demand, device)) for device in devices}
-    capacity = {}
+    capacity, free = {}, free_for_moves(allocation, demand)
     for device in devices:
-        experts = (held[device] + allocation.free[device]) // unit - 1  # the memory for moving one stays free
+        experts = (held[device] + free[device]) // unit - 1  # the memory for moving one stays free
         capacity[device] = min(max(experts * unit, held[device]), weights)
     total, pooled = sum(held.values()), sum(capacity.values()) or 1
     return {device: min(-(-total * size // (pooled * unit)) * unit, size) for device, size in capacity.items()}

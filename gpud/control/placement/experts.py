@@ -1,6 +1,7 @@
 """The steps that place one model's experts. Each changes the allocation that it is given."""
 
 from gpud.control.placement.allocation import Allocation, Demand, DeviceRef, coverage
+from gpud.control.placement.caching import after_their_hosts
 from gpud.protocol.expert_set import NONE, ExpertSet
 
 
@@ -9,7 +10,7 @@ def fill(allocation: Allocation, demand: Demand, copies: int) -> bool:
     needy = allocation.lacking(demand, copies)
     if not needy:
         return True
-    devices = allocation.open_devices(demand)
+    devices = after_their_hosts(allocation, demand, allocation.open_devices(demand))
     # With a little memory left free on each device, experts can be moved later.
     needy = _fill_free_memory(allocation, demand, devices, needy, headroom=demand.footprint.largest_expert)
     needy = _fill_free_memory(allocation, demand, devices, needy, headroom=0)

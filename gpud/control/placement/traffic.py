@@ -10,6 +10,7 @@ import numpy as np
 
 from gpud.control.placement.allocation import Allocation, Demand, DeviceRef, ExpertAssignment, coverage
 from gpud.control.placement.balance import whole_workers
+from gpud.control.placement.caching import free_for_moves
 from gpud.protocol.expert_set import ExpertSet
 
 GOOD, GOAL = 0.96, 0.975
@@ -94,7 +95,8 @@ def _even_out_group(
 
     before = time()
     # The memory for moving one expert stays free, or the moves could end in a swap deadlock.
-    budgets = sizes @ held.sum(1) + [allocation.free[device] - sizes.max() for device in group]
+    free = free_for_moves(allocation, demand)
+    budgets = sizes @ held.sum(1) + [free[device] - sizes.max() for device in group]
     for layer, quota in enumerate(_quotas(np.maximum(budgets, 0), sizes, held.sum(1), needed.sum(1))):
         fits = _Layer(devices, held[layer], load[layer], needed[layer], quota).even_out()
         if not fits:
