@@ -135,6 +135,11 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_batch: Annotated[int, Meta(ge=1, le=256)] = 64
     max_requests: Annotated[int, Meta(ge=1, le=4096)] = 256
 
+    etcd: str = ""
+    etcd_ca: str = ""
+    etcd_cert: str = ""
+    etcd_key: str = ""
+
     join: str = ""
     token_file: str = ""
     advertise: str = ""
@@ -163,6 +168,11 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             backend.check(name)
         if self.join and not self.worker:
             raise Invalid("`join` runs a worker alone, so it cannot go with --no-worker")
+        if self.join and self.etcd:
+            raise Invalid("`join` runs a worker alone, and `etcd` a controller; only controllers speak to etcd")
+        self._check_etcd()
+        if self.join and not self.join_urls:
+            raise Invalid(f"join: {self.join!r} names no controller")
         if self.join and self.model:
             raise Invalid("a worker that joins deploys nothing; run `gpud deploy` against its controller")
         urls = [base_url(coordinator.url) for coordinator in self.all_coordinators]
@@ -170,6 +180,30 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise Invalid("only a controller speaks to coordinators, so they cannot go with `join`")
         if len(set(urls)) < len(urls):
             raise Invalid("a coordinator is named twice; each serves one model")
+
+    def _check_etcd(self) -> None:
+        urls = self.etcd_urls
+        if self.etcd and not (urls and all(map(_is_plain_url, urls))):
+            raise Invalid(
+                "etcd: each URL must be like http://HOST:2379 or https://HOST:2379, with no user name or path"
+            )
+        if any(url.startswith("http://") for url in urls) and (self.etcd_ca or self.etcd_cert):
+            raise Invalid("etcd: with etcd_ca or etcd_cert, each URL must start with https://")
+        if self.etcd_key and not self.etcd_cert:
+            raise Invalid("etcd_key needs etcd_cert")
+
+    @property
+    def etcd_urls(self) -> list[str]:
+        return _urls(self.etcd)
+
+    @property
+    def join_urls(self) -> list[str]:
+        return _urls(self.join)
+
+    @property
+    def may_outlive_controller(self) -> bool:
+        """Whether its worker can be led by another process, and so has to be able to serve while that is away."""
+        return bool(self.join or self.etcd)
 
     @property
     def address(self) -> tuple[str, int]:
@@ -239,6 +273,19 @@ def load_settings(file: str | None, environment: Mapping[str, str], flags: Mappi
     values = (_from_file(user_path(file)) if file else {}) | _from_environment(environment) | dict(flags)
     settings: Settings = read_setting(values, Settings)
     return settings
+
+
+def _urls(text: str) -> list[str]:
+    return list(dict.fromkeys(base_url(entry) for entry in text.split(",") if entry.strip()))
+
+
+def _is_plain_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        has_host = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        return False
+    return bool(has_host) and "@" not in url and not (parts.path or parts.query or parts.fragment)
 
 
 def _address(setting: str, text: str) -> tuple[str, int]:

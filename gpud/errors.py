@@ -96,6 +96,18 @@ class NoLiveCopy(Unavailable):
     code = "no_live_copy"
 
 
+class NotLeader(Unavailable):
+    """Nothing was changed, and the controller that leads may well take the same request."""
+
+    code = "not_leader"
+
+
+class OutcomeUnknown(Unavailable):
+    """The change may have been made, so the caller should look before it asks again."""
+
+    code = "outcome_unknown"
+
+
 def from_reply(status: int, message: str, code: str | None = None, param: str | None = None) -> GpudError:
     """The error that another daemon's reply stands for."""
     coded = {kind.code: kind for kind in (AlreadyExists, ContextExceeded, NoLiveCopy, NoSuchFolder, NoSuchModel)}

@@ -26,8 +26,9 @@ from gpud.errors import GpudError
     "--device", "devices", metavar="NAME[=SIZE]", multiple=True, help="Such as cuda:0 or cpu=4GiB.  [default: all]"
 )
 @click.option("--no-worker", is_flag=True, help="Run the controller alone.")
-@click.option("--join", metavar="URL", help="Run a worker alone, for the controller at this address.")
-@click.option("--token-file", metavar="FILE", help="The controller's join.token.")
+@click.option("--etcd", metavar="URL[,URL]", help="Be one of several controllers, which share this etcd.")
+@click.option("--join", metavar="URL[,URL]", help="Run a worker alone, for the controllers at these addresses.")
+@click.option("--token-file", metavar="FILE", help="The controller's join.token, or with --etcd its admin.token.")
 @click.option("--advertise", metavar="HOST", help="Where other machines reach this one.")
 @click.option("--coordinator", metavar="URL", help="A request router to tell about the only model's instances.")
 def serve(config: str | None, no_worker: bool, **flags: Any) -> None:
