@@ -44,6 +44,7 @@ class Scheduler:
         self._state, self._targets = state, targets
         self._instances, self._drains = Stopwatches[int](), Stopwatches[int]()
         self._restarts: dict[int, int] = {}
+        self._given_up: set[int] = set()
         self._improved_at = state.clock()
         self._to_improve: list[int] = []
         self._lines: list[tuple[int, str]] = []
@@ -52,11 +53,19 @@ class Scheduler:
         """Returns whether anything changed."""
         state = self._state
         with self._transaction():
-            if not (lost := state.liveness.past_grace(state.clock())):
+            liveness, now = state.liveness, state.clock()
+            lost = liveness.past_grace(now)
+            stopping = {worker for worker, health in liveness.health.items() if health.stopping}
+            leaving = (liveness.confirmed_dead(now) | stopping) - lost
+            if not (lost or leaving):
                 return False
             world = state.world()
             self._note_worker_states(world)
-            return self._apply(reconcile.clean(world, lost, state.liveness.mass_silence))
+            if self._apply(reconcile.clean(world, lost, liveness.mass_silence)):
+                return True
+            replacements = list(reconcile.replace_at_once(world, leaving))
+            self._given_up |= {instance.id for action in replacements for instance in action.instances}
+            return self._apply(replacements)
 
     def reconcile(self, credentials: Credentials, benchmarks: Mapping[int, list[int]]) -> Pass:
         """The workers' targets pass both arguments on. `benchmarks` is by worker."""
@@ -136,9 +145,9 @@ class Scheduler:
         unproven = {i.id for i in instances if not world.runs(i) or ages[i.id] < reconcile.STABLE_SECONDS}
         self._restarts = {number: count for number, count in self._restarts.items() if number in unproven}
         drains = {w.id: reconcile.drain_progress(world, w.id, shortfalls) for w in world.workers.values() if w.draining}
-        return PoolHistory(
-            ages, self._restarts, self._drains.read(drains, now, earliest), shortfalls, self._state.forwarding
-        )
+        self._given_up &= {instance.id for instance in instances if instance.moving}
+        stalls = self._drains.read(drains, now, earliest)
+        return PoolHistory(ages, self._restarts, stalls, shortfalls, self._state.forwarding, self._given_up)
 
     def _apply(self, found: Iterable[Action]) -> bool:
         """Returns whether there was anything to do."""

@@ -60,15 +60,93 @@ def test_a_silent_worker_is_not_ready_after_five_beats_and_cleaned_ten_seconds_l
     pool.run(TICK)
     lost = pool.worker("w1")
     assert (lost.state, lost.state_message) == ("not_ready", f"no heartbeat since {lost.heartbeat_at:%FT%TZ}")
-    pool.run(10 - TICK)
-    assert pool.placements() == [("m-0", "w1", "unreachable")]
-    assert pool.copies("m") == [1] * 12  # experts wait for no grace
+    pool.run(3)
+    replaced = [("m-0", "w1", "unreachable"), ("m-1", "w2", "running")]
+    assert (pool.placements(), pool.copies("m")) == (replaced, [1] * 12)  # neither waits for the grace
+    pool.run(7 - TICK)
+    assert pool.placements() == replaced
     with caplog.at_level(logging.INFO):
         pool.run(TICK)
-    (sentence,) = [message for message in caplog.messages if "m-0" in message]
+    (sentence,) = [message for message in caplog.messages if "deleted" in message]
     assert re.fullmatch(r"worker w1 is not_ready \(last heartbeat \S+Z\), so its instances are deleted: m-0", sentence)
     pool.run(2)
     assert pool.placements() == [("m-1", "w2", "running")]
+
+
+def kill(pool, machine):
+    """And a request notices."""
+    machine.power(False)
+    pool.fleet.suspect([machine.id])
+    pool.fleet.probe()
+
+
+def test_a_killed_workers_instances_are_replaced_at_once_and_deleted_after_the_grace(pool):
+    first = pool.join(30)
+    for name in "mn":
+        pool.deploy(name, 4)
+    pool.run(4)
+    pool.join(30)
+    kill(pool, first)
+    pool.run(TICK)
+    old = [("m-0", "w1", "unreachable"), ("n-0", "w1", "unreachable")]
+    assert pool.placements() == [*old, ("m-1", "w2", "starting"), ("n-1", "w2", "starting")]
+    pool.run(3)
+    new = [("m-1", "w2", "running"), ("n-1", "w2", "running")]
+    assert (pool.placements(), pool.model("m").state) == (old + new, "ready")
+    pool.restart()  # which forgets the death, but not the replacement
+    pool.run(3)
+    assert pool.placements()[-2:] == new
+    pool.run(15)
+    assert pool.placements() == new
+
+
+def test_without_room_elsewhere_a_killed_worker_that_restarts_keeps_its_instance(pool):
+    (only,) = serving(pool, [30])
+    kill(pool, only)
+    pool.run(3)
+    assert pool.placements() == [("m-0", "w1", "unreachable")]
+    only.power(True)
+    pool.run(4)
+    assert pool.placements() == [("m-0", "w1", "running")]
+
+
+def test_a_worker_that_was_taken_for_dead_and_returns_within_the_grace_keeps_its_instance(pool):
+    first, second = serving(pool, [30, 20])
+    first.frozen = True
+    pool.run(9)
+    assert len(pool.placements()) == 2
+    first.frozen = False
+    pool.run(4)
+    assert (pool.placements(), second.started) == ([("m-0", "w1", "running")], {})
+
+
+def test_a_worker_that_beats_on_while_its_channel_is_refused_is_taken_for_dead_only_once(pool):
+    (machine,) = serving(pool, [30])
+    liveness, verdicts = pool.state.liveness, []
+    for _ in range(4):
+        liveness.probed(machine.id, "refused", pool.now, closed=True)
+        verdicts.append(liveness.confirmed_dead(pool.now))
+        pool.run(1)
+    assert verdicts == [{machine.id}, set(), set(), set()]
+
+
+def test_a_killed_worker_in_maintenance_gets_no_replacement(pool):
+    first, _ = serving(pool, [30, 20])
+    pool.maintenance.change("w1", WorkerChange(maintenance=True))
+    kill(pool, first)
+    pool.run(20)
+    assert pool.placements() == [("m-0", "w1", "unreachable")]
+
+
+def test_a_mass_silence_confirms_no_death_even_as_the_workers_return_one_by_one(pool):
+    *others, last = reversed(serving(pool, [30, 20, 20, 20]))
+    for machine in pool.machines.values():
+        machine.connected = False
+    pool.run(8)
+    for machine in [*others, last]:
+        machine.connected = True
+        pool.run(2)
+    assert (pool.placements(), pool.store.models.named("m").instances_made) == ([("m-0", "w1", "running")], 1)
 
 
 def test_a_goodbye_waits_for_no_timeout(pool):

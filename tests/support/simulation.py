@@ -85,9 +85,12 @@ class Pool:
         return directory_of(self.state, self.state.world())
 
     def ask(self, peers, _call):
+        machines = {peer: self.machines[peer.name] for peer in peers}
         return {
-            peer: ExpertReply(error="" if self.machines[peer.name].answers(peer.boot) else "timed out")
-            for peer in peers
+            peer: ExpertReply()
+            if machine.answers(peer.boot)
+            else ExpertReply(error="no answer", closed=machine.connected and not machine.on)
+            for peer, machine in machines.items()
         }
 
     def submit(self, job, *arguments):

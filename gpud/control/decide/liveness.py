@@ -23,7 +23,13 @@ class WorkerHealth:
     cause: str = ""
     interval: float = 0.0
     """What the worker was last told."""
+    stopping: bool = False
+    """It finishes its open requests, and will then say goodbye."""
     said_goodbye: bool = False
+    closed: bool = False
+    """Its machine turned a probe's connection down, and no heartbeat has come since."""
+    excused: bool = False
+    """It was lost in a mass silence, which others have begun to return from."""
     heartbeat_at: datetime | None = None
     status: Status | None = None
     """None until this process of the worker has reported to this process of the controller."""
@@ -62,7 +68,7 @@ class Liveness:
     def beat(self, worker: int, now: float) -> bool:
         """Returns whether the worker was given up for silent."""
         health = self.health.setdefault(worker, WorkerHealth(now, now))
-        health.beat_at, health.interval = now, self.interval
+        health.beat_at, health.interval, health.closed = now, self.interval, False
         returned = health.state == "not_ready"
         if returned:
             self._welcome(health, now)
@@ -83,12 +89,16 @@ class Liveness:
         health.state, health.cause, health.since = "not_ready", "it was stopped", now
         health.said_goodbye, health.status = True, Status()
 
-    def probed(self, worker: int, failure: str, now: float) -> bool:
+    def probed(self, worker: int, failure: str, now: float, closed: bool = False) -> bool:
         """Record a probe of the worker's channel. Returns whether that changed its health."""
         health = self.health.get(worker)
         if health is None or health.state == "not_ready":
             return False
         health.probe_at = now + (self.interval if failure else 5 * self.interval)
+        # One that beats on behind a firewall is not taken for dead again with each probe.
+        health.closed = closed and (
+            health.state == "ready" or health.closed or now - health.beat_at > 2 * self.interval
+        )
         if (health.state == "unreachable") == bool(failure):
             return False
         if failure:
@@ -117,6 +127,20 @@ class Liveness:
             if health.said_goodbye or (health.state != "ready" and now - health.since >= self.settings.grace_seconds)
         }
 
+    def confirmed_dead(self, now: float) -> set[int]:
+        """Those whose process has ended or whose heartbeats have. A missed ping may mean no more than a busy moment.
+
+        A silence counts one beat after it was noticed, by when it shows whether most workers share it.
+        """
+        self._notice_absence(now)
+        dead = {
+            worker
+            for worker, health in self.health.items()
+            if health.closed or (health.state == "not_ready" and now - health.since >= self.interval)
+            if not health.excused
+        }
+        return set() if dead and self.mass_silence else dead
+
     def awake_since(self, now: float) -> float:
         """When the controller started, or last came back from a stall. No timer counts from before then."""
         self._notice_absence(now)
@@ -134,8 +158,8 @@ class Liveness:
         if self.mass_silence:
             for other in self.health.values():
                 if other.state != "ready":
-                    other.since = now
-        health.state, health.cause, health.since = "ready", "", now
+                    other.since, other.excused = now, True
+        health.state, health.cause, health.since, health.excused = "ready", "", now, False
 
     def _notice_absence(self, now: float) -> None:
         """If the controller itself has stood still, every timer starts again."""

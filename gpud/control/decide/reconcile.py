@@ -48,6 +48,8 @@ class PoolHistory(NamedTuple):
     """By model, from the last placement."""
     forwarding: Collection[int]
     """The models with a `forward` call in progress."""
+    given_up: Collection[int]
+    """The instances that `replace_at_once` has named."""
 
 
 def clean(world: World, past_grace: Collection[int], mass_silence: bool) -> Iterator[Action]:
@@ -65,11 +67,41 @@ def clean(world: World, past_grace: Collection[int], mass_silence: bool) -> Iter
             yield ReplaceInstances(fresh, f"{lost} like most others, so {_names(fresh)} is kept while it is replaced")
 
 
+def replace_at_once(world: World, leaving: Collection[int]) -> Iterator[ReplaceInstances]:
+    """The instances of workers that are dead or stopping get their replacements now, where those have a place.
+
+    They stay until the grace ends, in case the worker returns. Each replacement changes where the next can go, so a
+    model gets one in a pass.
+    """
+    first: dict[int, tuple[InstanceRow, str]] = {}
+    for worker in (world.workers[number] for number in sorted(leaving) if number in world.workers):
+        how = "is stopping" if world.alive(worker.id) else "is dead"
+        for instance in () if worker.maintenance else world.instances_on(worker.id):
+            if not world.outgoing(instance):
+                first.setdefault(instance.model, (instance, f"worker {worker.name} {how}"))
+    for number, (instance, cause) in first.items():
+        model = world.models[number]
+        demand = world.demand(model)
+        if len(demand.placements) == model.wanted_instances and _fits(world, _without(demand, instance)):
+            yield ReplaceInstances([instance], f"{cause}, so {instance.name} is replaced")
+
+
+def _without(demand: Demand, instance: InstanceRow) -> Demand:
+    """As if the instance were outgoing."""
+    assert instance.placement
+    others = list(demand.placements)
+    others.remove(instance.placement)
+    return demand._replace(placements=others, outgoing=[*demand.outgoing, instance.placement])
+
+
 def reconcile(world: World, history: PoolHistory, settings: Settings) -> Iterator[Action]:
     for model in world.models.values():
         if model.removed and not world.instances[model.id] and model.id not in history.forwarding:
             yield DeleteModel(model, f"{model.name} has no request left, and its memory is freed")
         elif model.pinned:
+            if returned := _returned(world, model, history.given_up):
+                yield KeepInstance(returned, f"{returned.name} stays, as its worker is back")
+                continue
             yield from _count(world, model, model.id in history.shortfalls)
             yield from _make_way(world, model, history)
             if move := _next_move(world, model, history, settings):
@@ -138,6 +170,15 @@ def _obstacles(world: World, worker: int, shortfalls: Mapping[int, Shortfall]) -
             failing = instance.restart_count or (report and report.state == "error")
             if failing and not (world.runs(instance) or world.outgoing(instance)):
                 yield f"{instance.name} does not start: {report.message if report else 'it is restarting'}"
+
+
+def _returned(world: World, model: ModelRow, given_up: Collection[int]) -> InstanceRow | None:
+    """One that was given up too soon, and runs again."""
+    for instance in world.instances[model.id]:
+        stays = instance.placement and not world.health[instance.placement.device.worker].stopping
+        if instance.id in given_up and stays and not instance.retiring and world.runs(instance):
+            return instance
+    return None
 
 
 def _count(world: World, model: ModelRow, short: bool) -> Iterator[Action]:

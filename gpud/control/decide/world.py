@@ -221,4 +221,5 @@ class World:
         if worker.draining:
             return "draining"
         # One that has not reported yet may be dead, so it gets nothing new.
-        return "cordoned" if worker.maintenance or self.health[worker.id].status is None else "up"
+        health = self.health[worker.id]
+        return "cordoned" if worker.maintenance or health.stopping or health.status is None else "up"

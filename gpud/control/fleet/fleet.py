@@ -183,7 +183,7 @@ class Fleet:
                     if (
                         worker
                         and worker.boot == peer.boot
-                        and state.liveness.probed(peer.id, answer.error, state.clock())
+                        and state.liveness.probed(peer.id, answer.error, state.clock(), answer.closed)
                     ):
                         if answer.error:
                             log.warning("worker %s is unreachable: %s", peer.name, answer.error)

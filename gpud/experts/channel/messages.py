@@ -53,6 +53,8 @@ class ExpertReply(Struct, kw_only=True, omit_defaults=True):
     error: str = ""
     busy: bool = False
     """With an `error`: there was no room to queue the call, which may be sent again."""
+    closed: bool = False
+    """With an `error`: the peer's machine refused or closed the connection, as it does once the process has ended."""
     queued: bool = False
     """To a ping: the call that it is about waits its turn."""
     missing: list[int] = []
