@@ -214,7 +214,8 @@ def error_in(status: int, body: bytes) -> GpudError:
 
 
 def unreachable(url: str, error: BaseException) -> Unreachable:
-    while cause := error.__cause__ or error.__context__:
+    """With the root cause. An error of gpud's own in the chain was merely being handled when the call was made."""
+    while (cause := error.__cause__ or error.__context__) and not isinstance(cause, GpudError):
         error = cause
     if isinstance(error, ssl.SSLCertVerificationError):
         return WrongCertificate(f"{url} shows a wrong certificate: {error.verify_message}")

@@ -63,10 +63,15 @@ def _checked(text: str, origin: object) -> str:
 
 
 def given_token(file: str | None) -> str:
-    """From the file if one is named, else from GPUD_TOKEN, else empty. Under systemd, a bare name is a credential."""
+    """From the file if one is named, else from GPUD_TOKEN, else empty."""
     if not file:
         return (token := os.environ.get("GPUD_TOKEN", "").strip()) and _checked(token, "GPUD_TOKEN")
-    return read_token(os.environ.get("CREDENTIALS_DIRECTORY", "") / user_path(file))
+    return read_token(credential_path(file))
+
+
+def credential_path(name: str) -> Path:
+    """Under systemd, a bare name is a credential."""
+    return os.environ.get("CREDENTIALS_DIRECTORY", "") / user_path(name)
 
 
 def ensure_token(path: Path) -> str:

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 import flask
 
+from gpud import tls
 from gpud.api.http.access import bearer_token
 from gpud.api.http.request_limit import RequestLimit
-from gpud.api.http.routing import Routes, read_message, respond
+from gpud.api.http.routing import PUBLIC, Routes, read_message, respond
 from gpud.bench.messages import BenchmarkOrder, Update
 from gpud.control.benchmarks.datasets import read_pieces
 from gpud.control.controller import Controller
@@ -33,13 +34,18 @@ def add_exchange(route: Routes, controller: Controller) -> None:
         fleet.check_assigned(bearer_token(), model)
         return gate.through(answer)
 
+    @route(f"GET {tls.AUTHORITY_PATH}", roles=[PUBLIC])
+    def authority() -> tls.ProvenAuthority:
+        hint = flask.request.args.get("hint", "")
+        return tls.prove(controller.authority.certificate, hint, controller.credentials.roles)
+
     @route("POST /api/v1/enrol", roles=[JOIN])
     def enrol() -> wire.Admission:
         return fleet.enrol(read_message(wire.Enrolment))
 
     @route("POST /api/v1/exchange", roles=[WORKER])
     def exchange() -> wire.Reply:
-        return fleet.exchange(bearer_token(), read_message(wire.Report))
+        return controller.exchange(bearer_token(), read_message(wire.Report))
 
     @route("GET /api/v1/checkpoints/<int:model>/inventory", roles=[WORKER])
     def inventory(model: int) -> flask.Response:

@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
-from gpud.config import DEFAULT_LISTEN
+from gpud.config import DEFAULT_LISTEN, base_url
 from gpud.errors import Unauthorized
-from gpud.http import SYSTEM_DATA_DIR, Client, Unreachable, local_token
+from gpud.http import SYSTEM_DATA_DIR, Client, ControllerClient, Unreachable, WrongCertificate, local_token
 from gpud.tokens import given_token
 
 
@@ -22,10 +22,12 @@ def with_client(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--token-file", help="By default GPUD_TOKEN, or a local daemon's admin token.")
     @functools.wraps(command)
     def run(url: str, token_file: str | None, **options: Any) -> None:
-        client = Client(url)
+        client = ControllerClient(url) if base_url(url).startswith("https://") else Client(url)
         client.token = given_token(token_file) or local_token(client.url)
         try:
             command(client, **options)
+        except WrongCertificate as error:
+            raise WrongCertificate(f"{error}. Set GPUD_TOKEN, or name its authority in REQUESTS_CA_BUNDLE.") from None
         except Unreachable as error:
             raise Unreachable(f"{error}. Start a daemon with `gpud serve`, or set GPUD_URL.") from None
         except Unauthorized as error:

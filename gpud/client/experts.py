@@ -13,7 +13,7 @@ from gpud.config import DEFAULT_LISTEN
 from gpud.errors import Gone, Unauthorized
 from gpud.experts.inputs import row_of
 from gpud.experts.lease import Origin
-from gpud.http import Client, local_token, path_of
+from gpud.http import ControllerClient, local_token, path_of
 from gpud.protocol import wire
 from gpud.tokens import given_token
 
@@ -29,7 +29,7 @@ class ExpertClient:
     def __init__(
         self, name: str, url: str | None = None, token: str | None = None, *, heal_seconds: float | None = None
     ) -> None:
-        self._http = http = Client(url or os.environ.get("GPUD_URL") or DEFAULT_LISTEN)
+        self._http = http = ControllerClient(url or os.environ.get("GPUD_URL") or DEFAULT_LISTEN)
         http.token = (token or "").strip() or given_token(None) or local_token(http.url)
         try:
             self._feed = Feed(http, name, heal_seconds)

@@ -4,12 +4,15 @@ import contextlib
 import secrets
 import time
 
+from msgspec.structs import replace
+
 from gpud.config import Settings
 from gpud.control.benchmarks.benchmarks import Benchmarks
 from gpud.control.clusters import Clusters
 from gpud.control.coordinators.coordinators import Coordinators
 from gpud.control.decide.world import World
 from gpud.control.directory import directory_of, newest_worker
+from gpud.control.fleet.authority import PoolAuthority
 from gpud.control.fleet.fleet import Fleet
 from gpud.control.fleet.maintenance import Maintenance
 from gpud.control.fleet.targets import Targets
@@ -33,7 +36,7 @@ from gpud.errors import Unavailable
 from gpud.experts.channel.client import Channel
 from gpud.loop import Loop
 from gpud.protocol.directory import Directory
-from gpud.protocol.wire import Credentials
+from gpud.protocol.wire import Credentials, Reply, Report
 from gpud.tokens import ADMIN, token_hash
 
 _IN_THE_DIRECTORY = {"model", "instance", "worker", "key", "dismissal"}
@@ -48,7 +51,8 @@ class Controller:
         self._state = state = ClusterState(store, settings, time.monotonic, self._wake)
         targets, traffic = Targets(secrets.token_hex(4)), ExpertTraffic()
         channel = Channel(lambda: self.fleet.suspect(peer.id for peer in channel.lost))
-        self.dialer = Dialer()
+        self.authority = PoolAuthority(settings, store.authority)
+        self.dialer = Dialer(self.authority.for_calls)
         self.keys = Keys(state)
         self.usage = PoolUsage(state)
         self.clusters = Clusters(store)
@@ -71,7 +75,7 @@ class Controller:
         self.benchmarks = Benchmarks(state)
         self.loops = [self._reconciler, self._cleaner, self.fleet.heartbeats, self.fleet.prober]
         self.loops += [self._downloads.loop, channel.loop, self.rebalancer.loop, *self.benchmarks.loops]
-        self.loops += [self.hashes.loop, self.usage.loop]
+        self.loops += [self.hashes.loop, self.usage.loop, self.authority.loop]
         self.directory, self.credentials = Directory(), Credentials()
         """Both are replaced, never changed."""
         self._publish(state.world())
@@ -101,6 +105,13 @@ class Controller:
 
     def role_of(self, token: str) -> str | None:
         return self.credentials.roles.get(token_hash(token))
+
+    def exchange(self, credential: str, report: Report) -> Reply:
+        """The fleet's, with the certificate that the worker asks for. Signing that takes no lock."""
+        reply, worker = self.fleet.exchange(credential, report), self.fleet.worker_of(credential)
+        if worker and report.certificate_request and not reply.resend:
+            return replace(reply, certificate=self.authority.certify(worker.id, report.certificate_request))
+        return reply
 
     def backup(self, with_tokens: bool) -> bytes:
         return archive(self.settings.folder, with_tokens)

@@ -17,13 +17,14 @@ class LocalLink:
     def __init__(self, controller: Controller) -> None:
         self.credential = ""
         self._fleet, self._benchmarks = controller.fleet, controller.benchmarks
+        self._exchange = controller.exchange
         self._checkpoints, self._hashes = controller.checkpoints, controller.hashes
 
     def enrol(self, enrolment: Enrolment) -> Admission:
         return self._fleet.enrol(enrolment)
 
     def exchange(self, report: Report) -> Reply:
-        return self._fleet.exchange(self.credential, report)
+        return self._exchange(self.credential, report)
 
     def inventory(self, model: int) -> Inventory:
         return self._checkpoints.inventory(model)

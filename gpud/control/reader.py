@@ -98,12 +98,12 @@ class RecordReader:
                 raise Unavailable(f"{name} has no worker yet, so it has written nothing")
             return store.workers.by_id[instance.placement.device.worker]
 
-    def tunnel_address(self, name: str) -> str:
-        """Of a worker whose metrics go through the controller. Like every scrape, this takes no lock."""
+    def tunnelled(self, name: str) -> WorkerRow:
+        """A worker whose metrics go through the controller. Like every scrape, this takes no lock."""
         worker = self._state.store.workers.named(name)
         if worker.proxy_mode != "tunnel":
             raise NotFound(f"worker {name} has proxy_mode = {worker.proxy_mode!r}; /metrics/targets has its address")
         health = self._state.liveness.health.get(worker.id)
         if health and health.state == "not_ready":
             raise Unavailable(f"worker {name} is lost: {health.cause}")
-        return worker.info.address
+        return worker

@@ -19,6 +19,7 @@ from gpud.api.usage.ledger import Ledger
 from gpud.config import Settings, join_host
 from gpud.control.controller import Controller
 from gpud.control.local_link import LocalLink
+from gpud.daemon.certificates import ServerCertificates
 from gpud.errors import GpudError
 from gpud.loop import Loop
 from gpud.protocol.wire import KeyLimits
@@ -49,17 +50,22 @@ class Daemon:
             link = HttpLink(settings.join, given_token(settings.token_file))
             report_usage = link.report_usage
         self.worker = self._build_worker(link, port) if settings.worker else None
+        self.certificates = ServerCertificates(
+            None,
+            self.controller.authority if self.controller else None,
+            self.worker.sync.certificate if self.worker else None,
+        )
         self._ledger = Ledger(Journal(settings.folder / JOURNAL), report_usage, self._keys)
         self.pool = Pool(self.controller, self.worker)
-        self._relay = Relay(lambda server: self.pool.directory.is_lost(server))
+        self._relay = Relay(lambda server: self.pool.directory.is_lost(server), self.pool.dialer)
         self._loops = [loop for part in (self.controller, self.worker) if part for loop in part.loops]
         self._loops += [self._relay.loop, self._ledger.loop]
         metrics = Metrics(self.controller, self.worker, self.loops)
         app = build_app(settings, self.controller, self.worker, self._relay, self._ledger, metrics, self.loops)
-        self._servers = [HttpServer("http", app, self._socket, settings.max_requests)]
+        self._servers = [HttpServer("http", app, self._socket, settings.max_requests, self.certificates.context)]
         if self._metrics_socket:
             app = build_metrics_app(settings, self.controller, self.worker, metrics)
-            self._servers.append(HttpServer("metrics-http", app, self._metrics_socket, 0))
+            self._servers.append(HttpServer("metrics-http", app, self._metrics_socket, 0, self.certificates.context))
         self._loops += [*metrics.loops, *(loop for server in self._servers for loop in server.loops)]
 
     def loops(self) -> list[Loop]:

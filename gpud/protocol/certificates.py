@@ -15,7 +15,8 @@ class CertificateRequest(Struct, frozen=True, kw_only=True):
 
 
 class IssuedCertificate(Struct, frozen=True, kw_only=True):
-    """Both in PEM."""
-
     certificate: str
     authority: str
+    """Both in PEM."""
+    encrypt: bool = True
+    """Whether the worker calls the others over TLS, as it does while the pool's tokens are on."""

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from gpud.errors import Conflict, Invalid
+from gpud.protocol.certificates import CertificateRequest, IssuedCertificate
 from gpud.protocol.directory import DirectoryUpdate
 from gpud.protocol.expert_set import NONE, ExpertSet
 
@@ -169,6 +170,7 @@ class Report(Struct, frozen=True, kw_only=True):
     """Workers that this one's routers cannot reach."""
     tokens: dict[int, dict[int, int]] = {}
     """By model and expert number: the tokens routed since the last report."""
+    certificate_request: CertificateRequest | None = None
     goodbye: bool = False
 
 
@@ -229,6 +231,8 @@ class ModelTarget(Struct, frozen=True, kw_only=True):
     """The sum of all that are reported. When it changes, instances reuse no prefix that they have cached."""
     chat_template: str | None = None
     """In place of the checkpoint's, for the instances that start from now on."""
+    drafts: bool = True
+    """Whether its instances check drafted tokens. Those that run follow a change."""
     engine: EngineTarget | None = None
     removed: bool = False
     """It only finishes its requests, and another model may have its name."""
@@ -273,8 +277,8 @@ class Credentials(Struct, frozen=True, kw_only=True):
     """Of two sets of `roles` and `keys`, the one with the higher serial is the newer."""
     own: list[str] = []
     """The hashes among `roles` that are valid only at this worker."""
-    neighbours: list[str] = []
-    """The addresses of the workers that it asks for newer keys while the controller is away."""
+    neighbours: dict[int, str] = {}
+    """By id, the addresses of the workers that it asks for newer keys while the controller is away."""
     seals: dict[int, str] = {}
     """By worker: the controller's proof that these keys and this serial are its own. See seals.py."""
 
@@ -299,6 +303,7 @@ class Reply(Struct, frozen=True, kw_only=True):
     target: Target | None = None
     directory: DirectoryUpdate | None = None
     """For both, None means no change."""
+    certificate: IssuedCertificate | None = None
     resend: bool = False
     """The controller lacks the introduction or the status."""
 

@@ -23,13 +23,17 @@ class WorkerCertificate:
     """
 
     def __init__(self, settings: Settings, identity: str, clock: Callable[[], float] = time.time) -> None:
-        self.authority = ""
+        self._authority: str | None = ""
         self.context: ssl.SSLContext | None = None
         self._settings, self._clock = settings, clock
         self._key, self._path = PrivateKey(identity), settings.folder / "certificate.json"
         self._renewed_at = 0.0
         with contextlib.suppress(OSError, Invalid):  # the controller gives another
             self._use(wire.decode(self._path.read_bytes(), IssuedCertificate))
+
+    def authority_for_calls(self) -> str | None:
+        """See `Dialer`."""
+        return self._authority
 
     def request(self, introducing: bool) -> CertificateRequest | None:
         """What goes with the next report."""
@@ -46,4 +50,5 @@ class WorkerCertificate:
             log.error("cannot store the certificate, which a restart without the controller needs: %s", error)
 
     def _use(self, issued: IssuedCertificate) -> None:
-        self.context, self.authority = self._key.server_context(issued.certificate), issued.authority
+        self.context = self._key.server_context(issued.certificate)
+        self._authority = issued.authority if issued.encrypt else None

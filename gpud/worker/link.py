@@ -5,14 +5,16 @@ import threading
 import time
 from collections.abc import Iterator
 from typing import BinaryIO, Protocol
+from urllib.parse import urlsplit
 
 import requests
 
 from gpud.bench.messages import BenchmarkOrder, Update
 from gpud.checkpoint.extent import copy_checked
 from gpud.checkpoint.inventory import Inventory
-from gpud.errors import Busy
-from gpud.http import Client, Unreachable
+from gpud.config import is_loopback
+from gpud.errors import Busy, Unauthorized
+from gpud.http import Client, ControllerClient, Unreachable
 from gpud.protocol import wire
 from gpud.protocol.usage import REPORT_PATH, UsageReply, UsageReport
 from gpud.protocol.wire import Admission, Enrolment, Reply, Report
@@ -54,19 +56,29 @@ class Link(Protocol):
 
 
 class HttpLink:
+    """The controller proves itself by the join token, and from then on by the worker's own credential."""
+
     def __init__(self, url: str, join_token: str) -> None:
-        self._joining, self._client = Client(url, join_token), Client(url)
+        self._joining, self._enrolled = ControllerClient(url, join_token), ControllerClient(url)
         self._fetches = threading.BoundedSemaphore(FETCHES)
 
     @property
     def credential(self) -> str:
-        return self._client.token
+        return self._enrolled.token
 
     @credential.setter
     def credential(self, credential: str) -> None:
-        self._client.token = credential
+        self._enrolled.token = credential
+
+    @property
+    def _client(self) -> Client:
+        if not self.credential:  # so the other end could prove nothing
+            raise Unauthorized("this worker has not enrolled yet")
+        return self._enrolled
 
     def enrol(self, enrolment: Enrolment) -> Admission:
+        if not (self._joining.token or is_loopback(urlsplit(self._joining.url).hostname or "")):
+            raise Unauthorized("joining another machine needs a token: pass its join.token with --token-file")
         return wire.decode(self._joining.send("POST", "/api/v1/enrol", data=wire.encode(enrolment)).content, Admission)
 
     def exchange(self, report: Report) -> Reply:

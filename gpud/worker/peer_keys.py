@@ -1,12 +1,13 @@
 """Learning from other workers which keys were made or revoked, while the controller is away."""
 
+import contextlib
 import hmac
 from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
 
+from gpud.dialer import Dialer
 from gpud.errors import GpudError
-from gpud.http import Client
 from gpud.protocol import wire
 from gpud.protocol.seals import KEYS_PATH, keys_digest, peer_token, seal
 from gpud.protocol.wire import Credentials, Target
@@ -14,23 +15,21 @@ from gpud.protocol.wire import Credentials, Target
 PATIENCE_SECONDS = 1.0
 
 
-def ask_neighbours(target: Target) -> list[Credentials]:
+def ask_neighbours(target: Target, dialer: Dialer) -> list[Credentials]:
     """What those in reach say. None of it is checked yet."""
     token = peer_token(target.channel_secret)
 
-    def ask(address: str) -> Credentials | None:
-        client = Client(address, token)
+    def ask(worker: int, address: str) -> Credentials | None:
         try:
-            reply = client.send("GET", KEYS_PATH, timeout=PATIENCE_SECONDS, allow_redirects=False)
+            with contextlib.closing(dialer.client(address, worker, token)) as client:
+                reply = client.send("GET", KEYS_PATH, timeout=PATIENCE_SECONDS, allow_redirects=False)
             return wire.decode(reply.content, Credentials)
         except GpudError:
             return None
-        finally:
-            client.close()
 
     addresses = target.credentials.neighbours
     with ThreadPoolExecutor(len(addresses) or 1, "peer-keys") as pool:
-        return [answer for answer in pool.map(ask, addresses) if answer]
+        return [answer for answer in pool.map(ask, addresses, addresses.values()) if answer]
 
 
 def with_newest_keys(target: Target, answers: list[Credentials]) -> Target:

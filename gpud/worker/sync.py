@@ -12,11 +12,14 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from gpud.config import Settings
+from gpud.dialer import Dialer
 from gpud.errors import Conflict, Forbidden, Gone, GpudError, Invalid, NotFound, Unauthorized, describe
+from gpud.http import Unproven, Unreachable
 from gpud.loop import Loop, backoff
 from gpud.protocol import wire
 from gpud.protocol.wire import Enrolment, Reply, Report, Status, Target, WorkerInfo
 from gpud.tokens import read_token, write_private
+from gpud.worker.certificate import WorkerCertificate
 from gpud.worker.directory import DirectoryCopy
 from gpud.worker.link import Link
 from gpud.worker.peer_keys import ask_neighbours, with_newest_keys
@@ -47,6 +50,8 @@ class Sync:
         self.loop = Loop("sync", self._step, settings.heartbeat_seconds)
         self.key_loop = Loop("peer-keys", self._ask_for_keys, LONGEST_KEY_WAIT)
         self.directory = DirectoryCopy(settings.folder if settings.join else None, self.loop.wake)
+        self.certificate = WorkerCertificate(settings, identity)
+        self.dialer = Dialer(self.certificate.authority_for_calls)
         self.admitted = threading.Event()
         """Set once there is a target, from the controller or from disk."""
         self.on_refusal: Callable[[GpudError], None] = lambda _: None
@@ -97,6 +102,8 @@ class Sync:
         if reply.resend:
             self._known = None
             return 0.01
+        if reply.certificate:  # before the target, which brings callers
+            self.certificate.take(reply.certificate)
         self.directory.take(reply, began)  # first, so that no alias leads to a model that the target retires
         if reply.target and reply.target != self._target:
             self._adopt(reply.target)
@@ -117,17 +124,26 @@ class Sync:
             status=None if status == self._known else status,
             suspects=follower.suspects(),
             tokens=follower.take_tokens(),
+            certificate_request=self.certificate.request(introducing=not self._known),
         )
         self._known = None
         try:
             reply = self._link.exchange(report)
-        except Unauthorized:
-            enrolment = Enrolment(identity=self._identity, boot=self._boot, introduction=follower.introduction)
-            self._link.credential = self._link.enrol(enrolment).credential
-            write_private(self._credential_path, self._link.credential.encode())
+        except Unauthorized as refusal:
+            self._enrol(refusal)
             return Reply(interval=self._interval, resend=True)
         self._known = status
         return reply
+
+    def _enrol(self, refusal: Unauthorized) -> None:
+        enrolment = Enrolment(identity=self._identity, boot=self._boot, introduction=self._follower.introduction)
+        try:
+            self._link.credential = self._link.enrol(enrolment).credential
+        except Unauthorized:
+            if isinstance(refusal, Unproven) and self._target_path.exists():
+                raise Unreachable(str(refusal)) from None  # a stranger's word must not stop a worker that serves
+            raise
+        write_private(self._credential_path, self._link.credential.encode())
 
     def _adopt(self, target: Target) -> None:
         with self._target_lock:
@@ -153,14 +169,14 @@ class Sync:
         with contextlib.suppress(OSError, Invalid):
             self._saved = stored = wire.decode(self._target_path.read_bytes(), Target)
             self.directory.load()
-            self._adopt(with_newest_keys(stored, ask_neighbours(stored)))
+            self._adopt(with_newest_keys(stored, ask_neighbours(stored, self.dialer)))
             self._save()
 
     def _ask_for_keys(self) -> float | None:
         """For as long as the controller is away, since a neighbour with newer keys may start or return later."""
         if not self._failures or (asked_with := self._target) is None:
             return None
-        newest = with_newest_keys(asked_with, ask_neighbours(asked_with))
+        newest = with_newest_keys(asked_with, ask_neighbours(asked_with, self.dialer))
         with self._target_lock:
             if self._target is asked_with and newest is not asked_with:
                 log.info("took newer keys from another worker")

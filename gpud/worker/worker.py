@@ -12,7 +12,6 @@ from zmq.utils import z85
 from gpud import __version__
 from gpud.config import Settings, is_loopback, join_host
 from gpud.device.interface import CpuOptions
-from gpud.dialer import Dialer
 from gpud.engine.meter import Meter
 from gpud.errors import NoSuchModel, NotFound, Unavailable
 from gpud.experts.budget import Budget
@@ -55,9 +54,8 @@ class WorkerAgent:
         identity, boot = ensure_token(settings.folder / IDENTITY), secrets.token_hex(8)
         encrypted = settings.encrypt_channel and not is_loopback(settings.address[0])
         curve_secret = z85.encode(hashlib.sha256(f"curve {identity}".encode()).digest()) if encrypted else None
-        self.dialer = Dialer()
         self.sync = Sync(settings, link, self, identity, boot)
-        self.directory = self.sync.directory
+        self.directory, self.dialer = self.sync.directory, self.sync.dialer
         self._server = ChannelServer(
             settings.address[0], settings.channel_port, curve_secret, boot, self.sync.loop.wake
         )

@@ -23,7 +23,7 @@ PROMPT, VALUE, OWN = "the-private-prompt", "the-models-private-value", "the-daem
 EVERYONE = "everyone"
 # Beside the admin, who alone may call a route that is not here.
 RULES = {
-    "GET /(healthz?|readyz|static/.*|)": EVERYONE,
+    "GET /(healthz?|readyz|static/.*|api/v1/authority|)": EVERYONE,
     "GET /openapi.json": {"infer", "scrape"},
     "GET /metrics.*": {"scrape"},
     "GET /v1/.*": {"infer"},

@@ -40,5 +40,5 @@ def test_in_a_large_fleet_a_worker_knows_a_few_others_and_each_of_them_answers_i
     by_address = {row.info.address: target for row, target in zip(WORKERS, targets(1, "key", WORKERS), strict=True)}
     for target in by_address.values():
         digest = token_hash(peer_token(target.channel_secret))
-        roles = [by_address[address].credentials.roles[digest] for address in target.credentials.neighbours]
+        roles = [by_address[at].credentials.roles[digest] for at in target.credentials.neighbours.values()]
         assert roles == [WORKER] * NEIGHBOURS

@@ -6,7 +6,6 @@ from gpud.api.http.routing import Routes, read_query
 from gpud.control.controller import Controller
 from gpud.control.fleet.credentials import LOGS, logs_token
 from gpud.errors import GpudError, Unavailable
-from gpud.http import Client
 from gpud.protocol import wire
 from gpud.protocol.records import Logs, LogsQuery
 from gpud.worker.worker import WorkerAgent
@@ -21,8 +20,8 @@ def add_logs(route: Routes, controller: Controller | None, worker: WorkerAgent |
         try:
             if worker and (supervisor is None or supervisor.id == worker.target.worker_id):
                 return worker.engine_log(name).read(query.after, query.tail)
-            assert supervisor
-            client = Client(supervisor.info.address, logs_token(supervisor), timeout=10)
+            assert controller and supervisor
+            client = controller.dialer.client(supervisor.info.address, supervisor.id, logs_token(supervisor), 10)
             return wire.decode(client.send("GET", f"/api/v1/instances/{name}/logs", params=asdict(query)).content, Logs)
         except GpudError as error:
             if supervisor is None:

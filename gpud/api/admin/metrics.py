@@ -13,7 +13,6 @@ from gpud.api.http.routing import Routes, read_query
 from gpud.control.controller import Controller
 from gpud.control.metrics import TargetGroup
 from gpud.errors import GpudError, Unavailable
-from gpud.http import Client
 from gpud.loop import Loop
 from gpud.metrics import loop_families, render
 from gpud.tokens import SCRAPE, read_token
@@ -84,12 +83,13 @@ class Tunnel:
     """Fetches workers' metrics. It shows the scrape token, since the caller's may be one that no worker should see."""
 
     def __init__(self, controller: Controller) -> None:
-        self._reader = controller.reader
+        self._reader, self._dialer = controller.reader, controller.dialer
         self._token = read_token(controller.settings.folder / f"{SCRAPE}.token")
         self._limit = RequestLimit(TUNNELS, "tunnelled scrapes")
 
     def fetch(self, name: str) -> flask.Response:
-        client = Client(self._reader.tunnel_address(name), self._token, TUNNEL_SECONDS)
+        worker = self._reader.tunnelled(name)
+        client = self._dialer.client(worker.info.address, worker.id, self._token, TUNNEL_SECONDS)
 
         def answer() -> flask.Response:
             try:

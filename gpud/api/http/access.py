@@ -191,5 +191,5 @@ def _check_local(request: flask.Request) -> None:
         local = False
     if not local:
         raise Forbidden(f"the Host {host!r} is not this machine's loopback address; {hint}")
-    if (origin := request.headers.get("Origin")) not in (None, f"http://{host}"):
+    if (origin := request.headers.get("Origin")) not in (None, f"{request.scheme}://{host}"):
         raise Forbidden(f"the Origin {origin!r} is foreign; {hint}")

@@ -8,6 +8,7 @@ import http.client
 import re
 import socket
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import flask
@@ -17,9 +18,10 @@ from gpud.api.http.json_bodies import Fields
 from gpud.api.http.request_limit import held_until_sent
 from gpud.api.inference.dialect import InferenceRequest
 from gpud.api.usage.receipt import RECEIPT_HEADER, RECEIPTS_PATH, Receipt
+from gpud.dialer import Dialer, PeerConnection
 from gpud.engine.generation import TokenCounts
 from gpud.errors import GpudError, Unauthorized, Unavailable
-from gpud.http import Client, error_in, open_connection
+from gpud.http import error_in, open_connection
 from gpud.loop import Loop
 from gpud.protocol import wire
 from gpud.protocol.directory import Server
@@ -51,15 +53,17 @@ class Upstream(NamedTuple):
     edit: Callable[[bytes], bytes]
     """Sees each event of a stream, and returns what the client is to get of it."""
     is_lost: Callable[[], bool] = lambda: False
+    worker: int | None = None
+    """None for an outside engine."""
 
 
 class Relay:
     """Makes the calls, and cuts those that nobody waits for or that will never be answered."""
 
-    def __init__(self, is_lost: Callable[[Server], bool] = lambda _: False) -> None:
+    def __init__(self, is_lost: Callable[[Server], bool] = lambda _: False, dialer: Dialer | None = None) -> None:
         self.loop = Loop("relay", self._cut_hopeless_calls, 5.0)
-        self._is_lost = is_lost
-        self._calls: dict[socket.socket, Callable[[], bool]] = {}
+        self._is_lost, self._dialer = is_lost, dialer or Dialer()
+        self._calls: dict[Callable[[], None], Callable[[], bool]] = {}
 
     def to_worker(self, worker: Server, request: InferenceRequest) -> flask.Response:
         receipt = request.receipt
@@ -80,14 +84,17 @@ class Relay:
             watch=watch,
             edit=receipt.take_annotation,
             is_lost=lambda: self._is_lost(worker),
+            worker=worker.id,
         )
         try:
             response = self.send(upstream, request, request.fields)
         except (ClientLeft, Unauthorized):
-            _fetch_tokens(worker, receipt)
+            _fetch_tokens(self._dialer, worker, receipt)
             raise
         if not response.is_sequence and response.mimetype != "text/event-stream":
-            _fetch_tokens(worker, receipt)  # a long reply may have its usage at the end, which may never be read
+            _fetch_tokens(
+                self._dialer, worker, receipt
+            )  # a long reply may have its usage at the end, which may never be read
         return response
 
     def send(self, upstream: Upstream, request: InferenceRequest, fields: Fields) -> flask.Response:
@@ -119,22 +126,31 @@ class Relay:
     def _connect(
         self, upstream: Upstream, is_hopeless: Callable[[], bool], stack: contextlib.ExitStack
     ) -> http.client.HTTPConnection:
-        connection = stack.enter_context(contextlib.closing(open_connection(upstream.address, timeout=3)))
         try:
+            if upstream.worker is None:
+                connection = open_connection(upstream.address, timeout=3)
+            else:
+                connection = self._dialer.connect(upstream.address, upstream.worker)
+            stack.callback(connection.close)
             connection.connect()
-        except _BROKEN as error:
+        except (*_BROKEN, Unavailable) as error:
             raise Unavailable(f"{upstream.title} did not answer: {error}") from None
         connection.sock.settimeout(None)
-        self._calls[connection.sock] = is_hopeless
-        stack.callback(self._calls.pop, connection.sock)
+        cut = (
+            connection.cut
+            if isinstance(connection, PeerConnection)
+            else partial(connection.sock.shutdown, socket.SHUT_RDWR)
+        )
+        self._calls[cut] = is_hopeless
+        stack.callback(self._calls.pop, cut)
         self.loop.wake()
         return connection
 
     def _cut_hopeless_calls(self) -> float | None:
-        for line, is_hopeless in self._calls.copy().items():
+        for cut, is_hopeless in self._calls.copy().items():
             if is_hopeless():
                 with contextlib.suppress(OSError):
-                    line.shutdown(socket.SHUT_RDWR)
+                    cut()
         return 0.1 if self._calls else None
 
 
@@ -143,9 +159,12 @@ def event_stream(events: Iterator[bytes]) -> flask.Response:
     return flask.Response(events, content_type="text/event-stream; charset=utf-8", headers=headers)
 
 
-def _fetch_tokens(worker: Server, receipt: Receipt) -> None:
+def _fetch_tokens(dialer: Dialer, worker: Server, receipt: Receipt) -> None:
     """For a request whose reply will not tell them."""
-    with contextlib.suppress(GpudError), contextlib.closing(Client(worker.address, worker.token, 1.0)) as client:
+    with (
+        contextlib.suppress(GpudError),
+        contextlib.closing(dialer.client(worker.address, worker.id, worker.token, 1.0)) as client,
+    ):
         reply = client.send("GET", f"{RECEIPTS_PATH}/{receipt.id}", allow_redirects=False)
         receipt.set_tokens(wire.decode(reply.content, TokenCounts))
 

@@ -3,6 +3,8 @@
 import ssl
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from gpud.certificates import RENEW_SECONDS, Authority, PrivateKey, own_hosts, publish_authority
 from gpud.config import Settings
 from gpud.loop import Loop
@@ -27,8 +29,12 @@ class PoolAuthority:
     def certificate(self) -> str:
         return self._authority.certificate
 
+    def for_calls(self) -> str | None:
+        """See `Dialer`."""
+        return self.certificate if self._settings.guarded else None
+
     def certify(self, worker: int, request: CertificateRequest) -> IssuedCertificate:
-        return self._authority.issue(worker, request)
+        return replace(self._authority.issue(worker, request), encrypt=self._settings.guarded)
 
     def renew(self) -> None:
         """Also after the database was replaced by another controller's."""

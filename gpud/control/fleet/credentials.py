@@ -35,7 +35,7 @@ def credentials_by_worker(shared: Credentials, workers: Sequence[WorkerRow]) -> 
             shared,
             roles=shared.roles | own,
             own=list(own),
-            neighbours=[other.info.address for other in neighbours],
+            neighbours={other.id: other.info.address for other in neighbours},
             seals={other.id: seals[other.id] for other in [worker, *neighbours] if other.id in seals},
         )
     return found
