@@ -1,0 +1,1 @@
+"""Spare GPU memory as a cache of the experts in host memory."""
