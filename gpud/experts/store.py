@@ -33,6 +33,12 @@ class ResidentLayer(NamedTuple):
     residents: Mapping[int, Resident]
     """By index in the layer."""
 
+    def has_all(self, ids: np.ndarray) -> bool:
+        """For the few ids of a decoding step, a set is several times faster than NumPy."""
+        named = set(ids.ravel().tolist())
+        named.discard(-1)
+        return named <= self.residents.keys()
+
 
 class WholeModel(NamedTuple):
     """The same for a device that holds every expert."""
@@ -47,6 +53,8 @@ class ExpertStore:
 
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
+        self.changes = 0
+        """Rises with each expert that comes or goes."""
         self._lock = threading.Lock()
         self._devices: dict[str, Device] = {}
         self._residents: dict[tuple[str, int], dict[int, Resident]] = {}
@@ -89,6 +97,13 @@ class ExpertStore:
         with self._lock:
             return self._view(device, moe_index)
 
+    def held(self, moe_index: int) -> np.ndarray:
+        """bool [E]: a layer's experts that are on any device."""
+        held = np.zeros(self.spec.experts, bool)
+        for layer in self._layers(moe_index):
+            held |= layer.held
+        return held
+
     def whole_model(self, device: str) -> WholeModel | None:
         with self._lock:
             if self._loaded.get(device, 0) != 2**self.spec.expert_count - 1:
@@ -100,7 +115,7 @@ class ExpertStore:
         tasks: list[tuple[ResidentLayer, np.ndarray]] = []
         rest = ids
         for layer in self._layers(moe_index):
-            if layer.whole:
+            if layer.whole or layer.has_all(rest):
                 return LocalWork(x, weights, [*tasks, (layer, rest)], None)
             mine = (rest >= 0) & layer.held[rest]
             if mine.any():
@@ -130,12 +145,13 @@ class ExpertStore:
                 device.download(device.experts(x, ids, weights, ExpertTable(absent, layout)))
 
     def _layers(self, moe_index: int) -> list[ResidentLayer]:
-        views = (self.layer(name, moe_index) for name in self._devices)
+        views = [self.layer(name, moe_index) for name in self._devices]
         return [view for view in views if view]
 
     def _outdate(self, device: str, moe_index: int) -> None:
         self._views.pop((device, moe_index), None)
         self._versions[device] += 1
+        self.changes += 1
 
     def _view(self, name: str, moe_index: int) -> ResidentLayer:
         if (name, moe_index) not in self._views:
@@ -161,7 +177,9 @@ class LocalWork(NamedTuple):
         """The GPUs are started first, so that they work while the CPU does."""
         started = []
         for layer, ids in self.tasks:
-            x, ids, weights = map(layer.device.upload, (self.x, ids, self.weights))
+            x, weights = self.x, self.weights
+            if layer.device.is_gpu:
+                x, ids, weights = map(layer.device.upload, (x, ids, weights))
             started.append((layer.device, layer.device.experts(x, ids, weights, layer.table)))
         for device, result in started:
             total += device.download(result)

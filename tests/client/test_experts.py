@@ -207,7 +207,7 @@ def test_it_answers_right_through_a_drain_a_lost_copy_and_the_controllers_absenc
             holders = pool.holders()
             # A route may first cover only the experts that had loaded by then.
             router, whole = client._feed._router, dict.fromkeys(holders, EXPERTS)
-            wait_for(lambda: {peer.name: len(experts) for peer, experts in router._peers.items()} == whole)
+            wait_for(lambda: {peer.name: len(experts) for peer, experts in router.dispatcher.routes.items()} == whole)
             controller.kill()
             traffic.flows()
             pool.workers[holders[0]].kill()

@@ -61,7 +61,7 @@ def net():
         served.loop.start()
         endpoint = Endpoint(address=f"tcp://127.0.0.1:{served.port}", curve_key=curve[0] and curve[0].decode())
         key = messages.pair_key(secret, messages.CONTROLLER)
-        return Peer(id=len(servers), name=f"w{len(servers)}", boot="boot", endpoint=endpoint, key=key)
+        return Peer(id=len(servers), name=f"w{len(servers)}", boot="boot", endpoint=endpoint, key=key, speed=10**10)
 
     def route(routes, store=None, fingerprint="print", heal_seconds=0.1):
         channel.set_peers(routes)

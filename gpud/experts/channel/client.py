@@ -230,11 +230,15 @@ class Flight:
         try:
             self._collect()
         finally:
-            for pending in self._pending[:]:  # after Ctrl-C in a client
-                self._finish(pending, CallOutcome(ExpertReply(error="the call was interrupted")))
-            if self._large:
-                self._channel._large_flights.release()
+            self.abandon()  # after Ctrl-C in a client
         return self._outcomes
+
+    def abandon(self) -> None:
+        for pending in self._pending[:]:
+            self._finish(pending, CallOutcome(ExpertReply(error="the call was interrupted")))
+        if self._large:
+            self._large = False
+            self._channel._large_flights.release()
 
     def _collect(self) -> None:
         waited, turned_at = 0.0, time.monotonic()
