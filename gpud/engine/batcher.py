@@ -8,11 +8,14 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from gpud.device.batch import TOKENS_BEFORE, Run
+from gpud.device.batch import Run, step_phase
+from gpud.device.interface import Phase
+from gpud.engine.chunks import Chunk
+from gpud.engine.drafts.drafter import Drafter
 from gpud.engine.meter import Meter, Stopwatch
 from gpud.engine.model.decoder import Limits
-from gpud.engine.sampling.sampler import Logits
-from gpud.engine.scheduler import BatchScheduler, Chunk
+from gpud.engine.sampling.sampler import Logits, SampledToken
+from gpud.engine.scheduler import BatchScheduler
 from gpud.engine.sequence import MAX_UNREAD, Sequence, SequenceGroup, SequenceStatus, TokenEvent
 from gpud.errors import GpudError, Unavailable, describe
 from gpud.loop import Loop
@@ -38,6 +41,7 @@ class Batcher:
         limits: Limits,
         on_failure: Callable[[str], None],
         clock: Callable[[], float] = time.monotonic,
+        drafter: Drafter | None = None,
     ) -> None:
         """`on_failure` hears why the decoder can no longer be trusted, after which the batcher is closed."""
         self.loop = Loop(f"batcher-{name}", self.step, 5.0)
@@ -45,11 +49,11 @@ class Batcher:
         self._scheduler = BatchScheduler(limits, clock)
         self.pages = self._scheduler.pages
         self._decode: Decode | None = decode
-        self._on_failure = on_failure
+        self._on_failure, self._drafter = on_failure, drafter
         self._lock = threading.Lock()
         self._closed = ""
         self._stopwatches: WeakKeyDictionary[Sequence, Stopwatch] = WeakKeyDictionary()
-        self._unsent: list[tuple[SequenceGroup, TokenEvent]] = []
+        self._unsent: dict[Sequence, list[TokenEvent]] = {}
 
     def load(self) -> tuple[int, int]:
         """How many sequences run, and how many wait."""
@@ -98,20 +102,21 @@ class Batcher:
         self._fail(Unavailable(reason))
 
     def step(self) -> float | None:
-        for sequence, row in self._take_late_rows():
-            self._sample(sequence, row)
+        for sequence, rows in self._take_late_rows():
+            self._await_mask(sequence, self._sample(sequence, rows))
         with self._lock:
             chunks, decode = self._scheduler.schedule(), self._decode
-            runs = [_run(chunk) for chunk in chunks]
+            if self._drafter and self._drafter.is_on:
+                self._scheduler.add_drafts(chunks, self._drafter.draft)
+            runs = [chunk.run() for chunk in chunks]
+            drafts = sum(len(chunk.sequence.drafts) for chunk in chunks)
             wait = _BLOCKED_SECONDS if not chunks and self._scheduler.groups() else None
         if not chunks or not decode:
             self._send()
             return wait
         self._count_prompts(chunks)
         try:
-            logits = decode(runs, self._send)
-            asking = [chunk.sequence for chunk, run in zip(chunks, runs, strict=True) for _ in range(run.logit_rows)]
-            rows = list(zip(asking, logits, strict=True))
+            rows_of_runs = self._compute(decode, runs)
         except Unavailable as error:
             self._fail(error)  # the requests that wait have waited as long for this expert as the ones that run
             return 0
@@ -124,30 +129,35 @@ class Batcher:
             for chunk in chunks:
                 if chunk.sequence.status is SequenceStatus.RUNNING:
                     self._scheduler.advance(chunk)
-        for sequence, row in rows:
-            self._sample(sequence, row)
+        self.meter.draft_tokens.inc(drafts)
+        for (sequence, _), rows in zip(chunks, rows_of_runs, strict=True):
+            self._await_mask(sequence, [Logits(logits.row.copy()) for logits in self._sample(sequence, rows)])
         return 0
 
-    def _take_late_rows(self) -> list[tuple[Sequence, Logits]]:
+    def _compute(self, decode: Decode, runs: list[Run]) -> list[list[Logits]]:
+        began = time.perf_counter()
+        rows = iter(decode(runs, self._send))
+        if self._drafter and step_phase(runs) is Phase.DECODE:
+            self._drafter.costs.measure(len(runs), sum(len(run.tokens) for run in runs), time.perf_counter() - began)
+        return [[next(rows) for _ in range(run.logit_rows)] for run in runs]
+
+    def _await_mask(self, sequence: Sequence, rows: list[Logits]) -> None:
+        if rows:
+            with self._lock:
+                sequence.group.awaiting_masks[sequence] = rows
+
+    def _take_late_rows(self) -> list[tuple[Sequence, list[Logits]]]:
         """Those whose masks have come. A sequence that was preempted meanwhile computes its row again."""
-        rows = []
+        late = []
         with self._lock:
             for group in self._scheduler.groups():
-                for sequence, row in list(group.awaiting_masks.items()):
+                for sequence, rows in list(group.awaiting_masks.items()):
                     if sequence.status is not SequenceStatus.RUNNING:
                         del group.awaiting_masks[sequence]
                     elif sequence.mask is not None:
                         del group.awaiting_masks[sequence]
-                        rows.append((sequence, row))
-        return rows
-
-    def _take_mask(self, sequence: Sequence, logits: Logits) -> np.ndarray | None:
-        """If it has not come yet, the row is kept for it."""
-        with self._lock:
-            mask, sequence.mask = sequence.mask, None
-            if mask is None:
-                sequence.group.awaiting_masks[sequence] = Logits(logits.row.copy())
-        return mask
+                        late.append((sequence, rows))
+        return late
 
     def _count_prompts(self, chunks: list[Chunk]) -> None:
         for sequence, _ in chunks:
@@ -156,35 +166,49 @@ class Batcher:
                 self.meter.prompt_tokens.inc(sequence.length)
                 self.meter.cached_tokens.inc(sequence.reused)
 
-    def _sample(self, sequence: Sequence, logits: Logits) -> None:
-        """Whatever goes wrong in it ends one request, and no other."""
-        group = sequence.group
+    def _sample(self, sequence: Sequence, rows: list[Logits]) -> list[Logits]:
+        """Returns the rows that wait for a mask. Whatever goes wrong in it ends one request, and no other.
+
+        Each token is picked just as it would be without drafts. The next row is of use only if it was the drafted one.
+        """
         try:
-            if sequence.unscored:
-                self._score(sequence, logits)
-                return
-            mask = self._take_mask(sequence, logits) if sequence.is_constrained else None
-            if sequence.is_constrained and mask is None:
-                return
-            pick = sequence.sampler.pick(*logits, mask)
+            for n, logits in enumerate(rows):
+                if sequence.unscored:
+                    self._score(sequence, logits)
+                    continue
+                mask = self._take_mask(sequence) if sequence.is_constrained else None
+                if sequence.is_constrained and mask is None:
+                    return rows[n:]
+                was_drafted = self._append(sequence, sequence.sampler.pick(*logits, mask))
+                if not was_drafted:
+                    break
         except GpudError as error:
-            self._fail(error, group)
-            return
+            self._fail(error, sequence.group)
         except Exception as error:
             log.exception("%s failed to sample a token", self.loop.name)
-            self._fail(GpudError(f"sampling failed: {describe(error)}"), group)
-            return
+            self._fail(GpudError(f"sampling failed: {describe(error)}"), sequence.group)
+        return []
+
+    def _take_mask(self, sequence: Sequence) -> np.ndarray | None:
+        with self._lock:
+            mask, sequence.mask = sequence.mask, None
+        return mask
+
+    def _append(self, sequence: Sequence, pick: SampledToken) -> bool:
+        """Returns whether the token was drafted, and the sequence goes on."""
         with self._lock:
             if sequence.status is not SequenceStatus.RUNNING:
-                return
+                return False
+            was_drafted = bool(sequence.drafts) and sequence.drafts[0] == pick.token
             finish = self._scheduler.append(sequence, pick.token)
             self._stopwatches[sequence].tick()
         self.meter.output_tokens.inc()
-        event = TokenEvent(sequence.choice, pick, finish)
+        if was_drafted:
+            self.meter.accepted_tokens.inc()
+        self._unsent.setdefault(sequence, []).append(TokenEvent(sequence.choice, pick, finish))
         if finish or len(sequence.output) == 1:
-            group.events.put(event)
-        else:
-            self._unsent.append((group, event))
+            self._send_of(sequence)
+        return was_drafted and not finish
 
     def _score(self, sequence: Sequence, logits: Logits) -> None:
         """The next token of its prompt."""
@@ -199,9 +223,12 @@ class Batcher:
 
         A sequence's first and last do not wait.
         """
-        for group, event in self._unsent:
-            group.events.put(event)
-        self._unsent.clear()
+        for sequence in list(self._unsent):
+            self._send_of(sequence)
+
+    def _send_of(self, sequence: Sequence) -> None:
+        for event in self._unsent.pop(sequence):
+            sequence.group.events.put(event)
 
     def _fail(self, error: GpudError, only: SequenceGroup | None = None) -> None:
         with self._lock:
@@ -211,21 +238,3 @@ class Batcher:
                 for sequence in group.sequences:
                     self._scheduler.finish(sequence)
                 group.events.put(type(error)(str(error)))  # a copy, since each reader adds its own traceback
-
-
-def _run(chunk: Chunk) -> Run:
-    sequence, start = chunk.sequence, chunk.sequence.computed
-    end, pages = start + chunk.size, np.array(sequence.lease.pages, np.int32)
-    logit_rows = max(end - sequence.logits_from, 0)
-    before = sequence.tokens(max(start - TOKENS_BEFORE, 0), start)
-    window_pages = sequence.window.table(len(pages))
-    return Run(
-        sequence.tokens(start, end),
-        start,
-        pages,
-        sequence.phase,
-        logit_rows,
-        sequence.state.slots,
-        before,
-        window_pages,
-    )

@@ -18,6 +18,8 @@ class Meter:
         self.prompt_tokens = Counter("gpud_prompt_tokens", "Tokens of prompts", registry=own)
         self.cached_tokens = Counter("gpud_cached_prompt_tokens", "Tokens of prompts found in the cache", registry=own)
         self.output_tokens = Counter("gpud_output_tokens", "Tokens generated", registry=own)
+        self.draft_tokens = Counter("gpud_draft_tokens", "Drafted tokens that steps checked", registry=own)
+        self.accepted_tokens = Counter("gpud_accepted_draft_tokens", "Drafted tokens that were right", registry=own)
         self.first_token = Histogram(
             "gpud_time_to_first_token_seconds", "From arrival to the first token", registry=own, buckets=_FIRST_TOKEN
         )

@@ -10,13 +10,12 @@ import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from gpud.device.interface import PAGE_TOKENS, Phase
+from gpud.device.interface import LOGIT_ROWS, PAGE_TOKENS, Phase
+from gpud.engine.caches import Caches
+from gpud.engine.chunks import Chunk, first_tokens, overtaking_length, share_prefill
 from gpud.engine.model.decoder import Limits
-from gpud.engine.pages import Pages
 from gpud.engine.sequence import Finish, Sequence, SequenceGroup, SequenceStatus, pages_held
 from gpud.engine.shares import can_take, divide
-from gpud.engine.states import States
-from gpud.engine.windows import Windows
 from gpud.errors import Busy
 
 MAX_SEQUENCES = 4096
@@ -30,12 +29,8 @@ TURN_SECONDS = 2.0
 WAIT_PER_TURN = 5
 """A request that does not fit in its share gets a turn after waiting so many times the turn's length."""
 
-
-class Chunk(NamedTuple):
-    """A sequence's part of a step: its next `size` tokens."""
-
-    sequence: Sequence
-    size: int
+Draft = Callable[[dict[Sequence, int], int, bool], dict[Sequence, list[int]]]
+"""`Drafter.draft`"""
 
 
 class _Resource(NamedTuple):
@@ -51,17 +46,11 @@ class BatchScheduler:
     """Owns the status and the pages of every sequence. It knows no thread, tensor or reader."""
 
     def __init__(self, limits: Limits, clock: Callable[[], float]) -> None:
-        self.pages = Pages(limits.kv_pages, limits.idle_pages, clock)
-        self.states = States(limits.state_slots, limits.idle_states, clock) if limits.state_slots else None
-        self.windows = None
-        if limits.window_pages:
-            self.windows = Windows(
-                limits.window_pages, limits.window, limits.step_tokens, limits.idle_window_pages, clock
-            )
-        self._keepers = [keeper for keeper in (self.states, self.windows) if keeper]
-        """Of what a sequence has beside its pages, and needs in order to go on from one of them."""
+        self._caches = caches = Caches(limits, clock)
+        self.pages, self.states, self.windows = caches.pages, caches.states, caches.windows
         self._limits, self._clock = limits, clock
         self._slots = min(limits.sequences, limits.step_tokens)
+        self._decode_tokens = min(max(limits.sequences, LOGIT_ROWS), limits.step_tokens)
         self._groups: dict[str, list[SequenceGroup]] = {}  # unfinished, by caller, oldest first
         self._running: dict[str, list[Sequence]] = {}  # by caller, in the order of admission
         self._preempted: set[SequenceGroup] = set()  # for this step, and so not to be admitted to it
@@ -81,7 +70,7 @@ class BatchScheduler:
         cached = {}
         for sequence in group.sequences:
             if sequence.prompt not in cached:
-                cached[sequence.prompt] = len(self._resumable_keys(sequence)) * PAGE_TOKENS
+                cached[sequence.prompt] = len(self._caches.resumable_keys(sequence)) * PAGE_TOKENS
             sequence.computed = cached[sequence.prompt]
         group.waiting += group.sequences
         self._groups.setdefault(group.caller, []).append(group)
@@ -96,25 +85,34 @@ class BatchScheduler:
         self._grow()
         self._give_turn(self._now - before)
         self._admit()
+        self._bound_decoding()
         chunks = self._within_logit_rows(self._share_tokens())
-        for keeper in self._keepers:
-            chunks = [Chunk(sequence, keeper.plan(sequence, size)) for sequence, size in chunks]
-        return chunks
+        return [Chunk(sequence, self._caches.plan(sequence, size)) for sequence, size in chunks]
+
+    def add_drafts(self, chunks: list[Chunk], draft: Draft) -> None:
+        """To the step that was just scheduled, if it only decodes."""
+        if not chunks or any(sequence.phase is Phase.PREFILL for sequence, _ in chunks):
+            return
+        running = list(self._all_running())
+        rooms = {sequence: self._caches.draft_room(sequence, running) for sequence, _ in chunks}
+        if len(running) > 1:  # a constrained sequence would get one mask, and so one token, in each of the others' steps
+            rooms |= {sequence: 0 for sequence in rooms if sequence.is_constrained}
+        spare = self._decode_tokens - sum(size for _, size in chunks)
+        for sequence, drafts in draft(rooms, spare, self.states is not None).items():
+            if room := self._caches.draft_room(sequence, running):  # the others' drafts may have taken some
+                self._caches.add_drafts(sequence, drafts[:room])
 
     def advance(self, chunk: Chunk) -> None:
         """The chunk has been computed."""
-        sequence = chunk.sequence
-        sequence.computed += chunk.size
-        full = sequence.computed // PAGE_TOKENS
-        if full > sequence.lease.published:
-            self.pages.publish(sequence.lease, sequence.page_keys(sequence.lease.published, full))
-        for keeper in self._keepers:
-            keeper.advance(sequence, chunk.size)
+        self._caches.advance(*chunk)
 
     def append(self, sequence: Sequence, token: int) -> Finish | None:
         """Returns why that was the last token, if it was."""
         sequence.group.token_at, sequence.group.starved_seconds = self._now, 0.0
-        if reason := sequence.append(token):
+        reason = sequence.append(token)
+        if sequence.drafts:
+            self._caches.check_draft(sequence, token)
+        if reason:
             self.finish(sequence)
         return reason
 
@@ -204,7 +202,7 @@ class BatchScheduler:
         """
         prefilling = [sequence for sequence in self._active(caller) if sequence.phase is Phase.PREFILL]
         backlog = [sequence.uncomputed for sequence in prefilling]
-        longest = math.inf if sum(backlog) < self._prompt_tokens() else _overtaking_length(min(backlog))
+        longest = math.inf if sum(backlog) < self._prompt_tokens() else overtaking_length(min(backlog))
         under_way = {s.prompt for s in prefilling if s.lease.published < s.prompt.shared_pages}
         groups = (group for group in self._groups[caller] if group.waiting and not group.paused)
         nexts = (group.waiting[0] for group in groups if group not in self._preempted)
@@ -214,7 +212,7 @@ class BatchScheduler:
         """Run it, if there is room or it has a right to some. Otherwise nobody is preempted for it."""
         if self._whom_to_preempt(sequence, self._slot_resource(sequence)) is None:
             return False
-        self.pages.reuse(sequence.lease, self._resumable_keys(sequence))
+        self.pages.reuse(sequence.lease, self._caches.resumable_keys(sequence))
         sequence.computed = len(sequence.lease.pages) * PAGE_TOKENS
         for resource_of in (self._page_resource, self._slot_resource):  # freeing pages frees slots as well
             victims = self._whom_to_preempt(sequence, resource_of(sequence))
@@ -225,24 +223,12 @@ class BatchScheduler:
             if resource_of(sequence).free < resource_of(sequence).needed:
                 self.pages.release(sequence.lease)
                 return False
-        for keeper in self._keepers:
-            keeper.start(sequence, len(self.pages.find(sequence.reusable_keys())))
-        self.pages.grow(sequence.lease, sequence.missing_pages)
+        self._caches.start(sequence)
         sequence.status, sequence.phase = SequenceStatus.RUNNING, Phase.PREFILL
         sequence.group.waiting.remove(sequence)
         sequence.group.running.append(sequence)
         self._running[sequence.group.caller].append(sequence)
         return True
-
-    def _resumable_keys(self, sequence: Sequence) -> list[bytes]:
-        """Of the pages that it need not compute."""
-        keys = sequence.reusable_keys()
-        cached = keys[: len(self.pages.find(keys))]
-        while True:
-            resumable = min((keeper.resumable(cached) for keeper in self._keepers), key=len, default=cached)
-            if len(resumable) == len(cached):
-                return cached
-            cached = resumable
 
     # Preemption
 
@@ -288,9 +274,7 @@ class BatchScheduler:
         self._preempted.add(sequence.group)
 
     def _release(self, sequence: Sequence) -> None:
-        self.pages.release(sequence.lease)
-        for keeper in self._keepers:
-            keeper.release(sequence)
+        self._caches.release(sequence)
         sequence.group.running.remove(sequence)
         self._running[sequence.group.caller].remove(sequence)
 
@@ -311,27 +295,35 @@ class BatchScheduler:
 
     # A step's tokens
 
+    def _bound_decoding(self) -> None:
+        """With a recurrent state, right drafts may be yet to compute. Too many for a decode step go as prompts do."""
+        decoding = [sequence for sequence in self._all_running() if sequence.phase is Phase.DECODE]
+        if sum(sequence.uncomputed for sequence in decoding) > self._decode_tokens:
+            for sequence in decoding:
+                sequence.phase = Phase.PREFILL if sequence.uncomputed > 1 else Phase.DECODE
+
     def _share_tokens(self) -> list[Chunk]:
         """Decoding comes first, so that prompts slow the streams by no more than one step's worth."""
         chunks: dict[str, list[Chunk]] = {}
         prefilling: dict[str, list[Sequence]] = {}
         for caller in self._groups:
             active = self._active(caller)
-            chunks[caller] = [Chunk(sequence, 1) for sequence in active if sequence.phase is Phase.DECODE]
+            chunks[caller] = [Chunk(own, own.uncomputed) for own in active if own.phase is Phase.DECODE]
             if len(chunks[caller]) < len(active):
                 prefilling[caller] = [sequence for sequence in active if sequence.phase is Phase.PREFILL]
-        tokens = min(self._limits.step_tokens - sum(map(len, chunks.values())), self._prompt_tokens())
+        decoding = sum(size for own in chunks.values() for _, size in own)
+        tokens = min(self._limits.step_tokens - decoding, self._prompt_tokens())
         demands = {caller: sum(sequence.uncomputed for sequence in own) for caller, own in prefilling.items()}
         newcomers = []
         for caller, part in divide(tokens, demands).items():
             if part == demands[caller] and not chunks[caller]:
                 newcomers.append(part)
-            chunks[caller] += _share_prefill(prefilling[caller], part)
+            chunks[caller] += share_prefill(prefilling[caller], part)
         # While a caller waits for its first token, no other gets more of the step than it does. Never twice in a row,
         # or a run of tiny requests could hold everyone back.
         self._hurried = bool(newcomers) and len(chunks) > 1 and not self._hurried
         if self._hurried:
-            chunks = {caller: _first_tokens(own, max(newcomers)) for caller, own in chunks.items()}
+            chunks = {caller: first_tokens(own, max(newcomers)) for caller, own in chunks.items()}
         return [chunk for own in sorted(chunks.values(), key=len) for chunk in own]
 
     def _within_logit_rows(self, chunks: list[Chunk]) -> list[Chunk]:
@@ -379,30 +371,3 @@ def _check_bounds(groups: list[SequenceGroup]) -> None:
 
 def _turn_seconds(group: SequenceGroup) -> float:
     return TURN_SECONDS * 2.0**group.turns
-
-
-def _overtaking_length(length: int) -> int:
-    """A prefill up to this long need not wait for one of `length`. Nearly equal ones finish sooner in order."""
-    return length // 2
-
-
-def _share_prefill(sequences: list[Sequence], tokens: int) -> list[Chunk]:
-    """One caller's tokens go to its prompts in order, except that half go first to much shorter ones."""
-    counts = dict.fromkeys(sequences, 0)
-    short = [sequence for sequence in sequences if sequence.uncomputed <= _overtaking_length(sequences[0].uncomputed)]
-    short.sort(key=lambda sequence: sequence.uncomputed)
-    for line, kept_back in ((short, tokens - tokens // 2), (sequences, 0)):
-        for sequence in line:
-            count = min(sequence.uncomputed - counts[sequence], tokens - kept_back)
-            counts[sequence] += count
-            tokens -= count
-    return [Chunk(sequence, count) for sequence, count in counts.items() if count]
-
-
-def _first_tokens(chunks: list[Chunk], tokens: int) -> list[Chunk]:
-    kept = []
-    for sequence, count in chunks:
-        if tokens > 0:
-            kept.append(Chunk(sequence, min(count, tokens)))
-        tokens -= count
-    return kept

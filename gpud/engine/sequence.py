@@ -62,8 +62,8 @@ class SequenceGroup:
         """By choice."""
         self.prompts: set[Prompt] = set()
         self.events: queue.SimpleQueue[TokenEvent | GpudError] = queue.SimpleQueue()
-        self.awaiting_masks: dict[Sequence, Logits] = {}
-        """Those whose step is over, and whose reader has yet to say which tokens may come next."""
+        self.awaiting_masks: dict[Sequence, list[Logits]] = {}
+        """Those whose step is over, and whose reader has yet to say which tokens may come next, with their rows."""
         # The rest is the scheduler's.
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
@@ -96,7 +96,7 @@ class StateLease:
     def __init__(self, caller: str) -> None:
         self.own = PageLease(caller)
         self.source = PageLease(caller)
-        """The saved state that it starts from, until its first step is over."""
+        """The saved state that it starts from, or goes back to if a draft is wrong, until its next step is over."""
         self.saving = PageLease(caller)
         """Where the step under way saves a state."""
         self.slots = StateSlots()
@@ -145,6 +145,8 @@ class Sequence:
         self.unscored = 0
         """So many of the prompt's last tokens are yet to be given their log probabilities."""
         self.output = array("i")
+        self.drafts: deque[int] = deque()
+        """Guesses at its next tokens, from their step until they have been checked."""
         self.is_constrained = False
         self.mask: np.ndarray | None = None
         """A bit for each token that may come next. The reader of a constrained sequence sets it after each token."""
@@ -161,7 +163,8 @@ class Sequence:
 
     @property
     def missing_pages(self) -> int:
-        return -(-self.length // PAGE_TOKENS) - len(self.lease.pages)
+        """Drafts that were wrong may have left it a page ahead."""
+        return max(-(-(self.length + len(self.drafts)) // PAGE_TOKENS) - len(self.lease.pages), 0)
 
     def tokens(self, start: int, end: int) -> "array[int]":
         split = len(self.prompt.tokens)

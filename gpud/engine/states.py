@@ -6,6 +6,9 @@ ends of pages, and a saved state has its page's key. They are:
 - near the end of each prompt, where a chat goes on if the template rewrites the answer;
 - where a prompt parts from an earlier one, such as after a system prompt;
 - the last that a sequence has passed, from which it goes on after preemption, and a chat that keeps the answer.
+
+A step with drafts saves the state from before them. If one is wrong, the sequence goes on from there, and its next step
+computes the right ones again. A step saves only once, so drafts stop short of a page's end.
 """
 
 from collections.abc import Callable
@@ -68,9 +71,35 @@ class States:
         lease.milestones = [milestone for milestone in lease.milestones if milestone > sequence.computed]
         if lease.source.pages:
             self.slots.release(lease.source)
-        if lease.saving.pages:
-            self.slots.publish(lease.saving, [_key(sequence, sequence.computed - size + lease.slots.saved_after)])
+        if not lease.saving.pages:
+            return
+        place = sequence.computed - size + lease.slots.saved_after
+        if place % PAGE_TOKENS == 0:
+            self.slots.publish(lease.saving, [_key(sequence, place)])
+        if sequence.drafts:
+            lease.source, lease.saving = lease.saving, lease.source
+        else:
             self.slots.release(lease.saving)
+
+    def draft_room(self, sequence: Sequence) -> int:
+        has_slot = sequence.state.saving.pages or self.room
+        return PAGE_TOKENS - 1 - sequence.length % PAGE_TOKENS if has_slot else 0
+
+    def plan_drafts(self, sequence: Sequence) -> None:
+        """After `plan`, which has chosen the same place to save at if that is a page's end."""
+        lease = sequence.state
+        if not lease.saving.pages:
+            self.slots.grow(lease.saving, 1)
+        lease.slots = lease.slots._replace(saved=lease.saving.pages[0], saved_after=sequence.uncomputed)
+
+    def end_drafts(self, sequence: Sequence, all_were_right: bool) -> None:
+        """Its own slot has the state after them, and its source the one before."""
+        lease = sequence.state
+        if not all_were_right:
+            if lease.source.published:
+                return  # others may start from it too, so it is only read
+            lease.own, lease.source = lease.source, lease.own
+        self.slots.release(lease.source)
 
     def release(self, sequence: Sequence) -> None:
         for slot in (sequence.state.source, sequence.state.saving, sequence.state.own):

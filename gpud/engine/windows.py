@@ -27,7 +27,7 @@ class Windows:
 
     def need(self, sequence: Sequence) -> int:
         """The most that it holds, beside the whole pages that a step fills. Its window may start and end inside one."""
-        return min(-(-sequence.length // PAGE_TOKENS), self._reach + 2)
+        return min(len(sequence.lease.pages) + sequence.missing_pages, self._reach + 2)
 
     def spare(self, running: Iterable[Sequence]) -> int:
         return self._for_sequences - sum(map(self.need, running))
@@ -55,8 +55,8 @@ class Windows:
         self.pages.grow(lease.held, end - lease.first - len(lease.held.pages))
         return size
 
-    def advance(self, sequence: Sequence, size: int) -> None:
-        """Its last `size` tokens have been computed."""
+    def advance(self, sequence: Sequence) -> None:
+        """More of its tokens have been computed."""
         lease = sequence.window
         published = lease.first + lease.held.published
         self.pages.publish(lease.held, sequence.page_keys(published, sequence.computed // PAGE_TOKENS))

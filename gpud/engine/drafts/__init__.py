@@ -1,0 +1,1 @@
+"""Guesses at the next tokens of a sequence, which one step checks all together."""
