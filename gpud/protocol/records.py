@@ -17,6 +17,7 @@ Note = Annotated[str, Meta(max_length=256)]
 Backend = Annotated[str, Meta(max_length=128, description="builtin, experts, or an entry in a worker's config")]
 Parameters = Annotated[list[Annotated[str, Meta(max_length=16384)]], Meta(max_length=256)]
 Variables = Annotated[dict[str, Annotated[str, Meta(max_length=16384)]], Meta(max_length=64)]
+Speculation = Literal["auto", "off"]
 Aliases = Annotated[list[Name], Meta(max_length=64)]
 KeyModels = Annotated[list[Name], Meta(min_length=1, max_length=256, description="Names or aliases")]
 Moment = Annotated[datetime, Meta(tz=True)]
@@ -91,6 +92,7 @@ class Model(Record, kw_only=True):
     max_context: int | None
     kv_cache_bytes: int | None
     chat_template: str | None
+    speculation: Speculation
     restart_on_error: bool
     progress: Annotated[float, Meta(description="Of the download and then of the load, from 0 to 1")]
     experts: ExpertCounts
@@ -263,6 +265,7 @@ class NewModel(Body, kw_only=True):
     max_context: Context | None = None
     kv_cache_bytes: Size | None = None
     chat_template: ChatTemplate | None = None
+    speculation: Speculation = "auto"
     restart_on_error: bool = True
     dry_run: Annotated[bool, Meta(description="Answer with the memory split, and create nothing")] = False
 
@@ -278,6 +281,7 @@ class ModelChange(Body, kw_only=True):
     max_context: Context | UnsetType | None = UNSET
     kv_cache_bytes: Size | UnsetType | None = UNSET
     chat_template: ChatTemplate | UnsetType | None = UNSET
+    speculation: Speculation | UnsetType = UNSET
     restart_on_error: bool | UnsetType = UNSET
 
 

@@ -90,6 +90,7 @@ class ModelRow(Row, frozen=True, kw_only=True):
     max_context: int | None
     kv_cache_bytes: int | None
     chat_template: str | None = None
+    speculation: Literal["auto", "off"] = "auto"
     restart_on_error: bool
     instances_made: int = 0
     has_served: bool = False

@@ -174,6 +174,7 @@ def model(world: World, notes: Notes, row: ModelRow) -> records.Model:
         max_context=row.max_context,
         kv_cache_bytes=row.kv_cache_bytes,
         chat_template=row.chat_template,
+        speculation=row.speculation,
         restart_on_error=row.restart_on_error,
         experts=_counts(world.live_statuses(row.id).values()),
         expert_layers=list(row.pinned.footprint.expert_layers) if row.pinned else [],

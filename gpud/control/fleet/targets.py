@@ -169,6 +169,7 @@ def _model_targets(
             else {},
             wrong_copies=wrong_copies if instances[worker] else 0,
             chat_template=model.chat_template if instances[worker] else None,
+            drafts=model.speculation == "auto",
             engine=_engine_target(model),
         )
         for worker in experts.keys() | instances.keys()

@@ -131,6 +131,7 @@ class Catalog:
             max_context=wish.max_context,
             kv_cache_bytes=None if wish.kv_cache_bytes is None else parse_size(wish.kv_cache_bytes),
             chat_template=wish.chat_template,
+            speculation=wish.speculation,
             restart_on_error=wish.restart_on_error,
         )
         return pin_source(row, named, check_backend(self._state, row), wish.dry_run)
