@@ -137,6 +137,8 @@ class Benchmark(Record, kw_only=True):
     request_late: int | None = None
     schedule_lag_max: float | None = None
     duration: float | None = None
+    draft_tokens: int | None = None
+    draft_acceptance: Annotated[float | None, Meta(description="The share of those that were right")] = None
 
 
 RESULTS = Benchmark.__struct_fields__[Benchmark.__struct_fields__.index("requests_per_second_mean") :]

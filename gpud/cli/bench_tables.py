@@ -31,6 +31,8 @@ _COUNTS = {
     "request_errored": "errored",
     "request_incomplete": "incomplete",
     "duration": "duration (s)",
+    "draft_tokens": "drafted tokens",
+    "draft_acceptance": "share of drafts accepted",
 }
 _LOAD = ["dataset", "dataset_path", "input_tokens", "output_tokens", "seed"]
 _LOAD += ["arrival", "request_rate", "max_concurrency", "total_requests"]

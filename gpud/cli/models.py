@@ -34,6 +34,7 @@ from gpud.sizes import format_size
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="A Jinja file that replaces the checkpoint's template.",
 )
+@click.option("--speculation", metavar="auto|off", help="Check drafted tokens where that is faster.  [default: auto]")
 @click.option("--dry-run", is_flag=True, help="Print the memory split, and deploy nothing.")
 @json_option
 @with_client

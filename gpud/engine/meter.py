@@ -2,11 +2,17 @@
 
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 _FIRST_TOKEN = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
 _NEXT_TOKEN = (0.001, 0.002, 0.004, 0.007, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
+
+
+class DraftCounts(NamedTuple):
+    checked: int
+    right: int
 
 
 class Meter:
@@ -26,6 +32,10 @@ class Meter:
         self.next_token = Histogram(
             "gpud_inter_token_latency_seconds", "From one token to the next", registry=own, buckets=_NEXT_TOKEN
         )
+
+    def drafts(self) -> DraftCounts:
+        names = ("gpud_draft_tokens_total", "gpud_accepted_draft_tokens_total")
+        return DraftCounts(*(int(self.registry.get_sample_value(name) or 0) for name in names))
 
 
 class Stopwatch:

@@ -159,3 +159,10 @@ def teams(db: Database) -> None:
 def authority(db: Database) -> None:
     db.execute("CREATE TABLE authority (id INTEGER PRIMARY KEY, key TEXT NOT NULL, certificate TEXT NOT NULL)")
     db.execute("INSERT INTO authority VALUES (1, ?, ?)", list(found_authority()))
+
+
+@migrations(name="012_drafts")
+def drafts(db: Database) -> None:
+    db.execute("ALTER TABLE models ADD COLUMN speculation TEXT NOT NULL DEFAULT 'auto'")
+    for column in ("draft_tokens INTEGER", "draft_acceptance REAL"):
+        db.execute(f"ALTER TABLE benchmarks ADD COLUMN {column}")
