@@ -27,7 +27,7 @@ def spread(name, *figures):
 
 def test_every_figure_of_recorded_timestamps():
     results = summarise(RECORDED)
-    assert set(results) == set(RESULTS)
+    assert set(results) == set(RESULTS) - {"draft_tokens", "draft_acceptance"}  # which the worker adds
     assert results == pytest.approx(
         {
             "duration": 8.0,
