@@ -157,6 +157,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     grace_seconds: Seconds = 10.0
     heal_seconds: Seconds = 30.0
     drain_seconds: Seconds = 120.0
+    stop_seconds: Seconds = 30.0
     settle_seconds: Seconds = 30.0
 
     coordinator: str = ""

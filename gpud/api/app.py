@@ -21,6 +21,7 @@ from gpud.api.admin.usage import add_usage
 from gpud.api.exchange import add_exchange, add_peer_keys
 from gpud.api.http.access import Access
 from gpud.api.http.openapi import describe_api
+from gpud.api.http.readiness import Readiness
 from gpud.api.http.request_limit import RequestLimit
 from gpud.api.http.routing import PUBLIC, Routes, error_record, respond
 from gpud.api.http.turns import InterpreterTurns
@@ -63,11 +64,12 @@ def build_app(
     ledger: Ledger,
     metrics: Metrics,
     loops: Callable[[], Sequence[Loop]],
+    readiness: Readiness,
 ) -> flask.Flask:
     route = _routes(_access(settings.guarded, controller, worker), re.sub("[^/]*@", "", settings.join or ""))
     places, turns = RequestLimit(settings.max_requests, "inference requests"), InterpreterTurns()
     accounts = Accounts(route, ledger, turns)
-    _add_basics(route, worker, loops)
+    _add_basics(route, worker, loops, readiness)
     metrics.add_routes(route)
     add_inference(route, Dispatcher(controller, worker, relay, turns), places, accounts)
     add_logs(route, controller, worker)
@@ -147,7 +149,9 @@ def _routes(access: Access, controller_url: str = "") -> Routes:
     return route
 
 
-def _add_basics(route: Routes, worker: WorkerAgent | None, loops: Callable[[], Sequence[Loop]]) -> None:
+def _add_basics(
+    route: Routes, worker: WorkerAgent | None, loops: Callable[[], Sequence[Loop]], readiness: Readiness
+) -> None:
     description = functools.cache(lambda: describe_api(route.declared.values()))
 
     @route("GET /healthz", Health, roles=[PUBLIC])
@@ -157,12 +161,18 @@ def _add_basics(route: Routes, worker: WorkerAgent | None, loops: Callable[[], S
             raise Unavailable(f"these threads have stalled: {', '.join(stalled)}")
         return Health()
 
-    @route("GET /health", Health, roles=[PUBLIC])  # the name that coordinators probe
+    @route("GET /health", Health, roles=[PUBLIC])
+    def joined() -> Health:
+        """For coordinators. As /readyz, but true while the daemon stops, or they would cut its last streams"""
+        if worker:
+            worker.check_joined()
+        return Health()
+
     @route("GET /readyz", Health, roles=[PUBLIC])
     def ready() -> Health:
         """Whether the daemon takes requests. A model has a state of its own"""
-        if worker:
-            worker.check_joined()
+        joined()
+        readiness.check()
         return Health()
 
     @route("GET /openapi.json", dict[str, Any], roles=_ANY_TOKEN)

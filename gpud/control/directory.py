@@ -62,7 +62,7 @@ def _entry(world: World, notes: views.Notes, model: ModelRow, awaited: Collectio
             context=instance.placement.memory.context,
         )
         ran_when_last_heard = report is not None and report.state == "running"
-        if world.runs(instance):
+        if world.runs(instance) and not world.health[worker.id].stopping:
             running.append(server)
         elif worker.id in awaited and (ran_when_last_heard or world.unheard([worker.id])):
             doubtful.append(server)

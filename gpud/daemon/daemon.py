@@ -4,13 +4,14 @@ import fcntl
 import logging
 import os
 import socket
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO
 
 from gpud import __version__
 from gpud.api.admin.metrics import Metrics
 from gpud.api.app import build_app, build_metrics_app
+from gpud.api.http.readiness import Readiness
 from gpud.api.http.server import HttpServer
 from gpud.api.inference.pool import Pool
 from gpud.api.inference.relay import Relay
@@ -20,6 +21,7 @@ from gpud.config import Settings, join_host
 from gpud.control.controller import Controller
 from gpud.control.local_link import LocalLink
 from gpud.daemon.certificates import ServerCertificates
+from gpud.daemon.stopping import wind_down
 from gpud.errors import GpudError
 from gpud.loop import Loop
 from gpud.protocol.wire import KeyLimits
@@ -61,7 +63,10 @@ class Daemon:
         self._loops = [loop for part in (self.controller, self.worker) if part for loop in part.loops]
         self._loops += [self._relay.loop, self._ledger.loop]
         metrics = Metrics(self.controller, self.worker, self.loops)
-        app = build_app(settings, self.controller, self.worker, self._relay, self._ledger, metrics, self.loops)
+        self._readiness = Readiness()
+        app = build_app(
+            settings, self.controller, self.worker, self._relay, self._ledger, metrics, self.loops, self._readiness
+        )
         self._servers = [HttpServer("http", app, self._socket, settings.max_requests, self.certificates.context)]
         if self._metrics_socket:
             app = build_metrics_app(settings, self.controller, self.worker, metrics)
@@ -82,6 +87,10 @@ class Daemon:
         log.info("gpud %s listens on %s", __version__, self.url)
         if self._settings.guarded and self.controller:
             log.info("callers need a token; those for admin, join and scrape are in %s", self._settings.folder)
+
+    def wind_down(self, seconds: float, is_hurried: Callable[[float], bool]) -> None:
+        """Lets the open requests finish. Everything else goes on meanwhile, since they may need it."""
+        wind_down(self._readiness, self._servers[0], self.worker, seconds, is_hurried)
 
     def stop(self) -> None:
         if self.controller and self.worker and self.worker.target.worker_id:

@@ -1,5 +1,7 @@
 """The daemon as a process: signals, reloading, and systemd."""
 
+import contextlib
+import functools
 import gc
 import logging
 import queue
@@ -21,7 +23,7 @@ log = logging.getLogger(__name__)
 
 ADMISSION_SECONDS = 5.0
 RELOADABLE = (
-    *("log_level", "log_format", "max_events", "coordinator", "coordinators"),
+    *("log_level", "log_format", "stop_seconds", "max_events", "coordinator", "coordinators"),
     *("heartbeat_seconds", "missed_heartbeats", "grace_seconds", "drain_seconds", "settle_seconds"),
 )
 
@@ -57,6 +59,7 @@ def serve(settings: Settings, read_settings: Callable[[], Settings]) -> None:
         settings, outcome = _reload(daemon, settings, read_settings)
         notifier.tell(READY=1, STATUS=f"listening on {daemon.url}; {outcome}")
     notifier.tell(STOPPING=1)
+    daemon.wind_down(settings.stop_seconds, functools.partial(_is_told_again, news))
     daemon.stop()
     if isinstance(item, GpudError):
         hint = "" if settings.join else ". To reach the controller meanwhile, start it with --no-worker"
@@ -77,6 +80,16 @@ def _await_news(news: queue.SimpleQueue[GpudError | int], daemon: Daemon, notifi
             return news.get(timeout=min(notifier.watchdog_seconds / 2, 0.5))
         except queue.Empty:
             continue
+
+
+def _is_told_again(news: queue.SimpleQueue[GpudError | int], seconds: float) -> bool:
+    """Waits so long for a second signal to stop."""
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > 0:
+        with contextlib.suppress(queue.Empty):
+            if news.get(timeout=min(left, 0.1)) in (signal.SIGTERM, signal.SIGINT):
+                return True
+    return False
 
 
 def _reload(daemon: Daemon, old: Settings, read_settings: Callable[[], Settings]) -> tuple[Settings, str]:

@@ -47,7 +47,7 @@ class DirectoryEntry(Struct, frozen=True, kw_only=True):
     """In place of the checkpoint's."""
     running: tuple[Server, ...] = ()
     doubtful: tuple[Server, ...] = ()
-    """Those that may well answer: they have missed a ping, or not reported since the controller started."""
+    """Those that may well answer: they are stopping, have missed a ping, or have yet to report to this controller."""
     outage: str = ""
     """Why there is neither."""
     starting: bool = False

@@ -168,9 +168,13 @@ class Report(Struct, frozen=True, kw_only=True):
     """Both are left out once the controller has them."""
     suspects: list[int] = []
     """Workers that this one's routers cannot reach."""
+    unanswered: list[int] = []
+    """Workers that have failed a request which this one passed on, since the last report."""
     tokens: dict[int, dict[int, int]] = {}
     """By model and expert number: the tokens routed since the last report."""
     certificate_request: CertificateRequest | None = None
+    stopping: bool = False
+    """It finishes its open requests, and then says goodbye."""
     goodbye: bool = False
 
 

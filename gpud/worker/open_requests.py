@@ -23,6 +23,8 @@ class OpenRequests:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.count = 0
+        self.leaving = False
+        """Its daemon is stopping, so whatever can go on at another instance should."""
         self.stopped = threading.Event()
         self._target, self._on_change, self._clock = target, on_change, clock
         self._lock = threading.Lock()

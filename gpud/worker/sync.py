@@ -61,6 +61,8 @@ class Sync:
         self._credential_path, self._target_path = settings.folder / "worker.token", settings.folder / "target.json"
         self._known: Status | None = None
         """The status that the controller has. None also makes the worker introduce itself."""
+        self._is_stopping = False
+        self._unanswered: set[int] = set()
         self._serials = itertools.count(1)
         self._target: Target | None = None
         self._saved: Target | None = None
@@ -69,6 +71,16 @@ class Sync:
         self._failures, self._failure = 0, ""
         if self._credential_path.exists():
             link.credential = read_token(self._credential_path)
+
+    def suspect(self, worker: int) -> None:
+        """Has the controller probe a worker that has failed a request."""
+        self._unanswered.add(worker)
+        self.loop.wake()
+
+    def announce_stop(self) -> None:
+        """So that its instances are replaced while they finish their requests. See `stop`."""
+        self._is_stopping = self._remote
+        self.loop.wake()
 
     def stop(self) -> None:
         """A worker that stops with its own controller says no goodbye, so that its placement outlasts the restart."""
@@ -123,6 +135,8 @@ class Sync:
             introduction=None if self._known else follower.introduction,
             status=None if status == self._known else status,
             suspects=follower.suspects(),
+            unanswered=[self._unanswered.pop() for _ in range(len(self._unanswered))],
+            stopping=self._is_stopping,
             tokens=follower.take_tokens(),
             certificate_request=self.certificate.request(introducing=not self._known),
         )

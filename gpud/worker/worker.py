@@ -138,8 +138,11 @@ class WorkerAgent:
     def instance_of(self, name: str, only: str = "") -> BuiltinInstance | EngineInstance:
         """The least busy one that serves, or the one named `only`."""
         self.check_joined()
-        every: list[tuple[ModelTarget, BuiltinInstance | EngineInstance]] = [*self.decoders(), *self._engines.all]
-        own = [instance for model, instance in every if model.name == name and only in ("", instance.target.name)]
+        own = [
+            instance
+            for model, instance in self._instances()
+            if model.name == name and only in ("", instance.target.name)
+        ]
         if serving := [instance for instance in own if instance.serving]:
             return min(serving, key=lambda instance: instance.requests.count)
         numbers = {i.id for model in self.target.models if model.name == name for i in model.instances}
@@ -151,8 +154,7 @@ class WorkerAgent:
 
     def announced(self, name: str) -> BuiltinInstance | EngineInstance | None:
         """The one for a coordinator's request: the least busy, and a retiring one only if no other runs."""
-        every: list[tuple[ModelTarget, BuiltinInstance | EngineInstance]] = [*self.decoders(), *self._engines.all]
-        running = [each for model, each in every if model.name == name and each.report().state == "running"]
+        running = [each for model, each in self._instances() if model.name == name and each.report().state == "running"]
         return min(running, key=lambda instance: (instance.target.retiring, instance.requests.count), default=None)
 
     def model_text(self, number: int) -> ModelText | None:
@@ -176,8 +178,20 @@ class WorkerAgent:
     def batchers(self) -> list[Loop]:
         return [engine.batcher.loop for _, instance in self.decoders() if (engine := instance.engine)]
 
-    def stop(self) -> None:
+    def prepare_to_stop(self) -> None:
         self._benchmarks.stop()
+        self.sync.announce_stop()
+
+    def hand_over(self) -> None:
+        """Its instances take no more requests from other daemons, and their open ones move to any that runs."""
+        for _, instance in self._instances():
+            instance.requests.leaving = True
+
+    def streams_to_coordinator(self) -> bool:
+        return any(instance.requests.streaming for _, instance in self._instances())
+
+    def stop(self) -> None:
+        """After `prepare_to_stop`."""
         self.sync.stop()
         self._follower.stop()
         for model in self._models.values():
@@ -188,15 +202,19 @@ class WorkerAgent:
         self._context.channel.loop.stop()
         self._server.stop()
 
+    def _instances(self) -> list[tuple[ModelTarget, BuiltinInstance | EngineInstance]]:
+        return [*self.decoders(), *self._engines.all]
+
     def _on_change(self) -> None:
         self._follower.wake()
         self.sync.loop.wake()
 
     def _list_own_instances(self, target: Target) -> None:
-        every: list[tuple[ModelTarget, BuiltinInstance | EngineInstance]] = [*self.decoders(), *self._engines.all]
         server = Server(id=target.worker_id, name=self.introduction.name, address=self.introduction.address)
         models = [model for model in target.models if model.instances and not model.removed]
-        self.directory.set_own(server, models, {instance.target.id for _, instance in every if instance.serving})
+        self.directory.set_own(
+            server, models, {instance.target.id for _, instance in self._instances() if instance.serving}
+        )
 
     def _follow(self) -> None:
         target, context = self._next, self._context

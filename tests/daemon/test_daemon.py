@@ -40,6 +40,8 @@ def test_what_was_deployed_comes_back_after_a_kill_and_after_a_stop(daemons):
     body = {"model": MODEL, "prompt": "a", "max_tokens": 4000, "n": 128, "ignore_eos": True, "stream": True}
     with daemon.post("/v1/completions", body, stream=True) as stream:
         daemon.process.terminate()
+        wait_for(lambda: "a second signal stops at once" in daemon.log)
+        daemon.process.terminate()
         *_, last, _ = filter(None, stream.iter_lines())
     assert "is stopping" in json.loads(last[6:])["error"]["message"]
     assert daemon.process.wait(30) == 0

@@ -5,6 +5,7 @@ import tempfile
 
 from gpud.api.admin.metrics import Metrics
 from gpud.api.app import build_app
+from gpud.api.http.readiness import Readiness
 from gpud.api.http.turns import InterpreterTurns
 from gpud.api.inference.relay import Relay
 from gpud.api.usage.accounts import Accounts
@@ -20,7 +21,7 @@ def all_routes():
     with tempfile.TemporaryDirectory() as folder:
         controller = Controller(settings := Settings(data_dir=folder, worker=False))
         ledger = Ledger(Journal(settings.folder / "usage"), controller.usage.report, list)
-        app = build_app(settings, controller, None, Relay(), ledger, Metrics(controller, None, list), list)
+        app = build_app(settings, controller, None, Relay(), ledger, Metrics(controller, None, list), list, Readiness())
         controller.stop()
         controller.close()
     return [(method, rule.rule) for rule in app.url_map.iter_rules() for method in rule.methods - {"HEAD"}]

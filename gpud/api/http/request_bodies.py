@@ -2,6 +2,7 @@
 
 import copy
 import io
+import re
 import time
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from gpud.api.http.quota import Holding, Quota
 from gpud.api.http.routing import error_record
 from gpud.errors import Busy, GpudError, Invalid, Unauthorized, Unavailable
 from gpud.protocol import wire
-from gpud.tokens import WORKER
+from gpud.tokens import RELAY, WORKER
 
 SMALL_BYTES = 2**18
 """The start of each body counts against a quota of its own, so that large bodies cannot crowd out small ones."""
@@ -30,6 +31,7 @@ SLOWEST_RATE = 2**15
 """In bytes a second."""
 PATIENCE_SECONDS = 30
 """How far an upload may fall behind that rate. Sending fast at first buys no time for later."""
+_INFERENCE = re.compile(r"/v1/.*|/api/v1/models/.*/forward/?")
 
 
 class BodyQuotas(NamedTuple):
@@ -48,6 +50,8 @@ class Uploads:
             BodyQuotas(Quota(open_requests * SMALL_BYTES), Quota(FULL_BODIES * largest)) for _ in range(2)
         )
         """Apart, so that callers cannot crowd out a heartbeat."""
+        self.takes_inference = True
+        """False once the daemon is stopping."""
 
 
 class Connection(EncryptingChannel):
@@ -60,7 +64,16 @@ class Connection(EncryptingChannel):
 
     def __init__(self, uploads: Uploads, *arguments: Any, **options: Any) -> None:
         self._uploads = uploads
+        self._answered_last: _Parser | None = None
         super().__init__(*arguments, **options)
+
+    @property
+    def owes_answer(self) -> bool:
+        """From the headers of an inference request until the socket has the last byte of its reply."""
+        requests = [self.request, *self.requests]
+        if self.total_outbufs_len:
+            requests.append(self._answered_last)
+        return any(isinstance(request, _Parser) and request.is_inference for request in requests)
 
     def parser_class(self, adj: Any) -> HTTPRequestParser:  # type: ignore[override]
         return _Parser(adj, self._uploads, self.addr[0], self.scheme)
@@ -87,6 +100,7 @@ class Connection(EncryptingChannel):
             self.server.add_task(self)
 
     def service(self) -> None:
+        self._answered_last = self.requests[0]
         super().service()
         with self.requests_lock:
             if not self.connected:  # waitress forgets those that were sent ahead
@@ -151,10 +165,13 @@ class _Dropped(io.RawIOBase):
 
 
 class _Parser(HTTPRequestParser):
+    path: str
+
     def __init__(self, adj: Any, uploads: Uploads, host: str, scheme: str) -> None:
         super().__init__(adj)
         self.deadline = time.monotonic() + PATIENCE_SECONDS
         self.caller: Caller | None = None
+        self.is_inference = False
         self._uploads, self._host, self._scheme = uploads, host, scheme
 
     def parse_header(self, header_plus: bytes) -> None:
@@ -166,6 +183,7 @@ class _Parser(HTTPRequestParser):
         self.caller = caller = uploads.access.identify(self._header)
         quotas = uploads.of_workers if caller.role == WORKER else uploads.of_callers
         self.body_rcv.buf = body = _Body(self.adj.inbuf_overflow, uploads.largest, quotas, caller.id)
+        is_new_work = _INFERENCE.fullmatch(self.path) is not None
         if self.content_length > uploads.largest:
             body.drop(RequestEntityTooLarge())
         elif not uploads.access.may_send_body(self._header, self._host):
@@ -174,6 +192,10 @@ class _Parser(HTTPRequestParser):
             if self.chunked:
                 self.adj = copy.copy(self.adj)
                 self.adj.max_request_body_size = STRANGERS_CHUNKED_BYTES
+        elif is_new_work and not uploads.takes_inference:
+            body.drop(Unavailable("this daemon is stopping; send the request again, or to another"))
+        else:
+            self.is_inference = is_new_work or caller.role == RELAY
 
     def _header(self, name: str) -> str | None:
         return self.headers.get(name.upper().replace("-", "_"))

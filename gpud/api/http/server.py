@@ -96,7 +96,9 @@ class HttpServer:
             outbuf_overflow=2**20,
             outbuf_high_watermark=2**17,
         )
-        uploads = Uploads(app.extensions["access"], app.config["MAX_CONTENT_LENGTH"], max_requests + others)
+        self._uploads = uploads = Uploads(
+            app.extensions["access"], app.config["MAX_CONTENT_LENGTH"], max_requests + others
+        )
         self._server.channel_class = functools.partial(Connection, uploads, tls)  # type: ignore[union-attr]
 
     def _poll(self) -> float:
@@ -116,6 +118,14 @@ class HttpServer:
         while known < len(self._sockets) < self._server.adj.connection_limit:
             known = len(self._sockets)
             self._server.handle_accept()
+
+    def refuse_inference(self) -> None:
+        """From now on, new requests get 503. Those that have begun to arrive are answered."""
+        self._uploads.takes_inference = False
+
+    def open_requests(self) -> int:
+        """Of inference, whether a client or another daemon sent them."""
+        return sum(connection.owes_answer for connection in list(self._server.active_channels.values()))
 
     def finish(self, seconds: float) -> None:
         """Give the open requests this long to send their last words."""

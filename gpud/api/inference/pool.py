@@ -38,6 +38,13 @@ class Pool:
         if self._worker and not self._controller:
             self._worker.directory.refresh()
 
+    def suspect(self, server: Server) -> None:
+        """Its connection broke or went silent. If the controller finds it dead, its instances are replaced at once."""
+        if self._controller:
+            self._controller.fleet.suspect([server.id])
+        elif self._worker:
+            self._worker.sync.suspect(server.id)
+
     def is_here(self, server: Server) -> bool:
         return self._worker is not None and server.id == self._worker.target.worker_id
 

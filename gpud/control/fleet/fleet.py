@@ -112,6 +112,8 @@ class Fleet:
                 log.info("worker %s is back", worker.name)
             changed |= report.status not in (None, health.status) or report.target_version != health.target_version
             changed |= state.liveness.note_suspects(worker.id, report.suspects, now)
+            changed |= report.stopping != health.stopping
+            health.stopping = report.stopping
             health.status, health.target_version = report.status or health.status, report.target_version
             health.serial, health.heartbeat_at = report.serial, wall_time()
             for model, counts in report.tokens.items():
@@ -121,14 +123,14 @@ class Fleet:
                 state.liveness.leave(worker.id, now)
             if changed or report.goodbye:
                 state.on_change()
-            self.suspect(report.suspects)
+            self.suspect(report.suspects + report.unanswered)
             target = self._targets.current.get(worker.id)
             fresh = target if target and target.version != report.target_version else None
             directory = self.directories.update_for(worker.id, report.directory_version)
             return Reply(interval=health.interval, target=fresh, directory=directory)
 
     def suspect(self, workers: Iterable[int]) -> None:
-        """A router's report and one failed probe confirm a loss."""
+        """A router's or an entrance's report and one failed probe confirm a loss."""
         for worker in workers:
             if (health := self._state.liveness.health.get(worker)) and health.state == "ready":
                 health.probe_at = 0
