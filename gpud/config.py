@@ -120,6 +120,8 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     data_dir: str = ""
     model: str = ""
     require_token: bool = False
+    tls_cert: str = ""
+    tls_key: str = ""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["text", "json"] = "text"
     metrics_listen: str = ""
@@ -174,6 +176,8 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         self._check_etcd()
         if self.join and not self.join_urls:
             raise Invalid(f"join: {self.join!r} names no controller")
+        if self.tls_key and not self.tls_cert:
+            raise Invalid("`tls_key` needs `tls_cert`, the certificate whose key it is")
         if self.join and self.model:
             raise Invalid("a worker that joins deploys nothing; run `gpud deploy` against its controller")
         urls = [base_url(coordinator.url) for coordinator in self.all_coordinators]

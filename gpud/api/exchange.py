@@ -13,6 +13,7 @@ from gpud.control.benchmarks.datasets import read_pieces
 from gpud.control.controller import Controller
 from gpud.protocol import wire
 from gpud.protocol.seals import KEYS_PATH, to_pass_on
+from gpud.protocol.weights import WeightSource
 from gpud.tokens import JOIN, WORKER
 from gpud.worker.worker import WorkerAgent
 
@@ -29,6 +30,7 @@ def add_peer_keys(route: Routes, worker: WorkerAgent) -> None:
 def add_exchange(route: Routes, controller: Controller) -> None:
     fleet, checkpoints, benchmarks = controller.fleet, controller.checkpoints, controller.benchmarks
     gate = RequestLimit(TRANSFERS, "transfers of weights")
+    records = RequestLimit(TRANSFERS, "transfers of records")  # apart, since a disk that hangs fills the other
 
     def transfer(model: int, answer: Callable[[], flask.Response]) -> flask.Response:
         fleet.check_assigned(bearer_token(), model)
@@ -49,7 +51,18 @@ def add_exchange(route: Routes, controller: Controller) -> None:
 
     @route("GET /api/v1/checkpoints/<int:model>/inventory", roles=[WORKER])
     def inventory(model: int) -> flask.Response:
-        return transfer(model, lambda: respond(checkpoints.inventory(model)))
+        fleet.check_assigned(bearer_token(), model)
+        return records.through(lambda: respond(checkpoints.inventory(model)))
+
+    @route("GET /api/v1/checkpoints/<int:model>/hashes/<int:skip>", roles=[WORKER])
+    def hashes(model: int, skip: int) -> flask.Response:
+        fleet.check_assigned(bearer_token(), model)
+        return records.through(lambda: respond(controller.hashes.recorded(model, skip)))
+
+    @route("GET /api/v1/checkpoints/<int:model>/sources", roles=[WORKER])
+    def sources(model: int) -> list[WeightSource]:
+        fleet.check_assigned(bearer_token(), model)
+        return controller.weight_sources.for_worker(fleet.worker_of(bearer_token()), model)
 
     @route("GET /api/v1/checkpoints/<int:model>/digests/<name>", roles=[WORKER])
     def digest(model: int, name: str) -> flask.Response:

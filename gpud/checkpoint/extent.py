@@ -54,10 +54,10 @@ class Extent(NamedTuple):
 
 
 def copy_checked(name: str, chunks: Iterable[bytes], sha256: str, into: BinaryIO) -> None:
-    """Write a weight that came from the controller."""
+    """Write a weight that came from another daemon."""
     digest = hashlib.sha256()
     for chunk in chunks:
         digest.update(chunk)
         into.write(chunk)
     if digest.hexdigest() != sha256:
-        raise WrongBytes(f"the bytes of {name} from the controller do not have the hash recorded at the deploy")
+        raise WrongBytes(f"the bytes of {name} do not have the hash recorded at the deploy")

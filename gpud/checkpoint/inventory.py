@@ -163,6 +163,14 @@ def changed_shard(folder: Path, stamps: Stamps) -> str | None:
     return None
 
 
+def has_sizes(folder: Path, stamps: Stamps) -> bool:
+    """Whether the files are there with those sizes, as a copy's would be."""
+    try:
+        return all((folder / file).stat().st_size == size for file, (size, _) in stamps.items())
+    except OSError:
+        return False
+
+
 def missing_config(names: list[str]) -> str:
     if {"snapshots", "blobs"} <= set(names):
         return "this is a whole entry of a Hugging Face cache; name the model's id, or a folder in snapshots/"

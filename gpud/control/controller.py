@@ -15,6 +15,7 @@ from gpud.control.directory import directory_of, newest_worker
 from gpud.control.fleet.authority import PoolAuthority
 from gpud.control.fleet.fleet import Fleet
 from gpud.control.fleet.maintenance import Maintenance
+from gpud.control.fleet.sources import WeightSources
 from gpud.control.fleet.targets import Targets
 from gpud.control.gateway import Gateway
 from gpud.control.keys import Keys
@@ -61,6 +62,7 @@ class Controller:
         self.catalog = Catalog(state)
         self.checkpoints = Checkpoints(state)
         self.hashes = Hashes(store, self.checkpoints)
+        self.weight_sources = WeightSources(state, targets)
         self._downloads = Downloads(state)
         self.gateway = Gateway(
             state, targets, traffic, self.checkpoints, self.hashes, channel, self.fleet.suspect, self.keys.files[ADMIN]

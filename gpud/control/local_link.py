@@ -8,6 +8,7 @@ from gpud.checkpoint.extent import copy_checked
 from gpud.checkpoint.inventory import Inventory
 from gpud.control.benchmarks.datasets import read_pieces
 from gpud.control.controller import Controller
+from gpud.protocol.weights import WeightSource
 from gpud.protocol.wire import Admission, Enrolment, Reply, Report
 
 
@@ -17,7 +18,7 @@ class LocalLink:
     def __init__(self, controller: Controller) -> None:
         self.credential = ""
         self._fleet, self._benchmarks = controller.fleet, controller.benchmarks
-        self._exchange = controller.exchange
+        self._exchange, self._sources = controller.exchange, controller.weight_sources
         self._checkpoints, self._hashes = controller.checkpoints, controller.hashes
 
     def enrol(self, enrolment: Enrolment) -> Admission:
@@ -34,6 +35,12 @@ class LocalLink:
 
     def digest(self, model: int, weight: str) -> str:
         return self._hashes.digest(model, weight)
+
+    def hashes(self, model: int, skip: int) -> dict[str, str]:
+        return self._hashes.recorded(model, skip)
+
+    def weight_sources(self, model: int) -> list[WeightSource]:
+        return self._sources.for_worker(self._fleet.worker_of(self.credential), model)
 
     def fetch(self, model: int, weight: str, into: BinaryIO) -> None:
         extent, digest = self._hashes.weight(model, weight)

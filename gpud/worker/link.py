@@ -17,6 +17,7 @@ from gpud.errors import Busy, Unauthorized
 from gpud.http import Client, ControllerClient, Unreachable
 from gpud.protocol import wire
 from gpud.protocol.usage import REPORT_PATH, UsageReply, UsageReport
+from gpud.protocol.weights import WeightSource
 from gpud.protocol.wire import Admission, Enrolment, Reply, Report
 
 FETCHES = 4
@@ -40,6 +41,11 @@ class Link(Protocol):
 
     def digest(self, model: int, weight: str) -> str:
         """The SHA-256 of its bytes in the files, as recorded after the deploy."""
+
+    def hashes(self, model: int, skip: int) -> dict[str, str]:
+        """Those recorded so far, by the keys of their extents, without the first `skip`."""
+
+    def weight_sources(self, model: int) -> list[WeightSource]: ...
 
     def fetch(self, model: int, weight: str, into: BinaryIO) -> None:
         """Write its bytes. Raises WrongBytes unless they have that hash."""
@@ -99,6 +105,13 @@ class HttpLink:
     def digest(self, model: int, weight: str) -> str:
         with self._fetches:
             return wire.decode(self._get(f"checkpoints/{model}/digests/{weight}").content, str)
+
+    def hashes(self, model: int, skip: int) -> dict[str, str]:
+        return wire.decode(self._get(f"checkpoints/{model}/hashes/{skip}").content, dict[str, str])
+
+    def weight_sources(self, model: int) -> list[WeightSource]:
+        reply = self._client.send("GET", f"/api/v1/checkpoints/{model}/sources", timeout=3)
+        return wire.decode(reply.content, list[WeightSource])
 
     def fetch(self, model: int, weight: str, into: BinaryIO) -> None:
         with self._transfer(f"checkpoints/{model}/weights/{weight}", weight) as response:

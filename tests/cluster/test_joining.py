@@ -114,7 +114,7 @@ def test_a_worker_fetches_only_its_own_experts_unless_it_has_the_checkpoint(daem
 
 def test_verify_finds_a_damaged_copy_and_a_changed_checkpoint_is_refused(daemons, tmp_path):
     pool, folder = Pool(daemons), shutil.copytree(CHECKPOINTS / MODEL, tmp_path / "copy")
-    (worker,) = pool.join(a=ALL)
+    (worker,) = pool.join(a=ALL | {"weight_cache": 0})  # so it has no sound copy to give
     with fault(worker, "flip-a-bit"):
         pool.deploy(source=folder, backend="experts")
     done = pool.controller.cli("verify", MODEL)

@@ -75,7 +75,7 @@ class HttpServer:
     ) -> None:
         # waitress waits for ever for a client that has frozen in the middle of a reply, and its thread with it.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 60_000)
-        others = TRANSFERS + WATCHERS + 2 * RENEWALS + SPARE_THREADS
+        others = 3 * TRANSFERS + WATCHERS + 2 * RENEWALS + SPARE_THREADS
         self._threads = _Threads(f"{name}-threads", 2 * max_requests + others)  # for all callers together
         self._next_sweep = 0.0
         self._sockets: dict[int, Any] = {}

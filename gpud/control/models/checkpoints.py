@@ -53,11 +53,8 @@ class Checkpoints:
         return self._as_deployed(model).manifest
 
     def inventory(self, number: int) -> Inventory:
-        """Refuses a checkpoint whose weights are no longer those that were deployed."""
-        model = self.model(number)
-        assert model.pinned
-        self.check_unchanged(model, model.pinned.stamps)
-        return self._as_deployed(model).inventory
+        """Whatever has become of its files since, for other workers may have the weights."""
+        return self._as_deployed(self.model(number)).inventory
 
     def extents(self, model: ModelRow) -> dict[str, Extent]:
         """Of all its weights, by name. An outside engine's are the pieces of its files."""

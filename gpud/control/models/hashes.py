@@ -1,5 +1,6 @@
 """The hashes of deployed weights. Each is taken once, soon after the deploy, and from then on only compared with."""
 
+import itertools
 import logging
 import math
 import threading
@@ -49,6 +50,12 @@ class Hashes:
         model = self._checkpoints.model(number)
         extent = self._checkpoints.extent(model, name)
         return self._recording(model).known.get(extent.key) or self._take(model, extent)
+
+    def recorded(self, number: int, skip: int) -> dict[str, str]:
+        """By the keys of their extents, oldest first, without the first `skip`."""
+        recording = self._recording(self._checkpoints.model(number))
+        with self._lock:
+            return dict(itertools.islice(recording.known.items(), skip, None))
 
     def weight(self, number: int, name: str) -> tuple[Extent, str]:
         """Where a weight's bytes are, and the hash that they must have. Refuses files that have been written since."""

@@ -1,4 +1,4 @@
-"""Weights fetched from the controller, kept on disk. The least recently used go first."""
+"""Weights fetched from other daemons, kept on disk. The least recently used go first."""
 
 import contextlib
 import hashlib
@@ -41,20 +41,30 @@ class WeightCache:
     @contextlib.contextmanager
     def use(self, sha256: str, size: int, fetch: Fetch) -> Iterator[Path]:
         """The file, checked against its hash. It stays on disk while the context is open."""
+        with self.lend(sha256) as file:
+            if not (file and _sound(file)):
+                self.make_room(size)
+                self._download(sha256, fetch)
+            yield self._folder / sha256
+
+    @contextlib.contextmanager
+    def lend(self, sha256: str) -> Iterator[Path | None]:
+        """The file if it is here, unchecked. It stays on disk while the context is open."""
         with self._lock:
             self._readers[sha256] += 1
             known = sha256 in self._sizes
             if known:
                 self._sizes.move_to_end(sha256)
         try:
-            if not (known and _sound(self._folder / sha256)):
-                self.make_room(size)
-                self._download(sha256, fetch)
-            yield self._folder / sha256
+            yield self._folder / sha256 if known and (self._folder / sha256).exists() else None
         finally:
             with self._lock:
                 self._readers -= Counter([sha256])
             self.make_room(0)
+
+    def hashes(self) -> list[str]:
+        with self._lock:
+            return list(self._sizes)
 
     def make_room(self, size: int) -> int:
         """Evict until the disk can spare `size` bytes, or nothing is left to evict. Returns what it can spare."""
