@@ -38,8 +38,8 @@ class Manifest(Struct, frozen=True):
     @property
     def parameters(self) -> int:
         """Of the weights that gpud loads, without the biases of experts."""
-        dense = sum(_numbers(weight.layout) for weight in self.layout.dense.values())
-        return dense + self.spec.experts * sum(map(_numbers, self.spec.expert_layouts))
+        dense = sum(count_numbers(weight.layout) for weight in self.layout.dense.values())
+        return dense + self.spec.experts * sum(map(count_numbers, self.spec.expert_layouts))
 
     @property
     def expert_bytes(self) -> int:
@@ -74,7 +74,7 @@ class Manifest(Struct, frozen=True):
             raise NotFound(f"the checkpoint has no weight named {name!r}") from None
 
 
-def _numbers(layout: Stack | MlpLayout | AsStored) -> int:
+def count_numbers(layout: Stack | MlpLayout | AsStored) -> int:
     if isinstance(layout, AsStored):
         return math.prod(layout.shape)
     return sum(matrix.rows * matrix.depth for matrix in layout.matrices)

@@ -35,7 +35,7 @@ from gpud.sizes import format_size
     help="A Jinja file that replaces the checkpoint's template.",
 )
 @click.option("--speculation", metavar="auto|off", help="Check drafted tokens where that is faster.  [default: auto]")
-@click.option("--dry-run", is_flag=True, help="Print the memory split, and deploy nothing.")
+@click.option("--dry-run", is_flag=True, help="Print the memory split and the expected speed, and deploy nothing.")
 @json_option
 @with_client
 def deploy(
@@ -75,12 +75,29 @@ def deploy(
         print_table(
             ("worker", "device", "experts", "size", "instances", "size", "context"), map(_portion, reply["devices"])
         )
+        _print_expected(reply.get("expected", []))
     else:
         _print_state(reply)
 
 
 def _print_state(model: dict[str, Any]) -> None:
     click.echo(f"{model['name']} is {model['state']}" + (model["state_message"] and f": {model['state_message']}"))
+
+
+def _print_expected(expected: list[dict[str, Any]]) -> None:
+    if not expected:
+        return
+    click.echo()
+    print_table(("expected for", "tokens a second", "bound by"), map(_expectation, expected))
+    if not all(each["measured"] for each in expected):
+        click.echo("These are rough: typical speeds stood in for ones that were not measured.")
+
+
+def _expectation(expected: dict[str, Any]) -> list[object]:
+    rate, bound = expected["tokens_per_second"], expected["bound"]
+    place = f"{'to' if bound.startswith('link') else 'on'} {expected['bound_at']}"
+    figure = f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
+    return [expected["workload"], figure, f"{bound} ({expected['bound_share']:.0%} of a step), most of it {place}"]
 
 
 def _build(build: dict[str, Any]) -> list[object]:

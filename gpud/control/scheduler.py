@@ -12,8 +12,9 @@ from gpud.control.decide.rows import InstanceRow, ModelRow, wall_time
 from gpud.control.decide.world import World
 from gpud.control.fleet.targets import Targets
 from gpud.control.fleet.timers import Stopwatches
-from gpud.control.placement import balance
+from gpud.control.placement import balance, extras
 from gpud.control.placement.allocation import Allocation, Demand, ExpertAssignment, InstancePlacement
+from gpud.control.placement.footprint import Footprint
 from gpud.control.placement.placement import place
 from gpud.control.state import ClusterState
 from gpud.control.store.events import Sighting
@@ -83,7 +84,7 @@ class Scheduler:
                 world, failure = state.world(), error
                 loaded = self._targets.reliable(world)
             state.liveness.health = {worker: world.health[worker] for worker in world.workers}
-            changed = self._targets.update(world, loaded, credentials, benchmarks, now)
+            changed = self._targets.update(world, loaded, credentials, benchmarks, state.survey.neighbours(world), now)
             return Pass(world, changed, failure)
 
     @contextlib.contextmanager
@@ -102,6 +103,9 @@ class Scheduler:
     def _decide(self, now: float) -> World:
         state = self._state
         world = state.world()
+        models = (model for model in world.models.values() if model.pinned)
+        if any(_depends_on_speeds(world, model.sizing.footprint, model.cluster) for model in models):
+            state.survey.begin(now)
         self._note_worker_states(world)  # first, so that a loss is told before what is done about it
         if state.failing.watch(world, now, state.liveness.awake_since(now), state.settings.heal_seconds / 3):
             world = state.world()
@@ -212,7 +216,8 @@ class Scheduler:
         """Returns whether anything was given a new place."""
         state, hosts = self._state, list(world.hosts.values())
         # Taking back a copy that is already on its way out would evict another, and so on without end.
-        plan = place(hosts, [demand._replace(loaded=loaded[demand.id]) for demand in world.demands()])
+        demands = [demand._replace(loaded=loaded[demand.id]) for demand in world.demands()]
+        plan = place(hosts, [demand for demand in demands if not self._waits_for_speeds(world, demand)])
         for model, shortfall in plan.shortfalls.items():
             if model not in state.shortfalls and any(host.availability == "up" for host in hosts):
                 self._say(shortfall.message, logging.WARNING)
@@ -222,7 +227,18 @@ class Scheduler:
         moved = {model: after for model, after in plan.assignments.items() if after != world.assignments[model]}
         for model, assignment in moved.items():
             self._store_assignment(world, world.models[model], assignment)
+        for model, hot in plan.hot.items():
+            state.store.models.change(state.store.models.by_id[model], hot=hot)
         return bool(plan.placements or moved)
+
+    def _waits_for_speeds(self, world: World, demand: Demand) -> bool:
+        """A model with nothing placed yet waits a moment, so that its experts are loaded once, in the right place."""
+        is_untouched = demand.is_new and bool(demand.unplaced) and not demand.placements and not demand.outgoing
+        return (
+            is_untouched
+            and _depends_on_speeds(world, demand.footprint, demand.cluster)
+            and self._state.survey.is_awaited(world, demand.cluster, self._state.clock())
+        )
 
     def _store_placement(self, world: World, instance: InstanceRow, placement: InstancePlacement) -> None:
         line = f"{instance.name} goes to {world.label(placement.device)}"
@@ -250,16 +266,11 @@ class Scheduler:
             self._improved_at, self._to_improve = now, list(world.models)
         if not self._to_improve:
             return False
-        hosts = [
-            host._replace(availability="cordoned")
-            if host.availability == "up" and now - world.health[host.id].since < settle
-            else host
-            for host in world.hosts.values()
-        ]
-        allocation = Allocation(hosts, world.demands())
+        allocation = Allocation(world.settled_hosts(now, settle), world.demands())
         while self._to_improve:
             if (demand := allocation.demands.get(self._to_improve.pop(0))) and world.is_settled(allocation, demand):
-                return self._move_for_the_better(world, allocation, demand)  # one in a pass, which holds the lock
+                # One in a pass, which holds the lock.
+                return self._move_for_the_better(world, extras.without_extras(allocation), demand)
         return False
 
     def _move_for_the_better(self, world: World, allocation: Allocation, demand: Demand) -> bool:
@@ -270,6 +281,15 @@ class Scheduler:
             self._say(f"{demand.name}'s experts move to better devices")
             self._state.store.assign(world.models[demand.id], world.assignments[demand.id], assignment)
         return bool(assignment)
+
+
+def _depends_on_speeds(world: World, footprint: Footprint, cluster: str) -> bool:
+    """Whether a model's layers might be spread, over workers that can compute at the same time."""
+    if not footprint.is_worth_spreading:
+        return False
+    hosts = [host for host in world.hosts.values() if host.cluster == cluster]
+    has_gpus = any(device != "cpu" for host in hosts for device in host.budgets)
+    return len({host.id if has_gpus else host.processor or host.id for host in hosts}) > 1
 
 
 def _phase(world: World, instance: InstanceRow) -> Hashable:

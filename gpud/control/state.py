@@ -6,6 +6,7 @@ from gpud.config import Settings
 from gpud.control.decide.liveness import Liveness
 from gpud.control.decide.views import Download, Notes
 from gpud.control.decide.world import World
+from gpud.control.fleet.survey import Survey
 from gpud.control.fleet.timers import FailingDevices
 from gpud.control.placement.shortfall import Shortfall
 from gpud.control.store.store import Store
@@ -29,6 +30,8 @@ class ClusterState:
         self.shortfalls: dict[int, Shortfall] = {}
         self.failing = FailingDevices()
         """Both written by `Scheduler`."""
+        self.survey = Survey()
+        """Begun by `Scheduler`, or by a dry run."""
         self.downloads: dict[int, Download] = {}
         """Written by `Downloads`."""
         self.forwarding: list[int] = []

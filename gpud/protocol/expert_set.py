@@ -18,6 +18,12 @@ class ExpertSet:
         return cls(sum(1 << number for number in set(numbers)))
 
     @classmethod
+    def from_mask(cls, mask: "np.ndarray") -> "ExpertSet":
+        import numpy as np
+
+        return cls(int.from_bytes(np.packbits(mask, bitorder="little").tobytes(), "little"))
+
+    @classmethod
     def below(cls, count: int) -> "ExpertSet":
         return cls((1 << count) - 1)
 

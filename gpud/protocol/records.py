@@ -196,10 +196,25 @@ class Build(Struct):
     reason: Annotated[str, Meta(description="Why it does not fit, or cannot be served")] = ""
 
 
+class Expectation(Struct):
+    """What one instance should reach in one kind of work."""
+
+    workload: Literal["one stream", "8 streams", "a prompt"]
+    tokens_per_second: float
+    bound: Annotated[
+        Literal["memory", "arithmetic", "link delay", "link rate", "overhead"],
+        Meta(description="What a step waits for longest"),
+    ]
+    bound_at: Annotated[str, Meta(description="The `worker/device` with the most of that")]
+    bound_share: Annotated[float, Meta(description="Of a step's time")]
+    measured: Annotated[bool, Meta(description="False if typical figures stood in for some host or link")]
+
+
 class Split(Struct):
     name: str
     devices: list[Portion]
     builds: Annotated[list[Build], Meta(description="In place of devices, if the source leaves a choice")] = []
+    expected: Annotated[list[Expectation], Meta(description="For the builtin backend")] = []
 
 
 class Move(Struct, rename={"source": "from", "target": "to"}):

@@ -15,6 +15,7 @@ from gpud.errors import Conflict, Invalid
 from gpud.protocol.certificates import CertificateRequest, IssuedCertificate
 from gpud.protocol.directory import DirectoryUpdate
 from gpud.protocol.expert_set import NONE, ExpertSet
+from gpud.protocol.speeds import Cores, Measurements, PaceTarget
 
 PROTOCOL = 2
 DIGEST_HEADER = "X-Gpud-Sha256"
@@ -47,7 +48,7 @@ class DeviceInfo(Struct, frozen=True, kw_only=True):
     driver: str = ""
     """The host's is its operating system."""
     speed: Bytes = 0
-    """An estimate of how many bytes of weights it reads in a second."""
+    """The bytes that it reads in a second: what a GPU's driver says, or a guess until a host is measured."""
 
 
 class Endpoint(Struct, frozen=True, kw_only=True):
@@ -118,6 +119,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     """The devices were named in the settings, so one that is left out is not missing."""
     machine: DeviceInfo | None = None
     """Its CPU, memory and system, also when `cpu` is not offered."""
+    cores: Cores | None = None
     backends: dict[Name, BackendSpec] = {}
 
 
@@ -153,6 +155,8 @@ class Status(Struct, frozen=True, kw_only=True):
     holdings: list[ExpertStatus] = []
     instances: list[InstanceReport] = []
     used_bytes: dict[str, int] = {}
+    measurements: Measurements | None = None
+    """None until a target has asked for them."""
 
 
 class Report(Struct, frozen=True, kw_only=True):
@@ -231,6 +235,7 @@ class ModelTarget(Struct, frozen=True, kw_only=True):
     instances: list[InstanceTarget] = []
     routes: dict[int, ExpertSet] = {}
     """What the other workers can serve, by their ids."""
+    pace: PaceTarget | None = None
     wrong_copies: int = 0
     """The sum of all that are reported. When it changes, instances reuse no prefix that they have cached."""
     chat_template: str | None = None
@@ -296,6 +301,8 @@ class Target(Struct, frozen=True, kw_only=True):
     """Workers that held some of these models' experts."""
     callers: list[int] = []
     """The workers that may call this one's channel. The controller always may."""
+    surveyed: list[Peer] | None = None
+    """Unless None, it is to measure its host, and its links to these and to its peers."""
     channel_secret: bytes = b""
     credentials: Credentials = Credentials()
     benchmarks: list[int] = []

@@ -4,8 +4,10 @@ import json
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from gpud.control.rebalancer import Rebalancer
+from gpud.speed.work import Work
 from tests.support.daemons import DATA
 from tests.support.simulation import Pool
 
@@ -20,7 +22,9 @@ class Scene(Pool):
         for machine in machines:
             self.join(**machine).speed = 1000
         self.deploy("m", LAYERS * EXPERTS, layers=LAYERS, **{"backend": "experts"} | fields)
-        self.run(5)
+        pinned = self.store.models.named("m").pinned
+        self.change("m", pinned=replace(pinned, footprint=replace(pinned.footprint, work=Work(top_k=8))))
+        self.run(10)
         self.rebalancer = Rebalancer(self.state, self.traffic)
 
     def send(self, load):

@@ -107,8 +107,8 @@ def test_improving_and_rebalancing_keep_budgets_and_copies_and_come_to_an_end():
         moved["by bytes"] += spread != before
 
         tokens = np.array([rng.paretovariate(1) for _ in before.everything])
-        if outlook := traffic.plan(allocation, before, tokens):
-            evened = before._replace(assignment=outlook.assignment)
+        if assignment := traffic.plan(allocation, before, tokens):
+            evened = before._replace(assignment=assignment)
             check(hosts, [evened, *others])
             assert all(now >= then for now, then in zip(copies(evened), copies(before), strict=True)), seed
             moved["by traffic"] += evened != before

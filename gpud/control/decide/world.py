@@ -18,7 +18,9 @@ from gpud.control.placement.allocation import (
     coverage,
 )
 from gpud.protocol.expert_set import ExpertSet
+from gpud.protocol.speeds import Cores
 from gpud.protocol.wire import ExpertStatus, InstanceReport
+from gpud.speed.typical import typical_speed
 
 
 class World:
@@ -62,18 +64,8 @@ class World:
 
     @cached_property
     def hosts(self) -> dict[int, Host]:
-        return {
-            worker.id: Host(
-                worker.id,
-                worker.name,
-                worker.cluster,
-                worker.labels,
-                self._availability(worker),
-                {device.name: device.budget_bytes for device in worker.info.devices if not device.failure},
-                {device.name: device.speed for device in worker.info.devices},
-            )
-            for worker in self.workers.values()
-        }
+        processors = _processors({worker.id: worker.info.cores for worker in self.workers.values()})
+        return {worker.id: self._host(worker, processors.get(worker.id, "")) for worker in self.workers.values()}
 
     @cached_property
     def _severed(self) -> list[int]:
@@ -82,6 +74,15 @@ class World:
     @cached_property
     def unheard_workers(self) -> set[int]:
         return {worker for worker in self.workers if self.unheard([worker])}
+
+    def settled_hosts(self, now: float, seconds: float) -> list[Host]:
+        """The hosts, where those that have not been healthy for so long take no new work."""
+        return [
+            host._replace(availability="cordoned")
+            if host.availability == "up" and now - self.health[host.id].since < seconds
+            else host
+            for host in self.hosts.values()
+        ]
 
     def label(self, device: DeviceRef) -> str:
         return f"{self.workers[device.worker].name}/{device.name}"
@@ -215,6 +216,25 @@ class World:
             return all(map(self.runs, self.instances[demand.id]))
         return bool(demand.assignment) and allocation.counted(demand) == demand.loaded
 
+    def _host(self, worker: WorkerRow, processor: str) -> Host:
+        devices, status = worker.info.devices, self.health[worker.id].status
+        found = status.measurements if status else None
+        speeds = {device.name: typical_speed(device.name != "cpu", device.speed) for device in devices}
+        if found and found.cpu:
+            speeds["cpu"] = found.cpu
+        return Host(
+            worker.id,
+            worker.name,
+            worker.cluster,
+            worker.labels,
+            self._availability(worker),
+            budgets={device.name: device.budget_bytes for device in devices if not device.failure},
+            speeds=speeds,
+            links=found.links if found else {},
+            measured=found is not None,
+            processor=processor,
+        )
+
     def _availability(self, worker: WorkerRow) -> Availability:
         if not self.alive(worker.id):
             return "lost"
@@ -223,3 +243,21 @@ class World:
         # One that has not reported yet may be dead, so it gets nothing new.
         health = self.health[worker.id]
         return "cordoned" if worker.maintenance or health.stopping or health.status is None else "up"
+
+
+def _processors(cores: Mapping[int, Cores | None]) -> dict[int, str]:
+    """By worker: a name that it shares with those that have a core in common with it, also through others."""
+    groups: dict[str, list[tuple[frozenset[int], list[int]]]] = defaultdict(list)
+    for worker, own in cores.items():
+        if own is None:
+            continue
+        numbers, workers, apart = own.numbers, [worker], []
+        for theirs, members in groups[own.machine]:
+            if theirs.isdisjoint(own.numbers):
+                apart.append((theirs, members))
+            else:
+                numbers, workers = numbers | theirs, members + workers
+        groups[own.machine] = [*apart, (numbers, workers)]
+    return {
+        worker: f"cores of {workers[0]}" for machine in groups.values() for _, workers in machine for worker in workers
+    }

@@ -12,9 +12,11 @@ from gpud.control.decide.routes import ModelRoutes, route
 from gpud.control.decide.rows import ExternalPin, InstanceRow, ModelRow, WorkerRow
 from gpud.control.decide.world import World
 from gpud.control.fleet.credentials import credentials_by_worker
+from gpud.control.fleet.paces import Paces
 from gpud.control.placement.allocation import DeviceRef, ExpertAssignment
 from gpud.experts.channel.messages import pair_key
 from gpud.protocol.expert_set import NONE, ExpertSet
+from gpud.protocol.speeds import PaceTarget
 from gpud.protocol.wire import Credentials, EngineTarget, InstanceTarget, ModelTarget, Peer, Target
 
 ACK_SECONDS = 5.0
@@ -36,6 +38,7 @@ class Targets:
         self._epoch, self._serial = epoch, 0
         self._credentials: dict[int, Credentials] = {}
         self._credentials_from: tuple[Credentials, list[WorkerRow]] | None = None
+        self._paces = Paces()
         self._rerouted_at: dict[int, float] = {}
         self._evicting: dict[tuple[int, DeviceRef], ExpertSet] = {}
         """By model and device: told to go by a target that is not acknowledged, so reports of these may be stale."""
@@ -46,13 +49,14 @@ class Targets:
         loaded: Mapping[int, ExpertAssignment],
         credentials: Credentials,
         benchmarks: Mapping[int, list[int]],
+        neighbours: Mapping[int, list[int]],
         now: float,
     ) -> list[int]:
-        """`loaded` is from `reliable`. Returns the workers whose target has changed."""
+        """`loaded` is from `reliable`, and `neighbours` from a `Survey`. Returns those whose target has changed."""
         models: dict[int, list[ModelTarget]] = defaultdict(list)
         peers: dict[int, set[int]] = defaultdict(set)
         callers: dict[int, set[int]] = defaultdict(set)
-        routings = route(world, loaded)
+        routings, paces = route(world, loaded), self._paces.update(world)
         self._rerouted_at = {
             model: self._rerouted_at[model] if routing.routes == self.routes.get(model) else now
             for model, routing in routings.items()
@@ -61,7 +65,9 @@ class Targets:
         for number, routing in routings.items():
             kept = routing.needed if self._acknowledged(world, number, now) else loaded[number]
             routers = _routers(world, number)
-            for holder, part in _model_targets(world, world.models[number], routing, kept).items():
+            for holder, part in _model_targets(
+                world, world.models[number], routing, kept, paces.get(number, {})
+            ).items():
                 models[holder].append(part)
                 peers[holder].update(part.routes)
                 # Ahead of the routes, so that a worker knows its callers before they call.
@@ -87,6 +93,9 @@ class Targets:
                 peers=[peer_of(world.workers[other], worker.id, guarded) for other in sorted(peers[worker.id])],
                 lost=sorted({other for part in models[worker.id] for other in lost[part.id]}),
                 callers=sorted(callers[worker.id] - {worker.id}),
+                surveyed=[peer_of(world.workers[other], worker.id, guarded) for other in neighbours[worker.id]]
+                if worker.id in neighbours
+                else None,
                 channel_secret=_channel_secret(worker, guarded),
                 credentials=by_worker[worker.id],
                 benchmarks=benchmarks.get(worker.id, []),
@@ -139,7 +148,7 @@ class Targets:
 
 
 def _model_targets(
-    world: World, model: ModelRow, routing: ModelRoutes, kept: ExpertAssignment
+    world: World, model: ModelRow, routing: ModelRoutes, kept: ExpertAssignment, paces: Mapping[int, PaceTarget]
 ) -> Mapping[int, ModelTarget]:
     assert model.pinned and model.folder
     experts: dict[int, dict[str, ExpertSet]] = defaultdict(dict)
@@ -167,6 +176,7 @@ def _model_targets(
             routes={other: held for other, held in routing.routes.items() if other != worker}
             if instances[worker]
             else {},
+            pace=paces.get(worker),
             wrong_copies=wrong_copies if instances[worker] else 0,
             chat_template=model.chat_template if instances[worker] else None,
             drafts=model.speculation == "auto",

@@ -7,7 +7,9 @@ from typing import Literal, NamedTuple
 
 from gpud.control.placement.footprint import Footprint, InstanceMemory, Sizing
 from gpud.protocol.expert_set import NONE, ExpertSet
+from gpud.protocol.speeds import DeviceSpeed, LinkSpeed
 from gpud.protocol.wire import BackendSpec
+from gpud.speed.typical import typical_speed
 
 Availability = Literal["up", "cordoned", "draining", "lost"]
 """Only `up` takes new work. `cordoned` keeps what it has. What `draining` and `lost` have does not count as a copy."""
@@ -34,8 +36,16 @@ class Host(NamedTuple):
     availability: Availability
     budgets: Mapping[str, int]
     """Of the devices that work."""
-    speeds: Mapping[str, float] = {}
-    """At which they read weights, in bytes a second."""
+    speeds: Mapping[str, DeviceSpeed] = {}
+    links: Mapping[int, LinkSpeed] = {}
+    """To the few workers that it has measured."""
+    measured: bool = False
+    """Until then, `speeds` has typical figures."""
+    processor: str = ""
+    """The same for workers that run on the same cores. Empty if they are not known."""
+
+    def speed(self, device: str) -> DeviceSpeed:
+        return self.speeds.get(device) or typical_speed(device != "cpu", 10**10)
 
 
 class InstancePlacement(NamedTuple):
@@ -82,7 +92,7 @@ class Demand(NamedTuple):
     engine: ExternalNeeds | None = None
     """With one, the model has no experts."""
     hot: Sequence[ExpertSet] | None = None
-    """Once it is placed by traffic: item n has the experts that may have n + 1 copies beyond `copies`."""
+    """Once it is spread for speed: item n has the experts that may have n + 1 copies beyond `copies`."""
     failing: Sequence[DeviceRef] = ()
     """The devices on which its loads or instances keep failing. They are a last resort."""
     cut_off: Collection[int] = ()
@@ -229,8 +239,8 @@ class Allocation:
     def held(self, demand: Demand, device: DeviceRef) -> ExpertSet:
         return self.assignments[demand.id].get(device, NONE)
 
-    def speed(self, device: DeviceRef) -> float:
-        return self.hosts[device.worker].speeds.get(device.name) or 1
+    def workers_with_instances(self) -> set[int]:
+        return {placement.device.worker for placements in self.placements.values() for placement in placements}
 
     def on_worker(self, demand: Demand, worker: int) -> ExpertSet:
         return ExpertSet.union(self.held(demand, DeviceRef(worker, name)) for name in self.hosts[worker].budgets)
@@ -301,24 +311,19 @@ class Allocation:
             total += sum(map(demand.footprint.bytes_of, inside)) - demand.footprint.bytes_of(first_copies)
         return total
 
-    def clear(
-        self, device: DeviceRef, size: int, demands: Collection[Demand], which: Literal["hot", "spare", "all"]
-    ) -> None:
+    def clear(self, device: DeviceRef, size: int, demands: Collection[Demand], which: Literal["spare", "all"]) -> None:
         """Drop copies of those models from a device until `size` bytes are free there, if that can be.
 
-        `spare` copies are those beyond the first, and `hot` ones those beyond what the model asks for. They go first.
+        `spare` copies are those beyond the first.
         """
-        if which != "hot":
-            self.clear(device, size, demands, "hot")
         for demand in demands:
             lack, candidates = size - self.free[device], self.held(demand, device)
             if lack <= 0:
                 return
-            if not candidates or (which == "hot" and not demand.hot):
+            if not candidates:
                 continue
-            if which != "all":
-                copies_to_keep = demand.copies if which == "hot" else 1
-                candidates &= self.covered(demand, copies_to_keep + 1)
+            if which == "spare":
+                candidates &= self.covered(demand, 2)
             kept = demand.footprint.take(candidates, demand.footprint.bytes_of(candidates) - lack)
             self.drop(demand, device, candidates - kept)
 

@@ -14,7 +14,8 @@ def fill(allocation: Allocation, demand: Demand, copies: int) -> bool:
     # With a little memory left free on each device, experts can be moved later.
     needy = _fill_free_memory(allocation, demand, devices, needy, headroom=demand.footprint.largest_expert)
     needy = _fill_free_memory(allocation, demand, devices, needy, headroom=0)
-    needy = _fill_by_displacing(allocation, demand, devices, needy, copies)
+    if copies == 1:
+        needy = _fill_by_displacing(allocation, demand, devices, needy)
     needy = _fill_by_shifting(allocation, demand, devices, needy)
     return not needy
 
@@ -36,13 +37,13 @@ def _fill_free_memory(
 
 
 def _fill_by_displacing(
-    allocation: Allocation, demand: Demand, devices: list[DeviceRef], needy: ExpertSet, copies: int
+    allocation: Allocation, demand: Demand, devices: list[DeviceRef], needy: ExpertSet
 ) -> ExpertSet:
-    """First copies displace any model's spare ones, and those displace the extra copies of hot experts."""
+    """First copies displace any model's spare ones."""
     for device in devices if needy else ():
         if wanted := needy - allocation.on_worker(demand, device.worker):
             size = demand.footprint.bytes_of(wanted)
-            allocation.clear(device, size, allocation.demands.values(), "spare" if copies == 1 else "hot")
+            allocation.clear(device, size, allocation.demands.values(), "spare")
             needy -= _add_what_fits(allocation, demand, device, wanted, allocation.free[device])
     return needy
 

@@ -14,10 +14,13 @@ from gpud.errors import Invalid
 from gpud.layers.layer import WINDOW_SHARE, Sliding, State
 from gpud.protocol.expert_set import NONE, ExpertSet
 from gpud.sizes import format_size
+from gpud.speed.work import Work, work_of
 
 SMALLEST_CONTEXT = 256
 USEFUL_CONTEXT = 4096
 """An automatic context gives way to spare copies and later models down to this, and to first copies below it."""
+SIZEABLE_BYTES = 32 * 2**20
+"""A token that reads less is done in about a millisecond anywhere. Nothing is measured or spread for such a model."""
 
 
 class Footprint(Struct, frozen=True, dict=True):
@@ -35,10 +38,24 @@ class Footprint(Struct, frozen=True, dict=True):
     state_bytes: int = 0
     """One sequence's recurrent state."""
     sliding: Sliding = Sliding()
+    work: Work = Work()
 
     @property
     def experts(self) -> int:
         return len(self.expert_layers) * self.layer_experts
+
+    @cached_property
+    def routed_bytes(self) -> int:
+        """Of the experts that one token passes through."""
+        return self.work.top_k * sum(self.expert_sizes)
+
+    @property
+    def is_sizeable(self) -> bool:
+        return self.work.dense_bytes + self.routed_bytes >= SIZEABLE_BYTES
+
+    @property
+    def is_worth_spreading(self) -> bool:
+        return self.routed_bytes >= SIZEABLE_BYTES
 
     def cache_bytes(self, kv_pages: int) -> int:
         return self.sliding.cache_bytes(kv_pages, self.kv_token_bytes)
@@ -154,6 +171,7 @@ def measure(manifest: Manifest) -> Footprint:
         max_context=spec.max_context,
         state_bytes=state.sequence_bytes,
         sliding=model.sliding(spec.activation_dtype) if model else Sliding(),
+        work=work_of(manifest),
     )
 
 

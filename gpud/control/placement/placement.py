@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpud.control.placement import experts, instances, swap_deadlock
+from gpud.control.placement import experts, extras, instances, spreading, swap_deadlock
 from gpud.control.placement.allocation import Allocation, Demand, ExpertAssignment, Host, InstancePlacement
 from gpud.control.placement.shortfall import Shortfall, explain
+from gpud.protocol.expert_set import NONE, ExpertSet
 
 
 class Plan(NamedTuple):
@@ -17,11 +18,17 @@ class Plan(NamedTuple):
     """For the instances that had none."""
     shortfalls: dict[int, Shortfall]
     """By model: why it lacks an instance, or a first copy of some expert."""
+    hot: dict[int, list[ExpertSet]]
+    """For the new models that are spread: their `Demand.hot`."""
 
 
 def place(hosts: Sequence[Host], demands: Sequence[Demand]) -> Plan:
-    """Every model gets what it needs to serve before any gets a spare copy, and healing goes before new models."""
+    """Every model gets what it needs to serve before any gets a spare copy, and healing goes before new models.
+
+    Copies that only add speed come last.
+    """
     allocation = _repair(Allocation(hosts, demands), demands)
+    aside = [extras.set_aside(allocation, demand) for demand in demands]
 
     placements: dict[int, InstancePlacement] = {}
     shortfalls: dict[int, Shortfall] = {}
@@ -38,7 +45,20 @@ def place(hosts: Sequence[Host], demands: Sequence[Demand]) -> Plan:
             shortfalls.setdefault(demand.id, shortfall)
 
     _place_spare_copies(allocation, demands)
-    return Plan(allocation.assignments, placements, shortfalls)
+    for demand, copies in zip(demands, aside, strict=True):
+        extras.put_back(allocation, demand, copies)
+    hot = _spread(allocation, [demand for demand in wanted if demand.is_new and demand.id not in shortfalls])
+    return Plan(allocation.assignments, placements, shortfalls, hot)
+
+
+def _spread(allocation: Allocation, demands: Sequence[Demand]) -> dict[int, list[ExpertSet]]:
+    hot = {}
+    for demand in demands:
+        if spread := spreading.plan(allocation, demand):
+            for device in allocation.assignments[demand.id] | spread:
+                allocation.assign(demand, device, spread.get(device, NONE))
+            hot[demand.id] = extras.allowance(allocation, demand, spread)
+    return hot
 
 
 def _repair(allocation: Allocation, demands: Sequence[Demand]) -> Allocation:

@@ -1,6 +1,7 @@
 """Placement by traffic: tokens per expert in, and each device's experts out, with few moves.
 
-A layer waits for its slowest device, so each is evened out by itself. A device's time is its tokens over its speed.
+A layer waits for its slowest device, so each is evened out by itself. This is only the search, in which a device's
+time is its tokens over its speed. The step model says what the result is worth.
 """
 
 from collections.abc import Sequence
@@ -8,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpud.control.placement.allocation import Allocation, Demand, DeviceRef, ExpertAssignment, coverage
+from gpud.control.placement.allocation import Allocation, Demand, DeviceRef, ExpertAssignment
 from gpud.control.placement.balance import whole_workers
 from gpud.control.placement.caching import free_for_moves
+from gpud.control.placement.teams import Team
 from gpud.protocol.expert_set import ExpertSet
 
 GOOD, GOAL = 0.96, 0.975
@@ -18,16 +20,6 @@ GOOD, GOAL = 0.96, 0.975
 LEAST_GAIN, WORTHWHILE = 0.003, 1.02
 """Of one trade, and of a whole plan."""
 _PARTNERS = 8
-
-
-class Outlook(NamedTuple):
-    """A model's experts as the traffic would have them."""
-
-    assignment: ExpertAssignment
-    hot: list[ExpertSet]
-    """Item n has the experts with more than n copies beyond those that were asked for."""
-    gain: float
-    """The layers' time before, over their time after."""
 
 
 class _Devices(NamedTuple):
@@ -46,7 +38,7 @@ class _Devices(NamedTuple):
         return times
 
 
-def plan(allocation: Allocation, demand: Demand, tokens: np.ndarray) -> Outlook | None:
+def plan(allocation: Allocation, demand: Demand, tokens: np.ndarray) -> ExpertAssignment | None:
     """`tokens` is [experts]. None if the devices are too full to give each layer its share."""
     devices, whole = allocation.open_devices(demand), whole_workers(allocation, demand)
     # A worker with an instance and every expert keeps them, and chooses only which go on its GPUs.
@@ -64,14 +56,17 @@ def plan(allocation: Allocation, demand: Demand, tokens: np.ndarray) -> Outlook 
         before += evened.time_before
         after += evened.time_after
     if before < WORTHWHILE * after:
-        assignment, after = dict(allocation.assignments[demand.id]), before
-    staying = [device for device in assignment if allocation.availability(demand, device) in ("up", "cordoned")]
-    levels = coverage((assignment[device] for device in staying), demand.copies + len(devices))
-    return Outlook(
-        assignment={device: held for device, held in assignment.items() if held},
-        hot=[level for level in levels[demand.copies :] if level],
-        gain=before / after if after else 1.0,
-    )
+        return dict(allocation.assignments[demand.id])
+    return {device: held for device, held in assignment.items() if held}
+
+
+def gain(allocation: Allocation, demand: Demand, tokens: np.ndarray, assignment: ExpertAssignment) -> float:
+    """Of the kind of step that gains the most from a plan, or 0 if any kind loses."""
+    before = allocation.counted(demand)
+    after = {device: held for device, held in assignment.items() if allocation.availability(demand, device) != "lost"}
+    team, load = Team(allocation, demand, before | after), tokens.reshape(len(demand.footprint.expert_sizes), -1)
+    old, new = team.outlook(team.masks(before), load), team.outlook(team.masks(after), load)
+    return 0 if new.loses_to(old) else max(new.gains_over(old))
 
 
 class _EvenedGroup(NamedTuple):
@@ -101,14 +96,14 @@ def _even_out_group(
         fits = _Layer(devices, held[layer], load[layer], needed[layer], quota).even_out()
         if not fits:
             return None
-    assignment = {device: ExpertSet.of(np.flatnonzero(held[..., n]).tolist()) for n, device in enumerate(group)}
+    assignment = {device: ExpertSet.from_mask(held[..., n].ravel()) for n, device in enumerate(group)}
     return _EvenedGroup(assignment, before, time())
 
 
 def _devices(allocation: Allocation, demand: Demand, devices: Sequence[DeviceRef]) -> _Devices:
     workers = np.array([device.worker for device in devices])
     homes = [placement.device.worker for placement in allocation.placements[demand.id]]
-    speeds = np.array([allocation.speed(device) for device in devices])
+    speeds = np.array([allocation.hosts[device.worker].speed(device.name).reads for device in devices])
     return _Devices(workers, speeds / speeds.mean(), np.array([homes.count(w) / max(len(homes), 1) for w in workers]))
 
 
