@@ -10,8 +10,6 @@ from gpud.worker.worker import WorkerAgent
 
 log = logging.getLogger(__name__)
 
-NOTICE_SECONDS = 2.0
-"""For a proxy to see that /readyz has turned false. conf/haproxy.cfg takes a quarter of it."""
 _LOOK_SECONDS = 0.02
 
 
@@ -24,21 +22,22 @@ def wind_down(
 ) -> None:
     """Returns once no request is open, or after `seconds`. `is_hurried` waits so long for an order to stop at once."""
     deadline = time.monotonic() + seconds
-    readiness.is_stopping = True
+
+    def wait_until(condition: Callable[[], bool]) -> bool:
+        while not condition():
+            if time.monotonic() >= deadline or is_hurried(_LOOK_SECONDS):
+                log.warning("stopping with %d requests still open", server.open_requests())
+                return False
+        return True
+
+    readiness.withdraw()
     if worker:
         worker.prepare_to_stop()
-    if readiness.is_watched and is_hurried(min(NOTICE_SECONDS, seconds)):
+    if not wait_until(readiness.is_withdrawal_known):
         return
     server.refuse_inference()
     if worker:
         worker.hand_over()
-
-    def is_done() -> bool:
-        return not (server.open_requests() or (worker and worker.streams_to_coordinator()))
-
     if count := server.open_requests():
         log.info("waiting up to %g s for %d open requests; a second signal stops at once", seconds, count)
-    while not is_done():
-        if time.monotonic() >= deadline or is_hurried(_LOOK_SECONDS):
-            log.warning("stopping with %d requests still open", server.open_requests())
-            return
+    wait_until(lambda: not (server.open_requests() or (worker and worker.streams_to_coordinator())))

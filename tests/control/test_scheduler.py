@@ -149,6 +149,20 @@ def test_a_mass_silence_confirms_no_death_even_as_the_workers_return_one_by_one(
     assert (pool.placements(), pool.store.models.named("m").instances_made) == ([("m-0", "w1", "running")], 1)
 
 
+def test_a_stopping_worker_gets_nothing_new_and_serves_until_its_replacement_does(pool):
+    first, _ = serving(pool, [90, 30])
+    first.stopping = first.busy = True
+    pool.deploy("other", 12)
+    pool.run(TICK)
+    assert [[server.name for server in tier] for tier in pool.directory().servers("m")] == [[], ["w1"]]
+    pool.run(3, keeps(pool))
+    assert sorted(pool.placements()) == [
+        ("m-0", "w1", "paused"),
+        ("m-1", "w2", "running"),
+        ("other-0", "w2", "running"),
+    ]
+
+
 def test_a_goodbye_waits_for_no_timeout(pool):
     pool.goodbye(serving(pool, [30, 20])[0])
     pool.run(2.5)

@@ -5,6 +5,7 @@ import itertools
 import json
 
 from gpud.errors import Gone, GpudError, Unauthorized
+from gpud.protocol.directory import Directory
 from gpud.protocol.expert_set import NONE, ExpertSet
 from gpud.protocol.wire import (
     BackendSpec,
@@ -55,7 +56,7 @@ class Machine:
         self.name, self.budgets, self.traits = name, budgets, traits
         self.id, self.credential, self.boots, self.loads, self.speed = 0, "", 0, 0, 6
         self.stored, self.broken, self.tokens, self.suspects = Target(), (), {}, []
-        self.busy = False
+        self.busy, self.directory = False, Directory()
         self.mend()
         self.power(True)
 
@@ -67,7 +68,7 @@ class Machine:
         """The ids of the workers that it alone cannot reach."""
 
     def power(self, on):
-        self.on, self.frozen, self.boots = on, False, self.boots + 1
+        self.on, self.frozen, self.stopping, self.boots = on, False, False, self.boots + 1
         self.boot, self.target, self.followed = f"{self.name}.{self.boots}", Target(), ""
         self.held, self.failed, self.started, self._fingerprints = {}, {}, {}, {}
         self.introduction = introduction(self.name, self.budgets, broken=self.broken, **self.traits)
@@ -152,6 +153,8 @@ class Machine:
             introduction=None if known else self.introduction,
             status=None if status == known else status,
             suspects=self.suspects + [peer.id for peer in self.target.peers if peer.id in self.severed],
+            stopping=self.stopping,
+            directory_version=self.directory.version,
             tokens=self.tokens,
         )
         self.tokens, self.suspects = {}, []
@@ -161,6 +164,8 @@ class Machine:
             self.enrol(call)
             return False
         self._known = None if reply.resend else status
+        if reply.directory:
+            self.directory = self.directory.updated(reply.directory)
         if reply.target:
             self.target = self.stored = reply.target
             self.id = reply.target.worker_id

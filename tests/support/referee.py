@@ -2,11 +2,20 @@
 
 from gpud.control.decide import views
 from gpud.protocol.expert_set import NONE, ExpertSet
+from gpud.tokens import relay_token
 from tests.support.machine import expert_sizes
 
 
 def _wanted(target):
     return {(part.id, device): experts for part in target.models for device, experts in part.experts.items()}
+
+
+def _has_directory(machine, directory, world):
+    """However many updates were lost or late, it has the controller's, with tokens of its own."""
+    tokens = {worker.id: relay_token(worker.secret, machine.id) for worker in world.workers.values()}
+    models = {name: entry.with_tokens(tokens) for name, entry in directory.models.items()}
+    held = machine.directory
+    return (held.models, held.awaited, held.members.workers) == (models, directory.awaited, world.workers.keys())
 
 
 class Referee:
@@ -33,6 +42,8 @@ class Referee:
                 return f"worker {row.name} is {state}"
             if world.health[row.id].status != storm.machines[row.name].status():
                 return f"the controller is wrong about what worker {row.name} holds"
+            if not _has_directory(storm.machines[row.name], storm.directory(), world):
+                return f"worker {row.name} has a wrong directory"
         if any(row.removed for row in [*storm.store.models, *storm.store.instances]):
             return "something that was removed is still there"
         instances = storm.instances()

@@ -13,7 +13,7 @@ from gpud.checkpoint.external.checkpoint import ExternalCheckpoint
 from gpud.config import Settings
 from gpud.control.decide import views
 from gpud.control.decide.rows import ExternalPin, ModelRow, OwnPin, WorkerRow
-from gpud.control.directory import directory_of
+from gpud.control.directory import directory_of, newest_worker
 from gpud.control.fleet.fleet import Fleet
 from gpud.control.fleet.maintenance import Maintenance
 from gpud.control.fleet.targets import Targets
@@ -79,7 +79,9 @@ class Pool:
         self.scheduler, self.maintenance = Scheduler(self.state, self.targets), Maintenance(self.state)
 
     def reconcile(self):
-        return self.scheduler.reconcile(Credentials(guarded=self.settings.guarded), {})
+        done = self.scheduler.reconcile(Credentials(guarded=self.settings.guarded), {})
+        self.fleet.directories.publish(directory_of(self.state, done.world), done.world, newest_worker(self.state))
+        return done
 
     def directory(self):
         return directory_of(self.state, self.state.world())

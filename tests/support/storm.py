@@ -258,6 +258,9 @@ def crash(storm, machine, _model):
 
 
 def stop(storm, machine, _model):
+    if machine.id % 2:  # it has requests to finish
+        machine.stopping = True
+        storm.run(3)
     with contextlib.suppress(GpudError):
         storm.goodbye(machine)
 
