@@ -27,6 +27,7 @@ from gpud.worker.instance import BuiltinInstance
 from gpud.worker.link import Link
 from gpud.worker.weights.cache import WeightCache
 from gpud.worker.weights.checkpoint import Checkpoint
+from gpud.worker.weights.fetcher import Fetcher
 from gpud.worker.weights.read_watch import HANG_SECONDS, ReadWatch
 from gpud.worker.weights.saved import SavedCheckpoint
 
@@ -42,6 +43,7 @@ class WorkerContext:
     settings: Settings
     cpu: CpuOptions
     link: Link
+    fetcher: Fetcher
     cache: WeightCache
     budgets: Mapping[str, Budget]
     loader: Loader
@@ -71,6 +73,10 @@ class HeldModel:
     def manifest(self) -> Manifest | None:
         """None until the checkpoint has been read."""
         return self._checkpoint.manifest if self._checkpoint else None
+
+    @property
+    def files(self) -> Checkpoint | None:
+        return self._checkpoint
 
     def follow(self, target: ModelTarget, peers: Mapping[int, Peer], lost: Collection[int]) -> None:
         """Compare the target with what is held: load and start what is new, evict and stop what is stale."""
@@ -216,7 +222,9 @@ class HeldModel:
         while not self._closed.is_set():
             try:
                 local = context.settings.local_weights
-                self._checkpoint = Checkpoint(self.target, context.link, context.cache, self._saved, local)
+                self._checkpoint = Checkpoint(
+                    self.target, context.link, context.fetcher, context.cache, self._saved, local
+                )
                 self._failure = ""
                 return
             except Exception as error:

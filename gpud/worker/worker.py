@@ -34,8 +34,10 @@ from gpud.worker.link import Link
 from gpud.worker.model import HeldModel, WorkerContext
 from gpud.worker.sync import Sync
 from gpud.worker.weights.cache import WeightCache
+from gpud.worker.weights.fetcher import Fetcher
 from gpud.worker.weights.read_watch import ReadWatch
 from gpud.worker.weights.saved import SavedCheckpoint, forget_all_but
+from gpud.worker.weights.supply import ModelFiles, Supply
 
 
 class WorkerAgent:
@@ -91,9 +93,19 @@ class WorkerAgent:
         cpu = CpuOptions(settings.cpu_threads or usable_cores(), settings.cpu_bf16_prefill)
         cache = WeightCache(settings.folder / "weights", parse_size(settings.weight_cache))
         self._context = WorkerContext(
-            settings, cpu, link, cache, budgets, loader, ReadWatch(), channel, self._on_change
+            settings,
+            cpu,
+            link,
+            Fetcher(link, self.dialer),
+            cache,
+            budgets,
+            loader,
+            ReadWatch(),
+            channel,
+            self._on_change,
         )
         self._engines = Engines(self._context, devices)
+        self.supply = Supply(cache, self._files_of)
         self._benchmarks = BenchmarkRunner(settings, link, port)
         self.loops = [self._server.loop, self._follower, loader.loop, channel.loop, self.sync.loop]
         self.loops.append(self.sync.key_loop)
@@ -204,6 +216,10 @@ class WorkerAgent:
 
     def _instances(self) -> list[tuple[ModelTarget, BuiltinInstance | EngineInstance]]:
         return [*self.decoders(), *self._engines.all]
+
+    def _files_of(self, number: int) -> ModelFiles | None:
+        held = (model.files for model in self._models.values() if model.target.id == number)
+        return next(held, None)
 
     def _on_change(self) -> None:
         self._follower.wake()

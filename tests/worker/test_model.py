@@ -26,7 +26,7 @@ def test_its_loads_fail_only_if_the_hung_reads_hold_all_of_the_loaders_threads(i
     link, reads = SimpleNamespace(inventory=lambda _: inventory), ReadWatch(itertools.count().__next__)
     idle_loader = Loader(budgets, 1, lambda: None)
     context = WorkerContext(
-        Settings(max_loads=1), None, link, None, budgets, idle_loader, reads, Channel(), lambda: None
+        Settings(max_loads=1), None, link, None, None, budgets, idle_loader, reads, Channel(), lambda: None
     )
     experts = {"cpu": ExpertSet.of([0, 1])}
     target = ModelTarget(id=1, name="m", fingerprint=inventory.fingerprint, folder="", experts=experts)

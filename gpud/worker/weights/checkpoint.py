@@ -1,9 +1,10 @@
-"""A worker's weights: from its own disk if the same checkpoint is there, else from the controller."""
+"""A worker's weights: from its own disk if the same checkpoint is there, else from another daemon."""
 
 import contextlib
 import logging
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -11,7 +12,7 @@ from queue import SimpleQueue
 from msgspec.structs import replace
 
 from gpud.checkpoint.extent import Extent, WrongBytes
-from gpud.checkpoint.inventory import Inventory, changed_shard
+from gpud.checkpoint.inventory import Inventory, changed_shard, has_sizes
 from gpud.checkpoint.manifest import derive_manifest
 from gpud.device.interface import Array, Device
 from gpud.errors import BadCheckpoint, GpudError
@@ -20,6 +21,7 @@ from gpud.protocol.wire import ModelTarget
 from gpud.worker.link import Link
 from gpud.worker.weights.audit import Audit
 from gpud.worker.weights.cache import WeightCache
+from gpud.worker.weights.fetcher import Fetcher, Wanted
 from gpud.worker.weights.saved import SavedCheckpoint
 
 log = logging.getLogger(__name__)
@@ -36,13 +38,21 @@ class Checkpoint:
     """
 
     def __init__(
-        self, target: ModelTarget, link: Link, cache: WeightCache, saved: SavedCheckpoint | None, local: bool
+        self,
+        target: ModelTarget,
+        link: Link,
+        fetcher: Fetcher,
+        cache: WeightCache,
+        saved: SavedCheckpoint | None,
+        local: bool,
     ) -> None:
         """`saved` is for a start without the controller. `local` allows this machine's own files."""
         self._target, self._link, self._cache, self._saved = target, link, cache, saved
+        self._fetcher = fetcher
         self._folder = Path(target.folder) if local else None
         self.manifest = derive_manifest(self._inventory())
         self._hashes = saved.hashes() if saved else {}
+        self._asking, self._hashes_read = threading.Lock(), 0
         self._trusted_until: dict[str, float] = {}
         self._audit = Audit(self._check_own)
         self._distrusted: set[str] = set()
@@ -77,6 +87,17 @@ class Checkpoint:
             with contextlib.ExitStack() as stack:
                 yield [stack.enter_context(self._by_hash(name)) for name in names]
 
+    def is_on_disk(self) -> bool:
+        return self._folder is not None and has_sizes(self._folder, self.manifest.stamps)
+
+    def find(self, name: str, sha256: str) -> Extent | None:
+        """For another worker, which checks the bytes."""
+        extent = Extent(self.manifest.weight(name).spans)
+        stamps = {file: self.manifest.stamps[file] for file in extent.files}
+        if not self._folder or name in self._distrusted or not has_sizes(self._folder, stamps):
+            return None
+        return extent.under(self._folder) if self._recorded_hash(name, extent) == sha256 else None
+
     def _inventory(self) -> Inventory:
         target, saved = self._target, self._saved
         if saved and (inventory := saved.inventory()):
@@ -101,8 +122,9 @@ class Checkpoint:
         if self._folder and _hash_or_none(extent.under(self._folder)) == digest:
             yield weight.under(self._folder)
             return
+        wanted = Wanted(self._target.id, name, digest, extent.size)
         try:
-            with self._cache.use(digest, extent.size, partial(self._link.fetch, self._target.id, name)) as file:
+            with self._cache.use(digest, extent.size, partial(self._fetcher.fetch, wanted)) as file:
                 yield replace(weight, spans=extent.copied_to(file).spans)
         except WrongBytes:
             raise BadCheckpoint(
@@ -124,10 +146,23 @@ class Checkpoint:
     def _recorded_hash(self, name: str, extent: Extent) -> str:
         key = extent.key
         if key not in self._hashes:
-            self._hashes[key] = self._link.digest(self._target.id, name)
-            if self._saved:
-                self._saved.save_hash(key, self._hashes[key])
+            self._read_hashes(key)
+        if key not in self._hashes:  # the controller has yet to come to this weight
+            self._remember({key: self._link.digest(self._target.id, name)})
         return self._hashes[key]
+
+    def _read_hashes(self, missing: str) -> None:
+        """All that the controller has recorded since the last time, unless another thread has just done so."""
+        with self._asking:
+            if missing not in self._hashes:
+                hashes = self._link.hashes(self._target.id, self._hashes_read)
+                self._hashes_read += len(hashes)
+                self._remember({key: sha256 for key, sha256 in hashes.items() if key not in self._hashes})
+
+    def _remember(self, hashes: Mapping[str, str]) -> None:
+        self._hashes.update(hashes)
+        if self._saved and hashes:
+            self._saved.save_hashes(hashes)
 
     def _damage(self, name: str, extent: Extent) -> str:
         files = " or ".join(extent.under(Path(self._target.folder)).files)

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import msgspec
@@ -43,9 +43,9 @@ class SavedCheckpoint:
             return {}
         return dict(re.findall(r"([0-9a-f]{32}) ([0-9a-f]{64})\n", text))
 
-    def save_hash(self, key: str, sha256: str) -> None:
+    def save_hashes(self, hashes: Mapping[str, str]) -> None:
         with contextlib.suppress(OSError), (self._folder / "hashes").open("a") as stream:
-            stream.write(f"{key} {sha256}\n")
+            stream.writelines(f"{key} {sha256}\n" for key, sha256 in hashes.items())
 
     def inventory_from_0_1_0(self) -> Inventory | None:
         """That release saved neither the config nor the tensor table, but enough to recognise the files with them."""
