@@ -13,6 +13,7 @@ from werkzeug.routing import IntegerConverter
 
 from gpud.api.admin.backup import add_backup
 from gpud.api.admin.benchmarks import add_benchmarks
+from gpud.api.admin.controllers import add_controllers
 from gpud.api.admin.events import add_events
 from gpud.api.admin.logs import add_logs
 from gpud.api.admin.metrics import Metrics
@@ -30,6 +31,7 @@ from gpud.api.inference.forward import add_forward
 from gpud.api.inference.pool import add_model_text
 from gpud.api.inference.relay import RETRY_HEADER, Interrupted, Relay
 from gpud.api.inference.routes import add_inference
+from gpud.api.leader import LeaderRoutes
 from gpud.api.page.overview import add_overview
 from gpud.api.page.page import add_page
 from gpud.api.usage.accounts import Accounts
@@ -65,6 +67,7 @@ def build_app(
     metrics: Metrics,
     loops: Callable[[], Sequence[Loop]],
     readiness: Readiness,
+    leader_routes: LeaderRoutes | None = None,
 ) -> flask.Flask:
     route = _routes(_access(settings.guarded, controller, worker), re.sub("[^/]*@", "", settings.join or ""))
     places, turns = RequestLimit(settings.max_requests, "inference requests"), InterpreterTurns()
@@ -72,6 +75,7 @@ def build_app(
     _add_basics(route, worker, loops, readiness)
     metrics.add_routes(route)
     add_inference(route, Dispatcher(controller, worker, relay, turns), places, accounts)
+    own_routes = {endpoint for endpoint in route.declared if " /metrics/" not in endpoint}
     add_logs(route, controller, worker)
     if controller:
         add_page(route)
@@ -83,7 +87,10 @@ def build_app(
         add_usage(route, controller.usage, ledger)
         add_forward(route, controller.gateway, lambda name: controller.directory.resolve(name), places, turns, accounts)
         add_exchange(route, controller)
-    elif worker:
+        if leader_routes:
+            leader_routes.cover(route, route.declared.keys() - own_routes)
+        add_controllers(route, leader_routes.elected if leader_routes else None)
+    if worker and settings.may_outlive_controller:
         add_peer_keys(route, worker)
     if worker:
         add_model_text(route, worker)
@@ -92,11 +99,17 @@ def build_app(
 
 
 def build_metrics_app(
-    settings: Settings, controller: Controller | None, worker: WorkerAgent | None, metrics: Metrics
+    settings: Settings,
+    controller: Controller | None,
+    worker: WorkerAgent | None,
+    metrics: Metrics,
+    leader_routes: LeaderRoutes | None,
 ) -> flask.Flask:
     assert settings.metrics_address
     route = _routes(_access(settings.guarded or not is_loopback(settings.metrics_address[0]), controller, worker))
     metrics.add_routes(route)
+    if leader_routes:
+        leader_routes.cover(route, [endpoint for endpoint in route.declared if " /metrics/" in endpoint])
     return route.app
 
 
@@ -104,10 +117,18 @@ def _access(guarded: bool, controller: Controller | None, worker: WorkerAgent | 
     def peer_of(token: str) -> int | None:
         return worker.directory.current.members.who(token) if worker else None
 
+    def role_at_controller(token: str) -> str | None:
+        """Another controller may lead, and show this daemon's worker a token that is valid only there."""
+        assert controller
+        role = controller.role_of(token)
+        if role is None and worker and (digest := token_hash(token)) in (told := worker.target.credentials).own:
+            return told.roles[digest]
+        return role
+
     if controller:
         return Access(
             lambda: guarded,
-            controller.role_of,
+            role_at_controller if controller.settings.etcd else controller.role_of,
             lambda: controller.credentials.trusted,
             keys=lambda: controller.credentials.keys,
             peer_of=peer_of,

@@ -3,8 +3,10 @@
 import contextlib
 import secrets
 import time
+from collections.abc import Callable
 
 from msgspec.structs import replace
+from sqlite_utils import Database
 
 from gpud.config import Settings
 from gpud.control.benchmarks.benchmarks import Benchmarks
@@ -29,7 +31,7 @@ from gpud.control.rebalancer import Rebalancer
 from gpud.control.scheduler import Scheduler
 from gpud.control.state import ClusterState
 from gpud.control.store.backup import archive
-from gpud.control.store.store import DATABASE, Store
+from gpud.control.store.store import DATABASE, Replication, Store
 from gpud.control.traffic import ExpertTraffic
 from gpud.control.usage import PoolUsage
 from gpud.dialer import Dialer
@@ -37,6 +39,7 @@ from gpud.errors import Unavailable
 from gpud.experts.channel.client import Channel
 from gpud.loop import Loop
 from gpud.protocol.directory import Directory
+from gpud.protocol.leadership import Leadership
 from gpud.protocol.wire import Credentials, Reply, Report
 from gpud.tokens import ADMIN, token_hash
 
@@ -47,11 +50,17 @@ _DECIDED_ON = _IN_THE_DIRECTORY | {"cluster", "share"}
 class Controller:
     """Builds the parts that decide, and runs the scheduler. The API calls those parts, or reads `directory`."""
 
-    def __init__(self, settings: Settings) -> None:
-        store = Store(settings.folder / DATABASE, on_commit=self._on_commit)
+    def __init__(
+        self, settings: Settings, copy: Database | None = None, replication: Replication | None = None
+    ) -> None:
+        """With several controllers, the leader has `replication`. One that has yet to lead has a `copy` of its file."""
+        store = Store(copy or settings.folder / DATABASE, on_commit=self._on_commit, replication=replication)
+        self.is_deciding = copy is None
+        self.leadership: Callable[[], Leadership | None] = lambda: None
         self._state = state = ClusterState(store, settings, time.monotonic, self._wake)
         targets, traffic = Targets(secrets.token_hex(4)), ExpertTraffic()
         channel = Channel(lambda: self.fleet.suspect(peer.id for peer in channel.lost))
+        self._channel = channel
         self.authority = PoolAuthority(settings, store.authority)
         self.dialer = Dialer(self.authority.for_calls)
         self.keys = Keys(state)
@@ -77,7 +86,7 @@ class Controller:
         self.benchmarks = Benchmarks(state)
         self.loops = [self._reconciler, self._cleaner, self.fleet.heartbeats, self.fleet.prober]
         self.loops += [self._downloads.loop, channel.loop, self.rebalancer.loop, *self.benchmarks.loops]
-        self.loops += [self.hashes.loop, self.usage.loop, self.authority.loop]
+        self.loops += [self.hashes.loop, self.usage.loop, self.authority.loop, self.metrics.loop]
         self.directory, self.credentials = Directory(), Credentials()
         """Both are replaced, never changed."""
         self._publish(state.world())
@@ -86,9 +95,31 @@ class Controller:
     def settings(self) -> Settings:
         return self._state.settings
 
-    def stop(self) -> None:
+    def all_loops(self) -> list[Loop]:
+        return self.loops + self.coordinators.loops()
+
+    def start(self) -> None:
+        self.coordinators.follow(self.settings.all_coordinators)
         for loop in self.loops:
-            loop.stop()
+            loop.start()
+
+    def call_workers(self) -> None:
+        """After a change of leader, so that none waits out its pause before it tries again."""
+        self.fleet.nudge(list(self._state.store.workers.by_id))
+
+    def retire(self) -> None:
+        """Another controller leads. This one changes nothing any more."""
+        self.is_deciding = False
+        self._state.store.retire()
+        self.stop(0)
+        self._channel.set_peers(())
+
+    def refresh_directory(self) -> None:
+        """Its own is always the newest. A standby's is not."""
+
+    def stop(self, patience: float = 2.0) -> None:
+        for loop in self.loops:
+            loop.stop(patience)
         self.coordinators.stop()
         self.fleet.stop()
 
@@ -126,6 +157,8 @@ class Controller:
             self._wake()
 
     def _publish(self, world: World) -> None:
+        if self._state.store.is_retired:  # the directory is now a copy of the leader's
+            return
         self.directory = directory_of(self._state, world)
         self.credentials = self.keys.at_controller(self.coordinators.trusted)
         self.fleet.directories.publish(self.directory, world, newest_worker(self._state))

@@ -83,7 +83,7 @@ class RecordReader:
             while True:
                 found = log.last(last) if last else log.after(after, limit)
                 seconds_left = deadline - time.monotonic()
-                if found or seconds_left <= 0 or abandoned():
+                if found or seconds_left <= 0 or abandoned() or self._state.store.is_retired:
                     return found
                 log.arrived.wait(min(seconds_left, 1.0))
 

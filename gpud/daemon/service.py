@@ -98,8 +98,8 @@ def _reload(daemon: Daemon, old: Settings, read_settings: Callable[[], Settings]
         changed = {key: value for key, value in wanted.items() if value != getattr(old, key)}
         applied = {key: value for key, value in changed.items() if key in RELOADABLE}
         new = Settings(**structs.asdict(old) | applied)
-        if daemon.controller:
-            daemon.controller.reload(new)
+        if daemon.deciding:
+            daemon.deciding.reload(new)
     except GpudError as error:
         log.error("%s", outcome := f"nothing was reloaded: {error}")
         return old, outcome

@@ -39,13 +39,19 @@ class Allegiance:
     def urls(self) -> list[str]:
         return list(dict.fromkeys([*self._given, *(self.newest.controllers if self.newest else ())]))
 
+    def in_turn(self) -> list[str]:
+        """All, starting with the one to call."""
+        urls = self.urls
+        start = urls.index(self.url) if self.url in urls else 0
+        return urls[start:] + urls[:start]
+
     def hear(self, claim: Leadership | None) -> None:
         """Takes what came with a reply. Raises if that reply must not be obeyed."""
         before = self.newest
         if claim is None:
-            self.newest = None
             return
         if claim.is_older_than(before):
+            self.give_up(self.url)
             raise NotLeader(f"the controller at {claim.controllers[0]} no longer leads: its term {claim.term} is over")
         learned = dict.fromkeys([*claim.controllers, *(before.controllers if before else ())])
         self.newest = Leadership(founding=claim.founding, term=claim.term, controllers=tuple(learned)[:MOST_LEARNED])
@@ -56,6 +62,6 @@ class Allegiance:
 
     def give_up(self, url: str) -> None:
         """Goes on to the next controller, unless another call has done so already."""
-        if url == self.url:
-            urls = self.urls
-            self.url = urls[(urls.index(url) + 1) % len(urls)] if url in urls else urls[0]
+        urls = self.in_turn()
+        if url == urls[0]:
+            self.url = urls[1 % len(urls)]

@@ -4,7 +4,8 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator
-from typing import BinaryIO, Protocol
+from pathlib import Path
+from typing import Any, BinaryIO, Protocol
 from urllib.parse import urlsplit
 
 import requests
@@ -14,11 +15,13 @@ from gpud.checkpoint.extent import copy_checked
 from gpud.checkpoint.inventory import Inventory
 from gpud.config import is_loopback
 from gpud.errors import Busy, Unauthorized
-from gpud.http import Client, ControllerClient, Unreachable
+from gpud.http import Unreachable
 from gpud.protocol import wire
 from gpud.protocol.usage import REPORT_PATH, UsageReply, UsageReport
 from gpud.protocol.weights import WeightSource
 from gpud.protocol.wire import Admission, Enrolment, Reply, Report
+from gpud.tokens import JOIN, WORKER
+from gpud.worker.controllers import Controllers
 
 FETCHES = 4
 """At once, from one worker."""
@@ -64,36 +67,23 @@ class Link(Protocol):
 class HttpLink:
     """The controller proves itself by the join token, and from then on by the worker's own credential."""
 
-    def __init__(self, url: str, join_token: str) -> None:
-        self._joining, self._enrolled = ControllerClient(url, join_token), ControllerClient(url)
+    def __init__(self, urls: list[str], join_token: str, folder: Path | None = None) -> None:
+        self.credential = ""
+        self._controllers, self._join_token = Controllers(urls, folder), join_token
+        self._is_local = all(is_loopback(urlsplit(url).hostname or "") for url in urls)
         self._fetches = threading.BoundedSemaphore(FETCHES)
 
-    @property
-    def credential(self) -> str:
-        return self._enrolled.token
-
-    @credential.setter
-    def credential(self, credential: str) -> None:
-        self._enrolled.token = credential
-
-    @property
-    def _client(self) -> Client:
-        if not self.credential:  # so the other end could prove nothing
-            raise Unauthorized("this worker has not enrolled yet")
-        return self._enrolled
-
     def enrol(self, enrolment: Enrolment) -> Admission:
-        if not (self._joining.token or is_loopback(urlsplit(self._joining.url).hostname or "")):
+        if not (self._join_token or self._is_local):
             raise Unauthorized("joining another machine needs a token: pass its join.token with --token-file")
-        return wire.decode(self._joining.send("POST", "/api/v1/enrol", data=wire.encode(enrolment)).content, Admission)
+        reply = self._controllers.send(JOIN, self._join_token, "POST", "/api/v1/enrol", data=wire.encode(enrolment))
+        return wire.decode(reply.content, Admission)
 
     def exchange(self, report: Report) -> Reply:
-        return wire.decode(
-            self._client.send("POST", "/api/v1/exchange", data=wire.encode(report), timeout=3).content, Reply
-        )
+        return wire.decode(self._send("POST", "/api/v1/exchange", data=wire.encode(report), timeout=3).content, Reply)
 
     def report_usage(self, report: UsageReport) -> UsageReply:
-        reply = self._client.send("POST", REPORT_PATH, data=wire.encode(report), timeout=1.5)
+        reply = self._send("POST", REPORT_PATH, data=wire.encode(report), timeout=1.5)
         return wire.decode(reply.content, UsageReply)
 
     def inventory(self, model: int) -> Inventory:
@@ -110,7 +100,7 @@ class HttpLink:
         return wire.decode(self._get(f"checkpoints/{model}/hashes/{skip}").content, dict[str, str])
 
     def weight_sources(self, model: int) -> list[WeightSource]:
-        reply = self._client.send("GET", f"/api/v1/checkpoints/{model}/sources", timeout=3)
+        reply = self._send("GET", f"/api/v1/checkpoints/{model}/sources", timeout=3)
         return wire.decode(reply.content, list[WeightSource])
 
     def fetch(self, model: int, weight: str, into: BinaryIO) -> None:
@@ -130,8 +120,13 @@ class HttpLink:
     def update_benchmark(self, benchmark: int, update: Update) -> None:
         self._post(f"runs/{benchmark}", update)
 
+    def _send(self, method: str, path: str, **options: Any) -> requests.Response:
+        if not self.credential:  # so the other end could prove nothing
+            raise Unauthorized("this worker has not enrolled yet")
+        return self._controllers.send(WORKER, self.credential, method, path, **options)
+
     def _post(self, path: str, message: object) -> bytes:
-        return self._client.send("POST", f"/api/v1/{path}", data=wire.encode(message), timeout=(3, 20)).content
+        return self._send("POST", f"/api/v1/{path}", data=wire.encode(message), timeout=(3, 20)).content
 
     @contextlib.contextmanager
     def _transfer(self, path: str, what: str) -> Iterator[requests.Response]:
@@ -145,7 +140,7 @@ class HttpLink:
         deadline = time.monotonic() + QUEUE_SECONDS
         while True:
             try:
-                return self._client.send("GET", f"/api/v1/{path}", stream=stream)
+                return self._send("GET", f"/api/v1/{path}", stream=stream)
             except Busy:  # with other workers' transfers
                 if time.monotonic() > deadline:
                     raise

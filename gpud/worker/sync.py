@@ -49,7 +49,7 @@ class Sync:
     def __init__(self, settings: Settings, link: Link, follower: Follower, identity: str, boot: str) -> None:
         self.loop = Loop("sync", self._step, settings.heartbeat_seconds)
         self.key_loop = Loop("peer-keys", self._ask_for_keys, LONGEST_KEY_WAIT)
-        self.directory = DirectoryCopy(settings.folder if settings.join else None, self.loop.wake)
+        self.directory = DirectoryCopy(settings.folder if settings.may_outlive_controller else None, self.loop.wake)
         self.certificate = WorkerCertificate(settings, identity)
         self.dialer = Dialer(self.certificate.authority_for_calls)
         self.admitted = threading.Event()
@@ -57,7 +57,7 @@ class Sync:
         self.on_refusal: Callable[[GpudError], None] = lambda _: None
         """For a worker that is turned away before it has served."""
         self._link, self._follower, self._identity, self._boot = link, follower, identity, boot
-        self._remote, self._interval = bool(settings.join), settings.heartbeat_seconds
+        self._remote, self._interval = settings.may_outlive_controller, settings.heartbeat_seconds
         self._credential_path, self._target_path = settings.folder / "worker.token", settings.folder / "target.json"
         self._known: Status | None = None
         """The status that the controller has. None also makes the worker introduce itself."""

@@ -46,7 +46,7 @@ def test_a_request_with_a_malformed_key_is_refused():
 
 
 def test_without_a_token_a_worker_tells_another_machine_nothing():
-    link = HttpLink("http://controller.invalid", "")
+    link = HttpLink(["http://controller.invalid"], "")
     with pytest.raises(Unauthorized, match="has not enrolled"):
         link.exchange(None)
     with pytest.raises(Unauthorized, match="needs a token"):

@@ -40,7 +40,7 @@ def test_a_controller_that_closes_each_connection_is_tried_with_backoff(tmp_path
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=hang_up, daemon=True).start()
-        link = HttpLink(f"http://127.0.0.1:{listener.getsockname()[1]}", "")
+        link = HttpLink([f"http://127.0.0.1:{listener.getsockname()[1]}"], "")
         sync = Sync(Settings(data_dir=str(tmp_path)), link, follower_with(Status), "identity", "boot")
         waits = [sync._step() for _ in range(6)]
     assert all(0.7 * most <= wait <= most for wait, most in zip(waits, (0.1, 0.2, 0.4, 0.8, 1.5, 1.5), strict=True))

@@ -2,6 +2,7 @@
 
 from msgspec.structs import asdict
 
+from gpud.api.http.access import current_caller
 from gpud.api.http.routing import Routes, read_query
 from gpud.control.controller import Controller
 from gpud.control.fleet.credentials import LOGS, logs_token
@@ -16,7 +17,7 @@ def add_logs(route: Routes, controller: Controller | None, worker: WorkerAgent |
     def logs(name: str) -> Logs:
         """Read the last lines that an instance's outside engine has written"""
         query = read_query(LogsQuery)
-        supervisor = controller.reader.supervisor(name) if controller else None
+        supervisor = controller.reader.supervisor(name) if controller and current_caller().role != LOGS else None
         try:
             if worker and (supervisor is None or supervisor.id == worker.target.worker_id):
                 return worker.engine_log(name).read(query.after, query.tail)

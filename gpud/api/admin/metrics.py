@@ -11,6 +11,7 @@ from gpud.api.http.access import COORDINATOR, current_caller
 from gpud.api.http.request_limit import RequestLimit
 from gpud.api.http.routing import Routes, read_query
 from gpud.control.controller import Controller
+from gpud.control.etcd.elected import ElectedController
 from gpud.control.metrics import TargetGroup
 from gpud.errors import GpudError, Unavailable
 from gpud.loop import Loop
@@ -31,14 +32,18 @@ class Scrape(Struct):
 
 class Metrics:
     def __init__(
-        self, controller: Controller | None, worker: WorkerAgent | None, loops: Callable[[], Sequence[Loop]]
+        self,
+        controller: Controller | None,
+        worker: WorkerAgent | None,
+        loops: Callable[[], Sequence[Loop]],
+        elected: ElectedController | None = None,
     ) -> None:
-        self._worker, self._all_loops = worker, loops
+        self._worker, self._all_loops, self._elected = worker, loops, elected
         self._fleet = controller.metrics if controller else None
         self._usage = controller.usage if controller else None
         self._tunnel = Tunnel(controller) if controller else None
         self._node = WorkerMetrics(worker) if worker else None
-        self.loops = [*([self._fleet.loop] if self._fleet else []), *(self._node.loops if self._node else [])]
+        self.loops = self._node.loops if self._node else []
 
     def add_routes(self, route: Routes) -> None:
         route.app.after_request(_count)
@@ -74,7 +79,9 @@ class Metrics:
         if self._fleet and scrape.part == "worker":
             return text
         text += render([*REGISTRY.collect(), *loop_families(self._all_loops())])
-        if self._fleet and self._usage:
+        if self._elected:
+            text += render(self._elected.metrics())
+        if self._fleet and self._usage and (self._elected is None or self._elected.leads):
             text += self._fleet.text() + render(self._usage.metrics())
         return text
 
@@ -84,12 +91,12 @@ class Tunnel:
 
     def __init__(self, controller: Controller) -> None:
         self._reader, self._dialer = controller.reader, controller.dialer
-        self._token = read_token(controller.settings.folder / f"{SCRAPE}.token")
+        self._token_file = controller.settings.folder / f"{SCRAPE}.token"
         self._limit = RequestLimit(TUNNELS, "tunnelled scrapes")
 
     def fetch(self, name: str) -> flask.Response:
         worker = self._reader.tunnelled(name)
-        client = self._dialer.client(worker.info.address, worker.id, self._token, TUNNEL_SECONDS)
+        client = self._dialer.client(worker.info.address, worker.id, read_token(self._token_file), TUNNEL_SECONDS)
 
         def answer() -> flask.Response:
             try:

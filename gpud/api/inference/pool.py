@@ -35,12 +35,14 @@ class Pool:
 
     def refresh(self) -> None:
         """A worker's directory may be a heartbeat old. So a request calls this before it is refused on that ground."""
-        if self._worker and not self._controller:
+        if self._controller:
+            self._controller.refresh_directory()
+        elif self._worker:
             self._worker.directory.refresh()
 
     def suspect(self, server: Server) -> None:
         """Its connection broke or went silent. If the controller finds it dead, its instances are replaced at once."""
-        if self._controller:
+        if self._controller and self._controller.is_deciding:
             self._controller.fleet.suspect([server.id])
         elif self._worker:
             self._worker.sync.suspect(server.id)

@@ -65,7 +65,7 @@ class Accounts:
             return found.read_tokens()
 
     def _follow(self, response: flask.Response) -> flask.Response:
-        if flask.request.endpoint in self._covered:
+        if flask.request.endpoint in self._covered and not flask.g.get("counted_by_leader"):
             account = flask.g.get("account") or _Account(self._ledger, current_caller())
             account.follow(response)
         return response

@@ -160,6 +160,8 @@ class Announcer:
 
     def _post(self, message: Announcement) -> Invalid | Conflict | None:
         """Returns why it was refused for good, so that it holds up no other. Raises if it should be sent again."""
+        if self._store.may_be_deposed:
+            raise Unavailable("another controller may lead by now")
         try:
             self.motor.send(message)
         except GpudError as error:

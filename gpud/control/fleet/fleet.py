@@ -96,6 +96,24 @@ class Fleet:
         state = self._state
         if (worker := self.worker_of(credential)) and report.introduction:
             self._refuse_clone(worker, report.boot)
+        if report.goodbye:
+            return self._take_report(credential, report)
+        if not state.store.lock_unless_etcd_is_slow():
+            return self._note_beat(worker, report)
+        try:
+            return self._take_report(credential, report)
+        finally:
+            state.lock.release()
+
+    def _note_beat(self, worker: WorkerRow | None, report: Report) -> Reply:
+        """Without the lock. The rest of the report counts as lost, so its sender is later asked for it again."""
+        liveness = self._state.liveness
+        if worker and worker.boot == report.boot and (health := liveness.health.get(worker.id)):
+            health.beat_at = self._state.clock()
+        return Reply(interval=liveness.interval)
+
+    def _take_report(self, credential: str, report: Report) -> Reply:
+        state = self._state
         with state.lock:
             if (worker := self.worker_of(credential)) is None:
                 self._refuse_dismissed(report.boot)

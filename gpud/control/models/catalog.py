@@ -42,9 +42,13 @@ class Catalog:
 
     def ensure(self, text: str) -> None:
         """Deploy a source, unless some model already has it."""
-        named = str(external_source.parse_external_source(text))
-        if all(model.source != named for model in self._state.store.models.listed()):
+        if self.missing(text):
             self.create(NewModel(source=text))
+
+    def missing(self, text: str) -> str | None:
+        """The source in its full form, unless some model has it."""
+        named = str(external_source.parse_external_source(text))
+        return None if any(model.source == named for model in self._state.store.models.listed()) else named
 
     def preview(self, wish: NewModel) -> Split:
         """Of a model on the hub, this reads only the config and the headers."""

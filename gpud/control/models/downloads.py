@@ -152,7 +152,7 @@ class Downloads:
 
     def _is_wanted(self, model: ModelRow) -> bool:
         row = self._state.store.models.by_id.get(model.id)
-        return row is not None and not row.removed
+        return row is not None and not row.removed and not self._state.store.is_retired
 
     def _current(self, model: ModelRow) -> ModelRow:
         """Ends the download of a model that was removed."""

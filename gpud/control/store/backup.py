@@ -7,6 +7,7 @@ import tarfile
 import time
 from pathlib import Path
 
+from gpud.control.etcd.changes import HEAD_TABLE
 from gpud.control.store.revocations import REVOKED
 from gpud.control.store.store import DATABASE
 from gpud.tokens import ADMIN, IDENTITY, JOIN, SCRAPE
@@ -35,9 +36,14 @@ def _snapshot(path: Path) -> bytes:
     with contextlib.closing(sqlite3.connect(path)) as source, contextlib.closing(sqlite3.connect(":memory:")) as copy:
         source.backup(copy)
         with copy:
-            copy.execute(
-                "INSERT INTO sqlite_sequence SELECT name, 0 FROM sqlite_master "
-                "WHERE sql LIKE '%AUTOINCREMENT%' AND name NOT IN (SELECT name FROM sqlite_sequence)"
-            )
-            copy.execute("UPDATE sqlite_sequence SET seq = seq + ?", [ID_LEAP])
+            leap_ids(copy)
+            copy.execute(f"DROP TABLE IF EXISTS {HEAD_TABLE}")  # what is restored follows no etcd
         return copy.serialize()
+
+
+def leap_ids(db: sqlite3.Connection) -> None:
+    db.execute(
+        "INSERT INTO sqlite_sequence SELECT name, 0 FROM sqlite_master "
+        "WHERE sql LIKE '%AUTOINCREMENT%' AND name NOT IN (SELECT name FROM sqlite_sequence)"
+    )
+    db.execute("UPDATE sqlite_sequence SET seq = seq + ?", [ID_LEAP])

@@ -7,7 +7,7 @@ import sqlite3
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
 import prometheus_client
@@ -25,6 +25,7 @@ from gpud.errors import AlreadyExists, GpudError, Invalid, NotFound, Unavailable
 from gpud.protocol import wire
 
 DATABASE = "gpud.db"
+ETCD_PATIENCE = 0.2
 MOST_DISMISSALS = 1024
 """Each keeps out one process of a deleted worker. The oldest of so many has long ended."""
 R = TypeVar("R", bound=rows.Row)
@@ -141,6 +142,29 @@ def _is_nested(kind: msgspec.inspect.Type) -> bool:
     return isinstance(kind, types.StructType | types.DictType | types.ListType | types.NamedTupleType)
 
 
+class Replication(Protocol):
+    """Where each transaction must be committed first, if several controllers share the database."""
+
+    is_over: bool
+    """Another store has taken this one's place."""
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether a commit is under way, and holds the store's lock."""
+
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether no other controller can lead at this moment."""
+
+    def attach(self, db: sqlite3.Connection) -> None: ...
+
+    def commit(self) -> None: ...
+
+    def committed(self) -> None: ...
+
+    def rolled_back(self, cause: BaseException) -> None: ...
+
+
 class Store:
     """The controller's tables. They change only inside `transaction`."""
 
@@ -149,6 +173,7 @@ class Store:
         file: Path | Database,
         steps: Migrations = migrations,
         on_commit: Callable[[set[str]], None] = lambda _: None,
+        replication: Replication | None = None,
     ) -> None:
         """A database that is open already must have the current schema.
 
@@ -160,6 +185,9 @@ class Store:
         self.committed = threading.Condition(self.lock)
         """Notified when rows have changed."""
         self.db = db = file if isinstance(file, Database) else _open(file, steps)
+        self._replication = replication
+        if replication:
+            replication.attach(db.conn)
         self.events = events = Events(db, self.lock)
         self.clusters = RowTable(db, "cluster", rows.ClusterRow, events)
         self.workers = RowTable(db, "worker", rows.WorkerRow, events)
@@ -176,23 +204,60 @@ class Store:
                 self.clusters.add(rows.ClusterRow(name="default", provider="bare-metal"))
         self._on_commit = on_commit
 
+    @classmethod
+    def in_memory(cls, copy: sqlite3.Connection, path: Path) -> "Store":
+        """On a copy of the database at `path`, which is migrated if need be."""
+        db = Database(copy, execute_plugins=False)
+        pending_migrations(db, path)
+        migrations.apply(db)
+        return cls(db)
+
+    @property
+    def is_retired(self) -> bool:
+        return self._replication is not None and self._replication.is_over
+
+    @property
+    def may_be_deposed(self) -> bool:
+        return self._replication is not None and not self._replication.is_confirmed
+
+    def lock_unless_etcd_is_slow(self) -> bool:
+        """Takes the lock. False, without it, if a commit has it and waits for etcd."""
+        if self._replication is None:
+            return self.lock.acquire()
+        while not self.lock.acquire(timeout=ETCD_PATIENCE):
+            if self._replication.is_waiting:
+                return False
+        return True
+
+    def retire(self) -> None:
+        """Lets the transaction under way end, and takes no other. It stays open for the requests that still read."""
+        with self.lock:
+            self.db.execute("PRAGMA query_only = ON")
+
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
         """All changes inside reach the disk and the memory, or neither."""
         with self.lock:
             changes = self.db.conn.total_changes
+            replication = None if self.db.conn.in_transaction else self._replication
             try:
                 with self.db.atomic():
                     yield
+                    if replication:
+                        replication.commit()
             except BaseException as error:
                 if self.db.conn.total_changes != changes:
                     for table in vars(self).values():
                         if isinstance(table, RowTable | Events):
                             table.reload()
+                if self._replication and (replication or self.is_retired):
+                    self._replication.rolled_back(error)
                 if isinstance(error, sqlite3.OperationalError):
                     _FAILURES.inc()
                     raise Unavailable(f"the database cannot be written, so nothing was changed: {error}") from None
                 raise
+            if replication:
+                replication.committed()
             if not self.db.conn.in_transaction:
                 self._committed()
 
@@ -262,16 +327,22 @@ def _open(path: Path, steps: Migrations) -> Database:
     return db
 
 
-def _migrate(db: Database, path: Path, steps: Migrations) -> None:
+def pending_migrations(db: Database, path: Path, steps: Migrations = migrations) -> set[str]:
+    """Their names. Raises if the database at `path` has had one that this release lacks."""
     applied = {step.name for step in steps.applied(db)}
     known = {step.name for step in steps.pending(Database(memory=True))}
     if unknown := sorted(applied - known):
         raise GpudError(
             f"{path} was written by a newer gpud (migration {unknown[-1]}); upgrade gpud, or restore a copy"
         )
+    return known - applied
+
+
+def _migrate(db: Database, path: Path, steps: Migrations) -> None:
+    pending_migrations(db, path, steps)
     db.enable_wal()
     db.execute("PRAGMA synchronous = FULL")
-    if applied and (pending := steps.pending(db)):
+    if steps.applied(db) and (pending := steps.pending(db)):
         (backup := path.with_name(f"{path.name}.before-{pending[0].name}")).touch(0o600)
         with contextlib.closing(sqlite3.connect(backup)) as copy:
             db.conn.backup(copy)

@@ -80,7 +80,12 @@ class Engines:
         """The controller orders restarts, and counts them. Well past its backoff, it must be away."""
         settings = self._context.settings
         wait = backoff(instance.failures + 1, FIRST_RESTART, LONGEST_RESTART) + settings.grace_seconds
-        wanted = settings.join and model.engine and model.engine.restart_on_error and not instance.target.retiring
+        wanted = (
+            settings.may_outlive_controller
+            and model.engine
+            and model.engine.restart_on_error
+            and not instance.target.retiring
+        )
         return bool(wanted) and time.monotonic() - instance.failed_at > wait
 
 

@@ -18,12 +18,12 @@ def advertised_host(settings: Settings) -> str:
         raise Invalid(f"advertise: {host!r} must be a host's name or address, with no port")
     if host not in ("0.0.0.0", "::"):
         return host
-    found = [*_towards(settings.join, host), *_own_addresses()]
+    found = [*_towards([*settings.join_urls, *settings.etcd_urls, ""][0], host), *_own_addresses()]
     return next((address for address in found if not is_loopback(address)), "127.0.0.1")
 
 
 def _towards(url: str, wildcard: str) -> list[str]:
-    """The address from which this machine would reach the controller."""
+    """The address from which this machine would reach the controller, or etcd."""
     if url:
         with contextlib.suppress(OSError, ValueError):
             controller = urlsplit(base_url(url)).hostname

@@ -1,0 +1,1 @@
+"""Several controllers: the one that holds a lease in etcd leads, and the others copy its database from there."""
