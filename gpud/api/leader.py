@@ -130,12 +130,9 @@ class LeaderRoutes:
                 if errand.is_the_admins and errand.route.method != "GET":
                     errand.unanswered_in = leader.term
                 raise NotLeader(f"the leader at {url} gave no answer") from None
-            if (
-                reply.status == 503
-                and isinstance(body, bytes)
-                and (error := error_in(503, body)).code == NotLeader.code
-            ):
-                raise NotLeader(str(error))
+            refusal = error_in(503, body) if reply.status == 503 and isinstance(body, bytes) else None
+            if refusal and refusal.code == NotLeader.code:
+                raise NotLeader(str(refusal))
             headers = [(name, value) for name, value in reply.getheaders() if name.lower() not in _OF_THE_HOP]
             flask.g.counted_by_leader = True
             return held_until_sent(flask.Response(body, reply.status, headers), stack)

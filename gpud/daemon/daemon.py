@@ -109,7 +109,6 @@ class Daemon:
     def wind_down(self, seconds: float, is_hurried: Callable[[float], bool]) -> None:
         """Lets the open requests finish. Everything else goes on meanwhile, since they may need it."""
         if self._elected:
-            self._readiness.is_stopping = True
             self._elected.hand_over()
         wind_down(self._readiness, self._servers[0], self.worker, seconds, is_hurried)
 

@@ -177,7 +177,7 @@ class SharedLog:
 
     def start_over(self, term: int, after: Head, head: Head, image: bytes) -> None:
         """Commits a whole database, since rows cannot tell of a new schema."""
-        writes = [Put(HEAD, msgspec.json.encode(head)), *_log_up_to(None)]
+        writes: list[Operation] = [Put(HEAD, msgspec.json.encode(head)), *_log_up_to(None)]
         self._replace_snapshot(head, image, self._while_leading(term, after), writes)
 
     def shorten(self, term: int, head: Head, image: bytes) -> None:
