@@ -10,10 +10,11 @@ import numpy as np
 from prometheus_client import Counter, Histogram
 
 from gpud.errors import NoLiveCopy
-from gpud.experts.channel.client import CallOutcome, Channel
+from gpud.experts.channel.client import Channel
+from gpud.experts.channel.link import CallOutcome
 from gpud.experts.channel.messages import MAX_TOKENS, ExpertCall
 from gpud.experts.channel.patience import call_seconds
-from gpud.experts.division import Division, Holder
+from gpud.experts.division import LONG_CALL_TOKENS, Division, Holder
 from gpud.experts.store import ExpertStore
 from gpud.loop import show_life
 from gpud.protocol.expert_set import ExpertSet
@@ -31,12 +32,27 @@ _Refusals = dict[Peer, np.ndarray]
 
 
 class Pace(NamedTuple):
-    """What is known of the caller's own speed and links. Without it, the caller computes whatever it holds."""
+    """How fast the caller and its peers are, by worker id, with None for the caller.
 
-    speed: int
-    """In the unit of `Peer.speed`."""
-    delays: Mapping[int, float]
-    """By worker id: the seconds that a call of one token takes besides computing."""
+    It lets peers take some of what the caller holds too. Without it, the caller computes all that it can.
+    """
+
+    speeds: Mapping[int | None, float] = {}
+    """Bytes of weights a second, for one token. A peer that is missing has its `Peer.speed`."""
+    delays: Mapping[int, float] = {}
+    """The seconds that a call adds to its computing, for each peer that may relieve the caller in short calls."""
+    prompt_weights: Mapping[int | None, float] = {}
+    """The shares of a long call's tokens, for the caller and each peer that may relieve it then."""
+
+    def holder(self, peer: Peer | None, held: np.ndarray, own: np.ndarray, size: int, long: bool) -> Holder:
+        """`held` and `own` are its and the caller's experts of a layer, each of `size` bytes."""
+        key, own_speed = peer.id if peer else None, self.speeds.get(None, 1.0)
+        speed = self.speeds.get(key, peer.speed if peer else own_speed)
+        if peer and key not in (self.prompt_weights if long else self.delays):
+            held = held & ~own
+        if long:
+            return Holder(peer, held, 1 / self.prompt_weights.get(key, speed / own_speed))
+        return Holder(peer, held, size / speed, self.delays.get(peer.id, 0.0) if peer else 0.0)
 
 
 class _Known(NamedTuple):
@@ -45,7 +61,8 @@ class _Known(NamedTuple):
     routes: Mapping[Peer, ExpertSet]
     lost: Mapping[Peer, str]
     store_changes: int
-    divisions: dict[int, Division]
+    divisions: dict[tuple[int, bool], Division]
+    """By MoE index, and whether the call is long."""
 
 
 class Dispatcher:
@@ -100,29 +117,32 @@ class Dispatcher:
         """The weighted sum, float32 [T,H]."""
         return Round(self, moe_index, x, ids, weights).finish()
 
-    def _division(self, moe_index: int, refused: _Refusals) -> Division:
+    def lends(self, moe_index: int, tokens: int) -> bool:
+        """Whether, in a call of so many tokens, a live peer may take some of the experts that the caller holds."""
+        return self._division(moe_index, tokens > LONG_CALL_TOKENS, {}).lends
+
+    def _division(self, moe_index: int, long: bool, refused: _Refusals) -> Division:
         if refused:
-            return self._new_division(moe_index, refused)
+            return self._new_division(moe_index, long, refused)
         known, routes, lost, changes = self._known, self.routes, self.channel.lost, self.store.changes
         if known.routes is not routes or known.lost is not lost or known.store_changes != changes:
             known = self._known = _Known(routes, lost, changes, {})
-        if moe_index not in known.divisions:
-            known.divisions[moe_index] = self._new_division(moe_index, refused)
-        return known.divisions[moe_index]
+        division = known.divisions.get((moe_index, long))
+        if division is None:
+            division = known.divisions[moe_index, long] = self._new_division(moe_index, long, refused)
+        return division
 
-    def _new_division(self, moe_index: int, refused: _Refusals) -> Division:
-        spec, pace, own = self.store.spec, self._pace, self.store.held(moe_index)
+    def _new_division(self, moe_index: int, long: bool, refused: _Refusals) -> Division:
+        spec, pace, own = self.store.spec, self._pace or Pace(), self.store.held(moe_index)
         size, holders = spec.expert_layouts[moe_index].size, []
         for peer, layers in self._held.items():
             held = layers[moe_index] & ~refused.get(peer, np.False_)
-            if held.any() and peer in self.channel.lost:
+            if peer not in self.channel.lost:
+                holders.append(pace.holder(peer, held, own, size, long))
+            elif held.any():
                 self._turn_from(peer)
-            elif pace:
-                holders.append(Holder(peer, held, size / peer.speed, pace.delays.get(peer.id, 0.0)))
-            else:
-                holders.append(Holder(peer, held & ~own, size / peer.speed))
         holders.sort(key=lambda holder: -holder.held.sum())  # among equals, the fewest messages
-        holders.insert(0, Holder(None, own, size / (pace.speed if pace else 1)))
+        holders.insert(0, pace.holder(None, own, own, size, long))
         return Division([holder for holder in holders if holder.held.any()], spec.experts, self.channel.caller)
 
     def _turn_from(self, peer: Peer) -> None:
@@ -209,7 +229,8 @@ class Round:
     def _send(self, ids: np.ndarray) -> None:
         """`ids` holds the pairs that are still owed, and -1 for those whose result is in hand."""
         dispatcher, calls = self._dispatcher, {}
-        shares, self._unheld = dispatcher._division(self._moe_index, self._refused).divide(ids)
+        division = dispatcher._division(self._moe_index, len(ids) > LONG_CALL_TOKENS, self._refused)
+        shares, self._unheld = division.divide(ids)
         self._own: np.ndarray | None = None
         self._asked: list[tuple[Peer, np.ndarray, np.ndarray | None]] = []
         """Each peer, its pairs, and the tokens that it was sent, or None for all."""

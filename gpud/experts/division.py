@@ -47,6 +47,8 @@ class Division:
         self._nobody = len(holders)
         held = np.array([holder.held for holder in holders], bool).reshape(len(holders), experts)
         self._gaps = not held.any(0).all()
+        self.lends = any(holder.peer is None and (held.sum(0)[holder.held] > 1).any() for holder in holders)
+        """Whether a peer shares any of the caller's experts."""
         self._choices = [tuple(np.flatnonzero(column).tolist()) for column in held.T]
         """By expert: its holders."""
         self._plans: dict[tuple[tuple[int, ...], ...], list[int]] = {}

@@ -51,12 +51,22 @@ class DeviceInfo(Struct, frozen=True, kw_only=True):
     """The bytes that it reads in a second: what a GPU's driver says, or a guess until a host is measured."""
 
 
-class Endpoint(Struct, frozen=True, kw_only=True):
-    """How to reach a worker's expert channel. `kind` leaves room for other transports."""
+class UcxEndpoint(Struct, frozen=True, kw_only=True):
+    """Where a caller trades UCX addresses with a worker, over TCP, on the host of its channel."""
 
-    kind: Literal["zeromq"] = "zeromq"
+    port: Annotated[int, Meta(ge=1, le=65535)]
+    ticket: bytes
+    """Signs the addresses, since UCX trusts any that it is given."""
+
+
+class Endpoint(Struct, frozen=True, kw_only=True):
+    """How to reach a worker's expert channel."""
+
     address: Annotated[str, Meta(pattern=r"^tcp://[^\s/;]+:[0-9]+$")]
-    curve_key: Annotated[str, Meta(min_length=40, max_length=40)] | None = None
+    """Of ZeroMQ, which every worker has."""
+    encrypted: bool = True
+    """Otherwise messages are only signed. While tokens are off they are neither."""
+    ucx: UcxEndpoint | None = None
 
 
 class BackendSpec(Struct, frozen=True, kw_only=True):
@@ -190,7 +200,7 @@ class Peer(Struct, frozen=True, cache_hash=True, kw_only=True):
     boot: str
     endpoint: Endpoint
     key: bytes = b""
-    """Signs the messages between these two. Empty while tokens are off."""
+    """Encrypts and signs the messages between these two. Empty while tokens are off."""
     speed: int = 1
     """Of its fastest device."""
 

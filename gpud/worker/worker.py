@@ -1,16 +1,12 @@
 """A worker's parts, put together: it follows its target, and says what it holds."""
 
-import hashlib
 import secrets
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-import zmq
-from zmq.utils import z85
-
 from gpud import __version__
-from gpud.config import Settings, is_loopback, join_host
+from gpud.config import Settings, join_host
 from gpud.device.interface import CpuOptions
 from gpud.engine.meter import Meter
 from gpud.errors import NoSuchModel, NotFound, Unavailable
@@ -54,12 +50,10 @@ class WorkerAgent:
     ) -> None:
         """Other machines reach it at `host`, and its HTTP routes at `port`."""
         identity, boot = ensure_token(settings.folder / IDENTITY), secrets.token_hex(8)
-        encrypted = settings.encrypt_channel and not is_loopback(settings.address[0])
-        curve_secret = z85.encode(hashlib.sha256(f"curve {identity}".encode()).digest()) if encrypted else None
         self.sync = Sync(settings, link, self, identity, boot)
         self.directory, self.dialer = self.sync.directory, self.sync.dialer
         self._server = ChannelServer(
-            settings.address[0], settings.channel_port, curve_secret, boot, self.sync.loop.wake
+            settings.address[0], settings.channel_port, settings.encrypt_channel, boot, self.sync.loop.wake
         )
         self.introduction = WorkerInfo(
             name=settings.worker_name,
@@ -71,7 +65,7 @@ class WorkerAgent:
             metrics_port=metrics_port,
             endpoint=Endpoint(
                 address=f"tcp://{join_host(host, self._server.port)}",
-                curve_key=zmq.curve_public(curve_secret).decode() if curve_secret else None,
+                encrypted=settings.encrypt_channel,
             ),
             guarded=settings.guarded,
             devices=list(devices),

@@ -98,7 +98,7 @@ def main() -> None:
     print(f"14,848 experts twice over 100 workers: {spread(1000 * placement_seconds() for _ in range(5))} ms")
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    channel = ChannelServer("127.0.0.1", 0, None, BOOT, lambda: None)
+    channel = ChannelServer("127.0.0.1", 0, True, BOOT, lambda: None)
     channel.admit(wire.Target())
     channel.loop.start()
     with tempfile.TemporaryDirectory() as folder, Daemons(folder) as daemons, ThreadPoolExecutor(THREADS) as pool:

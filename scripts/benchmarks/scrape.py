@@ -90,7 +90,7 @@ def main() -> None:
     options = parser.parse_args()
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    channel, done = ChannelServer("127.0.0.1", 0, None, BOOT, lambda: None), threading.Event()
+    channel, done = ChannelServer("127.0.0.1", 0, True, BOOT, lambda: None), threading.Event()
     channel.admit(wire.Target())
     channel.loop.start()
     with tempfile.TemporaryDirectory() as folder, Daemons(folder) as daemons, ThreadPoolExecutor(THREADS) as pool:

@@ -23,6 +23,7 @@ from gpud.checkpoint.shards import INDEX, SINGLE, read_tensors
 from gpud.checkpoint.source import Repository
 from gpud.errors import BadCheckpoint, Invalid, Unauthorized
 from gpud.experts.channel import messages
+from gpud.experts.channel.cipher import Cipher
 from gpud.experts.lease import Outline
 from gpud.protocol import wire
 from gpud.sizes import LARGEST, format_size, parse_size
@@ -181,15 +182,17 @@ def test_a_channel_message_arrives_whole_or_not_at_all(data, tokens, hidden, top
     shapes = [("f4", (tokens, hidden)), ("i4", (tokens, top_k)), ("f4", (tokens, top_k))]
     sent = [data.draw(arrays.arrays(*shape)) for shape in shapes]
     call = messages.ExpertCall(protocol=1, fingerprint=fingerprint, tokens=tokens, top_k=top_k)
-    frame = messages.pack(call, sent, b"key")
-    messages.check_signature(frame, b"key")
-    header, payload = messages.unpack(frame, messages.ExpertCall)
+    encrypts = data.draw(st.booleans())
+    frame = Cipher(b"key", 1, "caller", encrypts).seal(messages.pack(call, sent))
+    worker = Cipher(b"key", 1, "worker", encrypts)
+    header, payload = messages.unpack(worker.open(frame), messages.ExpertCall)
     assert header == call
     assert [array.tobytes() for array in messages.call_arrays(header, payload, hidden)] == [a.tobytes() for a in sent]
 
     if (changed := data.draw(damaged(frame))) != frame:
-        with pytest.raises(Unauthorized):
-            messages.check_signature(changed, b"key")
+        with pytest.raises((Invalid, Unauthorized)):
+            worker.open(changed)
+    changed = memoryview(data.draw(damaged(bytes(worker.open(frame)))))  # by a caller that has the key
     with contextlib.suppress(Invalid):
         messages.unpack(changed, messages.ExpertReply)
     with contextlib.suppress(Invalid):

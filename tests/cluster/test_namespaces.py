@@ -58,7 +58,7 @@ def scenario(prefix, folder):
         assert advertised_host(Settings(listen="0.0.0.0:1")) == "10.86.20.1"
         head, *_ = pool.join("--token-file", controller.folder / "join.token", **rooms)
         pool.deploy(expert_copies=2)
-        assert '"curve_key":"' in (head.folder / "target.json").read_text()
+        assert '"encrypted":true' in (head.folder / "target.json").read_text()
         with Traffic.greedy(controller), Traffic.forward(controller):
             for victim in pool.holders():
                 ip("link", "set", f"to-{victim}", "down")

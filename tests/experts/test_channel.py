@@ -10,17 +10,20 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import zmq
 from msgspec.structs import replace
 
 from gpud.checkpoint.manifest import read_manifest
 from gpud.device import open_device
 from gpud.device.interface import CpuOptions
-from gpud.errors import NoLiveCopy
+from gpud.errors import GpudError, NoLiveCopy
 from gpud.experts.channel import client as calling
-from gpud.experts.channel import lanes, messages, patience, server
-from gpud.experts.channel.client import Channel, context
+from gpud.experts.channel import lanes, messages, patience, server, service
+from gpud.experts.channel.cipher import Cipher, caller_of, unsealed
+from gpud.experts.channel.client import Channel
+from gpud.experts.channel.link import PeerLink
 from gpud.experts.channel.messages import ExpertCall, ExpertReply
+from gpud.experts.channel.zeromq import ZeromqConnection
+from gpud.experts.dispatch import Pace
 from gpud.experts.router import Router
 from gpud.experts.store import ExpertStore, LocalWork, Resident
 from gpud.protocol.expert_set import ExpertSet
@@ -54,12 +57,12 @@ def check(router, copies=1, tolerance=1e-4):
 def net():
     servers, channel = [], Channel()
 
-    def serve(numbers, secret=b"", curve=(None, None)):
-        servers.append(served := server.ChannelServer("127.0.0.1", 0, curve[1], "boot", lambda: None))
+    def serve(numbers, secret=b"", encrypted=True):
+        servers.append(served := server.ChannelServer("127.0.0.1", 0, encrypted, "boot", lambda: None))
         served.stores = {(1, "print"): store_of(numbers)}
         served.admit(Target(channel_secret=secret))
         served.loop.start()
-        endpoint = Endpoint(address=f"tcp://127.0.0.1:{served.port}", curve_key=curve[0] and curve[0].decode())
+        endpoint = Endpoint(address=f"tcp://127.0.0.1:{served.port}", encrypted=encrypted)
         key = messages.pair_key(secret, messages.CONTROLLER)
         return Peer(id=len(servers), name=f"w{len(servers)}", boot="boot", endpoint=endpoint, key=key, speed=10**10)
 
@@ -94,6 +97,22 @@ def test_copies_share_a_large_call_by_speed_and_a_small_one_goes_to_the_fastest(
     assert sizes == [{fast: 5}, {fast: pytest.approx(400, abs=2), slow: pytest.approx(100, abs=2)}]
 
 
+def test_with_a_pace_a_peer_takes_some_of_what_the_caller_holds_until_it_is_lost(net, monkeypatch):
+    peer, pairs, send = net.serve(ALL), [], net.channel.send
+    routed = net.route({peer: ALL}, store_of(ALL))
+    assert not routed.dispatcher.lends(1, 5)
+    routed.set_routes({peer: ALL}, pace=Pace({None: 1e6, peer.id: 1e6}, {peer.id: 1e-4}, {None: 1, peer.id: 3}))
+    monkeypatch.setattr(
+        net.channel, "send", lambda calls: pairs.extend((a[1] >= 0).sum() for _, a in calls.values()) or send(calls)
+    )
+    check(routed)
+    check(routed, copies=100)
+    assert routed.dispatcher.lends(1, 5) and pairs == [5, pytest.approx(750, abs=4)]
+    net.channel.mark_lost(peer, "gone")
+    check(routed)
+    assert not routed.dispatcher.lends(1, 5) and len(pairs) == 2
+
+
 def test_experts_on_a_gpu_and_in_host_memory_are_summed(net, device):
     store = store_of(range(11, 16), store=store_of(range(8, 13), device))
     check(net.route({}, store), tolerance=0.02)
@@ -122,7 +141,7 @@ def test_a_hung_call_is_made_elsewhere_and_its_late_reply_counts_for_nothing(net
         plain(share, total)
 
     monkeypatch.setattr(LocalWork, "add_to", hang_once)
-    monkeypatch.setattr(server, "INLINE_BYTES", 0)  # so that pings are answered meanwhile
+    monkeypatch.setattr(service, "QUICK_BYTES", 0)  # so that pings are answered meanwhile
     monkeypatch.setattr(patience, "FIXED_SECONDS", 2 * calling.PING_PATIENCE)
     routed = net.route({slow: ALL, spare: ALL})
     try:
@@ -148,7 +167,7 @@ def gate(monkeypatch):
         plain(share, total)
 
     monkeypatch.setattr(LocalWork, "add_to", gated)
-    monkeypatch.setattr(server, "INLINE_BYTES", 0)
+    monkeypatch.setattr(service, "QUICK_BYTES", 0)
     yield gate
     gate.permits.release(1000)
 
@@ -180,7 +199,6 @@ def test_a_flood_of_large_calls_queues_within_a_bound_and_holds_up_no_small_call
     net, gate, monkeypatch
 ):
     monkeypatch.setattr(lanes, "MAX_BYTES", 1)
-    monkeypatch.setattr(patience, "FIXED_SECONDS", 3600)
     monkeypatch.setattr(patience, "FIXED_SECONDS", 3600)
     peer, refusals, backoff = net.serve(ALL), [], calling.backoff
     monkeypatch.setattr(calling, "backoff", lambda *arguments: refusals.append(1) or backoff(1, 0.02, 1))
@@ -218,47 +236,77 @@ def test_the_only_copy_is_waited_for_while_its_worker_stands_still(net, monkeypa
 
 
 def test_a_pause_of_the_caller_is_not_blamed_on_the_peer(net, monkeypatch):
-    peer, turns, plain = net.serve(ALL), iter(range(3)), calling.readable
+    peer, turns, plain = net.serve(ALL), iter(range(3)), PeerLink.receive
 
-    def paused(*arguments, **options):
-        """After the pause, ZeroMQ's own thread takes two more turns to catch up."""
+    def paused(link):
+        """After the pause, the transport takes two more turns to catch up."""
         if (turn := next(turns, None)) is None:
-            return plain(*arguments, **options)
+            return plain(link)
         time.sleep(1.1 * calling.PING_PATIENCE * (turn == 0))
-        return []
+        return None
 
-    monkeypatch.setattr(calling, "readable", paused)
+    monkeypatch.setattr(PeerLink, "receive", paused)
     assert net.channel.ask([peer], messages.call("ping"))[peer].error == ""
 
 
+def test_one_thread_may_have_several_large_calls_under_way(net, monkeypatch):
+    monkeypatch.setattr(calling, "LARGE_SENDERS", 1)
+    dispatcher = net.route({net.serve(ALL): ALL}).dispatcher
+    arrays = [np.tile(array, (60, 1)) for array in (X, IDS, WEIGHTS)]
+    first, dropped, last = (dispatcher.begin(CASE["layer"], *arrays) for _ in range(3))
+    dropped.abandon()
+    assert np.array_equal(first.finish(), last.finish()) and not net.channel.lost
+    with ThreadPoolExecutor() as other:
+        assert other.submit(dispatcher.forward, CASE["layer"], *arrays).result().any()
+
+
+def test_any_worker_with_its_key_may_time_a_link_and_nothing_more(net):
+    peer = replace(net.serve(ALL, b"secret"), key=messages.pair_key(b"secret", 5))
+    net.channel.caller = 5
+    assert len(seconds := net.channel.echo(peer, 100_000, 3)) == 3 and min(seconds) > 0
+    assert "not among" in net.channel.ask([peer], messages.call("ping"))[peer].error
+    with pytest.raises(GpudError, match="not among"):
+        net.channel.echo(replace(peer, key=b"guess"), 1)
+
+
 def test_both_ends_of_a_link_notice_a_machine_that_vanishes(net):
-    link = calling._Link(net.serve([]))
-    assert link.socket.tcp_keepalive == net.servers[0]._socket.tcp_keepalive == 1
-    link.close()
+    connection = ZeromqConnection(net.serve([]).endpoint.address)
+    assert connection.socket.tcp_keepalive == net.servers[0]._listeners[0].socket.tcp_keepalive == 1
+    connection.close()
 
 
 def test_an_idle_link_to_a_dead_peer_does_not_keep_dialling():
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        endpoint = Endpoint(address=f"tcp://127.0.0.1:{listener.getsockname()[1]}")
-        link = calling._Link(Peer(id=1, name="w", boot="", endpoint=endpoint))
+        connection = ZeromqConnection(f"tcp://127.0.0.1:{listener.getsockname()[1]}")
         listener.accept()[0].close()
         listener.settimeout(0.5)  # ZeroMQ would try again after 0.1 s
         with pytest.raises(TimeoutError):
             listener.accept()
-        link.close()
+        connection.close()
 
 
-def frame(*arrays, key=b"", **fields):
+def frame(*arrays, key=b"", caller=messages.CONTROLLER, encrypted=True, **fields):
     fields = {"protocol": PROTOCOL, "model": 1, "fingerprint": "print", "row": 1, "tokens": 5, "top_k": 2} | fields
-    return messages.pack(ExpertCall(**fields), arrays or (X, IDS, WEIGHTS), key)
+    message = messages.pack(ExpertCall(**fields), arrays or (X, IDS, WEIGHTS))
+    return Cipher(key, caller, "caller", encrypted).seal(message)
+
+
+def exchange(peer, data):
+    connection = ZeromqConnection(peer.endpoint.address)
+    try:
+        connection.send(data)
+        return bytes(wait_for(connection.receive))
+    finally:
+        connection.close()
 
 
 def raw_call(peer, data):
-    with context().socket(zmq.DEALER) as dealer:
-        dealer.connect(peer.endpoint.address)
-        dealer.send(data)
-        assert dealer.poll(30_000)
-        return messages.unpack(dealer.recv(), ExpertReply)[0]
+    """Only the server with the secret b"secret" seals its replies."""
+    reply = exchange(peer, data)
+    if (message := unsealed(reply)) is None:
+        key = messages.pair_key(b"secret", caller_of(reply))
+        message = Cipher(key, 0, "caller", peer.endpoint.encrypted).open(reply)
+    return messages.unpack(message, ExpertReply)[0]
 
 
 def test_malformed_messages_are_refused_and_disturb_nothing(net):
@@ -279,14 +327,20 @@ def test_malformed_messages_are_refused_and_disturb_nothing(net):
     check(net.route({peer: ALL}))
 
 
-def test_only_signed_messages_of_admitted_callers_are_served(net):
-    peer = net.serve(ALL, b"secret")
-    signed = frame(key=peer.key)
+@pytest.mark.parametrize("encrypted", [True, False])
+def test_only_signed_messages_of_admitted_callers_are_served(net, encrypted):
+    peer = net.serve(ALL, b"secret", encrypted)
+    check(net.route({peer: ALL}))
+    signed = frame(key=peer.key, encrypted=encrypted)
     assert not raw_call(peer, signed).error
     assert peer.key not in signed
     assert "not signed" in raw_call(peer, frame()).error
-    assert "not signed" in raw_call(peer, signed[:-1] + b"\0").error
-    assert "not among" in raw_call(peer, frame(caller=5, key=messages.pair_key(b"secret", 5))).error
+    assert "not signed" in raw_call(peer, signed[:-1] + bytes([signed[-1] ^ 1])).error
+    assert "not signed" in raw_call(peer, frame(key=peer.key, encrypted=not encrypted)).error
+    assert "not signed" in raw_call(peer, exchange(peer, signed)).error  # a reply is no call
+    assert (
+        "not among" in raw_call(peer, frame(caller=5, key=messages.pair_key(b"secret", 5), encrypted=encrypted)).error
+    )
 
 
 def test_a_client_has_its_own_key_for_experts_and_pings_while_its_token_is_valid(net):
@@ -326,10 +380,18 @@ def test_a_client_is_held_to_its_keys_limits(net, limit, refusal):
     assert raw_call(peer, frame(caller=caller, key=messages.pair_key(b"secret", caller))).error == refusal
 
 
-def test_an_encrypted_channel_needs_the_servers_key(net):
-    peer = net.serve(ALL, b"secret", zmq.curve_keypair())
-    check(net.route({peer: ALL}))
-    for key in (None, zmq.curve_keypair()[0].decode()):
-        endpoint = Endpoint(address=peer.endpoint.address, curve_key=key)
-        stranger = Peer(id=1, name="w1", boot="boot", endpoint=endpoint, key=peer.key)
-        assert net.channel.ask([stranger], messages.call("ping"))[stranger].error
+@pytest.mark.parametrize("encrypted", [True, False])
+def test_neither_a_call_nor_its_reply_can_be_read_on_the_way_unless_encryption_is_off(net, encrypted):
+    peer = net.serve(ALL, b"secret", encrypted)
+    call, result = frame(key=peer.key, encrypted=encrypted), net.route({peer: ALL}).forward(1, X, IDS, WEIGHTS)
+    first, replayed = exchange(peer, call), exchange(peer, call)
+    readable = [X[0].tobytes() in call, b"print" in call, result[0].tobytes() in first]
+    assert readable == [not encrypted] * 3
+    assert first[:32] != replayed[:32]  # no nonce is used twice
+
+
+def test_a_reply_that_anybody_could_have_made_counts_for_nothing(net, monkeypatch):
+    peer, reply = net.serve(ALL, b"secret"), server.ChannelServer._reply
+    monkeypatch.setattr(server.ChannelServer, "_reply", lambda *given: reply(*given[:-1], Cipher(b"", 0, "worker")))
+    with pytest.raises(NoLiveCopy, match="not signed"):
+        check(net.route({peer: ALL}))

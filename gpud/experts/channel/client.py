@@ -1,27 +1,26 @@
-"""The calling side of the expert channel.
+"""The calling side of the expert channel: its links, and when it gives a peer up.
 
-ZeroMQ notices a killed peer but not a frozen or hung one, and would replay queued calls to a restarted one. So a link
-carries one call at a time and is closed at its first failure, a slow peer is pinged over a second link, and only
+A transport notices a killed peer but not a frozen or hung one, and might replay queued calls to a restarted one. So a
+link carries one call at a time and is closed at its first failure, a slow peer is pinged over a second link, and only
 an answer revives a peer. A peer that is only busy says so, in reply to the ping or the call, and is waited for.
 """
 
-import functools
 import logging
 import math
 import os
-import secrets
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
-import zmq
 
 from gpud.errors import GpudError
 from gpud.experts.channel import messages
+from gpud.experts.channel.link import CallOutcome, PeerLink
 from gpud.experts.channel.messages import ExpertCall, ExpertReply
+from gpud.experts.channel.transport import SPIN_SECONDS, Disconnected, sleep_on
+from gpud.experts.channel.zeromq import ZeromqConnection
 from gpud.loop import Loop, backoff, show_life
 from gpud.protocol.wire import Peer
 
@@ -29,104 +28,34 @@ log = logging.getLogger(__name__)
 
 PING_AFTER = 0.1
 PING_PATIENCE = 1.0
-SPIN_SECONDS = 0.001
 IDLE_LINKS = 8
-LARGE_FLIGHTS = 8
-"""More than these wait in the calling process, where they take no memory for copies of their arrays."""
+LARGE_SENDERS = 8
+"""More threads than these wait with their large calls, which so take no memory for copies of their arrays."""
 _POLL_SECONDS, _LONGEST_TURN = 0.02, 0.1
-_BROKEN = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
-_READABLE = int(zmq.POLLIN)
+
+Calls = Mapping[Peer, tuple[ExpertCall, Sequence[np.ndarray]]]
 
 
-@functools.cache
-def context() -> "zmq.Context[zmq.Socket[bytes]]":
-    shared: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-    shared.set(zmq.MAX_SOCKETS, 16384)
-    shared.setsockopt(zmq.LINGER, 0)
-    shared.setsockopt(zmq.MAXMSGSIZE, messages.MAX_BYTES)
-    # A machine that loses power closes nothing, and a firewall forgets a connection that stays silent.
-    shared.setsockopt(zmq.TCP_KEEPALIVE, 1)
-    shared.setsockopt(zmq.TCP_KEEPALIVE_IDLE, 30)
-    return shared
+class _Senders:
+    """Bounds the threads that have large calls under way. One that has some never waits, so none can deadlock."""
 
+    def __init__(self) -> None:
+        self._flights: Counter[int] = Counter()
+        self._changed = threading.Condition()
 
-def readable(sources: Sequence[Any], seconds: float, eager: bool) -> list[Any]:
-    """The sockets or descriptors that can be read, within `seconds`.
+    def enter(self) -> int:
+        thread = threading.get_ident()
+        with self._changed:
+            while thread not in self._flights and len(self._flights) >= LARGE_SENDERS:
+                self._changed.wait(1)
+                show_life()
+            self._flights[thread] += 1
+        return thread
 
-    `eager` keeps the core awake for a moment first. Waking an idle one costs more than all the rest of a round trip.
-    """
-    items = [(source, _READABLE) for source in sources]
-    until, ready = time.monotonic() + SPIN_SECONDS, []
-    while eager and not (ready := zmq.zmq_poll(items, 0)) and time.monotonic() < until:
-        os.sched_yield()
-    return [source for source, _ in ready or zmq.zmq_poll(items, int(1000 * seconds))]
-
-
-class CallOutcome(NamedTuple):
-    answer: ExpertReply
-    """Its `error` also tells of a peer that did not answer."""
-    payload: memoryview = memoryview(b"")
-
-
-class _Link:
-    def __init__(self, peer: Peer) -> None:
-        self.peer = peer
-        self.nonce = secrets.randbits(62)
-        self.socket = context().socket(zmq.DEALER)
-        self.socket.ipv6 = "[" in peer.endpoint.address
-        # Each attempt to reconnect would add an event, and an idle link's full monitor blocks all of ZeroMQ.
-        self.socket.reconnect_ivl = -1
-        self.monitor = self.socket.get_monitor_socket(_BROKEN, f"inproc://monitor-{self.nonce}")
-        try:
-            if peer.endpoint.curve_key:
-                self.socket.curve_publickey, self.socket.curve_secretkey = zmq.curve_keypair()
-                self.socket.curve_serverkey = peer.endpoint.curve_key.encode()
-            self.socket.connect(peer.endpoint.address)
-        except zmq.ZMQError:
-            self.close()
-            raise
-
-    def send(self, call: ExpertCall, arrays: Sequence[np.ndarray] = ()) -> None:
-        self.nonce = call.nonce = self.nonce + 1
-        self._by_controller = call.caller == messages.CONTROLLER
-        self.socket.send(messages.pack(call, arrays, self.peer.key), zmq.DONTWAIT, copy=False)
-
-    def receive(self) -> CallOutcome:
-        frame = self.socket.recv()
-        answer, payload = messages.unpack(frame, ExpertReply)
-        if answer.error:  # a refusal may be unsigned, and forging one gains no more than cutting the line
-            return CallOutcome(answer)
-        messages.check_signature(frame, self.peer.key)
-        # The controller must notice a restart. A router may go on, since each of its calls names the checkpoint.
-        if answer.nonce != self.nonce or (self._by_controller and answer.boot != self.peer.boot):
-            raise GpudError("another process answers at its address")
-        return CallOutcome(answer, payload)
-
-    def close(self) -> None:
-        self.socket.disable_monitor()
-        self.monitor.close()
-        self.socket.close()
-
-
-@dataclass
-class _Pending:
-    """A call that has no answer yet. Its times are in seconds that the flight has waited."""
-
-    link: _Link
-    call: ExpertCall
-    arrays: Sequence[np.ndarray]
-    queued_at: float = 0.0
-    """When the peer last said that the call waits its turn. Patience counts from then."""
-    refusals: int = 0
-    resend_at: float = math.inf
-    ping: _Link | None = None
-    heard_at: float = 0.0
-    """When the peer last answered a ping, or when the ping that it owes was sent."""
-
-    @property
-    def ping_patience(self) -> float:
-        """A ping shares the network, and the threads at both ends, with the arrays of calls like this one."""
-        return PING_PATIENCE + sum(array.nbytes for array in self.arrays) / messages.SLOW_LINK
+    def leave(self, thread: int) -> None:
+        with self._changed:
+            self._flights -= Counter([thread])
+            self._changed.notify()
 
 
 class Channel:
@@ -140,25 +69,45 @@ class Channel:
         self.loop = Loop("channel-revival", self._revive, 5.0)
         self._on_loss, self._on_miss = on_loss, on_miss
         self._lock = threading.Lock()
-        self._idle: dict[Peer, list[_Link]] = {}
-        self._large_flights = threading.Semaphore(LARGE_FLIGHTS)
+        self._idle: dict[Peer, list[PeerLink]] = {}
+        self._large_senders = _Senders()
 
     def set_peers(self, peers: Collection[Peer]) -> None:
         """Links are kept open only to these."""
         with self._lock:
             before, self._idle = self._idle, {peer: self._idle.get(peer, []) for peer in peers}
-            self.lost = {peer: cause for peer, cause in self.lost.items() if peer in self._idle}
+            if not self.lost.keys() <= self._idle.keys():
+                self.lost = {peer: cause for peer, cause in self.lost.items() if peer in self._idle}
         for peer in before.keys() - set(peers):
             for link in before[peer]:
                 link.close()
 
-    def send(self, calls: Mapping[Peer, tuple[ExpertCall, Sequence[np.ndarray]]]) -> "Flight":
+    def send(self, calls: Calls) -> "Flight":
         return Flight(self, calls)
 
     def ask(self, peers: Collection[Peer], call: ExpertCall) -> dict[Peer, ExpertReply]:
         """Send each peer the same short call, and wait for them all."""
         outcomes = self.send(dict.fromkeys(peers, (call, ()))).wait()
         return {peer: outcome.answer for peer, outcome in outcomes.items()}
+
+    def echo(self, peer: Peer, size: int, count: int = 1) -> list[float]:
+        """The seconds of round trips that carry `size` bytes each way, as a decoding step's calls travel.
+
+        Any worker may be asked. One that fails raises a GpudError, and is not marked lost.
+        """
+        link, arrays, seconds = self._take_link(peer), [np.zeros(size, np.uint8)], []
+        call = messages.call("echo", patience=PING_PATIENCE + 2 * size / messages.SLOW_LINK)
+        try:
+            for _ in range(1 + count):  # the first opens the connection, and wakes the peer
+                began = time.perf_counter()
+                link.send(call, arrays)
+                _await_echo(link, began + call.patience)
+                seconds.append(time.perf_counter() - began)
+        except BaseException:
+            link.close()
+            raise
+        self._give_back(link)
+        return seconds[1:]
 
     def mark_lost(self, peer: Peer, cause: str) -> None:
         with self._lock:
@@ -182,20 +131,26 @@ class Channel:
                     self.lost = {other: cause for other, cause in self.lost.items() if other != peer}
         return 0.2
 
-    def _borrow(self, peer: Peer, call: ExpertCall, arrays: Sequence[np.ndarray] = ()) -> _Link:
+    def _take_link(self, peer: Peer) -> PeerLink:
         with self._lock:
             idle = self._idle.get(peer)
             link = idle.pop() if idle else None
-        link = link or _Link(peer)
-        call.caller = self.caller
+        if link and link.caller == self.caller:
+            return link
+        if link:
+            link.close()
+        return PeerLink(peer, self.caller, ZeromqConnection(peer.endpoint.address))
+
+    def _start(self, peer: Peer, call: ExpertCall, arrays: Sequence[np.ndarray] = ()) -> PeerLink:
+        link = self._take_link(peer)
         try:
             link.send(call, arrays)
-        except zmq.ZMQError:
+        except GpudError:
             link.close()
             raise
         return link
 
-    def _give_back(self, link: _Link) -> None:
+    def _give_back(self, link: PeerLink) -> None:
         with self._lock:
             idle = self._idle.get(link.peer)
             if idle is not None and len(idle) < IDLE_LINKS:
@@ -204,95 +159,139 @@ class Channel:
         link.close()
 
 
-class Flight:
-    """Calls to several peers, all under way. `wait` must follow."""
+def _await_echo(link: PeerLink, deadline: float) -> None:
+    spin_until = time.perf_counter() + SPIN_SECONDS
+    while (outcome := link.receive()) is None:
+        now = time.perf_counter()
+        if now > deadline:
+            raise GpudError(f"worker {link.peer.name} does not answer")
+        if now > spin_until:
+            sleep_on([link.connection], _POLL_SECONDS)
+        os.sched_yield()
+    if outcome.answer.error:
+        raise GpudError(outcome.answer.error)
 
-    def __init__(self, channel: Channel, calls: Mapping[Peer, tuple[ExpertCall, Sequence[np.ndarray]]]) -> None:
+
+class _Pending:
+    """A call that has no answer yet. Its times are in seconds that the flight has waited."""
+
+    queued_at = 0.0
+    """When the peer last said that the call waits its turn. Patience counts from then."""
+    refusals = 0
+    resend_at = math.inf
+    ping: PeerLink | None = None
+    heard_at = 0.0
+    """When the peer last answered a ping, or when the ping that it owes was sent."""
+
+    def __init__(self, link: PeerLink, call: ExpertCall, arrays: Sequence[np.ndarray]) -> None:
+        self.link, self.call, self.arrays = link, call, arrays
+
+    @property
+    def ping_patience(self) -> float:
+        """A ping shares the network, and the threads at both ends, with the arrays of calls like this one."""
+        return PING_PATIENCE + sum(array.nbytes for array in self.arrays) / messages.SLOW_LINK
+
+
+class Flight:
+    """Calls to several peers, all under way. `wait` or `abandon` must follow."""
+
+    def __init__(self, channel: Channel, calls: Calls) -> None:
         self._channel = channel
-        self._eager = any(call.kind == "experts" for call, _ in calls.values())
         self._pending: list[_Pending] = []
         self._outcomes: dict[Peer, CallOutcome] = {}
-        self._large = any(call.tokens > messages.SMALL_TOKENS for call, _ in calls.values())
-        while self._large and not channel._large_flights.acquire(timeout=1):
-            show_life()
+        self._large_sender = 0
         for peer, (call, arrays) in calls.items():
-            if self._large and (cause := channel.lost.get(peer)):  # while this flight waited
-                self._outcomes[peer] = CallOutcome(ExpertReply(error=cause))
-                continue
             try:
-                self._pending.append(_Pending(channel._borrow(peer, call, arrays), call, arrays))
-            except zmq.ZMQError as error:
-                self._outcomes[peer] = CallOutcome(
-                    ExpertReply(error=f"cannot send to {peer.endpoint.address}: {error}")
-                )
+                if call.tokens > messages.SMALL_TOKENS:
+                    self._large_sender = self._large_sender or channel._large_senders.enter()
+                    if cause := channel.lost.get(peer):  # while this flight waited
+                        raise GpudError(cause)
+                self._pending.append(_Pending(channel._start(peer, call, arrays), call, arrays))
+            except GpudError as error:
+                self._outcomes[peer] = CallOutcome(ExpertReply(error=str(error)))
 
     def wait(self) -> dict[Peer, CallOutcome]:
         try:
-            self._collect()
+            if self._pending and self._pending[0].call.kind == "experts":
+                self._spin()
+            if self._pending:
+                self._watch_all()
         finally:
-            self.abandon()  # after Ctrl-C in a client
+            if self._pending or self._large_sender:  # some are pending after Ctrl-C in a client
+                self.abandon()
         return self._outcomes
 
     def abandon(self) -> None:
         for pending in self._pending[:]:
-            self._finish(pending, CallOutcome(ExpertReply(error="the call was interrupted")))
-        if self._large:
-            self._large = False
-            self._channel._large_flights.release()
+            self._fail(pending, GpudError("the call was interrupted"))
+        if self._large_sender:
+            self._channel._large_senders.leave(self._large_sender)
+            self._large_sender = 0
 
-    def _collect(self) -> None:
+    def _spin(self) -> None:
+        until = time.monotonic() + SPIN_SECONDS
+        while True:
+            for pending in self._pending[:]:
+                self._receive(pending, 0.0)
+            if not self._pending or time.monotonic() > until:
+                return
+            os.sched_yield()
+
+    def _watch_all(self) -> None:
         waited, turned_at = 0.0, time.monotonic()
         while self._pending:
-            sockets = [socket for p in self._pending for socket in (p.link.socket, p.link.monitor)]
-            sockets += [p.ping.socket for p in self._pending if p.ping]
-            # A pause of this process is no peer's fault: ZeroMQ's thread stood still too, perhaps with the call unsent.
+            # A pause of this process is no peer's fault: its transport stood still too, perhaps with the call unsent.
             now = time.monotonic()
             waited, turned_at = waited + min(now - turned_at, _LONGEST_TURN), now
-            ready = readable(sockets, _POLL_SECONDS, eager=self._eager and waited < SPIN_SECONDS)
+            sleep_on([link.connection for p in self._pending for link in (p.link, p.ping) if link], _POLL_SECONDS)
+            for pending in self._pending[:]:
+                self._receive(pending, waited)
             for pending in self._pending[:]:
                 try:
-                    if pending.link.socket in ready:
-                        self._receive(pending, waited)
-                    else:
-                        self._watch(pending, ready, waited)
-                except (GpudError, zmq.ZMQError) as error:
-                    self._finish(pending, CallOutcome(ExpertReply(error=str(error))))
+                    self._watch(pending, waited)
+                except GpudError as error:
+                    self._fail(pending, error)
 
     def _receive(self, pending: _Pending, waited: float) -> None:
-        outcome = pending.link.receive()
-        if outcome.answer.busy:
+        try:
+            outcome = pending.link.receive()
+        except GpudError as error:
+            self._fail(pending, error)
+            return
+        if outcome and outcome.answer.busy:
             pending.refusals += 1
             pending.resend_at = pending.queued_at = waited + backoff(pending.refusals, 0.05, 1.0)
-        else:
+        elif outcome:
             self._finish(pending, outcome)
 
-    def _watch(self, pending: _Pending, ready: Collection[object], waited: float) -> None:
-        if pending.link.monitor in ready:
-            raise GpudError(f"the connection to {pending.link.peer.endpoint.address} failed")
+    def _watch(self, pending: _Pending, waited: float) -> None:
         if waited > pending.queued_at + pending.call.patience:
             raise GpudError(f"no answer in {pending.call.patience:.1f} s")
         if waited >= pending.resend_at:
             pending.link.send(pending.call, pending.arrays)
             pending.resend_at = math.inf
         if pending.call.patience > PING_PATIENCE:
-            self._keep_pinging(pending, ready, waited)
+            self._keep_pinging(pending, waited)
 
-    def _keep_pinging(self, pending: _Pending, ready: Collection[object], waited: float) -> None:
-        if pending.ping and pending.ping.socket in ready:
-            reply = pending.ping.receive().answer
-            if reply.error:
-                raise GpudError(reply.error)
-            if reply.queued:
+    def _keep_pinging(self, pending: _Pending, waited: float) -> None:
+        if pending.ping is None:
+            if waited - pending.heard_at > PING_AFTER:
+                ping = messages.call("ping")
+                ping.about = pending.link.nonce
+                pending.ping, pending.heard_at = self._channel._start(pending.link.peer, ping), waited
+        elif outcome := pending.ping.receive():
+            if outcome.answer.error:
+                raise GpudError(outcome.answer.error)
+            if outcome.answer.queued:
                 pending.queued_at = waited
             show_life()
             self._channel._give_back(pending.ping)
             pending.ping, pending.heard_at = None, waited
-        elif pending.ping and waited - pending.heard_at > pending.ping_patience:
+        elif waited - pending.heard_at > pending.ping_patience:
             raise GpudError(f"no answer to a ping in {round(pending.ping_patience, 1):g} s")
-        elif not pending.ping and waited - pending.heard_at > PING_AFTER:
-            ping = messages.call("ping")
-            ping.about = pending.link.nonce
-            pending.ping, pending.heard_at = self._channel._borrow(pending.link.peer, ping), waited
+
+    def _fail(self, pending: _Pending, error: GpudError) -> None:
+        self._finish(pending, CallOutcome(ExpertReply(error=str(error), closed=isinstance(error, Disconnected))))
 
     def _finish(self, pending: _Pending, outcome: CallOutcome) -> None:
         self._pending.remove(pending)

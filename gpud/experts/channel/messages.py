@@ -1,15 +1,14 @@
-"""What travels on the channel: one frame of a signature, a header's length, the header, and raw arrays."""
+"""What travels on the channel: messages of a header's length, the header, and raw arrays."""
 
-import hashlib
 import hmac
 from collections.abc import Sequence
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from gpud.errors import Invalid, Unauthorized
+from gpud.errors import Invalid
 from gpud.protocol.wire import PROTOCOL
 
 MAX_TOKENS = 2048
@@ -20,15 +19,15 @@ SLOW_LINK = 5e6
 """The bytes a second that deadlines allow for."""
 CONTROLLER = 0
 """The caller id of the controller."""
-_SIGNATURE, _START = 32, 36
+_ALIGNMENT = 16
+_F32, _I32 = np.dtype(np.float32), np.dtype(np.int32)
 
 
 class ExpertCall(Struct, kw_only=True, omit_defaults=True):
     """An `experts` call is followed by float32 x [tokens, H], int32 ids [tokens, top_k] and their float32 weights."""
 
     protocol: int
-    kind: Literal["experts", "digests", "ping", "nudge"] = "experts"
-    caller: int = CONTROLLER
+    kind: Literal["experts", "digests", "ping", "nudge", "echo"] = "experts"
     nonce: int = 0
     model: int = 0
     fingerprint: str = ""
@@ -62,11 +61,12 @@ class ExpertReply(Struct, kw_only=True, omit_defaults=True):
 
 
 Header = TypeVar("Header", ExpertCall, ExpertReply)
+_encode = msgspec.msgpack.Encoder().encode
 _DECODERS = {kind: msgspec.msgpack.Decoder(kind) for kind in (ExpertCall, ExpertReply)}
 
 
-def call(kind: Literal["digests", "ping", "nudge"]) -> ExpertCall:
-    return ExpertCall(protocol=PROTOCOL, kind=kind)
+def call(kind: Literal["digests", "ping", "nudge", "echo"], patience: float = 1.0) -> ExpertCall:
+    return ExpertCall(protocol=PROTOCOL, kind=kind, patience=patience)
 
 
 def client_id(token_hash: str) -> int:
@@ -79,31 +79,18 @@ def pair_key(secret: bytes, caller: int) -> bytes:
     return hmac.digest(secret, b"caller %d" % caller, "sha256") if secret else b""
 
 
-def pack(header: ExpertCall | ExpertReply, arrays: Sequence[np.ndarray], key: bytes) -> bytes:
-    text = msgspec.msgpack.encode(header)
-    padding = -(_START + len(text)) % 4
-    parts: list[bytes | memoryview] = [len(text).to_bytes(4, "little"), text, bytes(padding)]
-    parts += [array.data for array in arrays]
-    if not key:
-        return b"".join([bytes(_SIGNATURE), *parts])
-    signature = hmac.new(key, digestmod=hashlib.sha256)
-    for part in parts:
-        signature.update(part)
-    return b"".join([signature.digest(), *parts])
+def pack(header: ExpertCall | ExpertReply, arrays: Sequence[np.ndarray]) -> list[Any]:
+    """A message, as buffers to be joined."""
+    text = _encode(header)
+    return [len(text).to_bytes(4, "little"), text, bytes(-(4 + len(text)) % _ALIGNMENT), *arrays]
 
 
-def unpack(frame: bytes, kind: type[Header]) -> tuple[Header, memoryview]:
-    view = memoryview(frame)
-    end = _START + int.from_bytes(view[_SIGNATURE:_START], "little")
+def unpack(message: memoryview, kind: type[Header]) -> tuple[Header, memoryview]:
+    end = 4 + int.from_bytes(message[:4], "little")
     try:
-        return _DECODERS[kind].decode(view[_START:end]), view[end + -end % 4 :]  # type: ignore[return-value]
+        return _DECODERS[kind].decode(message[4:end]), message[end + -end % _ALIGNMENT :]  # type: ignore[return-value]
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise Invalid(f"malformed channel message: {error}") from None
-
-
-def check_signature(frame: bytes, key: bytes) -> None:
-    if key and not hmac.compare_digest(frame[:_SIGNATURE], hmac.digest(key, memoryview(frame)[_SIGNATURE:], "sha256")):
-        raise Unauthorized("the channel message is not signed with the right key")
 
 
 def call_arrays(header: ExpertCall, payload: memoryview, hidden: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -112,6 +99,6 @@ def call_arrays(header: ExpertCall, payload: memoryview, hidden: int) -> tuple[n
         raise Invalid(
             f"malformed channel message: {len(payload)} bytes are not {tokens} tokens with {top_k} experts each"
         )
-    words = np.frombuffer(payload, np.float32)
-    x, ids, weights = words[: tokens * hidden], words[tokens * hidden : -tokens * top_k], words[-tokens * top_k :]
-    return x.reshape(tokens, hidden), ids.view(np.int32).reshape(tokens, top_k), weights.reshape(tokens, top_k)
+    x = np.ndarray((tokens, hidden), _F32, payload)
+    ids = np.ndarray((tokens, top_k), _I32, payload, x.nbytes)
+    return x, ids, np.ndarray((tokens, top_k), _F32, payload, x.nbytes + ids.nbytes)
