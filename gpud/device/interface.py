@@ -13,6 +13,7 @@ from gpud.formats.mlp import MlpLayout
 from gpud.formats.weight import Weight
 
 if TYPE_CHECKING:
+    from gpud.device.recording import Handover, Recorder
     from gpud.device.recurrence import Recurrence
     from gpud.device.sparse import Picks, Sparse
     from gpud.device.streams import Streams
@@ -140,7 +141,7 @@ class Device(Protocol):
     is_gpu: bool
     """Whether it is a `Gpu`."""
     recordings: int
-    """How many results of `record` are worth keeping."""
+    """How many recordings are worth keeping for an instance."""
 
     def load(self, weight: Weight) -> Array:
         """Read a weight from its files, as uint8. The memory becomes free when the last reference to it goes."""
@@ -163,8 +164,11 @@ class Device(Protocol):
         A head has two `parts`, its keys and its values; latent attention's one head has one, which is both.
         """
 
-    def record(self, work: Callable[[], Array]) -> Callable[[], Array]:
-        """A function that does `work` again, on what its input arrays then hold, without returning to Python."""
+    def recorder(self) -> "Recorder":
+        """A new one, with memory of its own."""
+
+    def handover(self, tokens: int, hidden: int, top_k: int) -> "Handover":
+        """A new one, for so many tokens at most."""
 
     def recurrence(self) -> "Recurrence":
         """Its operations for layers with a recurrent state."""
@@ -212,12 +216,14 @@ class Device(Protocol):
         tally: Array | None = None,
         scales: Array | None = None,
         given: Array | None = None,
+        real_rows: Array | None = None,
     ) -> tuple[Array, Array]:
         """The best of logits [T,E]: int32 ids [T,K] and float32 weights [T,K]. int64 tally [E] counts the picks.
 
         float32 score_bias [E] is added to scores other than a softmax for choosing experts, but not for weighing them.
         float32 given [T,K] are distinct ids to take instead of the best.
         float32 scales [E] multiply the weights at the end.
+        int32 real_rows [1] says how many rows are tokens. The others are padding: their ids are -1, and not counted.
         """
 
     def experts(self, x: Array, ids: Array, weights: Array, table: ExpertTable, plus: Array | None = None) -> Array:
@@ -227,6 +233,9 @@ class Device(Protocol):
 class Gpu(Device, Protocol):
     def download_all(self, *arrays: Array) -> list[np.ndarray]:
         """With one wait."""
+
+    def mark(self) -> Callable[[], None]:
+        """A function that waits for the work that the GPU has been given so far, and for none that comes later."""
 
     def block_maxima(self, x: Array, size: int) -> Array:
         """float32 [T, blocks]: the largest of each `size` numbers in a row of x, or NaN if one is among them."""

@@ -1,24 +1,19 @@
 """Gets a layer's experts computed for a device: by itself where it holds them, and otherwise through the host."""
 
 from collections.abc import Collection, Mapping
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
 
 from gpud.device.interface import Array, Device, Gpu
+from gpud.device.recording import Pairs
 from gpud.experts.channel.client import Channel
 from gpud.experts.dispatch import Dispatcher, Pace
-from gpud.experts.store import ExpertStore, WholeModel
+from gpud.experts.store import ExpertStore, ResidentLayer
+from gpud.experts.tables import AddressTables
+from gpud.layers.layer import Pending
 from gpud.protocol.expert_set import ExpertSet
 from gpud.protocol.wire import Peer
-
-
-class _Pairs(NamedTuple):
-    """A layer's inputs on the host."""
-
-    x: np.ndarray
-    ids: np.ndarray
-    weights: np.ndarray
 
 
 class Router:
@@ -36,37 +31,59 @@ class Router:
     def close(self) -> None:
         self.dispatcher.close()
 
-    def whole_on(self, device: Device) -> WholeModel | None:
-        """Its tables, if a device holds every expert. A step then needs nothing of the router."""
-        return self.store.whole_model(device.name)
+    def calls_peers(self, device: Device, tokens: int) -> bool:
+        """Whether a step of so many tokens would wait for other workers."""
+        layers = (self._own_layer(device, moe_index, tokens) for moe_index in self.dispatcher.remote_layers)
+        return not all(layer and layer.whole for layer in layers)
 
-    def run(self, device: Device, moe_index: int, x: Array, ids: Array, weights: Array, plus: Array | None) -> Array:
-        """`forward` on a device's arrays, added to `plus`. What the device holds never leaves it."""
-        total, rest = self._start_on(device, moe_index, x, ids, weights, plus)
-        if rest is None:
-            return total
-        remainder = self.forward(moe_index, rest.x, rest.ids, rest.weights)
-        if total is None:
-            return device.upload(remainder)
-        return cast(Gpu, device).add(total, device.upload(remainder)) if device.is_gpu else total + remainder
+    def own_layer(self, tables: AddressTables, moe_index: int, tokens: int) -> ResidentLayer | None:
+        """The experts that the tables' device is to compute itself, which its table names from now on.
 
-    def _start_on(
-        self, device: Device, moe_index: int, x: Array, ids: Array, weights: Array, plus: Array | None
-    ) -> tuple[Array | None, _Pairs | None]:
-        """Returns the sum that the device has been given, and the pairs that are left.
-
-        The CPU takes no part of a split layer here, since it does that while its calls to other workers are under way.
+        Keep the result until the kernels that read the table are launched, and never while waiting for other workers.
         """
-        layer = self.store.layer(device.name, moe_index)
-        if layer and layer.whole:
-            return device.experts(x, ids, weights, layer.table, plus), None
-        if not device.is_gpu:
-            return plus, _Pairs(x, ids, weights)
-        pairs = _Pairs(*cast(Gpu, device).download_all(x, ids, weights))
-        if layer is None or not layer.held[pairs.ids].any():
-            return plus, pairs
-        here, total = layer.held[pairs.ids], device.experts(x, ids, weights, layer.table, plus)
-        return total, None if here.all() else pairs._replace(ids=np.where(here, -1, pairs.ids))
+        layer = self._own_layer(tables.device, moe_index, tokens)
+        tables.point_to(moe_index, layer)
+        return layer
+
+    def begin(
+        self, tables: AddressTables, moe_index: int, x: Array, ids: Array, weights: Array, plus: Array | None
+    ) -> Pending:
+        """`forward` on a device's arrays, added to `plus`. What the device holds never leaves it."""
+        device, layer, rest = tables.device, self.own_layer(tables, moe_index, x.shape[0]), None
+        if not (layer and layer.whole):
+            pairs = Pairs(*cast(Gpu, device).download_all(x, ids, weights)) if device.is_gpu else Pairs(x, ids, weights)
+            rest = self.begin_rest(moe_index, layer, pairs)
+        try:
+            total = device.experts(x, ids, weights, tables[moe_index], plus) if layer else plus
+        except BaseException:
+            if rest:
+                rest.abandon()
+            raise
+        if rest is None:
+            return Pending(lambda: total)
+
+        def finish() -> Array:
+            sums = device.upload(rest.finish()) if device.is_gpu else rest.finish()
+            return sums if total is None else device.add(total, sums)
+
+        return Pending(finish, rest.abandon)
+
+    def begin_rest(self, moe_index: int, layer: ResidentLayer | None, pairs: Pairs) -> Pending | None:
+        """Start on those of a split layer's pairs that the device lacks, if any. The sum is a host's float32 [T,H].
+
+        Each split layer's routing passes through here, recorded or not.
+        """
+        if layer is None:
+            return self._begin_on_host(moe_index, pairs)
+        ids = layer.lacking.take(pairs.ids)
+        return self._begin_on_host(moe_index, Pairs(pairs.x, ids, pairs.weights)) if ids.max() >= 0 else None
+
+    def _own_layer(self, device: Device, moe_index: int, tokens: int) -> ResidentLayer | None:
+        return self.store.layer(device.name, moe_index)
+
+    def _begin_on_host(self, moe_index: int, pairs: Pairs) -> Pending:
+        started = self.dispatcher.begin(moe_index, *pairs)
+        return Pending(started.finish, started.abandon)
 
     def forward(self, moe_index: int, x: np.ndarray, ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """x [T,H], int32 ids [T,K] and float32 weights [T,K] give the weighted sum, float32 [T,H]."""

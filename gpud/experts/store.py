@@ -2,8 +2,9 @@
 
 import hashlib
 import threading
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from gpud.checkpoint.spec import ModelSpec
 from gpud.device.interface import Array, Device, ExpertTable
 from gpud.experts.budget import Claim
+from gpud.formats.mlp import MlpLayout
 from gpud.protocol.expert_set import ExpertSet
 
 
@@ -19,33 +21,36 @@ class Resident(NamedTuple):
     array: Array  # last, because a tuple lets go of its items from the end
 
 
-class ResidentLayer(NamedTuple):
+class ResidentLayer:
     """One device's experts of one layer, at one moment.
 
     Whoever has it keeps them in memory, so eviction never races a kernel. Nobody may keep it during a wait.
+    A GPU frees memory in order with its kernels, so there it need be kept only until they are launched.
     """
 
-    device: Device
-    table: ExpertTable
-    held: np.ndarray
-    """bool [E]"""
-    whole: bool
-    residents: Mapping[int, Resident]
-    """By index in the layer."""
+    def __init__(
+        self, device: Device, layout: MlpLayout, residents: Mapping[int, Resident], addresses: np.ndarray
+    ) -> None:
+        self.device, self._layout = device, layout
+        self.residents = residents
+        """By index in the layer."""
+        self.addresses = addresses
+        """int64 [E], with 0 for an expert that is not here."""
+        self.held = addresses != 0
+        self.whole = len(residents) == len(addresses)
+        self.lacking = np.append(np.where(self.held, -1, np.arange(len(addresses))), -1).astype(np.int32)
+        """Indexed by ids, it gives those that are not here, and -1 for the others."""
+
+    @cached_property
+    def table(self) -> ExpertTable:
+        """For a single call. An instance has `AddressTables` instead."""
+        return ExpertTable(self.device.upload(self.addresses), self._layout)
 
     def has_all(self, ids: np.ndarray) -> bool:
         """For the few ids of a decoding step, a set is several times faster than NumPy."""
         named = set(ids.ravel().tolist())
         named.discard(-1)
         return named <= self.residents.keys()
-
-
-class WholeModel(NamedTuple):
-    """The same for a device that holds every expert."""
-
-    version: int
-    """Changes whenever that device's tables do."""
-    layers: list[ResidentLayer]
 
 
 class ExpertStore:
@@ -59,9 +64,9 @@ class ExpertStore:
         self._devices: dict[str, Device] = {}
         self._residents: dict[tuple[str, int], dict[int, Resident]] = {}
         """By device and MoE index, and then by index in the layer."""
+        self._addresses: dict[tuple[str, int], np.ndarray] = defaultdict(lambda: np.zeros(spec.experts, np.int64))
         self._views: dict[tuple[str, int], ResidentLayer] = {}
         self._loaded: dict[str, int] = {}
-        self._versions: Counter[str] = Counter()
 
     def add(self, device: Device, number: int, resident: Resident) -> None:
         moe_index, index = divmod(number, self.spec.experts)
@@ -71,6 +76,7 @@ class ExpertStore:
                     {device.name: device} | self._devices if device.is_gpu else self._devices | {"cpu": device}
                 )
             self._residents.setdefault((device.name, moe_index), {})[index] = resident
+            self._addresses[device.name, moe_index][index] = device.address(resident.array)
             self._loaded[device.name] = self._loaded.get(device.name, 0) | 1 << number
             self._outdate(device.name, moe_index)
 
@@ -83,6 +89,7 @@ class ExpertStore:
                 for number in stale:
                     moe_index, index = divmod(number, self.spec.experts)
                     evicted.append(self._residents[name, moe_index].pop(index))
+                    self._addresses[name, moe_index][index] = 0
                     self._outdate(name, moe_index)
 
     def loaded(self) -> dict[str, ExpertSet]:
@@ -103,12 +110,6 @@ class ExpertStore:
         for layer in self._layers(moe_index):
             held |= layer.held
         return held
-
-    def whole_model(self, device: str) -> WholeModel | None:
-        with self._lock:
-            if self._loaded.get(device, 0) != 2**self.spec.expert_count - 1:
-                return None
-            return WholeModel(self._versions[device], [self._view(device, n) for n in range(len(self.spec.moe_layers))])
 
     def compute(self, moe_index: int, x: np.ndarray, ids: np.ndarray, weights: np.ndarray) -> "LocalWork":
         """Take on those of ids [T,K] that are held here."""
@@ -150,17 +151,13 @@ class ExpertStore:
 
     def _outdate(self, device: str, moe_index: int) -> None:
         self._views.pop((device, moe_index), None)
-        self._versions[device] += 1
         self.changes += 1
 
     def _view(self, name: str, moe_index: int) -> ResidentLayer:
         if (name, moe_index) not in self._views:
-            device, residents = self._devices[name], dict(self._residents[name, moe_index])
-            addresses = np.zeros(self.spec.experts, np.int64)
-            addresses[list(residents)] = [device.address(resident.array) for resident in residents.values()]
-            table = ExpertTable(device.upload(addresses), self.spec.expert_layouts[moe_index])
-            whole = len(residents) == self.spec.experts
-            self._views[name, moe_index] = ResidentLayer(device, table, addresses != 0, whole, residents)
+            residents, addresses = dict(self._residents[name, moe_index]), self._addresses[name, moe_index].copy()
+            layout = self.spec.expert_layouts[moe_index]
+            self._views[name, moe_index] = ResidentLayer(self._devices[name], layout, residents, addresses)
         return self._views[name, moe_index]
 
 

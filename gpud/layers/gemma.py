@@ -4,7 +4,7 @@ import numpy as np
 
 from gpud.device.interface import Array
 from gpud.layers.attention import Attention
-from gpud.layers.layer import Forward, Layer, Parts, Projection, Step, Tensors, Vector
+from gpud.layers.layer import Forward, Layer, Parts, Pending, Projection, Step, Tensors, Vector, then
 from gpud.layers.mlp import Mlp
 from gpud.layers.moe import Moe
 from gpud.layers.residual import Place, Read, Residual, Scales, Stream
@@ -60,11 +60,15 @@ class GemmaMlp(Layer, frozen=True, kw_only=True):
         after = device.upload(parts.decoded("post_feedforward_layernorm").reshape(-1) * scalar)
         own_after = parts.vector("post_feedforward_layernorm_1") if experts else None
 
-        def forward(x: Array, step: Step) -> Array:
-            dense, routed = mlp(device.add_norm(x, None, 1.0, before, eps, parts.dtype), step), None
-            if experts:
-                dense, routed = device.add_norm(dense, None, 1.0, own_after, eps, _F32), experts(x, step)
-            return device.add(device.add_norm(dense, routed, 1.0, after, eps, _F32), x, scalar - 1)
+        def forward(x: Array, step: Step) -> Array | Pending:
+            def join(routed: Array | None) -> Array:
+                return device.add(device.add_norm(dense, routed, 1.0, after, eps, _F32), x, scalar - 1)
+
+            dense = mlp(device.add_norm(x, None, 1.0, before, eps, parts.dtype), step)
+            if experts is None:
+                return join(None)
+            dense = device.add_norm(dense, None, 1.0, own_after, eps, _F32)
+            return then(experts(x, step), join)
 
         return forward
 
@@ -92,11 +96,12 @@ class GemmaMoe(Moe, frozen=True, kw_only=True):
         router_gain = device.upload(parts.decoded("router_gain").reshape(-1) * self.hidden**-0.5)
         before, after = parts.vector("pre_feedforward_layernorm_2"), parts.vector("post_feedforward_layernorm_2")
 
-        def experts(x: Array, step: Step) -> Array:
+        def experts(x: Array, step: Step) -> Array | Pending:
             logits = device.linear(device.add_norm(x, None, 1.0, router_gain, eps, dtype), router)
-            ids, weights = device.route(logits, self.routing, tally=step.tallies[self.moe_index], scales=scales)
+            tally = step.tallies[self.moe_index]
+            ids, weights = device.route(logits, self.routing, tally=tally, scales=scales, real_rows=step.real_rows)
             routed = step.experts(self.moe_index, device.add_norm(x, None, 1.0, before, eps, dtype), ids, weights, None)
-            return device.add_norm(routed, None, 1.0, after, eps, _F32)
+            return then(routed, lambda total: device.add_norm(total, None, 1.0, after, eps, _F32))
 
         return self.dense.build_beside(parts, experts)
 

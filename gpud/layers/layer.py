@@ -134,21 +134,42 @@ class Parts(Protocol):
         """A table of one, and the memory that it points to."""
 
 
+class Pending(NamedTuple):
+    """A result that other workers may still be computing. One of the two must be called."""
+
+    finish: Callable[[], Array]
+    abandon: Callable[[], None] = lambda: None
+
+
+def then(result: Array | Pending, use: Callable[[Array], Array]) -> Array | Pending:
+    """use(result), put off if the result is."""
+    if isinstance(result, Pending):
+        return Pending(lambda: use(result.finish()), result.abandon)
+    return use(result)
+
+
+Experts = Callable[[int, Array, Array, Array, Array | None], Array | Pending]
+"""(MoE index, x, ids, weights, plus): `Device.experts`, wherever the experts are."""
+
+
 class Step(NamedTuple):
     """What differs from one pass through the layers to the next."""
 
     batch: Batch
     window_batch: Batch
     """The same for layers with a sliding window, which may have pages and a RoPE of their own."""
-    experts: Callable[[int, Array, Array, Array, Array | None], Array]
-    """(MoE index, x, ids, weights, plus): `Device.experts`, wherever the experts are."""
+    experts: Experts
     tallies: list[Array]
     """int64 [E] for each MoE layer: the tokens routed to each expert."""
     handed_on: dict[str, Any]
     """What a layer leaves for later ones."""
+    real_rows: Array | None = None
+    """int32 [1], if the batch may end in padding."""
+    first_row: int = 0
+    """Where the batch starts among the tokens that `Parts.before_each_step` was given."""
 
 
-Forward = Callable[[Array, Step], Array]
+Forward = Callable[[Array, Step], Array | Pending]
 """From the normalised residual stream [T,H] to what is added to it."""
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from gpud.device.interface import Array, Routing
 from gpud.errors import BadCheckpoint
-from gpud.layers.layer import Forward, Integers, Layer, Parts, Projection, Step, Tensors, Vector
+from gpud.layers.layer import Forward, Integers, Layer, Parts, Pending, Projection, Step, Tensors, Vector, then
 from gpud.layers.mlp import Mlp
 
 
@@ -51,19 +51,23 @@ class Moe(Layer, frozen=True, kw_only=True):
         by_token = device.upload(self._token_experts(parts)) if self.hashed_vocab else None
         shared = self.shared.build(parts) if self.shared else None
 
-        def routed(x: Array, inputs: Array, step: Step, plus: Array | None) -> Array:
+        def routed(x: Array, inputs: Array, step: Step, plus: Array | None) -> Array | Pending:
             tally = step.tallies[self.moe_index]
             given = None if by_token is None else device.gather(by_token, step.batch.tokens)
-            ids, weights = device.route(device.linear(x, router), self.routing, score_bias, tally, given=given)
+            logits = device.linear(x, router)
+            ids, weights = device.route(logits, self.routing, score_bias, tally, given=given, real_rows=step.real_rows)
             return step.experts(self.moe_index, inputs, ids, weights, plus)
 
         if not self.latent:
             return lambda x, step: routed(x, x, step, shared(x, step) if shared else None)
         to_latent, from_latent = parts.linear("to_latent"), parts.linear("from_latent")
 
-        def through_latent(x: Array, step: Step) -> Array:
-            result = device.linear(routed(x, device.linear(x, to_latent), step, None), from_latent)
-            return shared(x, step, plus=result) if shared else result
+        def through_latent(x: Array, step: Step) -> Array | Pending:
+            def widen(short: Array) -> Array:
+                result = device.linear(short, from_latent)
+                return shared(x, step, plus=result) if shared else result
+
+            return then(routed(x, device.linear(x, to_latent), step, None), widen)
 
         return through_latent
 

@@ -99,7 +99,8 @@ class NgramEmbedding(Layer, frozen=True, kw_only=True):
             def normalised(values: Array, part: str) -> Array:
                 return sparse.prepare(values, Heads(self.streams, self.hidden), norms[part], None, step.batch)
 
-            (embeddings,) = device.split(rows, [((x.shape[0], rows.shape[1]), _F32)])
+            shapes = [(count, rows.shape[1]) for count in (step.first_row, x.shape[0])]
+            _, embeddings = device.split(rows, [(shape, _F32) for shape in shapes])
             keys = normalised(device.linear(embeddings, key), "key")
             gated = streams.match(keys, normalised(x, "query"), device.linear(embeddings, value), self.streams)
             result = recurrence.convolve(normalised(gated, "conv"), convolution, step.batch)

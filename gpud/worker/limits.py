@@ -27,7 +27,7 @@ def instance_limits(target: InstanceTarget, manifest: Manifest, max_batch: int) 
     if sliding.pages(target.kv_pages) < target.kv_pages:
         limits = limits._replace(window=sliding.window, window_pages=sliding.pages(target.kv_pages))
     if target.device != "cpu":
-        return limits
+        return limits._replace(state_slots=max(slots - 1, 0))  # the decoder keeps one more, for padding
     # Host memory is taken page by page, so prompts that are over may keep only a small share of it.
     idle_bytes = max((manifest.dense_bytes + manifest.expert_bytes) / 25, 64e6)
     if slots:

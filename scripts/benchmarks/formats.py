@@ -54,11 +54,12 @@ def replay_watch(device: Device, call: Callable[[int], Array], calls: int) -> Wa
         return device.gather(out, first)
 
     assert np.isfinite(device.download(work())).all()
-    replay = device.record(work)
+    result, replay = device.recorder().record(work)
 
     def measure(_inputs: object = work) -> float:  # a recording does not keep its inputs
         began = time.perf_counter()
-        device.download(replay())
+        replay(0, 1)
+        device.download(result)
         return (time.perf_counter() - began) / calls
 
     return measure

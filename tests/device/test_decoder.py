@@ -80,9 +80,9 @@ def test_the_cpu_computes_its_experts_between_the_launch_of_the_gpus_and_the_nex
         events.append("wait")
         return [np.arange(b.nbytes // b.dtype.itemsize).astype(b.dtype).reshape(b.shape) for b in buffers]
 
-    driver.read, driver.launch = read, lambda variant, *_: events.append(variant.kernel.__name__)
+    driver.read, driver.run = read, lambda variant, *_: events.append(variant.kernel.__name__)
     monkeypatch.setattr(cpu, "experts", lambda x, ids, *_: events.append(ids.tolist()) or np.zeros_like(x))
-    decoder.step([Run([0], 0, PAGES, Phase.DECODE)])
+    decoder.step([Run([0], 0, PAGES, Phase.PREFILL)])
     first = events.index("route")
     assert events[first + 1 : first + 6] == ["wait", "vector_inner", "vector_outer", [[-1, 1]], "add"]
 

@@ -192,10 +192,11 @@ def test_a_gpu_surveys_logits_as_the_sampler_does(device, normal):
 def test_a_recording_sees_new_inputs(device, normal):
     x, weight = device.upload(normal(1, 64)), normal(20, 64)
     stored = float_linear(device, weight)
-    replay = device.record(lambda: device.linear(x, stored))
+    result, replay = device.recorder().record(lambda: device.linear(x, stored))
     for _ in range(2):
         device.upload(fresh := normal(1, 64), into=x)
-        assert np.allclose(device.download(replay()), fresh @ weight.T, atol=0.05)
+        replay(0, 1)
+        assert np.allclose(device.download(result), fresh @ weight.T, atol=0.05)
 
 
 def rotated(x, rope):
@@ -325,9 +326,10 @@ def test_a_recording_on_the_cpu_keeps_what_later_operations_read(normal):
             normed = device.add_norm(stream, delta, 1.0, gain, 1e-5, F32)
         return normed
 
-    replay = device.record(work)
+    result, replay = device.recorder().record(work)
     x[:] = normal(2, 64)
-    assert np.array_equal(replay(), work())
+    replay(0, 1)
+    assert np.array_equal(result, work())
 
 
 def test_threads_that_meet_a_new_matrix_together_share_one_description_of_it():

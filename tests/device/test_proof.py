@@ -28,8 +28,8 @@ class Wrong(Interpreter):
         super().__init__()
         self.fault, self.launched = (kernel, rows, factor), []
 
-    def launch(self, variant, grid, *arguments):
-        super().launch(variant, grid, *arguments)
+    def run(self, variant, grid, *arguments):
+        super().run(variant, grid, *arguments)
         self.launched.append(variant.kernel.__name__)
         kernel, rows, factor = self.fault
         out = [argument for argument in arguments if isinstance(argument, Buffer)][-1]

@@ -3,6 +3,7 @@
 import ctypes
 import re
 import struct
+import threading
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -21,12 +22,24 @@ def _bytes_at(address, size):
 class HostDriver:
     def __init__(self, chip=None):
         self.chip = chip or Chip(90, 232448, 6)
+        self._capture = threading.local()
 
     def reserve(self, size):
         memory = np.full(size, 0xFF, np.uint8)  # NaN in every float type, so that reading what nobody wrote shows
         return memory.ctypes.data, memory
 
-    scratch = reserve
+    def scratch(self, size):
+        memory = getattr(self._capture, "memory", None)
+        return memory.take(size, self._from_pool) if memory else self._from_pool(size)
+
+    def _from_pool(self, size):
+        return self.reserve(size)
+
+    def pinned(self, size):
+        return np.zeros(size, np.uint8)
+
+    def mark(self):
+        return lambda: None
 
     def read_files(self, weights):
         arrays = [np.frombuffer(bytearray().join(span.read() for span in spans), np.uint8) for spans in weights]
@@ -38,21 +51,23 @@ class HostDriver:
     def read(self, *buffers):
         return [_bytes_at(b.address, b.nbytes).view(b.dtype).reshape(b.shape).copy() for b in buffers]
 
-    def record(self, work):
-        """Like a CUDA graph: the launches are kept with their addresses and grids, and the Python is not run again."""
-        launches = []
-        self.launch, plain = lambda *launch: launches.append(launch), self.launch
-        try:
-            result = work()
-        finally:
-            del self.launch
+    def launch(self, variant, grid, *arguments):
+        """Like CUDA, it keeps only the addresses, and none of the memory."""
+        arguments = [a._replace(owner=None) if isinstance(a, Buffer) else a for a in arguments]
+        if getattr(self._capture, "memory", None):
+            self._capture.launches.append((variant, grid, *arguments))
+        else:
+            self.run(variant, grid, *arguments)
 
-        def replay():
-            for launch in launches:
-                plain(*launch)
-            return result
+    def run(self, variant, grid, *arguments):
+        raise NotImplementedError
 
-        return replay
+    def begin_capture(self, memory):
+        self._capture.memory, self._capture.launches = memory, []
+
+    def end_capture(self):
+        launches, self._capture.memory = self._capture.launches, None
+        return lambda: [self.run(*launch) for launch in launches]
 
 
 class Recorder(HostDriver):
@@ -62,7 +77,10 @@ class Recorder(HostDriver):
         super().__init__()
         self.variants = set()
 
-    def launch(self, variant, grid, *arguments):
+    def read(self, *buffers):
+        return [np.ones(buffer.shape, buffer.dtype) for buffer in buffers]
+
+    def run(self, variant, grid, *arguments):
         kinds = tuple(getattr(argument, "dtype", type(argument)) for argument in arguments)
         self.variants.add((id(variant.kernel), *variant[1:], kinds))
 
@@ -74,7 +92,7 @@ class Compiler(HostDriver):
         super().__init__(chip)
         self.binaries = []
 
-    def launch(self, variant, grid, *arguments):
+    def run(self, variant, grid, *arguments):
         self.binaries.append(binary := compile_variant(variant, arguments, self.chip))
         assert binary.metadata.num_warps == variant.warps and not binary.metadata.global_scratch_size
         declared = re.findall(r"\.param \.[a-z](\d+)", re.search(r"\.entry \w+\(([^)]*)\)", binary.asm["ptx"])[1])
@@ -89,7 +107,7 @@ class Interpreter(HostDriver):
         _teach_bfloat16(builder := interpreter.interpreter_builder)
         builder.create_dot_scaled, builder.create_inline_asm = _dot_scaled, _inline_asm
 
-    def launch(self, variant, grid, *arguments):
+    def run(self, variant, grid, *arguments):
         _patched.clear()
         with np.errstate(all="ignore"):
             variant.kernel[grid](*map(_as_triton, arguments), **dict(variant.constants), CHAINED=False)

@@ -1,13 +1,13 @@
 """The device interface on NumPy arrays, which must be contiguous."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from gpud.device.cpu import attention, experts, matmul, rowwise, simd
 from gpud.device.cpu.float_tiles import PAIRED
-from gpud.device.cpu.launcher import Launcher
+from gpud.device.cpu.launcher import CpuHandover, CpuRecorder, Launcher
 from gpud.device.cpu.memory import HostMemory, find_nodes, mapped
 from gpud.device.cpu.native import built_once, pack, start_of
 from gpud.device.cpu.operand import Operand
@@ -43,7 +43,7 @@ _LONG = 2**40
 class CpuDevice:
     name = "cpu"
     is_gpu = False
-    recordings = 1
+    recordings = 64
 
     def __init__(self, options: CpuOptions) -> None:
         nodes = find_nodes()
@@ -83,8 +83,11 @@ class CpuDevice:
         shape = (pages, kv_heads, parts, PAGE_TOKENS * padded_head(head_dim) * dtype.itemsize)
         return mapped(math.prod(shape)).reshape(shape)
 
-    def record(self, work: Callable[[], np.ndarray]) -> Callable[[], np.ndarray]:
-        return self._launcher.record(work)
+    def recorder(self) -> CpuRecorder:
+        return CpuRecorder(self._launcher)
+
+    def handover(self, tokens: int, hidden: int, top_k: int) -> CpuHandover:
+        return CpuHandover()
 
     def recurrence(self) -> Recurrence:
         from gpud.device.cpu.recurrence import CpuRecurrence  # compiled only for the models that need it
@@ -246,6 +249,7 @@ class CpuDevice:
         tally: np.ndarray | None = None,
         scales: np.ndarray | None = None,
         given: np.ndarray | None = None,
+        real_rows: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         tokens, count = logits.shape
         ids, weights = (self._launcher.empty(dtype, tokens, routing.top_k) for dtype in (_I32, _F32))
@@ -266,6 +270,7 @@ class CpuDevice:
             weights=_at(weights),
             tally=_at(tally),
             given=_at(given),
+            real_rows=_at(real_rows),
         )
         self._for_each_token(rowwise.route, call, tokens, count * routing.top_k)
         return ids, weights

@@ -153,6 +153,7 @@ class RouteCall(NamedTuple):
     weights: int
     tally: int
     given: int
+    real_rows: int
 
 
 @kernel
@@ -193,5 +194,7 @@ def route(arguments: int, piece: int) -> None:
             weights[k] *= f32(own.scale) / total
             if own.scales:
                 weights[k] *= floats(own.scales, own.experts)[best[k]]
-            if own.tally:
+            if own.real_rows and t >= ints(own.real_rows, 1)[0]:
+                best[k] = -1
+            elif own.tally:
                 fetch_add(own.tally + 8 * np.int64(best[k]), 1)

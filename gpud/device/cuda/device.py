@@ -7,7 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpud.device.cuda import attention, latent, matmul, panels, rowwise, tiles, vector
+from gpud.device.cuda.handover import CudaHandover
 from gpud.device.cuda.launch import Buffer, Driver, Variant, variant
+from gpud.device.cuda.recorder import CudaRecorder
 from gpud.device.cuda.recurrence import CudaRecurrence
 from gpud.device.cuda.sparse import CudaSparse
 from gpud.device.cuda.storage import input_dtype, mlp_storage, storage
@@ -117,8 +119,14 @@ class CudaDevice:
         address, owner = self._driver.reserve(math.prod(shape) * dtype.itemsize)
         return Buffer(address, shape, dtype, owner)
 
-    def record(self, work: Callable[[], Buffer]) -> Callable[[], Buffer]:
-        return self._driver.record(work)
+    def mark(self) -> Callable[[], None]:
+        return self._driver.mark()
+
+    def recorder(self) -> CudaRecorder:
+        return CudaRecorder(self._driver)
+
+    def handover(self, tokens: int, hidden: int, top_k: int) -> CudaHandover:
+        return CudaHandover(self._driver, tokens, hidden, top_k)
 
     def recurrence(self) -> CudaRecurrence:
         return CudaRecurrence(self._driver)
@@ -235,6 +243,7 @@ class CudaDevice:
         tally: Buffer | None = None,
         scales: Buffer | None = None,
         given: Buffer | None = None,
+        real_rows: Buffer | None = None,
     ) -> tuple[Buffer, Buffer]:
         tokens, experts = logits.shape
         ids, weights = self._empty(_I32, tokens, routing.top_k), self._empty(_F32, tokens, routing.top_k)
@@ -251,7 +260,7 @@ class CudaDevice:
             TOP_GROUPS=routing.top_groups,
             BLOCK=max(_cover(experts // routing.groups), 2),
         )
-        self._driver.launch(kernel, (tokens,), logits, score_bias, given, scales, ids, weights, tally)
+        self._driver.launch(kernel, (tokens,), logits, score_bias, given, scales, real_rows, ids, weights, tally)
         return ids, weights
 
     def add(self, x: Buffer, delta: Buffer, scale: float = 1.0) -> Buffer:

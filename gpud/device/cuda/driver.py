@@ -6,6 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import cupy
@@ -13,7 +14,17 @@ import numpy as np
 from cupy.cuda import runtime
 
 from gpud.device.cuda import staging
-from gpud.device.cuda.launch import Argument, Buffer, Chip, Variant, compile_variant, parameter_codes, parameters
+from gpud.device.cuda.launch import (
+    Argument,
+    Buffer,
+    Chip,
+    GraphMemory,
+    Owner,
+    Variant,
+    compile_variant,
+    parameter_codes,
+    parameters,
+)
 from gpud.device.cuda.libcuda import DriverLauncher, LibCuda
 from gpud.errors import GpudError
 from gpud.formats.weight import Span
@@ -25,8 +36,11 @@ _MAX_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _OUT_OF_MEMORY = 2  # the status of both the runtime and the driver
 
 
-class _Owner:
-    pass
+class _Capture(threading.local):
+    """The graph that a thread is making, if any."""
+
+    stream: Any = None
+    memory: GraphMemory | None = None
 
 
 def _check(status: int) -> None:
@@ -54,9 +68,7 @@ class CupyDriver:
         self._stream = cupy.cuda.Stream(non_blocking=True)
         self._allocating = cupy.cuda.Stream(non_blocking=True)
         self._pool = cupy.cuda.MemoryPool()
-        self._graph_memory: dict[int, list[Any]] = {}
-        self._graph_lock = threading.Lock()
-        self._capture = threading.local()
+        self._capture = _Capture()
         self._launchers: dict[object, tuple[DriverLauncher, object]] = {}
         # Reading takes a core for each lane. The interpreter needs one too.
         self._lane_parts = [_lane_parts() for _ in range(min(max(len(os.sched_getaffinity(0)) - 2, 4), MOST_LANES))]
@@ -71,7 +83,7 @@ class CupyDriver:
         return address, self._owner(address)
 
     def _owner(self, address: int) -> object:
-        weakref.finalize(owner := _Owner(), self._release, address).atexit = False
+        weakref.finalize(owner := Owner(), self._release, address).atexit = False
         return owner
 
     def _release(self, address: int) -> None:
@@ -83,15 +95,18 @@ class CupyDriver:
     def scratch(self, size: int) -> tuple[int, object]:
         runtime.setDevice(self._index)
         size = 1 << (size - 1).bit_length()  # few sizes, so that blocks find reuse
-        if getattr(self._capture, "stream", None) is None:
-            memory = self._pool.malloc(size)
-            return memory.ptr, memory
-        # Graphs run one after another on the stream, and their results are copied out at once, so they share memory.
-        # It never goes back to CuPy's pool, which frees its idle blocks when the GPU is full.
-        idle, owner = self._graph_memory.setdefault(size, []), _Owner()
-        memory = idle.pop() if idle else self._pool.malloc(size)
-        weakref.finalize(owner, idle.append, memory)
-        return memory.ptr, owner
+        graphs = self._capture.memory
+        return graphs.take(size, self._from_pool) if graphs else self._from_pool(size)
+
+    def _from_pool(self, size: int) -> tuple[int, object]:
+        memory = self._pool.malloc(size)
+        return memory.ptr, memory
+
+    def pinned(self, size: int) -> np.ndarray:
+        with self._using():
+            array = np.frombuffer(cupy.cuda.alloc_pinned_memory(size), np.uint8, size)
+        array[:] = 0
+        return array
 
     def read_files(self, weights: Sequence[Sequence[Span]]) -> list[tuple[int, object]]:
         with self._using():
@@ -122,7 +137,7 @@ class CupyDriver:
         key = (id(variant.kernel), *variant[1:], *kinds)
         runtime.setDevice(self._index)
         launcher, _ = self._launchers.get(key) or self._launchers.setdefault(key, self._load(variant, arguments))
-        stream = getattr(self._capture, "stream", None) or self._stream
+        stream = self._capture.stream or self._stream
         _check(launcher(grid, stream.ptr, parameters(arguments)))
 
     def _load(self, variant: Variant, arguments: tuple[Argument, ...]) -> tuple[DriverLauncher, object]:
@@ -135,24 +150,27 @@ class CupyDriver:
         codes = parameter_codes(arguments)
         return DriverLauncher(self._library, function, 32 * variant.warps, shared, codes, self.chip.chained), module
 
-    def record(self, work: Callable[[], Buffer]) -> Callable[[], Buffer]:
-        with self._graph_lock, self._using():
-            stream = self._capture.stream = cupy.cuda.Stream(non_blocking=True)
+    def mark(self) -> Callable[[], None]:
+        with self._using():
+            event = cupy.cuda.Event(disable_timing=True)
+            event.record(self._stream)
+        return partial(self._call, event.synchronize)
+
+    def begin_capture(self, memory: GraphMemory) -> None:
+        with self._using():
+            stream = cupy.cuda.Stream(non_blocking=True)
             stream.begin_capture(runtime.streamCaptureModeRelaxed)
-            try:
-                result = work()._replace(owner=None)
-            finally:
-                self._capture.stream = None
-                graph = stream.end_capture()
+        self._capture.stream, self._capture.memory = stream, memory
 
-        def replay() -> Buffer:
-            with self._using(), self._graph_lock:
-                graph.launch(self._stream)
-                address, owner = self.scratch(size := result.nbytes)
-                runtime.memcpyAsync(address, result.address, size, runtime.memcpyDeviceToDevice, self._stream.ptr)
-            return result._replace(address=address, owner=owner)
+    def end_capture(self) -> Callable[[], None]:
+        stream, self._capture.stream, self._capture.memory = self._capture.stream, None, None
+        with self._using():
+            graph = stream.end_capture()
+        return partial(self._call, graph.launch, self._stream)
 
-        return replay
+    def _call(self, function: Callable[..., object], *arguments: object) -> None:
+        with self._using():
+            function(*arguments)
 
     @contextlib.contextmanager
     def _using(self) -> Iterator[None]:

@@ -1,6 +1,8 @@
 """A kernel call, and its compilation by Triton. Neither needs PyTorch, a GPU or a C compiler."""
 
 import math
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -66,6 +68,28 @@ class Chip(NamedTuple):
     """Whether kernels are launched as `chain` describes."""
 
 
+class Owner:
+    """Stands for some memory, which a finaliser lets go."""
+
+
+class GraphMemory:
+    """The scratch memory of graphs that never run side by side. No other work gets any of it while this lasts."""
+
+    def __init__(self) -> None:
+        self._blocks: list[object] = []
+        self._idle: defaultdict[int, list[int]] = defaultdict(list)
+
+    def take(self, size: int, allocate: Callable[[int], tuple[int, object]]) -> tuple[int, object]:
+        idle, owner = self._idle[size], Owner()
+        if not idle:
+            address, block = allocate(size)
+            self._blocks.append(block)
+            idle.append(address)
+        address = idle.pop()
+        weakref.finalize(owner, idle.append, address)
+        return address, owner
+
+
 class Driver(Protocol):
     """What `CudaDevice` needs from a GPU. Without one, the tests put Triton's interpreter behind this."""
 
@@ -77,6 +101,9 @@ class Driver(Protocol):
     def scratch(self, size: int) -> tuple[int, object]:
         """The same for short-lived memory, which is kept for reuse."""
 
+    def pinned(self, size: int) -> np.ndarray:
+        """uint8 zeros in the host's memory, which kernels reach at the same address."""
+
     def read_files(self, weights: Sequence[Sequence[Span]]) -> list[tuple[int, object]]:
         """As `reserve` for each weight, filled with its spans one after another."""
 
@@ -86,7 +113,13 @@ class Driver(Protocol):
 
     def launch(self, variant: Variant, grid: tuple[int, ...], *arguments: Argument) -> None: ...
 
-    def record(self, work: Callable[[], Buffer]) -> Callable[[], Buffer]: ...
+    def mark(self) -> Callable[[], None]: ...
+
+    def begin_capture(self, memory: GraphMemory) -> None:
+        """From now on this thread's launches go into a graph, and its scratch comes from `memory`."""
+
+    def end_capture(self) -> Callable[[], None]:
+        """A function that launches the graph."""
 
 
 def parameter_codes(arguments: tuple[Argument, ...]) -> list[str]:

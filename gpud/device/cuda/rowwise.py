@@ -108,6 +108,7 @@ def route(
     score_bias: tl.tensor,
     given: tl.tensor,
     scales: tl.tensor,
+    real_rows: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
     tally: tl.tensor,
@@ -150,7 +151,9 @@ def route(
         scores /= tl.sum(scores)
     if scales is not None:
         scores *= tl.load(scales + expert, valid, 0.0)
+    if real_rows is not None:
+        expert = tl.where(t < tl.load(real_rows), expert, -1)
     tl.store(ids + t * TOP_K + rank, expert, rank < TOP_K)
     tl.store(weights + t * TOP_K + rank, scores * SCALE, rank < TOP_K)
     if tally is not None:
-        tl.atomic_add(tally + expert, 1, rank < TOP_K, sem="relaxed")
+        tl.atomic_add(tally + expert, 1, (rank < TOP_K) & (expert >= 0), sem="relaxed")

@@ -1,12 +1,14 @@
 """The pass from tokens to logits: the embedding, the layers on their residual stream, and the head."""
 
+import contextlib
+from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from gpud.checkpoint.architecture import Architecture
 from gpud.device.interface import Array
 from gpud.engine.model.weights import DenseWeights
-from gpud.layers.layer import Forward, Step
+from gpud.layers.layer import Forward, Pending, Step
 from gpud.layers.residual import Read, Scales, Stream, build_whole_read
 
 
@@ -15,9 +17,18 @@ class _Sublayer(NamedTuple):
     forward: Forward
     needs_every_token: bool
 
-    def run(self, stream: Stream, step: Step) -> Stream:
+    def run(self, stream: Stream, step: Step) -> Generator[None, None, Stream]:
+        """Pauses while its result is pending."""
         x, weights = self.read(stream, step)
-        return Stream(stream.values, self.forward(x, step), weights)
+        result = self.forward(x, step)
+        if isinstance(result, Pending):
+            try:
+                yield
+            except GeneratorExit:
+                result.abandon()
+                raise
+            result = result.finish()
+        return Stream(stream.values, result, weights)
 
 
 class Transformer:
@@ -45,19 +56,36 @@ class Transformer:
         self._start = residual.build_start(self._device, model.hidden)
         self._read_last = residual.build(weights, "norm", scales._replace(gain=model.logit_scale))
 
-    def forward(self, step: Step) -> Array | None:
-        """float32 [L, vocabulary], or None if the batch asks for no logits."""
+    def forward(self, *steps: Step) -> list[Array | None]:
+        """For each step float32 [L, vocabulary], or None if it asks for no logits.
+
+        Steps take turns at each pending result, so that one computes while the other waits. If the same layers are
+        pending for all, each passes a layer before the next does, which may therefore go on with its sequences.
+        """
+        logits: list[Array | None] = [None] * len(steps)
+        with contextlib.ExitStack() as stack:
+            passes = {n: stack.enter_context(contextlib.closing(self._pass(step))) for n, step in enumerate(steps)}
+            while passes:
+                for n in list(passes):
+                    try:
+                        next(passes[n])
+                    except StopIteration as end:
+                        logits[n] = end.value
+                        del passes[n]
+        return logits
+
+    def _pass(self, step: Step) -> Generator[None, None, Array | None]:
         device, batch, wanted = self._device, step.batch, step.batch.logit_rows.shape[0]
         stream = Stream(self._start(device.embed(self._embedding, batch.tokens, self._model.embedding_scale)))
         for sublayer in self._body:
-            stream = sublayer.run(stream, step)
+            stream = yield from sublayer.run(stream, step)
         # Every token is in the caches now, so the rest is needed only for logits.
         if not wanted:
             return None
         if wanted < batch.tokens.shape[0]:
             stream = Stream(*(None if part is None else device.gather(part, batch.logit_rows) for part in stream))
         for sublayer in self._tail:
-            stream = sublayer.run(stream, step)
+            stream = yield from sublayer.run(stream, step)
         x, _ = self._read_last(stream, step)
         logits = device.linear(x, self._head)
         return device.soft_cap(logits, self._model.logit_cap) if self._model.logit_cap else logits
