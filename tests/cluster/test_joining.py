@@ -128,5 +128,5 @@ def test_verify_finds_a_damaged_copy_and_a_changed_checkpoint_is_refused(daemons
     pool.controller.call("PATCH", f"/api/v1/models/{MODEL}", {"expert_copies": 2})
     wait_for(lambda: "has changed on disk" in pool.wait_model("degraded")["state_message"])
     assert shard.name in pool.controller.cli("verify", MODEL).stderr
-    assert pool.holders() == ["a"]
+    wait_for(lambda: sorted(pool.copies()) == [["a"]] + [["a", "b"]] * (EXPERTS - 1))  # all but the one that was edited
     pool.controller.check_forward(MODEL, FORWARD)
