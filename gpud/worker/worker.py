@@ -213,7 +213,7 @@ class WorkerAgent:
 
     def _files_of(self, number: int) -> ModelFiles | None:
         held = (model.files for model in self._models.values() if model.target.id == number)
-        return next(held, None)
+        return next(held, None) or self._engines.files_of(number)
 
     def _on_change(self) -> None:
         self._follower.wake()

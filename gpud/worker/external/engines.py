@@ -31,7 +31,7 @@ class Engines:
 
     def follow(self, models: Sequence[ModelTarget]) -> None:
         """Start what is new, stop what is stale, and delete the copies of files that nothing needs any more."""
-        self._files = {_key(model): self._files_of(model) for model in models}
+        self._files = {_key(model): self._keep_or_open(model) for model in models}
         before = {each.instance.target.id: each for each in self.all}
         self.all = [
             Supervised(model, self._keep_or_start(model, target, before.get(target.id)))
@@ -54,10 +54,18 @@ class Engines:
         for instance in instances:
             instance.ended.wait(max(deadline - time.monotonic(), 0))
 
-    def _files_of(self, model: ModelTarget) -> EngineFiles:
+    def files_of(self, model: int) -> EngineFiles | None:
+        return next((self._files.get(_key(each.model)) for each in self.all if each.model.id == model), None)
+
+    def _keep_or_open(self, model: ModelTarget) -> EngineFiles:
         context = self._context
         return self._files.get(_key(model)) or EngineFiles(
-            model, context.link, context.cache, self._copies / _key(model), context.settings.local_weights
+            model,
+            context.link,
+            context.fetcher,
+            context.cache,
+            self._copies / _key(model),
+            context.settings.local_weights,
         )
 
     def _keep_or_start(self, model: ModelTarget, target: InstanceTarget, before: Supervised | None) -> EngineInstance:
