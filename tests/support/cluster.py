@@ -89,6 +89,19 @@ class Pool:
         return self._daemons.new(name, *arguments, **options | settings)
 
 
+class GuardedPool(Pool):
+    """With tokens on. Its workers join with the join token, and every daemon is called with the admin's."""
+
+    def __init__(self, daemons, *arguments, **settings):
+        super().__init__(daemons, *arguments, require_token=True, **settings)
+        self.controller.token = (self.controller.folder / "admin.token").read_text().strip()
+
+    def new_worker(self, name, *arguments, **options):
+        worker = super().new_worker(name, "--token-file", self.controller.folder / "join.token", *arguments, **options)
+        worker.token = self.controller.token
+        return worker
+
+
 @contextlib.contextmanager
 def fault(daemon, name):
     """See faulty.py."""

@@ -56,3 +56,15 @@ def haproxy(controller, workers):
     finally:
         process.kill()
         process.wait()
+
+
+def restart_in_turn(pool, proxy, between):
+    """As the manual says to. `between` is called while each daemon is down, and once it is back."""
+    for daemon in (*pool.workers.values(), pool.controller):
+        assert daemon.stop() == 0, daemon.log
+        between()
+        proxy.wait_up(daemon.start())
+        for name in pool.workers:
+            pool.controller.wait_state("workers", name, "ready")
+        pool.wait_model("ready")
+        between()
