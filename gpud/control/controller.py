@@ -142,6 +142,8 @@ class Controller:
     def exchange(self, credential: str, report: Report) -> Reply:
         """The fleet's, with the certificate that the worker asks for. Signing that takes no lock."""
         reply, worker = self.fleet.exchange(credential, report), self.fleet.worker_of(credential)
+        if leadership := self.leadership():
+            reply = replace(reply, leadership=leadership)
         if worker and report.certificate_request and not reply.resend:
             return replace(reply, certificate=self.authority.certify(worker.id, report.certificate_request))
         return reply

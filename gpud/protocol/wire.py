@@ -15,6 +15,7 @@ from gpud.errors import Conflict, Invalid
 from gpud.protocol.certificates import CertificateRequest, IssuedCertificate
 from gpud.protocol.directory import DirectoryUpdate
 from gpud.protocol.expert_set import NONE, ExpertSet
+from gpud.protocol.leadership import Leadership
 from gpud.protocol.speeds import Cores, Measurements, PaceTarget
 
 PROTOCOL = 2
@@ -327,6 +328,8 @@ class Reply(Struct, frozen=True, kw_only=True):
     certificate: IssuedCertificate | None = None
     resend: bool = False
     """The controller lacks the introduction or the status."""
+    leadership: Leadership | None = None
+    """None from a controller that is the only one."""
 
 
 class Enrolment(Struct, frozen=True, kw_only=True):

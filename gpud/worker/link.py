@@ -80,7 +80,9 @@ class HttpLink:
         return wire.decode(reply.content, Admission)
 
     def exchange(self, report: Report) -> Reply:
-        return wire.decode(self._send("POST", "/api/v1/exchange", data=wire.encode(report), timeout=3).content, Reply)
+        reply = wire.decode(self._send("POST", "/api/v1/exchange", data=wire.encode(report), timeout=3).content, Reply)
+        self._controllers.hear(reply.leadership)
+        return reply
 
     def report_usage(self, report: UsageReport) -> UsageReply:
         reply = self._send("POST", REPORT_PATH, data=wire.encode(report), timeout=1.5)

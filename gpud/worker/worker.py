@@ -240,7 +240,9 @@ class WorkerAgent:
         self._models = {
             key: self._models.get(key)
             or HeldModel(
-                model, context, SavedCheckpoint(context.settings.folder, model) if context.settings.join else None
+                model,
+                context,
+                SavedCheckpoint(context.settings.folder, model) if context.settings.may_outlive_controller else None,
             )
             for key, model in wanted.items()
         }
