@@ -2,9 +2,11 @@
 
 from typing import Literal, NamedTuple
 
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpud.checkpoint.architecture import Architecture
 from gpud.checkpoint.manifest import Manifest, count_numbers
 from gpud.formats.panels import Panels
 
@@ -60,9 +62,6 @@ def work_of(manifest: Manifest) -> Work:
     head = dense.get("head", dense["embedding"])
     # Of an embedding, and of a table that stays on disk, a token reads one row.
     body = [weight for name, weight in dense.items() if name not in ("head", "embedding") and weight.size]
-    attending = [
-        layer for layer in model.layers if layer.mixer and layer.mixer.state(spec.activation_dtype).token_bytes
-    ]
     state = model.state(spec.activation_dtype)
     return replace(
         experts,
@@ -70,7 +69,13 @@ def work_of(manifest: Manifest) -> Work:
         dense_bytes=head.size + sum(weight.size for weight in body),
         dense_weights=sum(count_numbers(weight.layout) for weight in body),
         head_weights=count_numbers(head.layout),
-        attention_operations=4 * model.hidden * len(attending),
+        attention_operations=attention_operations(model),
         kv_token_bytes=state.token_bytes,
         state_bytes=state.sequence_bytes,
     )
+
+
+def attention_operations(model: Architecture) -> int:
+    """Of one token with one of its context: about two products as wide as the model, in each layer that attends."""
+    mixers = [layer.mixer for layer in model.layers if layer.mixer]
+    return 4 * model.hidden * sum(bool(mixer.state(np.dtype(np.float16)).token_bytes) for mixer in mixers)
