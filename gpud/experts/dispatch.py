@@ -43,6 +43,8 @@ class Pace(NamedTuple):
     """The seconds that a call adds to its computing, for each peer that may relieve the caller in short calls."""
     prompt_weights: Mapping[int | None, float] = {}
     """The shares of a long call's tokens, for the caller and each peer that may relieve it then."""
+    overlaps: bool = True
+    """Whether a long step that calls peers is worth cutting in halves."""
 
     def holder(self, peer: Peer | None, held: np.ndarray, own: np.ndarray, size: int, long: bool) -> Holder:
         """`held` and `own` are its and the caller's experts of a layer, each of `size` bytes."""
@@ -116,6 +118,10 @@ class Dispatcher:
     def forward(self, moe_index: int, x: np.ndarray, ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """The weighted sum, float32 [T,H]."""
         return Round(self, moe_index, x, ids, weights).finish()
+
+    @property
+    def overlaps(self) -> bool:
+        return self._pace is None or self._pace.overlaps
 
     def lends(self, moe_index: int, tokens: int) -> bool:
         """Whether, in a call of so many tokens, a live peer may take some of the experts that the caller holds."""

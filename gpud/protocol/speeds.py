@@ -54,3 +54,5 @@ class PaceTarget(Struct, frozen=True, kw_only=True):
     own_prompt_weight: float
     prompt_weights: dict[int, float]
     """The same for prompts, whose tokens are divided in these proportions."""
+    overlaps: bool
+    """Whether a long step gains by going in halves, of which each reads the weights."""

@@ -1,18 +1,19 @@
 """How much of what an instance's worker holds is best left to idle workers' copies, and how fast steps then are."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from gpud.speed.step_time import Estimate, Layers, StepModel
+from gpud.speed.step_time import Estimate, Layers, PromptPlan, StepModel
 
 CLEAR_GAIN = 1.03
 """Less is not worth the messages."""
 _LAG_SHARES = (1.0, 0.5, 0.0)
 """A token's division ignores what else is in the step. Reckoning with less than the true delay suits many streams."""
 _BALANCING_ROUNDS = 6
+_NEXT_TO_NOTHING = 1e-4
 
 
 class Outlook(NamedTuple):
@@ -37,50 +38,57 @@ class Outlook(NamedTuple):
 class Lending(NamedTuple):
     """What a router is told of each of D members, and what that brings."""
 
-    decoding_borrowers: np.ndarray
-    """bool [D]: those that may compute what the instance's worker holds too."""
+    borrowers: np.ndarray
+    """bool [D]: those that may compute what the instance's worker holds too, while it decodes."""
     lags: np.ndarray
     """[D]: the seconds that it reckons a call to take, besides computing."""
-    prompt_borrowers: np.ndarray
-    prompt_weights: np.ndarray
-    """[D]: by which an expert's copies divide its tokens."""
+    prompts: PromptPlan
     outlook: Outlook
 
 
 def best_lending(model: StepModel, layers: Sequence[Layers]) -> Lending:
     """No kind of step is slower with it than without."""
-    nobody = np.zeros(len(model.members), bool)
     idle = model.apart & [member.idle for member in model.members]
-    borrowers = nobody.copy()
+    willing = np.zeros(len(model.members), bool)
     for group in layers:
-        borrowers |= idle & group.held[group.held[:, ~model.remote].any(1)].any(0)
+        willing |= idle & group.held[group.held[:, ~model.remote].any(1)].any(0)
 
     true_lags = model.delays + model.token_seconds
-    decoding, lags, (one, several) = nobody, true_lags, model.decoding(layers, nobody, true_lags)
+    borrowers, lags = np.zeros_like(willing), true_lags
+    one, several = model.decoding(layers, borrowers, lags)
     bar, longest = one.seconds * several.seconds / CLEAR_GAIN**2, one.seconds
-    for share in _LAG_SHARES if borrowers.any() else ():
-        alone, together = model.decoding(layers, borrowers, share * true_lags)
+    for share in _LAG_SHARES if willing.any() else ():
+        alone, together = model.decoding(layers, willing, share * true_lags)
         if alone.seconds <= longest and alone.seconds * together.seconds < bar:
-            decoding, lags, one, several = borrowers, share * true_lags, alone, together
+            borrowers, lags, one, several = willing, share * true_lags, alone, together
             bar = alone.seconds * together.seconds
 
-    prompting, weights = nobody, model.speeds / model.speeds[0]
-    prompt = model.prompt(layers, nobody, weights)
-    if borrowers.any():
-        balanced = _balanced_weights(model, layers, borrowers)
-        shared = model.prompt(layers, borrowers, balanced)
-        if CLEAR_GAIN * shared.seconds < prompt.seconds:
-            prompting, weights, prompt = borrowers, balanced, shared
-    return Lending(decoding, lags, prompting, weights, Outlook(one, several, prompt))
+    (plan, prompt), *others = ((plan, model.prompt(layers, plan)) for plan in _prompt_plans(model, layers, willing))
+    for other_plan, other in others:
+        if CLEAR_GAIN * other.seconds < prompt.seconds:
+            plan, prompt = other_plan, other
+    return Lending(borrowers, lags, plan, Outlook(one, several, prompt))
 
 
-def _balanced_weights(model: StepModel, layers: Sequence[Layers], borrowers: np.ndarray) -> np.ndarray:
-    """With which all are busy about equally long. The instance's device gets less, as it also computes attention."""
-    shared = [group for group in layers if model.options(group.held, borrowers).sum(1).max() > 1]
-    weights: np.ndarray = model.pair_seconds[0] / model.pair_seconds
-    attention = ~model.apart * model.attention_seconds(layers)
+def _prompt_plans(model: StepModel, layers: Sequence[Layers], willing: np.ndarray) -> Iterator[PromptPlan]:
+    """The plainest first."""
+    nobody = np.zeros_like(willing)
+    calls_others = any(model.options(group.held, nobody)[:, model.remote].any() for group in layers)
+    for chunks in (1, 2) if calls_others else (1,):
+        yield PromptPlan(nobody, model.speeds / model.speeds[0], chunks)
+    for chunks in (1, 2) if willing.any() else ():
+        plan = _balanced(model, layers, PromptPlan(willing, model.pair_seconds[0] / model.pair_seconds, chunks))
+        yield plan
+        # Where reading the weights is what takes the time, even a few tokens at home cost as much as all.
+        yield plan._replace(weights=np.where(model.remote, plan.weights, _NEXT_TO_NOTHING * plan.weights))
+
+
+def _balanced(model: StepModel, layers: Sequence[Layers], plan: PromptPlan) -> PromptPlan:
+    """With weights that keep all busy about equally long. The instance's device gets less, as it has attention too."""
+    shared = [group for group in layers if model.options(group.held, plan.borrowers).sum(1).max() > 1]
+    hidden = model.hidden_seconds(layers, plan)
     for _ in range(_BALANCING_ROUNDS):
-        times = [each.sum(-1).mean(0) for each in model.prompt_times(shared, borrowers, weights)]
-        busy = np.average(times, 0, [group.number for group in shared]) + attention
-        weights = weights * np.clip(busy[0] / np.maximum(busy, 1e-12), 0.25, 4)
-    return weights
+        times = [each.sum(-1).mean(0) for each in model.prompt_times(shared, plan)]
+        busy = np.average(times, 0, [group.number for group in shared]) + hidden.max() - hidden
+        plan = plan._replace(weights=plan.weights * np.clip(busy[0] / np.maximum(busy, 1e-12), 0.25, 4))
+    return plan

@@ -50,12 +50,14 @@ def decoding_loads(ids: np.ndarray, owners: np.ndarray, experts: int, members: i
     return Loads(pairs.reshape(steps, members), read.sum(2), served.sum(2))
 
 
-def prompt_loads(counts: np.ndarray, options: np.ndarray, weights: np.ndarray, top_k: int) -> Loads:
-    """An expert's counts [S, E] tokens are divided among its options [E, D] by their weights [D]."""
+def prompt_loads(counts: np.ndarray, options: np.ndarray, weights: np.ndarray, top_k: int, chunks: int) -> Loads:
+    """An expert's counts [S, E] tokens are divided among its options [E, D] by their weights [D], a chunk at a time."""
     pull = options * weights
     parts = pull / np.maximum(pull.sum(1, keepdims=True), 1e-300)
     pairs = counts @ parts
     # A token draws one lot for all its experts, so a member gets no more tokens than its largest part of any expert.
     most = np.maximum(PROMPT.tokens * parts.max(0), 1e-9)
     tokens = most * (1 - np.maximum(1 - pairs / (most * top_k), 0) ** top_k)
-    return Loads(pairs, np.minimum(counts, 1) @ (parts > 0), tokens)
+    experts, members = parts.nonzero()
+    reads = -chunks * np.expm1(-counts[:, experts] * parts[experts, members] / chunks)  # once in each chunk that has it
+    return Loads(pairs, reads @ np.eye(len(weights))[members], tokens)

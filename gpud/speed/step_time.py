@@ -1,8 +1,8 @@
 """How long a step takes on some devices, and what it waits for. L layers of E experts, D members, S typical steps.
 
 A product takes the time to read its weights plus the time to multiply them. In an MoE layer all members compute at
-once, and the instance waits for the last answer. A prompt goes in two halves, so that the instance computes one's
-attention while other workers have the other's experts.
+once, and the instance waits for the last answer. A prompt may go in halves, so that the instance computes one's
+attention while other workers have the other's experts. Each half then reads the weights.
 """
 
 from collections.abc import Sequence
@@ -51,6 +51,17 @@ class Layers(NamedTuple):
     expert_bytes: float
     picks: Picks
     number: int
+
+
+class PromptPlan(NamedTuple):
+    """How a prompt's work is divided."""
+
+    borrowers: np.ndarray
+    """bool [D]: those that may compute what the instance's worker holds too."""
+    weights: np.ndarray
+    """[D]: by which an expert's copies divide its tokens."""
+    chunks: int
+    """2 if it goes in halves."""
 
 
 class Estimate(NamedTuple):
@@ -128,27 +139,28 @@ class StepModel:
             several += number * _slowest(self._times(decoding_loads(ids, owners, *held.shape), size, options))
         return Estimate(ONE_STREAM, one), Estimate(STREAMS, several)
 
-    def prompt(self, layers: Sequence[Layers], borrowers: np.ndarray, weights: np.ndarray) -> Estimate:
-        """An expert's tokens are divided among its copies by weights [D]."""
-        waits = self._dense_waits(PROMPT)
-        for group, times in zip(layers, self.prompt_times(layers, borrowers, weights), strict=True):
-            meanwhile = self.apart * self.attention_seconds(layers) / np.maximum(times.sum(-1), 1e-12)
-            waits += group.number * _slowest(times * np.maximum(1 - meanwhile, 0)[..., None])
+    def prompt(self, layers: Sequence[Layers], plan: PromptPlan) -> Estimate:
+        waits, meanwhile = self._dense_waits(PROMPT), self.hidden_seconds(layers, plan)
+        waits[0, _MEMORY] *= plan.chunks
+        for group, times in zip(layers, self.prompt_times(layers, plan), strict=True):
+            left = np.maximum(1 - meanwhile / np.maximum(times.sum(-1), 1e-12), 0)
+            waits += group.number * _slowest(times * left[..., None])
         return Estimate(PROMPT, waits)
 
-    def prompt_times(self, layers: Sequence[Layers], borrowers: np.ndarray, weights: np.ndarray) -> list[np.ndarray]:
+    def prompt_times(self, layers: Sequence[Layers], plan: PromptPlan) -> list[np.ndarray]:
         """[S, D, CAUSES] for each group of layers: how long each member takes over one of them."""
         found = []
         for held, size, picks, _ in layers:
-            options = self.options(held, borrowers)
-            loads = prompt_loads(picks.counts, options, weights, self.work.top_k)
-            halves = 2 if options[:, self.remote].any() else 1  # each reads the weights
-            found.append(self._times(loads._replace(experts=halves * loads.experts), size, options))
+            options = self.options(held, plan.borrowers)
+            loads = prompt_loads(picks.counts, options, plan.weights, self.work.top_k, plan.chunks)
+            found.append(self._times(loads, size, options))
         return found
 
-    def attention_seconds(self, layers: Sequence[Layers]) -> float:
-        """All that the instance does for a prompt between two layers of experts."""
-        return float(self._dense_waits(PROMPT).sum()) / max(sum(group.number for group in layers), 1)
+    def hidden_seconds(self, layers: Sequence[Layers], plan: PromptPlan) -> np.ndarray:
+        """[D]: how much of each member's time in a layer passes while the instance computes attention."""
+        attention = self._dense_waits(PROMPT).sum() / max(sum(group.number for group in layers), 1)
+        seconds: np.ndarray = self.apart * (attention if plan.chunks > 1 else 0.0)
+        return seconds
 
     def options(self, held: np.ndarray, borrowers: np.ndarray) -> np.ndarray:
         """bool [E, D]: the copies that a router may choose from."""

@@ -77,9 +77,10 @@ class Team:
         return PaceTarget(
             own_speed=float(self.model.speeds[own].sum()),
             speeds=by_worker(self.model.speeds, holds & remote, sum),
-            delays=by_worker(lending.lags, lending.decoding_borrowers, max),
-            own_prompt_weight=float(lending.prompt_weights[own].sum()),
-            prompt_weights=by_worker(lending.prompt_weights, lending.prompt_borrowers, sum),
+            delays=by_worker(lending.lags, lending.borrowers, max),
+            own_prompt_weight=float(lending.prompts.weights[own].sum()),
+            prompt_weights=by_worker(lending.prompts.weights, lending.prompts.borrowers, sum),
+            overlaps=lending.prompts.chunks > 1,
         )
 
     def _lending(self, held: np.ndarray, load: np.ndarray | None = None) -> Lending:
