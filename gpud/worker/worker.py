@@ -4,6 +4,7 @@ import secrets
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 from gpud import __version__
 from gpud.config import Settings, join_host
@@ -25,9 +26,11 @@ from gpud.worker.external.engines import Engines
 from gpud.worker.external.instance import EngineInstance
 from gpud.worker.external.log import EngineLog
 from gpud.worker.hardware.hardware import describe_machine, usable_cores
+from gpud.worker.hardware.speed import measure_cpu, own_cores
 from gpud.worker.instance import BuiltinInstance
 from gpud.worker.link import Link
 from gpud.worker.model import HeldModel, WorkerContext
+from gpud.worker.survey import Surveyor
 from gpud.worker.sync import Sync
 from gpud.worker.weights.cache import WeightCache
 from gpud.worker.weights.fetcher import Fetcher
@@ -71,6 +74,7 @@ class WorkerAgent:
             devices=list(devices),
             chosen_devices=bool(settings.devices),
             machine=describe_machine(),
+            cores=own_cores(),
             backends={name: backend.offer for name, backend in settings.backends.items()},
         )
         self.target = Target()
@@ -98,12 +102,15 @@ class WorkerAgent:
             channel,
             self._on_change,
         )
+        self._surveyor = Surveyor(
+            partial(measure_cpu, cpu.threads) if "cpu" in budgets else None, channel.echo, self.sync.loop.wake
+        )
         self._engines = Engines(self._context, devices)
         self.supply = Supply(cache, self._files_of)
         self._benchmarks = BenchmarkRunner(settings, link, port)
         self.loops = [self._server.loop, self._follower, loader.loop, channel.loop, self.sync.loop]
         self.loops.append(self.sync.key_loop)
-        self.loops += self._benchmarks.loops
+        self.loops += [self._surveyor.loop, *self._benchmarks.loops]
 
     def set_target(self, target: Target) -> None:
         self._next = target
@@ -116,6 +123,7 @@ class WorkerAgent:
             instances=[report for model in models for report in model.instance_reports()]
             + [instance.report() for _, instance in self._engines.all],
             used_bytes={name: budget.used for name, budget in self._context.budgets.items()},
+            measurements=self._surveyor.measurements,
         )
 
     def suspects(self) -> list[int]:
@@ -200,6 +208,7 @@ class WorkerAgent:
         """After `prepare_to_stop`."""
         self.sync.stop()
         self._follower.stop()
+        self._surveyor.loop.stop(0)
         for model in self._models.values():
             for instance in model.instances.values():
                 instance.stop(f"worker {self.introduction.name} is stopping")
@@ -250,6 +259,7 @@ class WorkerAgent:
         for key, model in self._models.items():
             model.follow(wanted[key], peers, target.lost)
         self._server.stores = {key: model.router.store for key, model in self._models.items() if model.router}
+        self._surveyor.follow(target)
         self._benchmarks.follow(target.benchmarks)
         self._list_own_instances(target)
         followed, self.target = self.target, target
