@@ -77,7 +77,7 @@ def chat(*turns: tuple[str, str]) -> str:
 
 
 def edit(wish: str, language: str, code: str) -> str:
-    return chat(("user", f"{wish} Reply with the whole function and nothing else.\n\n```{language}\n{code}```"))
+    return chat(("user", f"```{language}\n{code}```\n\n{wish}"))
 
 
 def call_again(name: str, wish: str, arguments: dict[str, object], key: str, values: list[str]) -> str:
@@ -103,8 +103,10 @@ FORECAST = {"units": "metric", "days": 7, "fields": ["temperature", "precipitati
 CASES = {
     "edits": Case(
         [
-            edit("Rename the variable `result` to `orders`.", "python", PYTHON),
-            edit("Replace console.log with logger.info.", "javascript", JAVASCRIPT),
+            edit("Rewrite this function with the variable `result` renamed to `orders`.", "python", PYTHON),
+            edit("Rewrite this function with type hints.", "python", PYTHON),
+            edit("Convert this function to TypeScript.", "javascript", JAVASCRIPT),
+            edit("Rewrite this function so that it uses logger.info instead of console.log.", "javascript", JAVASCRIPT),
         ],
         max_tokens=256,
     ),
@@ -162,6 +164,7 @@ def compare(name: str, daemon: Daemon, peers: dict[str, llama.Server], options: 
             rate, texts[key] = run(contenders[key], key, case)
             rates[key].append(rate)
         assert texts["auto"] == texts["off"]
+        assert not any(code in text for code in (PYTHON, JAVASCRIPT) for text in texts["auto"]), "it made no edit"
     checked, right, tokens = drafted(daemon) - before
     ours = np.array(rates.pop("auto"))
     print(f"{name:10}{spread(ours)}; {right:.0f} of {checked:.0f} drafts were right, in {tokens:.0f} tokens")

@@ -1,86 +1,120 @@
-"""Drafts from a sequence's own text: what followed when its last tokens stood there before."""
+"""Drafts from a sequence's own text: what followed when its last tokens stood there before.
 
-from bisect import bisect_right
+The longer a match, the likelier it goes on. How likely depends on the answer: an edit of code copies eagerly, and prose
+hardly at all. So each sequence has a belief over a few such manners. Every guess is compared with what then came, and
+corrects the belief, also while no draft is checked.
+"""
+
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from gpud.device.cpu.native import kernel
-from gpud.engine.drafts.policy import HitRate, Proposal
+from gpud.engine.drafts.policy import Proposal
 from gpud.engine.sequence import Sequence
 
 LONGEST_MATCH = 64
-_MATCH_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 32, LONGEST_MATCH)
-"""The longer a match, the likelier it goes on. Matches from each of these lengths on have a hit rate of their own."""
-_KIND_OF = [bisect_right(_MATCH_LENGTHS, length) - 1 for length in range(LONGEST_MATCH + 1)]
+_RELUCTANCES = np.array([0.5, 2, 6, 15, 60])
+"""One for each manner, from the most eager. See `_hit_rate`."""
+_FIRST_BELIEF = np.array([0.25, 0.25, 0.25, 0.2, 0.05])
+_MANNER_LASTS = 0.95
+"""From one guess to the next."""
+_COPY_LASTS = 0.985
+"""From one token to the next, however long the copy is."""
+_COPY_LENGTH = 4
+"""A match of so many tokens is taken for a copy."""
+_EDIT_TOKENS, _RESUMED_WORTH = 12, 3
+"""A match at most so far past where a copy broke off counts as so many tokens longer."""
 _LEAST_CHANCE = 0.1
 
 
 class _Match(NamedTuple):
-    end: int
+    end: int = 0
     """The length of the sequence when its end was looked up."""
-    source: int
+    source: int = 0
     """The position of the token that followed the match."""
-    length: int
+    length: int = 0
 
 
 class _Copying:
     """How one sequence has been repeating itself."""
 
     def __init__(self) -> None:
-        self.rates = [HitRate(memory=64) for _ in _MATCH_LENGTHS]
-        self.match = _Match(0, 0, 0)
+        self.belief = _FIRST_BELIEF.copy()
+        self.match = _Match()
         self.place = 0
-        """Where its last long match led to."""
+        """How far in the text its last copy has come."""
+
+    def learn(self, sequence: Sequence) -> None:
+        """From the tokens that have come since its last match."""
+        end, source, length = self.match
+        count = min(sequence.length - end, LONGEST_MATCH) if length else 0
+        if not count:
+            return
+        guesses, tokens = sequence.tokens(source, source + count), sequence.tokens(end, end + count)
+        hits = next((n for n in range(count) if guesses[n] != tokens[n]), count)
+        _correct(self.belief, length, hits, hits < count)
+        if hits and length + hits > _COPY_LENGTH:
+            self.place = source + hits
+
+    def look_up(self, sequence: Sequence) -> None:
+        prompt, output = np.frombuffer(sequence.prompt.tokens, np.int32), np.frombuffer(sequence.output, np.int32)
+        source, length = find_match(prompt, output, self.place)
+        resumes = 0 < self.place <= source <= self.place + _EDIT_TOKENS
+        self.match = _Match(sequence.length, source, length + _RESUMED_WORTH if length and resumes else length)
 
 
 class Ngrams:
-    """Every guess is compared with what then came, so hit rates are known also while no draft is checked."""
-
     def __init__(self) -> None:
-        self._rates = [HitRate(memory=512) for _ in _MATCH_LENGTHS]
-        """Of all sequences, which is what a new one starts from."""
         self._sequences: WeakKeyDictionary[Sequence, _Copying] = WeakKeyDictionary()
         find_match(np.zeros(2, np.int32), np.zeros(1, np.int32), 0)  # so that no request waits for Numba
+        _correct(_FIRST_BELIEF.copy(), 1, 1, True)
+        _chances(_FIRST_BELIEF, 1, 1)
 
     def propose(self, sequence: Sequence, most: int) -> Proposal:
         copying = self._sequences.get(sequence) or self._sequences.setdefault(sequence, _Copying())
-        self._score(sequence, copying)
-        prompt, output = np.frombuffer(sequence.prompt.tokens, np.int32), np.frombuffer(sequence.output, np.int32)
-        source, length = find_match(prompt, output, copying.place)
-        copying.match = _Match(sequence.length, source, length)
+        copying.learn(sequence)
+        copying.look_up(sequence)
+        _, source, length = copying.match
         if not length:
             return Proposal()
-        chances, chance = [], 1.0
-        for matched in range(length, length + most):
-            chance *= self._hit_rate(copying, matched)
-            if chance < _LEAST_CHANCE:
-                break
-            chances.append(chance)
+        chances = _chances(copying.belief, length, most).tolist()
         following = sequence.tokens(source, source + len(chances))
         # A match that runs into the end of the text is a loop, and goes on with its own start.
         return Proposal([following[n % len(following)] for n in range(len(chances))], chances)
 
-    def _hit_rate(self, copying: _Copying, matched: int) -> float:
-        kind = _KIND_OF[min(matched, LONGEST_MATCH)]
-        at_first = _MATCH_LENGTHS[kind] / (_MATCH_LENGTHS[kind] + 2)
-        return copying.rates[kind].estimate(self._rates[kind].estimate(at_first))
 
-    def _score(self, sequence: Sequence, copying: _Copying) -> None:
-        end, source, length = copying.match
-        if not length:
-            return
-        count = min(sequence.length - end, LONGEST_MATCH)
-        pairs = zip(sequence.tokens(source, source + count), sequence.tokens(end, end + count), strict=True)
-        for n, (guess, token) in enumerate(pairs):
-            kind = _KIND_OF[min(length + n, LONGEST_MATCH)]
-            copying.rates[kind].count(guess == token)
-            self._rates[kind].count(guess == token)
-            if guess != token:
-                return
-            if length + n >= 4:
-                copying.place = source + n + 1
+@kernel
+def _hit_rate(manner: int, length: int) -> float:
+    """That a match of this length goes on by one token."""
+    pull = length * np.sqrt(length)
+    return float(_COPY_LASTS * pull / (pull + _RELUCTANCES[manner]))
+
+
+@kernel
+def _chances(belief: np.ndarray, length: int, most: int) -> np.ndarray:
+    """That it goes on by one token, by two, and so on."""
+    alive, chances = belief.copy(), np.empty(most)
+    for n in range(most):
+        for manner in range(len(alive)):
+            alive[manner] *= _hit_rate(manner, length + n)
+        chances[n] = alive.sum()
+        if chances[n] < _LEAST_CHANCE:
+            return chances[:n]
+    return chances
+
+
+@kernel
+def _correct(belief: np.ndarray, length: int, hits: int, missed: bool) -> None:
+    """By Bayes' rule, for a match that went on by `hits` tokens, and then perhaps no further."""
+    for n in range(hits + missed):
+        for manner in range(len(belief)):
+            rate = _hit_rate(manner, length + n)
+            belief[manner] *= rate if n < hits else 1 - rate
+        total = belief.sum()
+        for manner in range(len(belief)):
+            belief[manner] = _MANNER_LASTS * belief[manner] / total + (1 - _MANNER_LASTS) * _FIRST_BELIEF[manner]
 
 
 @kernel

@@ -18,9 +18,9 @@ def sequence_of(prompt, output):
     return group.sequences[0]
 
 
-def replay(prompt, answer):
+def replay(prompt, answer, drafter=None):
     """The steps that the answer takes, and the drafts that they check."""
-    drafter, sequence, steps, drafted = Drafter(), sequence_of(prompt, answer[:1]), 0, 0
+    drafter, sequence, steps, drafted = drafter or Drafter(), sequence_of(prompt, answer[:1]), 0, 0
     while len(sequence.output) < len(answer):
         sequence.computed = sequence.length - 1
         drafts = drafter.draft({sequence: 31}, 63, False).get(sequence, [])
@@ -55,7 +55,8 @@ def test_an_edited_copy_takes_few_steps():
     assert steps < 600 / 5
 
 
-def test_text_whose_matches_lead_nowhere_soon_gets_no_drafts():
-    luck = random.Random(0)
-    _, drafted = replay(luck.choices(range(8), k=300), luck.choices(range(8), k=600))
+def test_text_whose_matches_lead_nowhere_soon_gets_no_drafts_whatever_others_have_copied():
+    luck, drafter = random.Random(0), Drafter()
+    replay([*range(900)], [*range(900)], drafter)
+    _, drafted = replay(luck.choices(range(8), k=300), luck.choices(range(8), k=600), drafter)
     assert drafted < 30
