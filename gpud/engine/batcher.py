@@ -106,7 +106,7 @@ class Batcher:
             self._await_mask(sequence, self._sample(sequence, rows))
         with self._lock:
             chunks, decode = self._scheduler.schedule(), self._decode
-            if self._drafter and self._drafter.is_on:
+            if self._drafter and self._drafter.is_on():
                 self._scheduler.add_drafts(chunks, self._drafter.draft)
             runs = [chunk.run() for chunk in chunks]
             drafts = sum(len(chunk.sequence.drafts) for chunk in chunks)

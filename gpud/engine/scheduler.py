@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from gpud.device.interface import LOGIT_ROWS, PAGE_TOKENS, Phase
+from gpud.device.interface import PAGE_TOKENS, Phase
 from gpud.engine.caches import Caches
 from gpud.engine.chunks import Chunk, first_tokens, overtaking_length, share_prefill
 from gpud.engine.model.decoder import Limits
@@ -50,7 +50,6 @@ class BatchScheduler:
         self.pages, self.states, self.windows = caches.pages, caches.states, caches.windows
         self._limits, self._clock = limits, clock
         self._slots = min(limits.sequences, limits.step_tokens)
-        self._decode_tokens = min(max(limits.sequences, LOGIT_ROWS), limits.step_tokens)
         self._groups: dict[str, list[SequenceGroup]] = {}  # unfinished, by caller, oldest first
         self._running: dict[str, list[Sequence]] = {}  # by caller, in the order of admission
         self._preempted: set[SequenceGroup] = set()  # for this step, and so not to be admitted to it
@@ -99,7 +98,7 @@ class BatchScheduler:
             len(running) > 1
         ):  # a constrained sequence would get one mask, and so one token, in each of the others' steps
             rooms |= {sequence: 0 for sequence in rooms if sequence.is_constrained}
-        spare = self._decode_tokens - sum(size for _, size in chunks)
+        spare = self._limits.decode_tokens - sum(size for _, size in chunks)
         for sequence, drafts in draft(rooms, spare, self.states is not None).items():
             if room := self._caches.draft_room(sequence, running):  # the others' drafts may have taken some
                 self._caches.add_drafts(sequence, drafts[:room])
@@ -300,7 +299,7 @@ class BatchScheduler:
     def _bound_decoding(self) -> None:
         """With a recurrent state, right drafts may be yet to compute. Too many for a decode step go as prompts do."""
         decoding = [sequence for sequence in self._all_running() if sequence.phase is Phase.DECODE]
-        if sum(sequence.uncomputed for sequence in decoding) > self._decode_tokens:
+        if sum(sequence.uncomputed for sequence in decoding) > self._limits.decode_tokens:
             for sequence in decoding:
                 sequence.phase = Phase.PREFILL if sequence.uncomputed > 1 else Phase.DECODE
 

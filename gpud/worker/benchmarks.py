@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import psutil
 from msgspec.structs import replace
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from gpud.bench.messages import BenchmarkOrder, Outcome, Update
 from gpud.bench.process import GeneratorProcess
 from gpud.config import Settings, join_host
+from gpud.engine.meter import Meter
 from gpud.errors import Conflict, Forbidden, GpudError, NotFound, Unauthorized, Unavailable
 from gpud.loop import Loop
 from gpud.worker.link import Link
@@ -42,8 +43,25 @@ class Pulse:
         return self._still * REPORT_SECONDS >= FROZEN_SECONDS
 
 
+class DraftWatch:
+    """Tells of the drafts that an instance has checked since a benchmark began, which its generator cannot see."""
+
+    def __init__(self, meter: Meter) -> None:
+        self._meter, self._before = meter, meter.drafts()
+
+    def added_to(self, outcome: Outcome) -> Outcome:
+        if outcome.results is None:
+            return outcome
+        checked, right = (now - before for now, before in zip(self._meter.drafts(), self._before, strict=True))
+        results = outcome.results | {"draft_tokens": checked, "draft_acceptance": right / checked if checked else None}
+        return replace(outcome, results=results)
+
+
 class BenchmarkRunner:
-    def __init__(self, settings: Settings, link: Link, port: int) -> None:
+    def __init__(self, settings: Settings, link: Link, port: int, meter_of: Callable[[str], Meter | None]) -> None:
+        """`meter_of` finds that of a builtin instance by its name."""
+        self._meter_of = meter_of
+        self._drafts: DraftWatch | None = None
         self._loop = Loop("benchmark-runner", self._step, 5.0)
         self.loops = [self._loop]
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.address[0], settings.address[0])
@@ -101,12 +119,17 @@ class BenchmarkRunner:
             self._end(number)
 
     def _latest(self, generator: GeneratorProcess) -> Update:
-        if (update := generator.update).outcome or not self._pulse.has_ceased(update.pid):
+        update = generator.update
+        if update.outcome and self._drafts:
+            return replace(update, outcome=self._drafts.added_to(update.outcome))
+        if update.outcome or not self._pulse.has_ceased(update.pid):
             return update
         return replace(update, outcome=Outcome(message=f"the load generator stood still for {FROZEN_SECONDS} s"))
 
     def _start(self, number: int, order: BenchmarkOrder) -> None:
         self._pulse = Pulse()
+        meter = self._meter_of(order.benchmark.instance)
+        self._drafts = DraftWatch(meter) if meter else None
         dataset = self._pulse.feed(self._link.benchmark_dataset(number) if order.benchmark.dataset_path else ())
         try:
             self._run = number, GeneratorProcess(replace(order, url=self._url), dataset, self._loop.wake)

@@ -107,7 +107,7 @@ class WorkerAgent:
         )
         self._engines = Engines(self._context, devices)
         self.supply = Supply(cache, self._files_of)
-        self._benchmarks = BenchmarkRunner(settings, link, port)
+        self._benchmarks = BenchmarkRunner(settings, link, port, self._meter_of)
         self.loops = [self._server.loop, self._follower, loader.loop, channel.loop, self.sync.loop]
         self.loops.append(self.sync.key_loop)
         self.loops += [self._surveyor.loop, *self._benchmarks.loops]
@@ -223,6 +223,11 @@ class WorkerAgent:
     def _files_of(self, number: int) -> ModelFiles | None:
         held = (model.files for model in self._models.values() if model.target.id == number)
         return next(held, None) or self._engines.files_of(number)
+
+    def _meter_of(self, name: str) -> Meter | None:
+        """Of a builtin instance that runs."""
+        engines = (instance.engine for _, instance in self.decoders() if instance.target.name == name)
+        return next((engine.batcher.meter for engine in engines if engine), None)
 
     def _on_change(self) -> None:
         self._follower.wake()

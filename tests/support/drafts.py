@@ -10,7 +10,7 @@ from gpud.device.interface import CpuOptions
 from gpud.engine.batcher import Batcher
 from gpud.engine.drafts.drafter import Drafter
 from gpud.engine.model.decoder import Decoder
-from gpud.engine.sampling.sampler import Sampler, Sampling
+from gpud.engine.sampling.sampler import Sampler
 from gpud.engine.sequence import Prompt, SequenceGroup
 from gpud.experts.channel.client import Channel
 from gpud.experts.router import Router
@@ -36,7 +36,7 @@ class Seer(Drafter):
         return drafts
 
 
-def decoder_of(folder, device=None, context=512):
+def decoder_of(folder, device=None, cache_pages=16):
     """With the limits that a worker would give it."""
     manifest, device = read_manifest(folder), device or open_device("cpu", CpuOptions(2))
     store = ExpertStore(manifest.spec)
@@ -46,7 +46,8 @@ def decoder_of(folder, device=None, context=512):
     def locate(name):
         return contextlib.nullcontext(manifest.weight(name).under(folder))
 
-    memory = Sizing(measure(manifest), context).instance_memory("cpu", 0)
+    footprint = measure(manifest)
+    memory = Sizing(footprint, 256, footprint.cache_bytes(cache_pages)).instance_memory("cpu", 0)
     limits = instance_limits(InstanceTarget(id=1, name="", attempt=0, device="cpu", **memory._asdict()), manifest, 64)
     return Decoder(manifest, locate, device, Router(1, "", store, Channel(), 1), limits)
 
@@ -62,11 +63,13 @@ def generate(decoder, prompts, count, sampling, drafter=None):
     return [[group.events.get_nowait().pick for _ in range(count)] for group in groups], batcher.meter
 
 
-def check_drafts_change_nothing(folder, sampling=None, lengths=(5, 90), count=70):
-    decoder, sampling = decoder_of(folder), sampling or Sampling(logprobs=3)
+def check_drafts_change_nothing(folder, sampling, cache_pages=16):
+    """Returns the limits that it ran under."""
+    decoder, lengths, count = decoder_of(folder, cache_pages=cache_pages), (5, 90), 70
     prompts = [random.Random(length).choices(range(256), k=length) for length in lengths]
     plain, _ = generate(decoder, prompts, count, sampling)
     answers = {length: [pick.token for pick in picks] for length, picks in zip(lengths, plain, strict=True)}
     drafted, meter = generate(decoder, prompts, count, sampling, Seer(lambda one: answers[len(one.prompt.tokens)]))
     assert drafted == plain
     assert count // 2 < meter.drafts().right < meter.drafts().checked
+    return decoder.limits

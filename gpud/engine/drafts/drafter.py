@@ -1,5 +1,7 @@
 """Gives the sequences of a decode step the drafts that are worth checking."""
 
+from collections.abc import Callable
+
 from gpud.engine.drafts.ngrams import Ngrams
 from gpud.engine.drafts.policy import StepCosts, choose_counts
 from gpud.engine.sequence import Sequence
@@ -8,8 +10,8 @@ from gpud.engine.sequence import Sequence
 class Drafter:
     """One instance's source of drafts, with what it has measured. They change an answer's speed, and nothing else."""
 
-    def __init__(self) -> None:
-        self.is_on = True
+    def __init__(self, is_on: Callable[[], bool] = lambda: True) -> None:
+        self.is_on = is_on
         self.costs = StepCosts()
         self._ngrams = Ngrams()
 

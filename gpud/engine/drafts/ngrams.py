@@ -18,7 +18,7 @@ LONGEST_MATCH = 64
 _RELUCTANCES = np.array([0.5, 2, 6, 15, 60])
 """One for each manner, from the most eager. See `_hit_rate`."""
 _FIRST_BELIEF = np.array([0.25, 0.25, 0.25, 0.2, 0.05])
-_MANNER_LASTS = 0.95
+_MANNER_LASTS = 0.97
 """From one guess to the next."""
 _COPY_LASTS = 0.985
 """From one token to the next, however long the copy is."""

@@ -58,5 +58,5 @@ def test_an_edited_copy_takes_few_steps():
 def test_text_whose_matches_lead_nowhere_soon_gets_no_drafts_whatever_others_have_copied():
     luck, drafter = random.Random(0), Drafter()
     replay([*range(900)], [*range(900)], drafter)
-    _, drafted = replay(luck.choices(range(8), k=300), luck.choices(range(8), k=600), drafter)
+    _, drafted = replay(luck.choices(range(20), k=300), luck.choices(range(20), k=600), drafter)
     assert drafted < 30
