@@ -103,10 +103,6 @@ class Controller:
         for loop in self.loops:
             loop.start()
 
-    def call_workers(self) -> None:
-        """After a change of leader, so that none waits out its pause before it tries again."""
-        self.fleet.nudge(list(self._state.store.workers.by_id))
-
     def retire(self) -> None:
         """Another controller leads. This one changes nothing any more."""
         self.is_deciding = False

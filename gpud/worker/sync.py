@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from gpud.config import Settings
 from gpud.dialer import Dialer
-from gpud.errors import Conflict, Forbidden, Gone, GpudError, Invalid, NotFound, Unauthorized, describe
+from gpud.errors import Conflict, Forbidden, Gone, GpudError, Invalid, NotFound, NotLeader, Unauthorized, describe
 from gpud.http import Unproven, Unreachable
 from gpud.loop import Loop, backoff
 from gpud.protocol import wire
@@ -61,7 +61,9 @@ class Sync:
         self._credential_path, self._target_path = settings.folder / "worker.token", settings.folder / "target.json"
         self._known: Status | None = None
         """The status that the controller has. None also makes the worker introduce itself."""
-        self._is_stopping = False
+        self._is_stopping = self._is_in_touch = False
+        self.outlives_controller = self._remote
+        """Or else it stops with its own, and says nothing of that, so that its placement outlasts the restart."""
         self._unanswered: set[int] = set()
         self._serials = itertools.count(1)
         self._target: Target | None = None
@@ -78,15 +80,14 @@ class Sync:
         self.loop.wake()
 
     def announce_stop(self) -> None:
-        """So that its instances are replaced while they finish their requests. See `stop`."""
-        self._is_stopping = self._remote
+        """So that its instances are replaced while they finish their requests."""
+        self._is_stopping = self.outlives_controller
         self.loop.wake()
 
     def stop(self) -> None:
-        """A worker that stops with its own controller says no goodbye, so that its placement outlasts the restart."""
         self.key_loop.stop(0)
         self.loop.stop()
-        if self._remote and self._known:
+        if self.outlives_controller and self._is_in_touch:
             with contextlib.suppress(GpudError):
                 self._link.exchange(Report(boot=self._boot, goodbye=True))
 
@@ -110,6 +111,7 @@ class Sync:
             return self._fail(error)
         if self._failures:
             log.info("in touch with the controller again")
+        self._is_in_touch = True
         self._failures, self._failure, self._interval = 0, "", reply.interval
         if reply.resend:
             self._known = None
@@ -202,6 +204,7 @@ class Sync:
     def _fail(self, error: GpudError) -> float:
         if str(error) != self._failure:
             log.warning("no exchange with the controller: %s", error)
+        self._is_in_touch &= error.code == NotLeader.code  # by its goodbye, there may be a leader again
         self._failures, self._failure = self._failures + 1, str(error)
         if self._failures == 1:
             self.directory.note_absence()

@@ -115,7 +115,7 @@ class ElectedController:
         self._previous, self._current = self._current, controller
 
     def announce(self) -> None:
-        self._current.call_workers()
+        self._current.fleet.call_roll()
 
     def step_down(self) -> None:
         self._current.retire()

@@ -29,7 +29,7 @@ class Candidate(Protocol):
         """The database is up to date, and must from now on be written through `term`."""
 
     def announce(self) -> None:
-        """Requests are taken from now on."""
+        """It has taken over from another, and takes requests now. This is not called when the whole pool starts."""
 
     def step_down(self) -> None:
         """Once this returns, the database is no longer written."""
@@ -56,7 +56,7 @@ class Election:
         self.outage = ""
         """Why etcd is of no use at present."""
         self._lease_failure = ""
-        self._resigned, self._unfit_until = False, 0.0
+        self._resigned, self._has_followed, self._unfit_until = False, False, 0.0
         self.loop = Loop("election", self.step, LOOK_SECONDS)
         renewer = Loop("etcd-lease", self.renew_lease, RENEW_SECONDS)
         self.loops = [self.loop, renewer, Loop("etcd-snapshots", self.shorten_log, 5.0)]
@@ -142,6 +142,7 @@ class Election:
         self.others = sorted(urls - {self.member.url})
         if seen.leader and holder and holder != self.member:
             self.leader = Leadership(founding=seen.head.founding, term=seen.leader.revision, controllers=(holder.url,))
+            self._has_followed |= holder.url != self.member.url
             if self.term:
                 self._step_down(f"the one at {holder.url} does")
         elif not self.term:
@@ -205,7 +206,8 @@ class Election:
             return
         self.term = term
         self.leader = self.leadership()
-        self._candidate.announce()
+        if self._has_followed:
+            self._candidate.announce()
         log.info("this controller leads, in term %d", number)
 
     def _step_down(self, cause: str) -> None:

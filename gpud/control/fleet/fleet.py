@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 
 import msgspec
@@ -171,6 +171,16 @@ class Fleet:
             for peers in self._batches(due):
                 self._callers.submit(self._nudge, peers)
 
+    def call_roll(self) -> None:
+        """After taking over from another leader: has all report at once, and finds those that died with that one."""
+        with self._state.lock:
+            for peers in self._batches(list(self._state.store.workers.by_id)):
+                self._callers.submit(self._call_roll, peers)
+
+    def _call_roll(self, peers: list[Peer]) -> None:
+        answers = self._channel.ask(peers, messages.call("nudge"))
+        self._note_probes({peer: answer for peer, answer in answers.items() if answer.closed})
+
     def stop(self) -> None:
         self._callers.shutdown(wait=False, cancel_futures=True)
 
@@ -194,24 +204,25 @@ class Fleet:
                 self._callers.submit(self._ping, peers)
 
     def _ping(self, peers: list[Peer]) -> None:
-        state = self._state
         try:
-            answers = self._channel.ask(peers, messages.call("ping"))
-            with state.lock:
-                for peer, answer in answers.items():
-                    worker = state.store.workers.by_id.get(peer.id)
-                    if (
-                        worker
-                        and worker.boot == peer.boot
-                        and state.liveness.probed(peer.id, answer.error, state.clock(), answer.closed)
-                    ):
-                        if answer.error:
-                            log.warning("worker %s is unreachable: %s", peer.name, answer.error)
-                        else:
-                            log.info("worker %s is reachable again", peer.name)
-                        state.on_change()
+            self._note_probes(self._channel.ask(peers, messages.call("ping")))
         finally:
             self._probing.difference_update(peer.id for peer in peers)
+
+    def _note_probes(self, answers: Mapping[Peer, messages.ExpertReply]) -> None:
+        state = self._state
+        with state.lock:
+            for peer, answer in answers.items():
+                worker = state.store.workers.by_id.get(peer.id)
+                if worker is None or worker.boot != peer.boot:
+                    continue
+                has_changed = state.liveness.probed(peer.id, answer.error, state.clock(), answer.closed)
+                if has_changed:
+                    if answer.error:
+                        log.warning("worker %s is unreachable: %s", peer.name, answer.error)
+                    else:
+                        log.info("worker %s is reachable again", peer.name)
+                    state.on_change()
 
     def _batches(self, workers: list[int]) -> list[list[Peer]]:
         peers = [self._peer(self._state.store.workers.by_id[worker]) for worker in workers]

@@ -1,8 +1,11 @@
 """Hands out the deployed models' manifests, and knows where their weights are."""
 
+import contextlib
 import logging
+import os
+import socket
 import threading
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -14,7 +17,7 @@ from gpud.checkpoint.manifest import Manifest, derive_manifest
 from gpud.control.decide.rows import ModelRow
 from gpud.control.placement.footprint import measure
 from gpud.control.state import ClusterState
-from gpud.errors import BadCheckpoint, GpudError, NotFound
+from gpud.errors import BadCheckpoint, GpudError, NoSuchFolder, NotFound
 
 log = logging.getLogger(__name__)
 
@@ -75,8 +78,22 @@ class Checkpoints:
     def check_unchanged(self, model: ModelRow, files: Iterable[str]) -> None:
         """By their sizes and times."""
         assert model.pinned
+        if self._state.settings.etcd and not os.path.exists(model.path):
+            raise NoSuchFolder(
+                f"the controller that leads, on {socket.gethostname()}, lacks {model.folder}; "
+                f"put the checkpoint of {model.name} at that path on every controller"
+            )
         if shard := changed_shard(model.path, {file: model.pinned.stamps[file] for file in files}):
             raise changed_on_disk(model, shard)
+
+    def check_readable(self, model: ModelRow, files: Collection[str]) -> None:
+        """Of weights whose hashes are recorded. Each controller's copy has its own times, so the hashes must vouch."""
+        assert model.pinned
+        if self._state.settings.etcd:
+            with contextlib.suppress(OSError):
+                if all((model.path / file).stat().st_size == model.pinned.stamps[file][0] for file in files):
+                    return
+        self.check_unchanged(model, files)
 
     def _as_deployed(self, model: ModelRow) -> _Deployed:
         if deployed := self._deployed.get(model.id):

@@ -62,7 +62,7 @@ class Hashes:
         model = self._checkpoints.model(number)
         extent = self._checkpoints.extent(model, name)
         if digest := self._recording(model).known.get(extent.key):
-            self._checkpoints.check_unchanged(model, extent.files)
+            self._checkpoints.check_readable(model, extent.files)
         return extent.under(model.path), digest or self._take(model, extent)
 
     def _recording(self, model: ModelRow) -> _Recording:
@@ -111,7 +111,7 @@ class Hashes:
         began = time.monotonic()
         try:
             for extent in self._checkpoints.extents(model).values():
-                if model.id not in self._store.models.by_id:
+                if model.id not in self._store.models.by_id or self._store.is_retired:
                     return
                 if extent.key not in recording.known:
                     self._take(model, extent)
