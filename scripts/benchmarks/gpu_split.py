@@ -1,66 +1,96 @@
-"""Decoding on a GPU that holds half of the experts, before and after `rebalance` has given it the hot ones."""
+"""One GPU with room for a quarter or a half of the experts, beside host memory: the cache, and streamed prompts.
+
+The even split has whole layers on the GPU and the others on the CPU, as when the host has no room for more.
+"""
 
 import argparse
+import contextlib
 import statistics
 import tempfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from scripts.benchmarks.gpu_model import EXPERT_BYTES, EXPERTS, TOP_K, VOCAB, write_checkpoint
-from scripts.benchmarks.timing import decode_rate, spread
+from gpud.checkpoint.manifest import read_manifest
+from scripts.benchmarks import gpu_limits, llama, shifting_gguf
+from scripts.benchmarks.timing import fresh_prompt, spread
 from tests.support.daemons import DEVICE, Daemon, Daemons, wait_for
 
-MODEL = "/api/v1/models/random"
-CONTEXT, ROUNDS = 2048, 3
-RUNS = {1: 100, 8: 25}
-"""Streams, and the tokens of each."""
+ROUNDS, STEP_TOKENS = 3, 2048
+Contender = Daemon | llama.Server
 
 
-def placement(daemon: Daemon) -> tuple[np.ndarray, np.ndarray]:
-    """For each expert, whether it is on the GPU, and its tokens so far. It waits for moves to end."""
-
-    def settled() -> list[dict[str, Any]]:
-        experts = daemon.call("GET", f"{MODEL}/experts")["experts"]
-        return experts if all([copy["state"] for copy in one["copies"]] == ["loaded"] for one in experts) else []
-
-    experts = wait_for(settled, explain=lambda: daemon.log, pause=0.2)
-    return np.array([one["copies"][0]["device"] != "cpu" for one in experts]), np.array([e["tokens"] for e in experts])
+def seconds_to_answer(server: Contender, prompt: list[int], tokens: int) -> float:
+    began = time.perf_counter()
+    reply = server.post("/v1/completions", {"prompt": prompt, "max_tokens": tokens, "temperature": 0})
+    assert reply.json()["usage"]["completion_tokens"] == tokens, reply.text
+    return time.perf_counter() - began
 
 
-def measure(daemon: Daemon, title: str) -> list[float]:
-    (on_gpu, before), medians = placement(daemon), []
-    for streams, length in RUNS.items():
-        rates = [decode_rate(daemon, 1, length, VOCAB, streams) for _ in range(ROUNDS)]
-        print(f"{title}, {streams} streams: {spread(rates, 0)} tokens a second")
-        medians.append(statistics.median(rates))
-    pairs = ROUNDS * sum(streams * length for streams, length in RUNS.items()) * TOP_K * len(on_gpu) // EXPERTS
-    wait_for(lambda: placement(daemon)[1].sum() >= before.sum() + pairs, pause=0.2)  # counts come with heartbeats
-    tokens = placement(daemon)[1] - before
-    share = tokens @ on_gpu / tokens.sum()
-    print(f"{title}: {on_gpu.sum()} of {len(on_gpu)} experts are on the GPU, with {share:.0%} of the load")
-    return medians
+def rates(server: Contender, title: str, options: argparse.Namespace) -> tuple[float, float]:
+    """Tokens a second of one stream, which goes on through the texts from round to round, and of a long prompt."""
+    starts = [shifting_gguf.FIRST + n * options.tokens for n in range(ROUNDS)]
+    steps = len(shifting_gguf.picks())
+    prompts = [[shifting_gguf.FIRST + n for n in fresh_prompt(options.prompt, steps)] for _ in range(ROUNDS + 1)]
+    seconds_to_answer(server, prompts.pop(), 8)
+    prefill = [options.prompt / seconds_to_answer(server, prompt, 1) for prompt in prompts]
+    decode = [options.tokens / seconds_to_answer(server, [start], options.tokens) for start in starts]
+    print(f"  {title}: one stream {spread(decode, 0)}, prefill {spread(prefill, 0)} tokens a second", flush=True)
+    return statistics.median(decode), statistics.median(prefill)
+
+
+@contextlib.contextmanager
+def serving(daemons: Daemons, weights: Path, devices: str, context: int) -> Iterator[Daemon]:
+    daemon = daemons.start(f"daemon-{len(daemons.all)}", devices=devices, settle_seconds=600)
+    daemon.deploy(weights, max_context=context, speculation="off")
+    yield daemon
+    daemon.stop()
+
+
+def llama_settings(layers: int, part: int, room: int) -> list[str]:
+    cache = f"--cpu-moe --moe-cache-mib {room // 2**20} --moe-cache-cpu-share"
+    return [f"--n-cpu-moe {layers - layers // part}", *(f"{cache} {share}" for share in (0, 0.5, 1))]
+
+
+def compare(daemons: Daemons, weights: Path, part: int, instance_bytes: int, options: argparse.Namespace) -> None:
+    manifest, context = read_manifest(weights.parent, weights.name), options.prompt + 32
+    room, slack = manifest.expert_bytes // part, 4 * manifest.spec.expert_bytes(0)
+    gpu = f"{options.device}={instance_bytes + room}"
+    print(f"room for 1/{part} of the experts:")
+    with serving(daemons, weights, f"{gpu},cpu={manifest.expert_bytes - room + slack}", context) as daemon:
+        even, _ = rates(daemon, "even split", options)
+    with serving(daemons, weights, f"{gpu},cpu={manifest.expert_bytes + slack}", context) as daemon:
+        wait_for(lambda: "caches the host's experts" in daemon.log, 60, lambda: daemon.log)
+        decode, prefill = rates(daemon, "cache", options)
+        print(*(f"  {line}" for line in daemon.get("/metrics").text.splitlines() if "_cache_" in line[:20]), sep="\n")
+    print(f"  one stream is {decode / even:.2f}x the even split")
+    one_pass = (manifest.expert_bytes - room) / gpu_limits.measure(options.device)[1]
+    print(f"  prefill is {prefill * one_pass / STEP_TOKENS:.0%} of a pinned copy for each step,", end=" ")
+    print(f"and {prefill * one_pass / options.prompt:.0%} of a single one for the whole prompt")
+    peers = []
+    for setting in llama_settings(options.layers, part, room) if options.llama else ():
+        arguments = f"-ngl 999 -fa on -b {STEP_TOKENS} -ub {STEP_TOKENS} {setting}".split()
+        with contextlib.closing(llama.Server(options.llama, weights, context, 1, arguments)) as server:
+            peers.append(rates(server, f"llama.cpp {setting}", options)[0])
+    print(f"  one stream is {decode / max(peers):.2f}x llama.cpp's best" if peers else "  llama.cpp was not run")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=8, help="each takes 1.25 GB of TMPDIR, and half that of memory")
+    parser.add_argument("--layers", type=int, default=12, help="each takes 0.4 GB of TMPDIR, and as much memory")
     parser.add_argument("--device", default=DEVICE if DEVICE != "cpu" else "cuda:0")
+    parser.add_argument("--tokens", type=int, default=1024, help="of each answer")
+    parser.add_argument("--prompt", type=int, default=8192)
+    parser.add_argument("--llama", type=Path, help="a llama-server that was built for CUDA")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, Daemons(folder) as daemons:
-        write_checkpoint(checkpoint := Path(folder) / "random", options.layers, recorded_load=True)
-        probe, body = daemons.start("probe", devices=options.device), {"source": str(checkpoint), "dry_run": True}
-        (portion,) = probe.call("POST", "/api/v1/models", body | {"max_context": CONTEXT})["devices"]
+        shifting_gguf.write(weights := Path(folder) / "shifting.gguf", options.layers)
+        probe = daemons.start("probe", devices=f"{options.device},cpu")
+        body = {"source": str(weights), "dry_run": True, "max_context": options.prompt + 32}
+        instance_bytes = max(each["instance_bytes"] for each in probe.call("POST", "/api/v1/models", body)["devices"])
         probe.stop()
-        budget = portion["instance_bytes"] + (options.layers * EXPERTS // 2 + 1) * EXPERT_BYTES
-        # With so long to settle, it does not rebalance by itself.
-        daemon = daemons.start(devices=f"{options.device}={budget},cpu", settle_seconds=600)
-        daemon.deploy(checkpoint, max_context=CONTEXT)
-        even = measure(daemon, "even")
-        assert daemon.call("POST", f"{MODEL}/rebalance", {})["moves"]
-        hot = measure(daemon, "hot")
-        print("hot over even:", " and ".join(f"{after / before:.2f}x" for before, after in zip(even, hot, strict=True)))
+        for part in (4, 2):
+            compare(daemons, weights, part, instance_bytes, options)
 
 
 if __name__ == "__main__":

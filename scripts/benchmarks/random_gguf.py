@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -187,8 +187,8 @@ SHAPES = {
 """Large models have only some of their layers. Qwen4 has no n-gram table, and a guessed rank for its streams."""
 
 
-def write(path: Path, shape: Shape, kind: str) -> None:
-    """`kind` is a type for every matrix, or Q4_K_M for that mix."""
+def write(path: Path, shape: Shape, kind: str, given: Mapping[str, np.ndarray] = {}) -> None:
+    """`kind` is a type for every matrix, or Q4_K_M for that mix. Those that are `given` are not random."""
     out = gguf.GGUFWriter(draft := path.with_suffix(".draft"), shape.architecture, use_temp_file=True)
     common = {"block_count": shape.layers, "embedding_length": shape.hidden, "context_length": 32768}
     common |= {"vocab_size": shape.vocab, "attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e6}
@@ -208,6 +208,9 @@ def write(path: Path, shape: Shape, kind: str) -> None:
         full_name = name if name.endswith((".bias", ".scale", "ssm_a")) else f"{name}.weight"
         if len(size) == 1:
             out.add_tensor(full_name, np.full(size, -1 if name.endswith("ssm_a") else 1, np.float32))
+        elif name in given:
+            stored = Type.F32 if "gate_inp" in name else Type.Q8_0
+            out.add_tensor(full_name, gguf.quantize(given[name], stored), raw_dtype=stored)
         elif "gate_inp" in name or "conv1d" in name:
             out.add_tensor(full_name, rng.standard_normal(size, np.float32) / size[-1] ** 0.5)
         else:
