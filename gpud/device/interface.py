@@ -234,6 +234,18 @@ class Gpu(Device, Protocol):
     def download_all(self, *arrays: Array) -> list[np.ndarray]:
         """With one wait."""
 
+    def reserve(self, size: int) -> Array:
+        """uint8 [size], with any contents."""
+
+    def pin(self, host: np.ndarray) -> None:
+        """Lets the GPU read a host's array by itself, for as long as that lasts. If refused, copies are only slower."""
+
+    def copy_beside(self, sources: Sequence[np.ndarray], targets: Sequence[Array]) -> Callable[[], None]:
+        """Copies each source to its target's start, after the work that the GPU has been given and beside later work.
+
+        Returns a function that waits for them. Until then, keep the sources and leave the targets alone.
+        """
+
     def mark(self) -> Callable[[], None]:
         """A function that waits for the work that the GPU has been given so far, and for none that comes later."""
 

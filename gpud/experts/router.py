@@ -7,6 +7,7 @@ import numpy as np
 
 from gpud.device.interface import Array, Device, Gpu
 from gpud.device.recording import Pairs
+from gpud.experts.cache.cache import ExpertCache
 from gpud.experts.channel.client import Channel
 from gpud.experts.dispatch import Dispatcher, Pace
 from gpud.experts.store import ExpertStore, ResidentLayer
@@ -22,6 +23,8 @@ class Router:
     def __init__(self, model: int, fingerprint: str, store: ExpertStore, channel: Channel, heal_seconds: float) -> None:
         self.store = store
         self.dispatcher = Dispatcher(model, fingerprint, store, channel, heal_seconds)
+        self.caches: dict[str, ExpertCache] = {}
+        """By GPU."""
 
     def set_routes(
         self, routes: Mapping[Peer, ExpertSet], lost: Collection[int] = (), pace: Pace | None = None
@@ -49,6 +52,8 @@ class Router:
         self, tables: AddressTables, moe_index: int, x: Array, ids: Array, weights: Array, plus: Array | None
     ) -> Pending:
         """`forward` on a device's arrays, added to `plus`. What the device holds never leaves it."""
+        if cache := self.caches.get(tables.device.name):
+            cache.before_layer(moe_index, x.shape[0])
         device, layer, rest = tables.device, self.own_layer(tables, moe_index, x.shape[0]), None
         if not (layer and layer.whole):
             pairs = Pairs(*cast(Gpu, device).download_all(x, ids, weights)) if device.is_gpu else Pairs(x, ids, weights)
@@ -73,6 +78,8 @@ class Router:
 
         Each split layer's routing passes through here, recorded or not.
         """
+        for cache in tuple(self.caches.values()):
+            cache.note(moe_index, pairs.ids)
         if layer is None:
             return self._begin_on_host(moe_index, pairs)
         ids = layer.lacking.take(pairs.ids)

@@ -3,7 +3,7 @@
 import hashlib
 import threading
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,13 +11,13 @@ import numpy as np
 
 from gpud.checkpoint.spec import ModelSpec
 from gpud.device.interface import Array, Device, ExpertTable
-from gpud.experts.budget import Claim
 from gpud.formats.mlp import MlpLayout
-from gpud.protocol.expert_set import ExpertSet
+from gpud.protocol.expert_set import NONE, ExpertSet
 
 
 class Resident(NamedTuple):
-    claim: Claim | None
+    claim: object
+    """Stands for the memory in a budget, for as long as it lasts."""
     array: Array  # last, because a tuple lets go of its items from the end
 
 
@@ -54,7 +54,10 @@ class ResidentLayer:
 
 
 class ExpertStore:
-    """Loaders add experts and evict them, while tokens read frozen views. A change outdates one layer's view only."""
+    """Loaders add experts and evict them, while tokens read frozen views. A change outdates one layer's view only.
+
+    A GPU may also have a cache's copies of the host's experts. They serve like the others, but do not count as loaded.
+    """
 
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
@@ -67,30 +70,52 @@ class ExpertStore:
         self._addresses: dict[tuple[str, int], np.ndarray] = defaultdict(lambda: np.zeros(spec.experts, np.int64))
         self._views: dict[tuple[str, int], ResidentLayer] = {}
         self._loaded: dict[str, int] = {}
+        self._copies: dict[str, int] = {}
+        """Both have the bits of an `ExpertSet`, by device."""
 
     def add(self, device: Device, number: int, resident: Resident) -> None:
-        moe_index, index = divmod(number, self.spec.experts)
         with self._lock:
-            if device.name not in self._devices:  # GPUs first
-                self._devices = (
-                    {device.name: device} | self._devices if device.is_gpu else self._devices | {"cpu": device}
-                )
-            self._residents.setdefault((device.name, moe_index), {})[index] = resident
-            self._addresses[device.name, moe_index][index] = device.address(resident.array)
+            self._put(device, number, resident)
             self._loaded[device.name] = self._loaded.get(device.name, 0) | 1 << number
-            self._outdate(device.name, moe_index)
+            self._copies[device.name] = self._copies.get(device.name, 0) & ~(1 << number)
+            self.changes += 1
 
     def keep_only(self, wanted: Mapping[str, ExpertSet]) -> None:
+        """A copy goes with its original, which may have been found wrong."""
         evicted = []  # freed after the lock, which a token may need
         with self._lock:
             for name, loaded in self.loaded().items():
-                stale = loaded - wanted.get(name, ExpertSet())
+                stale = loaded - wanted.get(name, NONE)
                 self._loaded[name] = (loaded - stale).bits
-                for number in stale:
-                    moe_index, index = divmod(number, self.spec.experts)
-                    evicted.append(self._residents[name, moe_index].pop(index))
-                    self._addresses[name, moe_index][index] = 0
-                    self._outdate(name, moe_index)
+                evicted += [self._remove(name, number) for number in stale]
+                self.changes += len(stale)
+            for gpu in self._copies:
+                self._remove_copies(gpu, self.copies(gpu) - self.loaded().get("cpu", NONE))
+
+    def on_host_alone(self) -> ExpertSet:
+        """The experts that are loaded in host memory, and on no GPU."""
+        loaded = self.loaded()
+        return loaded.pop("cpu", NONE) - ExpertSet.union(loaded.values())
+
+    def originals(self, numbers: Iterable[int]) -> dict[int, Resident]:
+        """Those of the experts that the host has, in the same order."""
+        with self._lock:
+            return {number: original for number in numbers if (original := self._original(number))}
+
+    def copies(self, gpu: str) -> ExpertSet:
+        return ExpertSet(self._copies.get(gpu, 0))
+
+    def add_copies(self, gpu: Device, copies: Mapping[int, Resident], originals: Mapping[int, Resident]) -> None:
+        """Leaves out those whose originals have gone since, and those that were loaded on that GPU meanwhile."""
+        with self._lock:
+            for number, copy in copies.items():
+                if self._original(number) is originals[number] and not self._loaded.get(gpu.name, 0) >> number & 1:
+                    self._put(gpu, number, copy)
+                    self._copies[gpu.name] = self._copies.get(gpu.name, 0) | 1 << number
+
+    def drop_copies(self, gpu: str, numbers: Iterable[int]) -> None:
+        with self._lock:
+            self._remove_copies(gpu, self.copies(gpu) & ExpertSet.of(numbers))
 
     def loaded(self) -> dict[str, ExpertSet]:
         return {name: ExpertSet(bits) for name, bits in self._loaded.copy().items() if bits}
@@ -125,11 +150,13 @@ class ExpertStore:
         return LocalWork(x, weights, tasks, rest if not tasks or rest.max() >= 0 else None)
 
     def digests(self, moe_index: int) -> dict[str, dict[int, str]]:
-        """SHA-256 of each resident expert of an MoE layer, by device and index."""
+        """SHA-256 of each loaded expert of an MoE layer, by device and index."""
+        first, loaded = moe_index * self.spec.experts, self.loaded()
         return {
             layer.device.name: {
                 index: hashlib.sha256(layer.device.download(resident.array).data).hexdigest()
                 for index, resident in sorted(layer.residents.items())
+                if first + index in loaded.get(layer.device.name, NONE)
             }
             for layer in self._layers(moe_index)
         }
@@ -149,9 +176,28 @@ class ExpertStore:
         views = [self.layer(name, moe_index) for name in self._devices]
         return [view for view in views if view]
 
-    def _outdate(self, device: str, moe_index: int) -> None:
+    def _original(self, number: int) -> Resident | None:
+        moe_index, index = divmod(number, self.spec.experts)
+        return self._residents.get(("cpu", moe_index), {}).get(index)
+
+    def _put(self, device: Device, number: int, resident: Resident) -> None:
+        moe_index, index = divmod(number, self.spec.experts)
+        if device.name not in self._devices:  # GPUs first
+            self._devices = {device.name: device} | self._devices if device.is_gpu else self._devices | {"cpu": device}
+        self._residents.setdefault((device.name, moe_index), {})[index] = resident
+        self._addresses[device.name, moe_index][index] = device.address(resident.array)
+        self._views.pop((device.name, moe_index), None)
+
+    def _remove(self, device: str, number: int) -> Resident:
+        moe_index, index = divmod(number, self.spec.experts)
+        self._addresses[device, moe_index][index] = 0
         self._views.pop((device, moe_index), None)
-        self.changes += 1
+        return self._residents[device, moe_index].pop(index)
+
+    def _remove_copies(self, gpu: str, numbers: ExpertSet) -> None:
+        self._copies[gpu] = (self.copies(gpu) - numbers).bits
+        for number in numbers:
+            self._remove(gpu, number)
 
     def _view(self, name: str, moe_index: int) -> ResidentLayer:
         if (name, moe_index) not in self._views:

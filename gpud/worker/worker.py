@@ -8,6 +8,7 @@ from functools import partial
 
 from gpud import __version__
 from gpud.config import Settings, join_host
+from gpud.device import open_device
 from gpud.device.interface import CpuOptions
 from gpud.engine.meter import Meter
 from gpud.errors import NoSuchModel, NotFound, Unavailable
@@ -22,6 +23,7 @@ from gpud.sizes import parse_size
 from gpud.tokens import IDENTITY, ensure_token
 from gpud.worker.benchmarks import BenchmarkRunner
 from gpud.worker.directory import text_of
+from gpud.worker.expert_caches import ExpertCaches
 from gpud.worker.external.engines import Engines
 from gpud.worker.external.instance import EngineInstance
 from gpud.worker.external.log import EngineLog
@@ -105,6 +107,7 @@ class WorkerAgent:
         self._surveyor = Surveyor(
             partial(measure_cpu, cpu.threads) if "cpu" in budgets else None, channel.echo, self.sync.loop.wake
         )
+        self._expert_caches = ExpertCaches(budgets, lambda name: open_device(name, cpu))
         self._engines = Engines(self._context, devices)
         self.supply = Supply(cache, self._files_of)
         self._benchmarks = BenchmarkRunner(settings, link, port, self._meter_of)
@@ -213,6 +216,7 @@ class WorkerAgent:
             for instance in model.instances.values():
                 instance.stop(f"worker {self.introduction.name} is stopping")
         self._engines.stop()
+        self._expert_caches.stop()
         self._context.loader.stop()
         self._context.channel.loop.stop()
         self._server.stop()
@@ -265,6 +269,9 @@ class WorkerAgent:
             model.follow(wanted[key], peers, target.lost)
         self._server.stores = {key: model.router.store for key, model in self._models.items() if model.router}
         self._surveyor.follow(target)
+        routers = {number: model.router for (number, _), model in self._models.items() if model.router}
+        running = {instance.target.id for _, instance in self.decoders() if instance.report().state == "running"}
+        self._expert_caches.follow(target.models, routers, running)
         self._benchmarks.follow(target.benchmarks)
         self._list_own_instances(target)
         followed, self.target = self.target, target

@@ -4,6 +4,7 @@ import runpy
 import sys
 from unittest.mock import MagicMock
 
+import numpy as np
 import pytest
 
 from gpud.device.cuda import staging
@@ -62,3 +63,14 @@ def test_an_error_that_ruins_the_context_ends_the_process(cuda, caplog):
     with pytest.raises(SystemExit):
         driver.reserve(100)
     assert "cuda:0 is unusable until gpud restarts" in caplog.text
+
+
+def test_a_host_array_is_pinned_once_and_unpinned_before_it_goes_and_a_refusal_stops_no_copy(cuda):
+    driver, first, second = new_driver(), np.zeros(8, np.uint8), np.zeros(8, np.uint8)
+    driver.pin(first)
+    cuda.runtime.hostRegister.side_effect = CudaError(2)
+    driver.copy_beside([first, second], [64, 128])()
+    assert (cuda.runtime.hostRegister.call_count, cuda.runtime.memcpyAsync.call_count) == (2, 2)
+    address = first.ctypes.data
+    del first, second
+    cuda.runtime.hostUnregister.assert_called_once_with(address)

@@ -38,6 +38,19 @@ class HostDriver:
     def pinned(self, size):
         return np.zeros(size, np.uint8)
 
+    def pin(self, host):
+        pass
+
+    def copy_beside(self, sources, addresses):
+        """As harmful as CUDA allows: the targets are spoilt at once, and are right only after the wait."""
+        self.mark()()
+        copies = [
+            (address, source.ctypes.data, source.nbytes) for source, address in zip(sources, addresses, strict=True)
+        ]
+        for address, _, size in copies:
+            ctypes.memset(address, 0xFF, size)
+        return lambda: [ctypes.memmove(*copy) for copy in copies]
+
     def mark(self):
         return lambda: None
 

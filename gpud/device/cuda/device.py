@@ -119,6 +119,16 @@ class CudaDevice:
         address, owner = self._driver.reserve(math.prod(shape) * dtype.itemsize)
         return Buffer(address, shape, dtype, owner)
 
+    def reserve(self, size: int) -> Buffer:
+        address, owner = self._driver.reserve(size)
+        return Buffer(address, (size,), STORED["U8"], owner)
+
+    def pin(self, host: np.ndarray) -> None:
+        self._driver.pin(host)
+
+    def copy_beside(self, sources: Sequence[np.ndarray], targets: Sequence[Buffer]) -> Callable[[], None]:
+        return self._driver.copy_beside(sources, [target.address for target in targets])
+
     def mark(self) -> Callable[[], None]:
         return self._driver.mark()
 

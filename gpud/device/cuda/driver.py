@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 MOST_LANES = 16
 _MAX_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
 _OUT_OF_MEMORY = 2  # the status of both the runtime and the driver
 
 
@@ -67,6 +68,8 @@ class CupyDriver:
         self._library = LibCuda()
         self._stream = cupy.cuda.Stream(non_blocking=True)
         self._allocating = cupy.cuda.Stream(non_blocking=True)
+        self._copying = cupy.cuda.Stream(non_blocking=True)
+        self._pinned: set[int] = set()
         self._pool = cupy.cuda.MemoryPool()
         self._capture = _Capture()
         self._launchers: dict[object, tuple[DriverLauncher, object]] = {}
@@ -107,6 +110,35 @@ class CupyDriver:
             array = np.frombuffer(cupy.cuda.alloc_pinned_memory(size), np.uint8, size)
         array[:] = 0
         return array
+
+    def pin(self, host: np.ndarray) -> None:
+        address = host.ctypes.data
+        if address in self._pinned:
+            return
+        self._pinned.add(address)
+        weakref.finalize(host, self._pinned.discard, address).atexit = False
+        # It is refused beyond the system's limit, and if another GPU's driver has pinned it.
+        with contextlib.suppress(runtime.CUDARuntimeError), self._using():
+            runtime.hostRegister(address, host.nbytes, _FOR_EVERY_GPU)
+            weakref.finalize(host, self._unpin, address).atexit = False
+
+    def _unpin(self, address: int) -> None:
+        with cupy.cuda.Device(self._index):
+            runtime.hostUnregister(address)
+
+    def copy_beside(self, sources: Sequence[np.ndarray], addresses: Sequence[int]) -> Callable[[], None]:
+        for source in sources:
+            self.pin(source)
+        with self._using():
+            launched, arrived = cupy.cuda.Event(disable_timing=True), cupy.cuda.Event(block=True, disable_timing=True)
+            launched.record(self._stream)
+            self._copying.wait_event(launched)
+            for source, at in zip(sources, addresses, strict=True):
+                runtime.memcpyAsync(
+                    at, source.ctypes.data, source.nbytes, runtime.memcpyHostToDevice, self._copying.ptr
+                )
+            arrived.record(self._copying)
+        return partial(self._call, arrived.synchronize)
 
     def read_files(self, weights: Sequence[Sequence[Span]]) -> list[tuple[int, object]]:
         with self._using():

@@ -36,15 +36,15 @@ def choose(
     inside, outside = np.flatnonzero(cached), np.flatnonzero(on_host & ~cached)
     free = slots - len(inside)
     if free < 0:
-        return Swap(outside[:0], _lowest(heat, inside, -free))
-    hottest, coldest = _lowest(-heat, outside, most), _lowest(heat, inside, most)
+        return Swap(outside[:0], lowest(heat, inside, -free))
+    hottest, coldest = lowest(-heat, outside, most), lowest(heat, inside, most)
     challengers = hottest[free:][: len(coldest)]
     gains = heat[challengers] - heat[coldest[: len(challengers)]]
     replaced = int((gains > margin * np.sqrt(heat.mean())).sum())
     return Swap(hottest[: free + replaced], coldest[:replaced])
 
 
-def _lowest(values: np.ndarray, numbers: np.ndarray, count: int) -> np.ndarray:
+def lowest(values: np.ndarray, numbers: np.ndarray, count: int) -> np.ndarray:
     """Those of the numbers that have the lowest values, in order."""
     if count < len(numbers):
         numbers = numbers[np.argpartition(values[numbers], count)[:count]]
