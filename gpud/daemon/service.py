@@ -15,6 +15,7 @@ from msgspec import structs
 
 from gpud.config import Settings
 from gpud.daemon import logs
+from gpud.daemon.certificates import load_operators_certificate
 from gpud.daemon.daemon import Daemon
 from gpud.daemon.systemd import Notifier
 from gpud.errors import GpudError
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 
 ADMISSION_SECONDS = 5.0
 RELOADABLE = (
-    *("log_level", "log_format", "stop_seconds", "max_events", "coordinator", "coordinators"),
+    *("log_level", "log_format", "stop_seconds", "max_events", "coordinator", "coordinators", "tls_cert", "tls_key"),
     *("heartbeat_seconds", "missed_heartbeats", "grace_seconds", "drain_seconds", "settle_seconds"),
 )
 
@@ -38,7 +39,9 @@ def serve(settings: Settings, read_settings: Callable[[], Settings]) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65536), most_files))
     # A step takes the interpreter lock back after each kernel. Beside a busy thread, the default wait is 5 ms.
     sys.setswitchinterval(0.0002)
+    certificate = load_operators_certificate(settings)
     daemon = Daemon(settings)
+    daemon.certificates.operators = certificate
     if daemon.worker:
         daemon.worker.sync.on_refusal = news.put
     else:
@@ -98,13 +101,15 @@ def _reload(daemon: Daemon, old: Settings, read_settings: Callable[[], Settings]
         changed = {key: value for key, value in wanted.items() if value != getattr(old, key)}
         applied = {key: value for key, value in changed.items() if key in RELOADABLE}
         new = Settings(**structs.asdict(old) | applied)
+        certificate = load_operators_certificate(new)
         if daemon.deciding:
             daemon.deciding.reload(new)
     except GpudError as error:
         log.error("%s", outcome := f"nothing was reloaded: {error}")
         return old, outcome
     logs.configure(new)
-    outcome = f"reloaded {', '.join(applied) or 'with no change'}"
+    daemon.certificates.operators = certificate
+    outcome = f"reloaded {', '.join(applied) or ('the certificate' if certificate else 'with no change')}"
     if waiting := [key for key in changed if key not in applied]:
         outcome += f"; a restart is needed for {', '.join(waiting)}"
     log.log(logging.WARNING if waiting else logging.INFO, "%s", outcome)
