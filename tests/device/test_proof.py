@@ -10,7 +10,9 @@ from gpud.device.cuda.launch import Buffer
 from gpud.device.cuda.proof import ProvenDevice
 from gpud.device.interface import ExpertTable, Linear
 from gpud.device.samples import random_memory
+from gpud.device.streams import Mixing
 from gpud.errors import GpudError
+from gpud.formats.format import DTYPES
 from gpud.formats.matrix import Matrix, Stack
 from tests.device.test_decoder import build
 from tests.support.daemons import DEVICE
@@ -24,15 +26,15 @@ FOUR, SIX = PANELS["4 bits"], PANELS["6 bits"]
 class Wrong(Interpreter):
     """Multiplies the last row that one kernel writes by `factor`, if that kernel writes at least so many `rows`."""
 
-    def __init__(self, kernel=None, rows=1, factor=1.1):
+    def __init__(self, kernel=None, rows=1, factor=1.1, written=-1):
         super().__init__()
-        self.fault, self.launched = (kernel, rows, factor), []
+        self.fault, self.launched, self._written = (kernel, rows, factor), [], written
 
     def run(self, variant, grid, *arguments):
         super().run(variant, grid, *arguments)
         self.launched.append(variant.kernel.__name__)
         kernel, rows, factor = self.fault
-        out = [argument for argument in arguments if isinstance(argument, Buffer)][-1]
+        out = [argument for argument in arguments if isinstance(argument, Buffer)][self._written]
         if self.launched[-1] == kernel and out.shape[0] >= rows:
             (values,) = self.read(out)
             values[-1] *= factor
@@ -49,6 +51,7 @@ def load(checkpoint, driver):
     device = ProvenDevice("cuda:0", driver)
     decoder, store = build(checkpoint, device)
     decoder.limits = decoder.limits._replace(step_tokens=1)  # the trials come with the first step
+    decoder._graphs.forms.clear()  # which have a trial of their own
     store.warm_up(device)
     decoder.warm_up()
 
@@ -115,3 +118,30 @@ def test_sparse_attention_is_tried_before_a_layer_gets_it():
     ProvenDevice("cuda:0", Wrong()).sparse()
     with pytest.raises(GpudError, match="computes sparse attention wrongly"):
         ProvenDevice("cuda:0", Wrong("attend_picked")).sparse()
+
+
+def use_streams(device):
+    """Each operation once, with 3 streams of 20 numbers."""
+    streams, float32 = device.streams(), np.dtype(np.float32)
+    wide, narrow, logits = (device.upload(np.ones((1, width), float32)) for width in (60, 20, 15))
+    vector = device.upload(np.ones(15, float32))
+    streams.silu(logits, 12, DTYPES["BF16"])
+    streams.write(wide, narrow, streams.read_gated(wide, wide, logits, 3, DTYPES["BF16"])[1])
+    streams.write(wide, narrow, streams.read_mixed(wide, logits, Mixing(3, vector, vector, 20, 1e-6, 1e-6))[1])
+    streams.read_mixed(wide, device.upload(np.ones((1, 3), float32)), Mixing(3, vector, vector, 20, 1e-6, 1e-6))
+    streams.write(wide, wide, None)
+    streams.match(wide, wide, narrow, 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", ["silu", "read_gated", "write_streams", "read_mixed", "match"])
+def test_a_wrong_kernel_of_the_residual_streams_is_refused(kernel):
+    with pytest.raises(GpudError, match="residual streams wrongly"):
+        use_streams(ProvenDevice("cuda:0", Wrong(kernel, written=0 if kernel == "write_streams" else -1)))
+
+
+@pytest.mark.slow
+def test_right_kernels_of_the_residual_streams_pass_with_room_to_spare(monkeypatch):
+    monkeypatch.setattr(proof, "TOLERANCE", proof.TOLERANCE / 3)
+    use_streams(ProvenDevice("cuda:0", driver := Wrong()))
+    assert driver.launched.count("write_streams") == 2 * 3

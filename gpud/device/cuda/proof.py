@@ -15,6 +15,7 @@ from gpud.device.cuda.device import CudaDevice
 from gpud.device.cuda.launch import Buffer, Driver
 from gpud.device.cuda.recurrence_proof import ProvenRecurrence
 from gpud.device.cuda.sparse import CudaSparse
+from gpud.device.cuda.stream_proof import ProvenStreams
 from gpud.device.interface import Array, AttentionParameters, Batch, ExpertTable, LatentParameters, Linear, Phase
 from gpud.device.samples import random_memory, random_mlp
 from gpud.device.sparse import Context, Picks, Softmax
@@ -105,6 +106,9 @@ class ProvenDevice(CudaDevice):
 
     def recurrence(self) -> ProvenRecurrence:
         return ProvenRecurrence(self._driver, self._require)
+
+    def streams(self) -> ProvenStreams:
+        return ProvenStreams(self._driver, self._require)
 
     def sparse(self) -> CudaSparse:
         self._require(_sparse_trials, np.dtype(np.float16))

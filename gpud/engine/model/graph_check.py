@@ -66,7 +66,7 @@ class GraphCheck:
             self._log(f"steps {form.value}", fault, "launches their kernels one by one, which is slower")
 
     def _faults(self, graphs: Graphs) -> dict[Form, str]:
-        forms = [Form.WHOLE, Form.SEGMENTS] if self._spec.moe_layers else [Form.WHOLE]
+        forms = [form for form in Form if form in graphs.forms and (form is Form.WHOLE or self._spec.moe_layers)]
         faults = {form: self._fault(graphs, form) for form in forms}
         return {form: fault for form, fault in faults.items() if fault}
 
