@@ -66,9 +66,12 @@ def test_an_error_that_ruins_the_context_ends_the_process(cuda, caplog):
 
 
 def test_a_host_array_is_pinned_once_and_unpinned_before_it_goes_and_a_refusal_stops_no_copy(cuda):
+    def refuse(*_):
+        raise CudaError(2)
+
     driver, first, second = new_driver(), np.zeros(8, np.uint8), np.zeros(8, np.uint8)
     driver.pin(first)
-    cuda.runtime.hostRegister.side_effect = CudaError(2)
+    cuda.runtime.hostRegister.side_effect = refuse
     driver.copy_beside([first, second], [64, 128])()
     assert (cuda.runtime.hostRegister.call_count, cuda.runtime.memcpyAsync.call_count) == (2, 2)
     address = first.ctypes.data

@@ -183,6 +183,7 @@ def test_a_long_prompt_s_experts_cross_a_layer_ahead_and_the_cache_comes_back_af
     box.decode(20, (1, 2))
     hot, box.router._begin_on_host = in_every_layer(1, 2), None
     for _ in range(2):
+        box.store.drop_copies("cuda:0", [0, EXPERTS])  # which the cache took for want of hotter ones
         box.gpu.events.clear()
         for moe_index in range(LAYERS - 1):
             for _ in range(halves):
