@@ -25,12 +25,12 @@ from gpud.api.http.openapi import describe_api
 from gpud.api.http.readiness import Readiness
 from gpud.api.http.request_limit import RequestLimit
 from gpud.api.http.routing import PUBLIC, Routes, error_record, respond
-from gpud.api.http.turns import InterpreterTurns
 from gpud.api.inference.dispatch import Dispatcher
 from gpud.api.inference.forward import add_forward
 from gpud.api.inference.pool import add_model_text
-from gpud.api.inference.relay import RETRY_HEADER, Interrupted, Relay
+from gpud.api.inference.relay import RETRY_HEADER, Interrupted
 from gpud.api.inference.routes import add_inference
+from gpud.api.inference.token_hop import add_token_hop
 from gpud.api.leader import LeaderRoutes
 from gpud.api.page.overview import add_overview
 from gpud.api.page.page import add_page
@@ -62,7 +62,7 @@ def build_app(
     settings: Settings,
     controller: Controller | None,
     worker: WorkerAgent | None,
-    relay: Relay,
+    dispatcher: Dispatcher,
     ledger: Ledger,
     metrics: Metrics,
     loops: Callable[[], Sequence[Loop]],
@@ -70,11 +70,13 @@ def build_app(
     leader_routes: LeaderRoutes | None = None,
 ) -> flask.Flask:
     route = _routes(_access(settings.guarded, controller, worker), re.sub("[^/]*@", "", settings.join or ""))
-    places, turns = RequestLimit(settings.max_requests, "inference requests"), InterpreterTurns()
+    places, turns = RequestLimit(settings.max_requests, "inference requests"), dispatcher.turns
     accounts = Accounts(route, ledger, turns)
     _add_basics(route, worker, loops, readiness)
     metrics.add_routes(route)
-    add_inference(route, Dispatcher(controller, worker, relay, turns), places, accounts)
+    add_inference(route, dispatcher, places, accounts)
+    if dispatcher.own:
+        add_token_hop(route, dispatcher.own, places, turns)
     own_routes = {endpoint for endpoint in route.declared if " /metrics/" not in endpoint}
     add_logs(route, controller, worker)
     if controller:

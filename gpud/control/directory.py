@@ -73,7 +73,10 @@ def _entry(world: World, notes: views.Notes, model: ModelRow, awaited: Collectio
         return replace(entry, running=tuple(running), doubtful=tuple(doubtful))
     record = views.model(world, notes, model)
     cause = f": {record.state_message}" if record.state_message else ""
-    return replace(entry, outage=f"{model.name} is {record.state}{cause}")
+    reports = filter(None, map(world.report, world.instances[model.id]))
+    stays_failed = not starting and any(report.state == "error" for report in reports)
+    outage = f"{model.name} is {record.state}{cause}"
+    return replace(entry, outage=outage, has_served=entry.has_served and not stays_failed)
 
 
 def newest_worker(state: ClusterState) -> int:

@@ -13,8 +13,8 @@ from gpud.api.admin.metrics import Metrics
 from gpud.api.app import build_app, build_metrics_app
 from gpud.api.http.readiness import Readiness
 from gpud.api.http.server import HttpServer
+from gpud.api.inference.dispatch import Dispatcher
 from gpud.api.inference.pool import Pool
-from gpud.api.inference.relay import Relay
 from gpud.api.leader import LeaderRoutes
 from gpud.api.usage.journal import JOURNAL, Journal
 from gpud.api.usage.ledger import Ledger
@@ -65,9 +65,9 @@ class Daemon:
         )
         self._ledger = Ledger(Journal(settings.folder / JOURNAL), report_usage, self._keys)
         self.pool = Pool(self.controller, self.worker)
-        self._relay = Relay(lambda server: self.pool.directory.is_lost(server), self.pool.dialer)
+        dispatcher = Dispatcher(settings, self.pool, self.worker)
         self._loops = list(self.worker.loops) if self.worker else []
-        self._loops += [self._relay.loop, self._ledger.loop]
+        self._loops += [*dispatcher.loops, self._ledger.loop]
         metrics = Metrics(self.controller, self.worker, self.loops, self._elected)
         leader_routes = LeaderRoutes(self._elected) if self._elected else None
         self._loops += [leader_routes.loop] if leader_routes else []
@@ -76,7 +76,7 @@ class Daemon:
             settings,
             self.controller,
             self.worker,
-            self._relay,
+            dispatcher,
             self._ledger,
             metrics,
             self.loops,

@@ -1,24 +1,26 @@
-"""One request's way through the engine: prompts or a conversation in, events out. They belong to no API."""
+"""A request's text, at its entrance: prompts or a conversation become a job, and the job's tokens become events.
 
-import functools
+None of this belongs to an API, or depends on which instances write the tokens.
+"""
+
 import math
-import queue
 import secrets
+import time
+from array import array
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gpud.engine.batcher import Batcher
 from gpud.engine.constraints.grammar import AnswerGrammar
-from gpud.engine.constraints.guide import Guide, Vocabulary
+from gpud.engine.constraints.guide import BadGrammar, refusal_of
 from gpud.engine.constraints.kinds import Constraint
 from gpud.engine.constraints.layout import AnswerLayout
 from gpud.engine.constraints.parser import ConstrainedParser
-from gpud.engine.sampling.sampler import SampledToken, Sampler, Sampling
-from gpud.engine.sequence import Prompt, SequenceGroup, TokenEvent
+from gpud.engine.sampling.sampler import SampledToken, Sampling
+from gpud.engine.sequence import TokenEvent
 from gpud.engine.text import fill_in
 from gpud.engine.text.chat import Conversation
 from gpud.engine.text.chat_formats import ChatFormat
@@ -26,6 +28,7 @@ from gpud.engine.text.detokenizer import Detokenizer
 from gpud.engine.text.events import Content, Event, Reasoning
 from gpud.engine.text.output_parser import OutputParser, OutputSpec
 from gpud.engine.text.tokenizer import Tokenizer
+from gpud.engine.token_stream import TokenJob, TokenSource
 from gpud.errors import ContextExceeded, Invalid
 
 SAMPLING_NUMBERS = (
@@ -34,21 +37,19 @@ SAMPLING_NUMBERS = (
 )
 """The fields of `Sampling` that checkpoints and APIs know by the same names."""
 _EXACTLY_COUNTED_TOKENS = 2**17
+_TOPIC_LENGTH = 64
+PAUSE_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
-class Engine:
-    """What a request needs of a running instance."""
+class TextModel:
+    """What an entrance needs of a model."""
 
     text: Tokenizer
-    batcher: Batcher
     vocab: int
     context: int
-    vocabulary: Vocabulary
-    cache_epoch: int = 0
-    """Only requests of one epoch share KV pages."""
 
-    @functools.cached_property
+    @property
     def default_sampling(self) -> Sampling:
         """The checkpoint's."""
         defaults = self.text.defaults
@@ -108,6 +109,10 @@ class Delta(NamedTuple):
     ending: EndOfChoice | None
 
 
+PAUSE = Delta(-1, (), SampledToken(-1), 0, None)
+"""Stands among the deltas for each `PAUSE_SECONDS` without a token, so that the connection can be kept alive."""
+
+
 class TokenCounts(NamedTuple):
     prompt: int
     cached: int
@@ -128,80 +133,87 @@ class _Echo:
 
 
 class Generation:
-    """A request that the batcher has taken. The caller's own thread makes text and events of its tokens."""
+    """One request, with the `job` that instances are to do for it. Its own thread makes events of their tokens."""
 
-    def __init__(self, engine: Engine, request: GenerationRequest) -> None:
-        _check_range(engine, "logit_bias", request.sampling.logit_bias)
-        _check_range(engine, "stop_token_ids", request.stop_tokens)
-        self.tokenizer, self.with_logprobs = engine.text, request.sampling.logprobs is not None
+    def __init__(self, model: TextModel, request: GenerationRequest) -> None:
+        _check_range(model, "logit_bias", request.sampling.logit_bias)
+        _check_range(model, "stop_token_ids", request.stop_tokens)
+        self.tokenizer, self.with_logprobs = model.text, request.sampling.logprobs is not None
         self.scores_prompt, self._only_prompt = request.score_prompt, request.max_tokens == 0
         self.reasoning_tokens = 0
         """The part of the output so far that went into reasoning."""
         self._silent_tokens: Counter[int] = Counter()
         """By choice: those since its last event."""
-        self._batcher, self._choices, self._output_tokens = engine.batcher, request.choices, 0
-        wishes = (request.skip_special_tokens, engine.text.defaults.skip_special_tokens, True)
+        self._choices, self._cached_tokens, self._output_tokens = request.choices, 0, 0
+        wishes = (request.skip_special_tokens, model.text.defaults.skip_special_tokens, True)
         self._skip_special_tokens = next(wish for wish in wishes if wish is not None)
 
-        self._seed = secrets.randbits(64) if request.seed is None else request.seed
-        self._prompts, spec = _prompts(engine, request)
-        self._prompt_tokens = sum(len(prompt.tokens) for prompt in self._prompts)
+        self._prompts, spec = _prompts(model, request)
+        self._prompt_tokens = sum(map(len, self._prompts))
         layout = _layout(request, spec)
-        ends = {*request.stop_tokens, *engine.vocabulary.ends} if layout else _stop_tokens(engine, request, spec)
-        self._group = SequenceGroup(request.caller, ends)
         markers = spec.format.spelling(spec.schemas is not None) if spec else ""
-        decode = engine.text.decoder(self._skip_special_tokens, markers)
+        decode = model.text.decoder(self._skip_special_tokens, markers)
         self._detokenizers: list[Detokenizer] = []
         for prompt in self._prompts:
-            self._add_choices(prompt, _max_length(engine, request, len(prompt.tokens)), request)
-            spell = engine.vocabulary.decode if layout else decode
-            context = () if layout else prompt.tokens
+            spell, context = (model.text.spell, ()) if layout else (decode, prompt)
             self._detokenizers += [Detokenizer(spell, context, request.stops) for _ in range(request.choices)]
         self._parsers: list[OutputParser | ConstrainedParser] = []
         if spec:
             self._parsers = [ConstrainedParser(layout) if layout else OutputParser(spec) for _ in self._detokenizers]
-        self._guides = self._constrain(Guide(engine.vocabulary, AnswerGrammar(layout))) if layout else []
         self._echoes = [_Echo(decode, self.prompt_of(n)) for n in range(len(self._detokenizers)) if self.scores_prompt]
-        engine.batcher.submit(self._group)
-
-    def _add_choices(self, prompt: Prompt, max_length: int, request: GenerationRequest) -> None:
-        sampler = Sampler(request.sampling, prompt.tokens, self._seed)
-        for n in range(request.choices):
-            self._group.add(prompt, max_length, sampler.fork(n), request.score_prompt)
-
-    def _constrain(self, guide: Guide) -> list[Guide]:
-        for sequence in self._group.sequences:
-            sequence.is_constrained, sequence.mask = True, guide.mask
-        return [guide.fork() for _ in self._group.sequences]
+        self._grammar = grammar = AnswerGrammar(layout) if layout else None
+        ends = {*request.stop_tokens, *model.text.end_tokens} if layout else _stop_tokens(model, request, spec)
+        self.topic = _topic(request, self._prompts[0])
+        """The same for all turns of a chat."""
+        self.job = TokenJob(
+            prompts=[prompt.tobytes() for prompt in self._prompts],
+            max_lengths=[_max_length(model, request, len(prompt)) for prompt in self._prompts],
+            choices=request.choices,
+            sampling=replace(request.sampling, top_k=min(max(request.sampling.top_k, 0), model.vocab)),
+            seed=secrets.randbits(64) if request.seed is None else request.seed % 2**64,
+            stop_tokens=frozenset(token for token in ends if 0 <= token < model.vocab),
+            cache_salt=request.cache_salt,
+            grammar=grammar.text if grammar else "",
+            grammar_field=grammar.field if grammar else "",
+            score_prompt=request.score_prompt,
+        )
 
     @property
     def counts(self) -> TokenCounts:
         """So far."""
-        cached = sum(sequence.reused or 0 for sequence in self._group.sequences[:: self._choices])
-        return TokenCounts(self._prompt_tokens, cached, self._output_tokens)
+        return TokenCounts(self._prompt_tokens, self._cached_tokens, self._output_tokens)
 
     def prompt_of(self, choice: int) -> Sequence[int]:
-        return self._prompts[choice // self._choices].tokens
+        return self._prompts[choice // self._choices]
 
     def prompt_text(self, choice: int) -> str:
         return self.tokenizer.decode(self.prompt_of(choice), self._skip_special_tokens)
 
-    def deltas(self, check: Callable[[], None] = lambda: None) -> Iterator[Delta]:
+    def deltas(self, source: TokenSource, check: Callable[[], None] = lambda: None) -> Iterator[Delta]:
         """Until every choice has ended. `check` is called often, and raises when the caller wants no more."""
-        unfinished = set(range(len(self._group.sequences)))
+        unfinished, paused_at = set(range(len(self._detokenizers))), time.monotonic()
         while unfinished:
             check()
-            try:
-                sampled = self._batcher.receive(self._group, timeout=0.1)
-            except queue.Empty:
-                continue
-            if sampled.choice not in unfinished:
-                continue  # generated while a stop string was being noticed
-            for delta in self._deltas_of(sampled):
-                if delta.ending:
-                    self._batcher.cancel([self._group.sequences[sampled.choice]])
-                    unfinished.remove(sampled.choice)
-                yield delta
+            batch = source.receive()
+            self._cached_tokens += batch.cached
+            if batch.events:
+                paused_at = time.monotonic()
+            elif time.monotonic() - paused_at >= PAUSE_SECONDS:
+                paused_at = time.monotonic()
+                yield PAUSE
+            for sampled in batch.events:
+                if sampled.choice not in unfinished:
+                    continue  # generated while a stop string was being noticed
+                for delta in self._deltas_of(sampled):
+                    if delta.ending:
+                        unfinished.remove(sampled.choice)
+                        source.end(sampled.choice)
+                    yield delta
+
+    def explain(self, fault: BadGrammar) -> Invalid:
+        """In the words of the request, of which an instance has only the grammar."""
+        assert self._grammar
+        return refusal_of(self._grammar, str(fault))
 
     def _deltas_of(self, sampled: TokenEvent) -> Iterator[Delta]:
         if not self.scores_prompt:
@@ -233,10 +245,6 @@ class Generation:
         return delta
 
     def _delta(self, sampled: TokenEvent) -> Delta:
-        if self._guides and not sampled.finish:  # first of all, since the step under way needs it
-            guide = self._guides[sampled.choice]
-            guide.advance(sampled.pick.token)
-            self._batcher.allow(self._group.sequences[sampled.choice], guide.mask)
         detokenizer, is_stop_token = self._detokenizers[sampled.choice], sampled.finish == "stop"
         offset = detokenizer.length
         text = detokenizer.add(None if is_stop_token else sampled.pick.token, last=sampled.finish is not None)
@@ -250,36 +258,39 @@ class Generation:
             ending = EndOfChoice("tool_calls")
         return Delta(sampled.choice, events, sampled.pick, offset, ending)
 
-    def close(self) -> None:
-        """Ends the choices that are still going."""
-        self._batcher.cancel(self._group.sequences)
 
-
-def count_tokens(engine: Engine, conversation: Conversation, caller: str) -> int:
+def count_tokens(model: TextModel, conversation: Conversation, caller: str) -> int:
     """Of its prompt, even one that is past the context: that is how a client learns how much to cut."""
-    text, _ = engine.text.chat(bool(conversation.functions)).prompt(conversation, caller)
-    most = max(engine.context, _EXACTLY_COUNTED_TOKENS)
-    if engine.text.is_far_longer(text, most, caller):
-        raise _too_long(engine, f"more than {2 * most} tokens", "messages")
-    return len(engine.text.encode(text, add_special_tokens=False, caller=caller))
+    text, _ = model.text.chat(bool(conversation.functions)).prompt(conversation, caller)
+    most = max(model.context, _EXACTLY_COUNTED_TOKENS)
+    if model.text.is_far_longer(text, most, caller):
+        raise _too_long(model, f"more than {2 * most} tokens", "messages")
+    return len(model.text.encode(text, add_special_tokens=False, caller=caller))
 
 
-def _too_long(engine: Engine, size: str, param: str) -> ContextExceeded:
-    limit = f"this model's context is {engine.context} tokens"
+def _too_long(model: TextModel, size: str, param: str) -> ContextExceeded:
+    limit = f"this model's context is {model.context} tokens"
     return ContextExceeded(f"the prompt is too long: it has {size}, but {limit}", param)
 
 
-def _prompts(engine: Engine, request: GenerationRequest) -> tuple[list[Prompt], OutputSpec | None]:
+def _prompts(model: TextModel, request: GenerationRequest) -> tuple[list["array[int]"], OutputSpec | None]:
     given, spec = request.prompts, None
     if isinstance(given, Conversation):
-        text, spec = engine.text.chat(bool(given.functions)).prompt(given, request.caller)
+        text, spec = model.text.chat(bool(given.functions)).prompt(given, request.caller)
         given = [text]
     elif request.suffix:
-        given = [fill_in.fill_in_prompt(engine.text, prefix, request.suffix) for prefix in given]
+        given = [fill_in.fill_in_prompt(model.text, prefix, request.suffix) for prefix in given]
     # A chat template writes its own special tokens.
-    tokenised = (_tokens(engine, request, prompt, add_special_tokens=spec is None) for prompt in given)
-    salt = f"{engine.cache_epoch} {request.cache_salt}"
-    return [Prompt(tokens, request.caller, salt) for tokens in tokenised], spec
+    tokenised = (_tokens(model, request, prompt, add_special_tokens=spec is None) for prompt in given)
+    return [array("i", tokens) for tokens in tokenised], spec
+
+
+def _topic(request: GenerationRequest, prompt: "array[int]") -> bytes:
+    """Many chats share their system prompt, so it is the user's first words that tell one from another."""
+    if isinstance(request.prompts, Conversation):
+        words = (str(message.get("content")) for message in request.prompts.messages if message["role"] == "user")
+        return next(words, "")[:_TOPIC_LENGTH].encode()
+    return prompt[:_TOPIC_LENGTH].tobytes()
 
 
 def _layout(request: GenerationRequest, spec: OutputSpec | None) -> AnswerLayout | None:
@@ -289,41 +300,43 @@ def _layout(request: GenerationRequest, spec: OutputSpec | None) -> AnswerLayout
     return AnswerLayout(ChatFormat.of(""), "content", request.constraint) if request.constraint else None
 
 
-def _tokens(engine: Engine, request: GenerationRequest, prompt: str | list[int], add_special_tokens: bool) -> list[int]:
+def _tokens(
+    model: TextModel, request: GenerationRequest, prompt: str | list[int], add_special_tokens: bool
+) -> list[int]:
     field = "messages" if isinstance(request.prompts, Conversation) else "prompt"
     if isinstance(prompt, str):
-        if engine.text.is_far_longer(prompt, engine.context, request.caller):
-            raise _too_long(engine, f"more than {2 * engine.context} tokens", field)
-        prompt = engine.text.encode(prompt, add_special_tokens, request.caller)
+        if model.text.is_far_longer(prompt, model.context, request.caller):
+            raise _too_long(model, f"more than {2 * model.context} tokens", field)
+        prompt = model.text.encode(prompt, add_special_tokens, request.caller)
     if not prompt:
         raise Invalid("prompt is empty", field)
     needed = request.max_tokens if request.max_tokens_must_fit else None
-    if len(prompt) + (1 if needed is None else needed) > engine.context:
+    if len(prompt) + (1 if needed is None else needed) > model.context:
         asked = f" and max_tokens is {needed}" if needed else ""
-        raise _too_long(engine, f"{len(prompt)} tokens{asked}", field)
-    _check_range(engine, "prompt", prompt)
+        raise _too_long(model, f"{len(prompt)} tokens{asked}", field)
+    _check_range(model, "prompt", prompt)
     return prompt
 
 
-def _max_length(engine: Engine, request: GenerationRequest, prompt_tokens: int) -> int:
+def _max_length(model: TextModel, request: GenerationRequest, prompt_tokens: int) -> int:
     """Of a prompt and its answer together."""
     if request.max_tokens == 0:
         return prompt_tokens
-    most = request.max_tokens or engine.text.defaults.max_tokens(prompt_tokens) or request.default_max_tokens
-    return min(prompt_tokens + most, engine.context) if most else engine.context
+    most = request.max_tokens or model.text.defaults.max_tokens(prompt_tokens) or request.default_max_tokens
+    return min(prompt_tokens + most, model.context) if most else model.context
 
 
-def _stop_tokens(engine: Engine, request: GenerationRequest, spec: OutputSpec | None) -> set[int]:
-    ends = set(engine.text.eos_tokens)
+def _stop_tokens(model: TextModel, request: GenerationRequest, spec: OutputSpec | None) -> set[int]:
+    ends = set(model.text.eos_tokens)
     if spec:
-        ends.add(engine.text.token_id(spec.format.calls.stop_token or ""))
+        ends.add(model.text.token_id(spec.format.calls.stop_token or ""))
     elif request.suffix:
-        ends.update(map(engine.text.token_id, fill_in.ENDS))
+        ends.update(map(model.text.token_id, fill_in.ENDS))
     return {token for token in (*request.stop_tokens, *(() if request.ignore_eos else ends)) if token is not None}
 
 
-def _check_range(engine: Engine, field: str, tokens: Collection[int]) -> None:
+def _check_range(model: TextModel, field: str, tokens: Collection[int]) -> None:
     for token in (min(tokens), max(tokens)) if tokens else ():
-        if not 0 <= token < engine.vocab:
-            size = f"the vocabulary has {engine.vocab} tokens"
+        if not 0 <= token < model.vocab:
+            size = f"the vocabulary has {model.vocab} tokens"
             raise Invalid(f"{field}: token id {token} is out of range; {size}", field)

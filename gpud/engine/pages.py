@@ -63,6 +63,10 @@ class Pages:
             found.append(self._page_of[key])
         return found
 
+    def has(self, key: bytes) -> bool:
+        """Any thread may ask this."""
+        return key in self._page_of
+
     def reuse(self, lease: PageLease, keys: Iterable[bytes]) -> None:
         """Start an empty lease on what `find` finds."""
         for page in self.find(keys):

@@ -53,7 +53,7 @@ class DirectoryEntry(Struct, frozen=True, kw_only=True):
     starting: bool = False
     """Another instance is on its way to running, on a living worker."""
     has_served: bool = False
-    """It has been up and is wanted still, so an outage is a failure that may heal."""
+    """It has been up, is wanted still and has not failed for good, so an outage is a failure that may heal."""
 
     @property
     def listed(self) -> tuple[Server, ...]:
@@ -149,13 +149,18 @@ class Directory(Struct, frozen=True, kw_only=True):
         }
         return cards | {alias: cards[name] for alias, name in self.aliases.items() if name in cards}
 
-    def servers(self, name: str) -> list[list[Server]]:
-        """The workers to try for a request, in tiers."""
+    def entry(self, name: str) -> DirectoryEntry:
+        """Of a model that the routes under /v1 can ask."""
         entry = self.models.get(name)
         if entry is None:
             raise NoSuchModel(f"there is no model named {name!r}", "model")
         if not entry.generates:
             raise Invalid(f"{name} has the experts backend, which serves only the forward route")
+        return entry
+
+    def servers(self, name: str) -> list[list[Server]]:
+        """The instances to try for a request, in tiers."""
+        entry = self.entry(name)
         if entry.outage:
             raise Unavailable(entry.outage)
         return [list(entry.running), list(entry.doubtful)]

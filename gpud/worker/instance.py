@@ -15,17 +15,18 @@ from gpud.device.batch import Run
 from gpud.device.interface import Device
 from gpud.engine.batcher import Batcher
 from gpud.engine.constraints.guide import Vocabulary
-from gpud.engine.generation import Engine
 from gpud.engine.model.decoder import Decoder
 from gpud.engine.model.weights import Locate
 from gpud.engine.sampling.sampler import Logits, compile_kernels
 from gpud.engine.text.tokenizer import Tokenizer
+from gpud.engine.token_stream import Engine
 from gpud.errors import GpudError, Unavailable, describe
 from gpud.experts.budget import Budget, Claim
 from gpud.experts.router import Router
 from gpud.protocol.wire import InstanceReport, InstanceTarget
 from gpud.worker.limits import instance_limits
 from gpud.worker.open_requests import OpenRequests
+from gpud.worker.trials import Trials
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +50,10 @@ class BuiltinInstance:
         self.target = target
         self.engine: Engine | None = None
         self.requests = OpenRequests(lambda: self.target, on_change)
+        self.trials = Trials()
         self._max_batch = max_batch
         self._on_change = on_change
-        self._chat_template = chat_template
+        self.chat_template = chat_template
         self._lock = threading.Lock()
         self._stopped = self.requests.stopped
         self._decoder: _ClaimedDecoder | None = None
@@ -118,7 +120,7 @@ class BuiltinInstance:
         try:
             limits = instance_limits(self.target, manifest, self._max_batch)
             claim = budget.await_claim(self.target.claim_bytes, self.target.device, self._stopped, self._tell)
-            text = Tokenizer(manifest.texts, manifest.spec.eos_tokens, manifest.spec.family, self._chat_template)
+            text = Tokenizer(manifest.texts, manifest.spec.eos_tokens, manifest.spec.family, self.chat_template)
             vocabulary = Vocabulary(text, manifest.spec.vocab)
             self._tell("compiling kernels")
             device = open_device()

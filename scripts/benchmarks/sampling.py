@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from gpud.api.inference.openai.dialects import ChatDialect
-from gpud.engine.constraints.guide import Vocabulary
-from gpud.engine.generation import Engine, Generation
+from gpud.engine.generation import Generation, TextModel
 from gpud.engine.sampling.sampler import SampledToken, Sampler, Sampling
 from gpud.engine.sequence import TokenEvent
 from gpud.engine.text.tokenizer import Tokenizer
+from gpud.engine.token_stream import TokenBatch
 from tests.support.daemons import CHECKPOINTS
 
 CASES = {
@@ -69,27 +69,23 @@ def time_sampling(vocab: int, rows: int, repeats: int) -> None:
 
 
 class Recital:
-    """Stands in for the batcher, with every token ready at once."""
+    """Stands in for an instance, with every token ready at once."""
 
     def __init__(self, tokens: list[int]) -> None:
         self._steps = [TokenEvent(0, SampledToken(token, -1.0, [(token, -1.0)] * 5), None) for token in tokens]
         self._steps[-1] = self._steps[-1]._replace(finish="length")
 
-    def submit(self, group) -> None:
-        for step in self._steps:
-            group.events.put(step)
+    def receive(self) -> TokenBatch:
+        return TokenBatch(self._steps)
 
-    def receive(self, group, timeout: float) -> TokenEvent:
-        return group.events.get(timeout=timeout)
-
-    def cancel(self, sequences) -> None:
+    def end(self, choice: int) -> None:
         pass
 
 
 def time_text(tokenizer: Path, repeats: int) -> None:
     text = Tokenizer({"tokenizer.json": tokenizer.read_text(), "chat_template.jinja": TEMPLATE}, ())
     tokens = text.encode(f"<think>{SENTENCE * 20}</think>{SENTENCE * 20}")
-    engine = Engine(text, Recital(tokens), vocab=2**20, context=2**20, vocabulary=Vocabulary(text, 1))
+    model, recital = TextModel(text, vocab=2**20, context=2**20), Recital(tokens)
     messages = [{"role": "user", "content": SENTENCE}] * 20
     dialect = ChatDialect()
     cases = {
@@ -102,8 +98,8 @@ def time_text(tokenizer: Path, repeats: int) -> None:
         conversation = parsed.generation.prompts
 
         def stream(parsed=parsed):
-            generation = Generation(engine, parsed.generation)
-            return list(dialect.render_stream(parsed.style, generation, generation.deltas()))
+            generation = Generation(model, parsed.generation)
+            return list(dialect.render_stream(parsed.style, generation, generation.deltas(recital)))
 
         prompt = microseconds(lambda conversation=conversation: text.chat().prompt(conversation), repeats)
         print(f"| {name} | {prompt:.0f} | {microseconds(stream, max(repeats // 10, 2)) / len(tokens):.1f} |")

@@ -6,15 +6,14 @@ import pytest
 from gpud.api.app import _routes
 from gpud.api.http.access import Access
 from gpud.api.http.request_limit import RequestLimit
-from gpud.api.http.turns import InterpreterTurns
-from gpud.api.inference.dispatch import Dispatcher
-from gpud.api.inference.relay import Relay
 from gpud.api.inference.routes import add_inference
+from gpud.checkpoint.manifest import read_manifest
 from gpud.protocol.directory import Directory, DirectoryEntry, Server
 from gpud.tokens import INFER
+from gpud.worker.directory import text_of
 from tests.support.daemons import Daemons
 from tests.support.reciter import write_reciter
-from tests.support.routes import accounts_for
+from tests.support.routes import accounts_for, dispatcher_for
 
 
 @pytest.fixture(scope="package")
@@ -28,8 +27,9 @@ def served(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def reciter(served, tmp_path_factory):
-    served.deploy(write_reciter(tmp_path_factory.mktemp("reciter")))
-    yield
+    folder = write_reciter(tmp_path_factory.mktemp("reciter"))
+    served.deploy(folder)
+    yield folder
     served.call("DELETE", "/api/v1/models/reciter")
 
 
@@ -37,9 +37,13 @@ def reciter(served, tmp_path_factory):
 def relayed(served, reciter, tmp_path):
     """Posts to a controller's routes that need a key, and that have `served` as their worker."""
     worker = Server(id=1, name="solo", address=served.url.removeprefix("http://"), token="unused")
-    directory = Directory(models={"reciter": DirectoryEntry(created=0, running=(worker,))})
+    number, context = (
+        served.record("models", "reciter")["id"],
+        served.call("GET", "/v1/models/reciter")["max_model_len"],
+    )
+    directory = Directory(models={"reciter": DirectoryEntry(id=number, created=0, context=context, running=(worker,))})
     route = _routes(Access(lambda: True, {"key": INFER}.get, list))
-    dispatcher = Dispatcher(SimpleNamespace(directory=directory), None, Relay(), InterpreterTurns())
+    dispatcher = dispatcher_for(directory, text_of(read_manifest(reciter)))
     add_inference(route, dispatcher, RequestLimit(4, "requests"), accounts_for(route, tmp_path))
 
     def post(path, body, key="key"):

@@ -1,4 +1,4 @@
-"""A controller's routes, in front of stand-ins for workers."""
+"""A controller's routes, in front of stand-ins for workers with outside engines."""
 
 import contextlib
 import json
@@ -11,17 +11,15 @@ import pytest
 from gpud.api.app import _routes
 from gpud.api.http.access import Access
 from gpud.api.http.request_limit import RequestLimit
-from gpud.api.http.turns import InterpreterTurns
 from gpud.api.inference import routes
 from gpud.api.inference.anthropic.dialects import MessageDialect
 from gpud.api.inference.blocks import named_event
-from gpud.api.inference.dispatch import Dispatcher
 from gpud.api.inference.openai.dialects import ChatDialect
-from gpud.api.inference.relay import PIECE_BYTES, Relay, event_stream
+from gpud.api.inference.relay import PIECE_BYTES, event_stream
 from gpud.api.usage.journal import Journal
 from gpud.protocol.directory import Directory, DirectoryEntry, Server
 from gpud.tokens import INFER
-from tests.support.routes import accounts_for
+from tests.support.routes import accounts_for, dispatcher_for
 
 LONG = json.dumps({"text": "x" * 3 * PIECE_BYTES}).encode()
 VECTORS, USAGE = {"data": [{"embedding": [0.5] * PIECE_BYTES}]}, {"usage": {"prompt_tokens": 77, "total_tokens": 77}}
@@ -69,11 +67,11 @@ def pool(monkeypatch, tmp_path):
         stack.callback(stand_in.shutdown)
         address = f"127.0.0.1:{stand_in.server_port}"
         workers = tuple(Server(id=n, name=f"w{n}", address=address, token="t") for n in range(4))
-        controller = SimpleNamespace(directory=Directory(models={"m": DirectoryEntry(created=0, running=workers)}))
+        directory = Directory(models={"m": DirectoryEntry(created=0, builtin=False, running=workers)})
         route = _routes(Access(lambda: True, {"key": INFER}.get, list))
         routes.add_inference(
             route,
-            Dispatcher(controller, None, Relay(), InterpreterTurns()),
+            dispatcher_for(directory),
             RequestLimit(4, "requests"),
             accounts_for(route, tmp_path),
         )

@@ -15,7 +15,7 @@ from gpud.api.http.request_limit import RequestLimit
 from gpud.api.http.server import HEALTH_CHECKS, _Threads
 from gpud.api.http.turns import BURST_SECONDS, RECENT_SECONDS, SHARE, InterpreterTurns
 from gpud.api.inference import forward
-from gpud.api.inference.whole import gather
+from gpud.api.inference.whole import WholeReply
 from gpud.engine.generation import Delta
 from gpud.engine.sampling.sampler import SampledToken
 from gpud.engine.text.events import Content, Reasoning, ToolCall
@@ -98,6 +98,12 @@ def test_a_burst_gets_one_thread_for_each_request():
     release.set()
     threads.loop.stop()
     threads.shutdown()
+
+
+def gather(deltas, memory):
+    reply = WholeReply(memory)
+    assert reply.gather(deltas)
+    return reply.choices
 
 
 def test_a_whole_reply_keeps_its_order_and_stays_within_its_callers_memory():

@@ -5,7 +5,20 @@ import re
 
 import pytest
 
-from tests.support.cluster import ALL, GREEDY, HEAD, MODEL, PATIENT, QUICK, WHOLE, Pool, Traffic, fault, metric
+from tests.support.cluster import (
+    ALL,
+    GREEDY,
+    HEAD,
+    MODEL,
+    PATIENT,
+    QUICK,
+    WHOLE,
+    Pool,
+    Traffic,
+    allow_steps,
+    fault,
+    metric,
+)
 from tests.support.daemons import wait_for
 
 
@@ -79,24 +92,25 @@ def test_a_worker_whose_compute_hangs_is_routed_around_and_marked(daemons):
 
 
 @pytest.mark.parametrize("loss", ["kill", "freeze"])
-def test_a_lost_instance_ends_its_streams_and_runs_elsewhere(daemons, loss):
+def test_a_lost_instance_passes_its_streams_on_and_runs_elsewhere(daemons, loss):
     pool = Pool(daemons, **QUICK)
     pool.join(a=WHOLE, b=WHOLE, c=WHOLE)
     pool.deploy(expert_copies=2)
     ((lost, name),) = pool.instances().items()
     victim = pool.workers[name]
-    body = {"prompt": "a", "max_tokens": 120, "n": 128, "ignore_eos": True, "stream": True}
-    with pool.controller.post("/v1/completions", body, stream=True) as stream:
-        with fault(victim, "steps-hang"):
+    body = {"prompt": "a", "max_tokens": 120, "n": 8, "ignore_eos": True, "stream": True}
+    body["stream_options"] = {"include_usage": True}
+    with fault(victim, "steps-counted"):
+        allow_steps(victim, 2)
+        with pool.controller.post("/v1/completions", body, stream=True) as stream:
             pool.controller.call("PATCH", f"/api/v1/models/{MODEL}", {"replicas": 2})
             wait_for(lambda: pool.controller.record("models", MODEL)["ready_replicas"] == 2)
             getattr(victim, loss)()
-        with Traffic.greedy(pool.controller):
             *_, last, done = filter(None, stream.iter_lines())
-            assert done == b"data: [DONE]"
-            assert f"worker {name} was lost" in json.loads(last[6:])["error"]["message"]
-            wait_for(lambda: lost not in pool.instances())
-            assert pool.wait_model("ready")["ready_replicas"] == 2
+            assert done == b"data: [DONE]" and json.loads(last[6:])["usage"]["completion_tokens"] == 8 * 120
+    with Traffic.greedy(pool.controller):
+        wait_for(lambda: lost not in pool.instances())
+        assert pool.wait_model("ready")["ready_replicas"] == 2
     assert name not in pool.instances().values()
     assert re.search(rf"worker {name} is \w+ \(last heartbeat 20.*deleted: {MODEL}-0", pool.controller.log)
 

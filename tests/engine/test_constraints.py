@@ -16,7 +16,7 @@ import pytest
 import tokenizers
 
 from gpud.engine.constraints.grammar import MAX_GRAMMAR_PARTS, AnswerGrammar
-from gpud.engine.constraints.guide import Guide, Vocabulary
+from gpud.engine.constraints.guide import BadGrammar, Guide, Vocabulary, refusal_of
 from gpud.engine.constraints.json_schema import MAX_NAMES
 from gpud.engine.constraints.kinds import Grammar, JsonSchema, OneOf, Regex
 from gpud.engine.constraints.layout import AnswerLayout
@@ -58,7 +58,11 @@ def layout_of(row, schemas=None, content=None, begun="", **asked):
 
 
 def guide_of(row, layout):
-    return Guide(model(row)[1], AnswerGrammar(layout))
+    grammar = AnswerGrammar(layout)
+    try:
+        return Guide(model(row)[1], grammar.text, grammar.field)
+    except BadGrammar as fault:
+        raise refusal_of(grammar, str(fault)) from None
 
 
 def allowed(guide):
@@ -78,7 +82,8 @@ def summary(events):
 
 def read(row, layout, tokens):
     """Token by token, which must give the same as all at once."""
-    decode = model(row)[1].decode
+    decode = model(row)[0].spell
+    assert decode(tokens) == model(row)[1].library.decode_str(tokens), "which is what the grammar saw"
     parser, text = ConstrainedParser(layout), Detokenizer(decode, (), ())
     events = [event for token in tokens for event in parser.feed(text.add(token, last=False))]
     events += parser.feed(text.add(None, last=True), last=True)
@@ -97,7 +102,7 @@ def babble(row, layout, seed):
         token = int(weights.searchsorted(rng.random() * weights[-1], side="right"))
         if token in vocabulary.ends:
             return read(row, layout, tokens)
-        assert vocabulary.decode([token]), "it has no spelling"
+        assert vocabulary.library.decode_str([token]), "it has no spelling"
         tokens.append(token)
         guide.advance(token)
     return None

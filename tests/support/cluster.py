@@ -112,6 +112,12 @@ def fault(daemon, name):
         path.unlink()
 
 
+def allow_steps(daemon, count):
+    """Under the fault `steps-counted`."""
+    for number in range(count):
+        (Path(daemon.env["FAULTS"]) / f"step-{number}").touch()
+
+
 def samples(text):
     """Of a scrape, in which no family and no series may come twice."""
     families = list(text_string_to_metric_families(text))

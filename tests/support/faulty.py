@@ -61,6 +61,24 @@ def locate(self, *names, plain=Checkpoint.locate):
     return plain(self, *names)
 
 
+POISON = 250
+
+
+def step(self, runs, *rest, plain=Decoder.step):
+    """While `steps-counted` exists, each step uses up a file named step-*. The token POISON may kill."""
+    while active("steps-counted"):
+        if permit := next(Path(os.environ["FAULTS"]).glob("step-*"), None):
+            permit.unlink()
+            break
+        time.sleep(0.005)
+    if any(POISON in run.tokens for run in runs):
+        if active("poison-kills"):
+            os._exit(1)
+        if active("poison-fails"):
+            raise OSError("injected: poison")
+    return plain(self, runs, *rest)
+
+
 LOOPS = weakref.WeakSet()
 
 
@@ -87,6 +105,8 @@ if __name__ == "__main__":
     inject(LocalWork, "add_to", hangs="compute-hangs")
     inject(ExpertStore, "warm_up", hangs="compiler-hangs")
     inject(Checkpoint, "load_experts", hangs="loads-hang", fails="loads-fail")
+    inject(Decoder, "warm_up", hangs="instances-hang")
+    Decoder.step = step
     inject(Decoder, "step", hangs="steps-hang", fails="steps-fail")
     rows.datetime, time.time = ShiftedDatetime, lambda now=time.time: now() + shift()
     main()

@@ -8,9 +8,9 @@ import pytest
 from gpud.checkpoint.manifest import read_manifest
 from gpud.device import open_device
 from gpud.device.interface import CpuOptions
-from gpud.engine.generation import Generation, GenerationRequest
 from gpud.engine.model.decoder import Decoder
 from gpud.engine.sampling.sampler import Sampling
+from gpud.engine.token_stream import TokenJob, TokenStream
 from gpud.errors import Unavailable
 from gpud.experts.budget import Budget
 from gpud.experts.channel.client import Channel
@@ -42,8 +42,9 @@ def test_a_failed_decoder_frees_its_memory_and_only_then_its_claim(monkeypatch):
     try:
         wait_for(lambda: instance.report().state != "starting")
         assert instance.report().state == "running" and not budget.free
+        stream = TokenStream(instance.engine, TokenJob(prompts=[bytes(4)], max_lengths=[9], sampling=Sampling()), "")
         with pytest.raises(Unavailable, match="gone"):
-            list(Generation(instance.engine, GenerationRequest([[1]], Sampling())).deltas())
+            wait_for(lambda: stream.receive().events)
         wait_for(lambda: left_at_release)
         assert left_at_release == [None] and instance.report().state == "error"
     finally:

@@ -88,7 +88,7 @@ class _Task(WSGITask):
         """waitress closes the connection after every stream, which would cost the next request a handshake."""
         request: Any = self.request
         begins_stream = self.chunked_response and not self.wrote_header and request.command != "HEAD"
-        if not (begins_stream and request.url_scheme == "https"):
+        if not (begins_stream and (request.url_scheme == "https" or request.path.startswith("/api/v1/tokens"))):
             super().set_close_on_finish()
 
 

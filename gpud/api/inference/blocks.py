@@ -9,7 +9,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from gpud.engine.generation import Delta, EndOfChoice
+from gpud.api.inference.dialect import KEEP_ALIVE
+from gpud.engine.generation import PAUSE, Delta, EndOfChoice
 from gpud.engine.text.events import Content, Event, MoreArguments, Reasoning, ToolCall
 from gpud.protocol import wire
 
@@ -43,7 +44,12 @@ class BlockWriter(ABC):
     def stream(self, deltas: Iterable[Delta]) -> Iterator[bytes]:
         """Of one choice."""
         yield self._begin()
-        for count, delta in enumerate(deltas, 1):
+        count = 0
+        for delta in deltas:
+            if delta is PAUSE:
+                yield KEEP_ALIVE
+                continue
+            count += 1
             for event in delta.events:
                 yield from self._add(event)
             if delta.ending:

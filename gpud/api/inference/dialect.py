@@ -9,11 +9,13 @@ from gpud.api.http.access import Interest
 from gpud.api.http.json_bodies import Fields
 from gpud.api.inference.whole import WholeChoice
 from gpud.api.usage.receipt import Receipt
-from gpud.engine.generation import Delta, Engine, Generation, GenerationRequest, TokenCounts
+from gpud.engine.generation import Delta, Generation, GenerationRequest, TextModel, TokenCounts
 from gpud.engine.sampling.sampler import Sampling
 from gpud.errors import GpudError
 
 Style = TypeVar("Style")
+KEEP_ALIVE = b": keep-alive\n\n"
+"""A comment, which clients skip and proxies count as traffic."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Dialect(ABC):
 
     @abstractmethod
     def ends_stream(self, event: bytes) -> bool:
-        """A relayed stream that closes before such an event has broken off."""
+        """An outside engine's stream that closes before such an event has broken off."""
 
     @abstractmethod
     def measure(self, data: bytes) -> Measurement:
@@ -77,7 +79,7 @@ class GeneratingDialect(Dialect, Generic[Style]):
 
     @abstractmethod
     def render_stream(self, style: Style, generation: Generation, deltas: Iterator[Delta]) -> Iterator[bytes]:
-        """Server-sent events. If `deltas` raises, `render_stream_error` ends the stream."""
+        """Server-sent events, with `KEEP_ALIVE` for a `PAUSE`. If `deltas` raises, `render_stream_error` follows."""
 
     @abstractmethod
     def render_whole(self, style: Style, generation: Generation, choices: Sequence[WholeChoice]) -> object:
@@ -88,13 +90,13 @@ class ImmediateDialect(Dialect):
     """A route that the builtin backend answers without running the model."""
 
     @abstractmethod
-    def answer(self, fields: dict[str, Any], engine: Engine, caller: str) -> object:
+    def answer(self, fields: dict[str, Any], model: TextModel, caller: str) -> object:
         """A record."""
 
 
 @dataclass(frozen=True)
 class InferenceRequest:
-    """A request on its way to an instance. Only that reads more than `model`: an outside engine has its own rules."""
+    """A request on its way to an instance. So far only `model` was read: an outside engine has its own rules."""
 
     dialect: Dialect
     model: str

@@ -1,10 +1,7 @@
-"""Finds an instance for a request. A worker has only its own, and the controller takes the least busy of all."""
+"""Finds an instance for a request. Every daemon does so, for every model in its directory."""
 
 import contextlib
 import dataclasses
-import threading
-import time
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
@@ -15,15 +12,20 @@ from gpud.api.http.json_bodies import as_field, parse
 from gpud.api.http.request_limit import held_until_sent
 from gpud.api.http.routing import read_fields
 from gpud.api.http.turns import InterpreterTurns
+from gpud.api.inference.balancer import Balancer
 from gpud.api.inference.builtin import BuiltinBackend
 from gpud.api.inference.coordinator import answer_coordinator, is_coordinator
 from gpud.api.inference.dialect import Dialect, InferenceRequest
+from gpud.api.inference.instance_stream import OwnInstances
+from gpud.api.inference.journey import Roads
 from gpud.api.inference.passthrough import pass_through
+from gpud.api.inference.pool import Pool
 from gpud.api.inference.relay import Interrupted, Relay
+from gpud.api.inference.text_models import TextModels
 from gpud.api.usage.receipt import NO_TOKENS, Receipt
-from gpud.control.controller import Controller
+from gpud.config import Settings
 from gpud.errors import Busy, GpudError, Invalid, NoLiveCopy, NoSuchModel, NotFound, Unavailable
-from gpud.protocol.directory import ModelCard, Server
+from gpud.protocol.directory import DirectoryEntry, ModelCard, Server
 from gpud.worker.external.instance import EngineInstance
 from gpud.worker.instance import BuiltinInstance
 from gpud.worker.worker import WorkerAgent
@@ -33,35 +35,31 @@ INSTANCE_HEADER = "X-Gpud-Instance"
 REFUSAL_SECONDS = 0.002
 """What a request costs outside its turns. One that is refused waits for no model, so nothing else slows a flood."""
 MAX_INTERRUPTIONS = 2
-"""One worker that dies on a request is bad luck. After a second, the request is suspect and goes to no third."""
+"""One outside engine that dies on a request is bad luck. After a second, the request goes to no third."""
 
 
 class Dispatcher:
-    """Takes a request of any dialect to an instance: in this daemon, or through the relay."""
+    """Takes a request of any dialect to the builtin backend, or passes it on to an outside engine."""
 
-    def __init__(
-        self, controller: Controller | None, worker: WorkerAgent | None, relay: Relay, turns: InterpreterTurns
-    ) -> None:
-        self._controller, self._worker, self._relay, self._turns = controller, worker, relay, turns
-        self._builtin = BuiltinBackend(turns)
-        self._started = int(time.time())
-        self._lock = threading.Lock()
-        self._open: Counter[int] = Counter()
-        self._last_chosen: dict[int, float] = {}
+    def __init__(self, settings: Settings, pool: Pool, worker: WorkerAgent | None) -> None:
+        self.turns = InterpreterTurns()
+        self.own = OwnInstances(worker, self.turns) if worker else None
+        self._pool, self._worker = pool, worker
+        self._relay, texts = Relay(lambda server: pool.directory.is_lost(server), pool.dialer), TextModels(pool, worker)
+        # Clients that have chosen a worker are spread out already. Those of a controller are not.
+        self._balancer = Balancer(lambda server: bool(settings.join) and pool.is_here(server))
+        roads = Roads(pool, self._relay, self._balancer, self.own, settings.heal_seconds)
+        self._builtin = BuiltinBackend(roads, texts, self.turns)
+        self.loops = [self._relay.loop, texts.loop]
 
     def models(self) -> dict[str, ModelCard]:
         """Those that the caller may ask, by their names and aliases."""
-        caller = current_caller()
-        return {name: card for name, card in self._all_models().items() if caller.may_use(name, card.name)}
+        self._pool.refresh()
+        return self._known_models()
 
-    def _all_models(self) -> dict[str, ModelCard]:
-        if self._controller:
-            return self._controller.directory.served_models()
-        assert self._worker
-        cards = {
-            name: ModelCard(name, self._started, context) for name, context in self._worker.served_models().items()
-        }
-        return cards | {alias: cards[name] for alias, name in self._worker.aliases().items() if name in cards}
+    def _known_models(self) -> dict[str, ModelCard]:
+        caller, cards = current_caller(), self._pool.directory.served_models()
+        return {name: card for name, card in cards.items() if caller.may_use(name, card.name)}
 
     def answer(self, dialect: Dialect, receipt: Receipt, admit: Callable[[], None]) -> flask.Response:
         """`admit` raises if the caller is past a limit."""
@@ -70,7 +68,7 @@ class Dispatcher:
             admit()
             return self._answer_by_any_name(request)
         except GpudError:
-            self._turns.charge(current_caller().id, REFUSAL_SECONDS)
+            self.turns.charge(current_caller().id, REFUSAL_SECONDS)
             raise
 
     def _answer_by_any_name(self, request: InferenceRequest) -> flask.Response:
@@ -82,15 +80,19 @@ class Dispatcher:
             if (successor := self._resolve(request.model)) != model:
                 return self._answer(_addressed_to(successor, request))
             if isinstance(error, NoSuchModel):
-                raise NoSuchModel(f"{error}; these are served: {', '.join(self.models()) or 'none'}", "model") from None
+                served = ", ".join(self._known_models()) or "none"
+                raise NoSuchModel(f"{error}; these are served: {served}", "model") from None
             raise
 
     def _resolve(self, name: str) -> str:
-        """The controller has resolved a relayed request's name, from a directory that may be newer than a target."""
-        if self._controller:
-            return self._controller.directory.resolve(name)
-        assert self._worker
-        return name if current_caller().relayed else self._worker.aliases().get(name, name)
+        """A relayed request's entrance has done that, from a directory that may be newer than this one."""
+        if current_caller().relayed:
+            return name
+        directory = self._pool.directory
+        entry = directory.models.get(directory.resolve(name))
+        if entry is None or entry.outage:
+            self._pool.refresh()
+        return self._pool.directory.resolve(name)
 
     def _answer(self, request: InferenceRequest) -> flask.Response:
         only = flask.request.headers.get(INSTANCE_HEADER, "")
@@ -100,34 +102,37 @@ class Dispatcher:
             late = own.target.retiring
             answer = partial(self._ask, own, request, late)
             return answer_coordinator(own.requests, late, answer, request.interest.is_over)
-        if not self._controller or (only and self._worker):
+        if worker and (only or current_caller().relayed):
             return self._answer_here(request, only)
-        return self._answer_anywhere(self._controller, request)
+        entry = self._pool.directory.entry(request.model)
+        return self._builtin.answer(entry, request) if entry.builtin else self._pass_on(entry, request)
 
     def _read(self, dialect: Dialect, receipt: Receipt) -> InferenceRequest:
         caller, interest = current_caller().id, Interest()
-        with self._turns.take(caller):
+        with self.turns.take(caller):
             interest.check()  # it may have waited long
             fields = read_fields()
-            model = parse(fields.get("model", b"null"), str | None, "`model` must be a string") or self._only_model()
+            model = parse(fields.get("model", b"null"), str | None, "`model` must be a string")
+        model = model or self._only_model()
         receipt.asked_for, receipt.ends_stream = model, dialect.ends_stream
         return InferenceRequest(dialect, model, fields, caller, interest, receipt)
 
     def _only_model(self) -> str:
-        cards = self.models()
-        if len({card.name for card in cards.values()}) != 1:
+        cards = self._known_models()
+        if not _are_one_model(cards):
+            cards = self.models()
+        if not _are_one_model(cards):
             raise Invalid(f"`model` is missing; these are served: {', '.join(cards) or 'none'}", "model")
         return next(iter(cards))
 
-    def _answer_anywhere(self, controller: Controller, request: InferenceRequest) -> flask.Response:
+    def _pass_on(self, entry: DirectoryEntry, request: InferenceRequest) -> flask.Response:
         """Each worker is tried at most once, for as long as nothing has been sent to the client."""
         tried: set[int] = set()
-        failure: GpudError = Unavailable(f"{request.model} has no instance")
+        failure: GpudError = Unavailable(entry.outage or f"{request.model} has no instance")
         interruptions = 0
-        while server := self._choose(controller.directory.servers(request.model), tried):
-            tried.add(server.id)
+        while candidates := self._balancer.candidates(self._pool.directory.entry(request.model), tried):
             try:
-                return self._answer_on(server, request)
+                return self._pass_to_one(candidates, tried, request)
             except NoLiveCopy:
                 raise
             except (Unavailable, Busy, NotFound) as error:
@@ -137,12 +142,14 @@ class Dispatcher:
                     raise Interrupted(f"{error}; that is the second instance lost on this request") from None
                 failure = Busy(str(error)) if isinstance(error, Busy) else Unavailable(str(error))
             request.interest.check()
+        self._pool.refresh()  # the name may be another model's by now
         raise failure
 
-    def _answer_on(self, server: Server, request: InferenceRequest) -> flask.Response:
+    def _pass_to_one(self, candidates: list[Server], tried: set[int], request: InferenceRequest) -> flask.Response:
         with contextlib.ExitStack() as stack:
-            stack.callback(self._release, server)
-            is_here = self._worker and server.id == self._worker.target.worker_id
+            server = stack.enter_context(self._balancer.choose(candidates, {}))
+            tried.add(server.id)
+            is_here = self._pool.is_here(server)
             response = self._answer_here(request) if is_here else self._relay.to_worker(server, request)
             return held_until_sent(response, stack)
 
@@ -155,27 +162,11 @@ class Dispatcher:
     ) -> flask.Response:
         if isinstance(instance, EngineInstance):
             return pass_through(self._relay, instance, request, late)
-        return self._builtin.answer(instance, request, late)
+        return self._builtin.answer_at(instance, request, late)
 
-    def _choose(self, tiers: list[list[Server]], tried: set[int]) -> Server | None:
-        """A worker is listed once for each of its instances. Equally busy ones take turns."""
-        with self._lock:
-            for tier in tiers:
-                instances = Counter(server for server in tier if server.id not in tried)
-                loads = {
-                    server: (self._open[server.id] / count, self._last_chosen.get(server.id, 0))
-                    for server, count in instances.items()
-                }
-                if loads:
-                    best = min(loads, key=loads.__getitem__)
-                    self._open[best.id] += 1
-                    self._last_chosen[best.id] = time.monotonic()
-                    return best
-        return None
 
-    def _release(self, server: Server) -> None:
-        with self._lock:
-            self._open[server.id] -= 1
+def _are_one_model(cards: dict[str, ModelCard]) -> bool:
+    return len({card.name for card in cards.values()}) == 1
 
 
 def _addressed_to(model: str, request: InferenceRequest) -> InferenceRequest:

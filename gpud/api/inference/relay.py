@@ -1,4 +1,4 @@
-"""Passes a request on: to another worker's instance, or to an outside engine on this one.
+"""Passes a request for an outside engine on, as bytes: to the worker that runs that, and from there to the engine.
 
 This uses http.client, because another thread must be able to cut a call whose client has left or whose worker is lost.
 """
@@ -31,7 +31,7 @@ RETRY_HEADER = "X-Should-Retry"
 PIECE_BYTES = 2**18
 """A longer reply is passed on as it is read."""
 MAX_EVENT_BYTES = 2**25
-_BROKEN = (OSError, http.client.HTTPException)
+BROKEN = (OSError, http.client.HTTPException)
 _LEADING_USAGE = re.compile(rb'\{[^{\[]*"usage":\s*\{[^{}]*\}')
 """A reply up to the end of a `usage` that comes before any list or object, as in llama-server's embeddings."""
 
@@ -62,8 +62,9 @@ class Relay:
 
     def __init__(self, is_lost: Callable[[Server], bool] = lambda _: False, dialer: Dialer | None = None) -> None:
         self.loop = Loop("relay", self._cut_hopeless_calls, 5.0)
-        self._is_lost, self._dialer = is_lost, dialer or Dialer()
+        self._is_lost, self.dialer = is_lost, dialer or Dialer()
         self._calls: dict[Callable[[], None], Callable[[], bool]] = {}
+        self._is_watching = False
 
     def to_worker(self, worker: Server, request: InferenceRequest) -> flask.Response:
         receipt = request.receipt
@@ -80,7 +81,7 @@ class Relay:
                 CALLER_HEADER: request.caller,
                 RECEIPT_HEADER: receipt.id,
             },
-            refusal=_workers_refusal,
+            refusal=workers_refusal,
             watch=watch,
             edit=receipt.take_annotation,
             is_lost=lambda: self._is_lost(worker),
@@ -89,12 +90,11 @@ class Relay:
         try:
             response = self.send(upstream, request, request.fields)
         except (ClientLeft, Unauthorized):
-            _fetch_tokens(self._dialer, worker, receipt)
+            _fetch_tokens(self.dialer, worker, receipt)
             raise
         if not response.is_sequence and response.mimetype != "text/event-stream":
-            _fetch_tokens(
-                self._dialer, worker, receipt
-            )  # a long reply may have its usage at the end, which may never be read
+            # A long reply may have its usage at the end, which may never be read.
+            _fetch_tokens(self.dialer, worker, receipt)
         return response
 
     def send(self, upstream: Upstream, request: InferenceRequest, fields: Fields) -> flask.Response:
@@ -108,7 +108,7 @@ class Relay:
                 kind = reply.getheader("Content-Type", "")
                 streamed = reply.status == 200 and kind.startswith("text/event-stream")
                 first = _read_event(reply) if streamed else _read_piece(reply)
-            except _BROKEN as error:
+            except BROKEN as error:
                 request.interest.check()
                 raise Interrupted(f"{upstream.title} did not answer: {error}") from None
             if reply.status != 200:
@@ -130,10 +130,10 @@ class Relay:
             if upstream.worker is None:
                 connection = open_connection(upstream.address, timeout=3)
             else:
-                connection = self._dialer.connect(upstream.address, upstream.worker)
+                connection = self.dialer.connect(upstream.address, upstream.worker)
             stack.callback(connection.close)
             connection.connect()
-        except (*_BROKEN, Unavailable) as error:
+        except (*BROKEN, Unavailable) as error:
             raise Unavailable(f"{upstream.title} did not answer: {error}") from None
         connection.sock.settimeout(None)
         cut = (
@@ -141,17 +141,28 @@ class Relay:
             if isinstance(connection, PeerConnection)
             else partial(connection.sock.shutdown, socket.SHUT_RDWR)
         )
-        self._calls[cut] = is_hopeless
-        stack.callback(self._calls.pop, cut)
-        self.loop.wake()
+        stack.enter_context(self.watch(cut, is_hopeless))
         return connection
+
+    @contextlib.contextmanager
+    def watch(self, cut: Callable[[], None], is_hopeless: Callable[[], bool]) -> Iterator[None]:
+        """For the length of a call."""
+        self._calls[cut] = is_hopeless
+        if not self._is_watching:
+            self.loop.wake()
+        try:
+            yield
+        finally:
+            del self._calls[cut]
 
     def _cut_hopeless_calls(self) -> float | None:
         for cut, is_hopeless in self._calls.copy().items():
             if is_hopeless():
                 with contextlib.suppress(OSError):
                     cut()
-        return 0.1 if self._calls else None
+        self._is_watching = False  # first, so that a call which begins now is either seen or wakes the loop
+        self._is_watching = bool(self._calls)
+        return 0.1 if self._is_watching else None
 
 
 def event_stream(events: Iterator[bytes]) -> flask.Response:
@@ -169,7 +180,7 @@ def _fetch_tokens(dialer: Dialer, worker: Server, receipt: Receipt) -> None:
         receipt.set_tokens(wire.decode(reply.content, TokenCounts))
 
 
-def _workers_refusal(status: int, body: bytes) -> GpudError:
+def workers_refusal(status: int, body: bytes) -> GpudError:
     refusal = error_in(status, body)
     return refusal if status in (400, 429, 500, 503) else Unavailable(str(refusal))
 
@@ -222,6 +233,6 @@ def _events(
 def _next_event(upstream: Upstream, request: InferenceRequest, reply: http.client.HTTPResponse) -> bytes:
     try:
         return _read_event(reply)
-    except _BROKEN:
+    except BROKEN:
         request.interest.check()
         raise Unavailable(f"{upstream.title} was lost while it was answering") from None

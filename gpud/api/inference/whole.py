@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from gpud.api.http.quota import Holding
-from gpud.engine.generation import Delta, EndOfChoice
+from gpud.engine.generation import PAUSE, Delta, EndOfChoice
 from gpud.engine.sampling.sampler import SampledToken
 from gpud.engine.text.events import Content, Event, MoreArguments, Reasoning, ToolCall
 from gpud.errors import Busy
@@ -70,13 +70,24 @@ class WholeChoice:
             start = end
 
 
-def gather(deltas: Iterable[Delta], memory: Holding) -> list[WholeChoice]:
-    """By choice."""
-    choices: dict[int, WholeChoice] = defaultdict(WholeChoice)
-    size = 0
-    for delta in deltas:
-        size += choices[delta.choice].add(delta)
-        if not memory.grow_to(size - size % _STEP_BYTES):
-            most = memory.quota.most // 2**20
-            raise Busy(f"this caller's replies fill its share of memory, at most {most} MiB; ask for a stream instead")
-    return [choices[number] for number in sorted(choices)]
+class WholeReply:
+    """The choices of one request, held within its caller's share of memory."""
+
+    def __init__(self, memory: Holding) -> None:
+        self._memory, self._size = memory, 0
+        self._choices: dict[int, WholeChoice] = defaultdict(WholeChoice)
+
+    @property
+    def choices(self) -> list[WholeChoice]:
+        return [self._choices[number] for number in sorted(self._choices)]
+
+    def gather(self, deltas: Iterable[Delta]) -> bool:
+        """Up to the next pause. Returns whether it is whole."""
+        for delta in deltas:
+            if delta is PAUSE:
+                return False
+            self._size += self._choices[delta.choice].add(delta)
+            if not self._memory.grow_to(self._size - self._size % _STEP_BYTES):
+                share = f"its share of memory, at most {self._memory.quota.most // 2**20} MiB"
+                raise Busy(f"this caller's replies fill {share}; ask for a stream instead")
+        return True

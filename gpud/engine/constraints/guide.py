@@ -3,7 +3,6 @@
 import copy
 import json
 import re
-from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,6 +16,12 @@ from gpud.errors import Invalid
 _LIMITS = LLParserLimits(verbose_errors=False)
 _SEARCHED_CHARACTERS = 2**21
 """So much of a schema's parts is compiled again, each by itself, to find the one at fault."""
+
+
+class BadGrammar(Invalid):
+    """In llguidance's own words, which `refusal_of` puts into the request's."""
+
+    code = "bad_grammar"
 
 
 class Vocabulary:
@@ -40,10 +45,6 @@ class Vocabulary:
         )
         self.library = LLTokenizer(tokens, eos_token=self.ends or size)  # type: ignore[arg-type]
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        """Exactly the text that the grammar saw."""
-        return self.library.decode_str(list(tokens))
-
 
 class _Tokens(SimpleNamespace):
     def __call__(self, text: str) -> list[int]:
@@ -53,11 +54,12 @@ class _Tokens(SimpleNamespace):
 class Guide:
     """Knows which tokens may come next in one answer. Its slow work lets go of the interpreter."""
 
-    def __init__(self, vocabulary: Vocabulary, grammar: AnswerGrammar) -> None:
-        self._field = grammar.field
-        self._matcher = LLMatcher(vocabulary.library, grammar.text, log_level=0, limits=_LIMITS)
+    def __init__(self, vocabulary: Vocabulary, grammar: str, field: str) -> None:
+        """Those are the `text` and the `field` of an `AnswerGrammar`."""
+        self._field = field
+        self._matcher = LLMatcher(vocabulary.library, grammar, log_level=0, limits=_LIMITS)
         if self._matcher.is_error():
-            raise _refusal(grammar, self._matcher.get_error())
+            raise BadGrammar(self._matcher.get_error())
         self._is_shared = True
         self.mask = self._next_mask()
         """A bit for each token, the lowest first."""
@@ -66,10 +68,10 @@ class Guide:
         """For another choice, before any token."""
         return copy.copy(self)
 
-    def advance(self, token: int) -> None:
+    def advance(self, *tokens: int) -> None:
         if self._is_shared:
             self._matcher, self._is_shared = self._matcher.deep_copy(), False
-        self._matcher.consume_token(token)
+        self._matcher.consume_tokens(list(tokens))
         self.mask = self._next_mask()
 
     def _next_mask(self) -> np.ndarray:
@@ -80,7 +82,7 @@ class Guide:
         return mask
 
 
-def _refusal(grammar: AnswerGrammar, error: str) -> Invalid:
+def refusal_of(grammar: AnswerGrammar, error: str) -> Invalid:
     """llguidance does not say where in a schema the fault is, so the innermost part with the same fault is named."""
     suspects = [(schema, path, part) for schema in grammar.schemas for path, part in schema.parts if _may_fail(part)]
     roots = [(schema, "", schema.root) for schema in grammar.schemas]

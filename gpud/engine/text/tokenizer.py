@@ -104,6 +104,10 @@ class Tokenizer:
         skipped = {token for token, spelling in self._special_tokens.items() if spelling not in markup}
         return [b"" if token in skipped else self._spell(token) for token in range(count)]
 
+    def spell(self, tokens: Sequence[int]) -> str:
+        """Exactly the text that a grammar sees in them."""
+        return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
+
     def token_id(self, spelling: str) -> int | None:
         token: int | None = self._tokenizer.token_to_id(spelling)
         return token

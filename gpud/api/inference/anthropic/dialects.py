@@ -12,7 +12,7 @@ from gpud.api.inference.blocks import named_event, read_seen
 from gpud.api.inference.dialect import Dialect, GeneratingDialect, ImmediateDialect, Measurement, ParsedRequest
 from gpud.api.inference.open_fields import read_request
 from gpud.api.inference.whole import WholeChoice
-from gpud.engine.generation import Delta, Engine, Generation, TokenCounts, count_tokens
+from gpud.engine.generation import Delta, Generation, TextModel, TokenCounts, count_tokens
 from gpud.engine.sampling.sampler import Sampling
 from gpud.errors import GpudError
 
@@ -66,8 +66,8 @@ class CountDialect(_Anthropic, ImmediateDialect):
     path, summary = "/v1/messages/count_tokens", "Count the tokens of a request for a message"
     request_type, reply_type = CountRequest, TokenCount
 
-    def answer(self, fields: dict[str, Any], engine: Engine, caller: str) -> TokenCount:
-        return TokenCount(count_tokens(engine, read_request(fields, CountRequest, REFUSED).conversation(), caller))
+    def answer(self, fields: dict[str, Any], model: TextModel, caller: str) -> TokenCount:
+        return TokenCount(count_tokens(model, read_request(fields, CountRequest, REFUSED).conversation(), caller))
 
 
 def _problem(error: GpudError) -> dict[str, object]:

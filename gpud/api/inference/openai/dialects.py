@@ -13,7 +13,7 @@ from gpud.api.inference.openai.errors import openai_error
 from gpud.api.inference.openai.replies import DONE, ChatWriter, Completion, CompletionWriter, Writer, event
 from gpud.api.inference.openai.requests import ChatRequest, CompletionRequest, ReplyOptions, parse_request
 from gpud.api.inference.whole import WholeChoice
-from gpud.engine.generation import Delta, Engine, Generation, TokenCounts
+from gpud.engine.generation import Delta, Generation, TextModel, TokenCounts
 from gpud.engine.sampling.sampler import Sampling
 from gpud.errors import GpudError, Invalid
 
@@ -76,7 +76,7 @@ class ChatDialect(_Writing):
 class _PassedOn(_OpenAi, ImmediateDialect):
     request_type = reply_type = dict[str, Any]
 
-    def answer(self, fields: dict[str, Any], engine: Engine, caller: str) -> object:
+    def answer(self, fields: dict[str, Any], model: TextModel, caller: str) -> object:
         raise Invalid(
             f"{fields['model']} has the builtin backend, which only writes text; "
             f"{self.path} needs a model that is deployed with an outside engine, such as llama.cpp",

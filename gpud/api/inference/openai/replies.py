@@ -10,9 +10,10 @@ from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType
 
+from gpud.api.inference.dialect import KEEP_ALIVE
 from gpud.api.inference.openai.requests import ReplyOptions
 from gpud.api.inference.whole import WholeChoice
-from gpud.engine.generation import Delta, EndOfChoice, Generation
+from gpud.engine.generation import PAUSE, Delta, EndOfChoice, Generation
 from gpud.engine.sampling.sampler import SampledToken
 from gpud.engine.text.events import Content, Event, MoreArguments, Reasoning, ToolCall
 from gpud.protocol import wire
@@ -98,7 +99,12 @@ class Writer(ABC):
     def events(self, deltas: Iterable[Delta]) -> Iterator[bytes]:
         streaming, begun = self._options.streaming, set()
         every_token = self._generation.with_logprobs or self._options.token_ids
-        for count, delta in enumerate(deltas):
+        count = -1
+        for delta in deltas:
+            if delta is PAUSE:
+                yield KEEP_ALIVE
+                continue
+            count += 1
             first = delta.choice not in begun
             begun.add(delta.choice)
             if first or delta.events or delta.ending or every_token or count % _PULSE_TOKENS == 0:
