@@ -36,6 +36,7 @@ from gpud.api.page.overview import add_overview
 from gpud.api.page.page import add_page
 from gpud.api.usage.accounts import Accounts
 from gpud.api.usage.ledger import Ledger
+from gpud.api.weights import add_peer_weights
 from gpud.config import Settings, is_loopback
 from gpud.control.controller import Controller
 from gpud.errors import GpudError, Invalid, NotFound, Unauthorized, Unavailable
@@ -96,6 +97,7 @@ def build_app(
         add_peer_keys(route, worker)
     if worker:
         add_model_text(route, worker)
+        add_peer_weights(route, worker.supply)
         accounts.add_receipts(route)
     return route.app
 

@@ -15,10 +15,9 @@ from gpud.worker.certificate import WorkerCertificate
 class ServerCertificates:
     """Other daemons ask for this one's name in the pool. Anybody else gets the operator's certificate, if any."""
 
-    def __init__(
-        self, operators: ssl.SSLContext | None, controller: PoolAuthority | None, worker: WorkerCertificate | None
-    ) -> None:
-        self.operators, self._controller, self._worker = operators, controller, worker
+    def __init__(self, controller: PoolAuthority | None, worker: WorkerCertificate | None) -> None:
+        self.operators: ssl.SSLContext | None = None
+        self._controller, self._worker = controller, worker
         self.context = choosing(self._context_for)
 
     def _context_for(self, name: str) -> ssl.SSLContext | None:

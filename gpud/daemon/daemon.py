@@ -59,7 +59,6 @@ class Daemon:
         link, report_usage = self._connect(port)
         self.worker = self._build_worker(link, port) if settings.worker else None
         self.certificates = ServerCertificates(
-            None,
             self.controller.authority if self.controller else None,
             self.worker.sync.certificate if self.worker else None,
         )
