@@ -62,9 +62,8 @@ class _Known(NamedTuple):
 
     routes: Mapping[Peer, ExpertSet]
     lost: Mapping[Peer, str]
-    store_changes: int
-    divisions: dict[tuple[int, bool], Division]
-    """By MoE index, and whether the call is long."""
+    divisions: dict[tuple[int, bool], tuple[int, Division]]
+    """By MoE index, and whether the call is long. Each with the store's count of changes to its layer."""
 
 
 class Dispatcher:
@@ -79,7 +78,7 @@ class Dispatcher:
         self._pace: Pace | None = None
         self._held: dict[Peer, np.ndarray] = {}
         """bool [layers, E]"""
-        self._known = _Known(self.routes, {}, -1, {})
+        self._known = _Known(self.routes, {}, {})
         self._used: set[Peer] = set()
         self._changed = threading.Condition()
         self._closed = False
@@ -130,13 +129,13 @@ class Dispatcher:
     def _division(self, moe_index: int, long: bool, refused: _Refusals) -> Division:
         if refused:
             return self._new_division(moe_index, long, refused)
-        known, routes, lost, changes = self._known, self.routes, self.channel.lost, self.store.changes
-        if known.routes is not routes or known.lost is not lost or known.store_changes != changes:
-            known = self._known = _Known(routes, lost, changes, {})
-        division = known.divisions.get((moe_index, long))
-        if division is None:
-            division = known.divisions[moe_index, long] = self._new_division(moe_index, long, refused)
-        return division
+        known, routes, lost, changes = self._known, self.routes, self.channel.lost, self.store.changes[moe_index]
+        if known.routes is not routes or known.lost is not lost:
+            known = self._known = _Known(routes, lost, {})
+        kept = known.divisions.get((moe_index, long))
+        if kept is None or kept[0] != changes:
+            kept = known.divisions[moe_index, long] = changes, self._new_division(moe_index, long, refused)
+        return kept[1]
 
     def _new_division(self, moe_index: int, long: bool, refused: _Refusals) -> Division:
         spec, pace, own = self.store.spec, self._pace or Pace(), self.store.held(moe_index)

@@ -35,9 +35,9 @@ class Router:
         self.dispatcher.close()
 
     def calls_peers(self, device: Device, tokens: int) -> bool:
-        """Whether a step of so many tokens would wait for other workers."""
+        """Whether a step of so many tokens would wait for other workers, long enough to do another's work meanwhile."""
         layers = (self._own_layer(device, moe_index, tokens) for moe_index in self.dispatcher.remote_layers)
-        return not all(layer and layer.whole for layer in layers)
+        return self.dispatcher.overlaps and not all(layer and layer.whole for layer in layers)
 
     def own_layer(self, tables: AddressTables, moe_index: int, tokens: int) -> ResidentLayer | None:
         """The experts that the tables' device is to compute itself, which its table names from now on.
@@ -86,6 +86,9 @@ class Router:
         return self._begin_on_host(moe_index, Pairs(pairs.x, ids, pairs.weights)) if ids.max() >= 0 else None
 
     def _own_layer(self, device: Device, moe_index: int, tokens: int) -> ResidentLayer | None:
+        """None also where peers take some of what the device holds: the dispatcher then divides all the pairs."""
+        if moe_index in self.dispatcher.remote_layers and self.dispatcher.lends(moe_index, tokens):
+            return None
         return self.store.layer(device.name, moe_index)
 
     def _begin_on_host(self, moe_index: int, pairs: Pairs) -> Pending:

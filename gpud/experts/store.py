@@ -61,8 +61,8 @@ class ExpertStore:
 
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
-        self.changes = 0
-        """Rises with each expert that comes or goes."""
+        self.changes = [0] * len(spec.moe_layers)
+        """By MoE index. It rises with each expert that is loaded or evicted."""
         self._lock = threading.Lock()
         self._devices: dict[str, Device] = {}
         self._residents: dict[tuple[str, int], dict[int, Resident]] = {}
@@ -78,7 +78,7 @@ class ExpertStore:
             self._put(device, number, resident)
             self._loaded[device.name] = self._loaded.get(device.name, 0) | 1 << number
             self._copies[device.name] = self._copies.get(device.name, 0) & ~(1 << number)
-            self.changes += 1
+            self.changes[number // self.spec.experts] += 1
 
     def keep_only(self, wanted: Mapping[str, ExpertSet]) -> None:
         """A copy goes with its original, which may have been found wrong."""
@@ -87,8 +87,9 @@ class ExpertStore:
             for name, loaded in self.loaded().items():
                 stale = loaded - wanted.get(name, NONE)
                 self._loaded[name] = (loaded - stale).bits
-                evicted += [self._remove(name, number) for number in stale]
-                self.changes += len(stale)
+                for number in stale:
+                    evicted.append(self._remove(name, number))
+                    self.changes[number // self.spec.experts] += 1
             for gpu in self._copies:
                 self._remove_copies(gpu, self.copies(gpu) - self.loaded().get("cpu", NONE))
 

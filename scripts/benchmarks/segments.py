@@ -40,7 +40,8 @@ class Rig:
         self._layers, self._turn = len(manifest.spec.moe_layers), 0
         self._resident = Resident(None, self._gpu.upload(np.zeros(1)))
         for number in range(manifest.spec.expert_count):
-            self._store.add(*((cpu, number, Resident(None, np.zeros(1))) if number % 2 else self._on_gpu(number)))
+            device, resident = (cpu, Resident(None, np.zeros(1))) if number % 2 else (self._gpu, self._resident)
+            self._store.add(device, number, resident)
 
         def locate(name: str) -> contextlib.AbstractContextManager:
             return contextlib.nullcontext(manifest.weight(name).under(folder))
@@ -49,21 +50,19 @@ class Rig:
         self._decoder = Decoder(manifest, locate, self._gpu, router, Limits(2048, 64, 2048, 64))
 
     def microseconds(self, streams: int, recorded: bool = True, changes: int = 0) -> float:
-        """A whole step's, over its layers. Before each step, so many layers have an expert replaced."""
+        """A whole step's, over its layers. Before each step, so many layers get another copy in the GPU's cache."""
         runs, seconds = [Run([0], 100, np.arange(4, dtype=np.int32), Phase.DECODE)] * streams, 0.0
         self._decoder._graphs.forms = set(Form) if recorded else set()
         self._decoder.step(runs)
         for _ in range(STEPS):
             for _ in range(changes):
                 self._turn += 1
-                self._store.add(*self._on_gpu(self._turn % self._layers * EXPERTS))
+                number = self._turn % self._layers * EXPERTS + EXPERTS - 1
+                self._store.add_copies(self._gpu, {number: self._resident}, self._store.originals([number]))
             began = time.perf_counter()
             self._decoder.step(runs)
             seconds += time.perf_counter() - began
         return 1e6 * seconds / STEPS / self._layers
-
-    def _on_gpu(self, number: int) -> tuple[CudaDevice, int, Resident]:
-        return self._gpu, number, self._resident
 
 
 def main() -> None:
@@ -79,7 +78,7 @@ def main() -> None:
             times = [[rig.microseconds(streams, **way) for way in ways] for _ in range(options.rounds)]
             segments, changing, plain = np.transpose(times)
             print(f"{streams} streams, microseconds a layer: {spread(segments)} in segments;")
-            print(f"  {spread(changing)} while 4 layers change their experts at each step;")
+            print(f"  {spread(changing)} while the cache changes 4 layers at each step;")
             print(f"  {spread(plain)} without graphs, a ratio of {spread(plain / segments)}")
 
 

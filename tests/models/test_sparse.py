@@ -16,14 +16,17 @@ from gpud.checkpoint.finder import find_layout
 from gpud.checkpoint.manifest import read_manifest
 from gpud.checkpoint.shards import SINGLE, Tensor
 from gpud.checkpoint.spec import parse_spec
+from gpud.device import open_device
 from gpud.device.batch import Run, StateSlots
 from gpud.device.cuda.device import CudaDevice
-from gpud.device.interface import Phase
+from gpud.device.interface import CpuOptions, Phase
 from gpud.engine.model.decoder import Decoder, Limits
 from gpud.experts.channel.client import Channel
 from gpud.experts.router import Router
 from gpud.experts.store import ExpertStore, Resident
 from gpud.formats.weight import Span
+from tests.engine.test_graphs import checked
+from tests.engine.test_overlap import check_halves
 from tests.support import llama_source
 from tests.support.daemons import Daemons
 from tests.support.gguf_files import check_twin
@@ -120,6 +123,17 @@ def check_decoder(decoder, oracle, length, tolerance):
 def test_every_logprob_on_each_device(device, made, name):
     folder, oracle = made(name)
     check_decoder(decoder_of(folder, device)[0], oracle, 15, 0.002)
+
+
+@pytest.mark.parametrize("name", ON_EACH_DEVICE)
+def test_halves_of_a_prompt_change_no_logit(made, name):
+    check_halves(made(name)[0])
+
+
+@pytest.mark.parametrize("name", ON_EACH_DEVICE)
+def test_padded_recordings_in_segments_pass_their_trial(made, name, caplog):
+    checked(open_device("cpu", CpuOptions(2)), made(name)[:1])
+    assert "failed a trial" not in caplog.text
 
 
 @pytest.mark.parametrize("name", ON_EACH_DEVICE)
