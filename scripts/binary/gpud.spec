@@ -13,7 +13,7 @@ CUDA = sys.argv[1] != "cpu"
 # Libraries import these when they are there. The daemon has no use for them.
 excludes = ["torch", "transformers", "gpud.client", "IPython", "matplotlib", "pandas", "scipy", "tkinter"]
 excludes += ["pytest", "_pytest", "hypothesis", "mypy", "setuptools", "pip", "numba.cuda", "numba.tests"]
-excludes += ["kernels", "pydantic", "pydantic_core"]
+excludes += ["kernels", "pydantic", "pydantic_core", "ucxx"]
 # The machine's own driver must be the one that loads, and gpud calls none of the CUDA toolkit's libraries.
 unwanted = ["libcuda.so*", "libnv*", "libcublas*", "libcufft*", "libcurand*", "libcusolver*", "libcusparse*"]
 unwanted += ["libcutensor*", "libnccl*", "libcudnn*", "libcufile*"]

@@ -12,71 +12,28 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from gpud.checkpoint.manifest import read_manifest
-from gpud.device import open_device
-from gpud.device.interface import CpuOptions
 from gpud.errors import GpudError, NoLiveCopy
 from gpud.experts.channel import client as calling
 from gpud.experts.channel import lanes, messages, patience, server, service
-from gpud.experts.channel.cipher import Cipher, caller_of, unsealed
-from gpud.experts.channel.client import Channel
+from gpud.experts.channel.cipher import Cipher
 from gpud.experts.channel.link import PeerLink
-from gpud.experts.channel.messages import ExpertCall, ExpertReply
+from gpud.experts.channel.messages import ExpertCall
 from gpud.experts.channel.zeromq import ZeromqConnection
 from gpud.experts.dispatch import Pace
-from gpud.experts.router import Router
-from gpud.experts.store import ExpertStore, LocalWork, Resident
-from gpud.protocol.expert_set import ExpertSet
-from gpud.protocol.wire import PROTOCOL, Credentials, Endpoint, KeyLimits, ModelTarget, Peer, Target
+from gpud.experts.store import LocalWork
+from gpud.protocol.wire import PROTOCOL, Credentials, KeyLimits, ModelTarget, Target
 from gpud.tokens import ADMIN, INFER, SCRAPE, token_hash
-from tests.support.daemons import CHECKPOINTS, expected, wait_for
-
-FOLDER = CHECKPOINTS / "qwen3_moe"
-MANIFEST, CASE = read_manifest(FOLDER), expected("qwen3_moe")["forward"]
-X, WEIGHTS = (np.array(CASE[key], np.float32) for key in ("hidden_states", "topk_weights"))
-IDS = np.array(CASE["topk_ids"], np.int32)
-ALL = ExpertSet.below(16)
+from tests.experts.nets import ALL, CASE, IDS, WEIGHTS, Net, X, check, exchange, frame, raw_call, store_of
+from tests.support.daemons import wait_for
 
 
-def store_of(numbers, device=None, store=None):
-    store, device = store or ExpertStore(MANIFEST.spec), device or open_device("cpu", CpuOptions(2))
-    for number in numbers:
-        store.add(device, number, Resident(None, device.load(MANIFEST.layout.experts[number].under(FOLDER))))
-    store.warm_up(device)
-    return store
+@pytest.fixture(params=["zeromq", pytest.param("ucx", marks=pytest.mark.slow)])
+def net(request):
+    with Net(request.param) as made:
+        yield made
 
 
-def check(router, copies=1, tolerance=1e-4):
-    """The reference has five tokens, and `copies` times as many are sent."""
-    output = router.forward(CASE["layer"], *(np.tile(array, (copies, 1)) for array in (X, IDS, WEIGHTS)))
-    wanted = np.tile(CASE["output"], (copies, 1))
-    assert (np.linalg.norm(output - wanted, axis=1) <= tolerance * np.linalg.norm(wanted, axis=1)).all()
-
-
-@pytest.fixture
-def net():
-    servers, channel = [], Channel()
-
-    def serve(numbers, secret=b"", encrypted=True):
-        servers.append(served := server.ChannelServer("127.0.0.1", 0, encrypted, "boot", lambda: None))
-        served.stores = {(1, "print"): store_of(numbers)}
-        served.admit(Target(channel_secret=secret))
-        served.loop.start()
-        endpoint = Endpoint(address=f"tcp://127.0.0.1:{served.port}", encrypted=encrypted)
-        key = messages.pair_key(secret, messages.CONTROLLER)
-        return Peer(id=len(servers), name=f"w{len(servers)}", boot="boot", endpoint=endpoint, key=key, speed=10**10)
-
-    def route(routes, store=None, fingerprint="print", heal_seconds=0.1):
-        channel.set_peers(routes)
-        made = Router(1, fingerprint, store or store_of([]), channel, heal_seconds)
-        made.set_routes(routes)
-        return made
-
-    yield SimpleNamespace(serve=serve, route=route, channel=channel, servers=servers)
-    channel.loop.stop()
-    channel.set_peers([])
-    for served in servers:
-        served.stop()
+zeromq_only = pytest.mark.parametrize("net", ["zeromq"], indirect=True)
 
 
 @pytest.mark.parametrize("copies", [1, 900])
@@ -113,6 +70,7 @@ def test_with_a_pace_a_peer_takes_some_of_what_the_caller_holds_until_it_is_lost
     assert not routed.dispatcher.lends(1, 5) and len(pairs) == 2
 
 
+@zeromq_only
 def test_experts_on_a_gpu_and_in_host_memory_are_summed(net, device):
     store = store_of(range(11, 16), store=store_of(range(8, 13), device))
     check(net.route({}, store), tolerance=0.02)
@@ -182,6 +140,7 @@ def large_call(peer, **fields):
 
 def test_a_call_that_waits_its_turn_for_longer_than_its_patience_is_no_hang(net, gate, monkeypatch):
     peer, pings, renew = net.serve(ALL), [], lanes.CallLane.renew
+    net.route({peer: ALL})
     monkeypatch.setattr(patience, "FIXED_SECONDS", 3600)
     monkeypatch.setattr(lanes.CallLane, "renew", lambda *arguments: pings.append(time.monotonic()) or renew(*arguments))
     call = ExpertCall(protocol=PROTOCOL, model=1, fingerprint="print", row=1, tokens=300, top_k=2, patience=1.5)
@@ -222,8 +181,8 @@ def test_a_flood_of_large_calls_queues_within_a_bound_and_holds_up_no_small_call
 @pytest.mark.slow
 def test_the_only_copy_is_waited_for_while_its_worker_stands_still(net, monkeypatch):
     peer, moving, receive = net.serve(ALL), threading.Event(), server.ChannelServer._receive
-    monkeypatch.setattr(server.ChannelServer, "_receive", lambda *arguments: moving.wait() and receive(*arguments))
     routed = net.route({peer: ALL}, heal_seconds=60)
+    monkeypatch.setattr(server.ChannelServer, "_receive", lambda *arguments: moving.wait() and receive(*arguments))
     net.channel.loop.start()
     with ThreadPoolExecutor() as callers:
         call = callers.submit(check, routed)
@@ -237,6 +196,7 @@ def test_the_only_copy_is_waited_for_while_its_worker_stands_still(net, monkeypa
 
 def test_a_pause_of_the_caller_is_not_blamed_on_the_peer(net, monkeypatch):
     peer, turns, plain = net.serve(ALL), iter(range(3)), PeerLink.receive
+    net.route({peer: ALL})
 
     def paused(link):
         """After the pause, the transport takes two more turns to catch up."""
@@ -269,6 +229,29 @@ def test_any_worker_with_its_key_may_time_a_link_and_nothing_more(net):
         net.channel.echo(replace(peer, key=b"guess"), 1)
 
 
+def test_a_worker_that_stops_is_routed_around_at_once(net, monkeypatch):
+    monkeypatch.setattr(calling, "PING_PATIENCE", 3600)
+    first, spare = net.serve(ALL), net.serve(ALL)
+    routed = net.route({first: ALL, spare: ALL})
+    check(routed)
+    net.stop(0)
+    check(routed)
+    assert list(net.channel.lost) == [first] and "failed" in net.channel.lost[first]
+    assert net.channel.ask([first], messages.call("ping"))[first].closed
+
+
+def test_the_late_reply_to_an_abandoned_call_is_not_taken_for_the_next(net, gate):
+    routed = net.route({net.serve(ALL): ALL})
+    check(routed)
+    first = routed.dispatcher.begin(1, *(np.tile(array, (60, 1)) for array in (-X, IDS, WEIGHTS)))
+    wait_for(lambda: gate.entered)
+    first.abandon()
+    gate.permits.release(2)
+    check(routed, copies=60)
+    assert not net.channel.lost
+
+
+@zeromq_only
 def test_both_ends_of_a_link_notice_a_machine_that_vanishes(net):
     connection = ZeromqConnection(net.serve([]).endpoint.address)
     assert connection.socket.tcp_keepalive == net.servers[0]._listeners[0].socket.tcp_keepalive == 1
@@ -283,30 +266,6 @@ def test_an_idle_link_to_a_dead_peer_does_not_keep_dialling():
         with pytest.raises(TimeoutError):
             listener.accept()
         connection.close()
-
-
-def frame(*arrays, key=b"", caller=messages.CONTROLLER, encrypted=True, **fields):
-    fields = {"protocol": PROTOCOL, "model": 1, "fingerprint": "print", "row": 1, "tokens": 5, "top_k": 2} | fields
-    message = messages.pack(ExpertCall(**fields), arrays or (X, IDS, WEIGHTS))
-    return Cipher(key, caller, "caller", encrypted).seal(message)
-
-
-def exchange(peer, data):
-    connection = ZeromqConnection(peer.endpoint.address)
-    try:
-        connection.send(data)
-        return bytes(wait_for(connection.receive))
-    finally:
-        connection.close()
-
-
-def raw_call(peer, data):
-    """Only the server with the secret b"secret" seals its replies."""
-    reply = exchange(peer, data)
-    if (message := unsealed(reply)) is None:
-        key = messages.pair_key(b"secret", caller_of(reply))
-        message = Cipher(key, 0, "caller", peer.endpoint.encrypted).open(reply)
-    return messages.unpack(message, ExpertReply)[0]
 
 
 def test_malformed_messages_are_refused_and_disturb_nothing(net):
@@ -392,6 +351,7 @@ def test_neither_a_call_nor_its_reply_can_be_read_on_the_way_unless_encryption_i
 
 def test_a_reply_that_anybody_could_have_made_counts_for_nothing(net, monkeypatch):
     peer, reply = net.serve(ALL, b"secret"), server.ChannelServer._reply
+    routed = net.route({peer: ALL})
     monkeypatch.setattr(server.ChannelServer, "_reply", lambda *given: reply(*given[:-1], Cipher(b"", 0, "worker")))
     with pytest.raises(NoLiveCopy, match="not signed"):
-        check(net.route({peer: ALL}))
+        check(routed)

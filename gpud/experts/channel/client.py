@@ -18,9 +18,10 @@ import numpy as np
 from gpud.errors import GpudError
 from gpud.experts.channel import messages
 from gpud.experts.channel.link import CallOutcome, PeerLink
+from gpud.experts.channel.links import LinkPool
 from gpud.experts.channel.messages import ExpertCall, ExpertReply
 from gpud.experts.channel.transport import SPIN_SECONDS, Disconnected, sleep_on
-from gpud.experts.channel.zeromq import ZeromqConnection
+from gpud.experts.channel.ucx import Ucx
 from gpud.loop import Loop, backoff, show_life
 from gpud.protocol.wire import Peer
 
@@ -28,7 +29,6 @@ log = logging.getLogger(__name__)
 
 PING_AFTER = 0.1
 PING_PATIENCE = 1.0
-IDLE_LINKS = 8
 LARGE_SENDERS = 8
 """More threads than these wait with their large calls, which so take no memory for copies of their arrays."""
 _POLL_SECONDS, _LONGEST_TURN = 0.02, 0.1
@@ -61,26 +61,36 @@ class _Senders:
 class Channel:
     """A process's links to the workers that it calls, and its own view of which of them are lost."""
 
-    def __init__(self, on_loss: Callable[[], None] = lambda: None, on_miss: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        on_loss: Callable[[], None] = lambda: None,
+        on_miss: Callable[[], None] = lambda: None,
+        ucx: Ucx | None = None,
+    ) -> None:
         """`on_miss` hears of each answer that an expert is not held, which shows that the routes are stale."""
-        self.caller = messages.CONTROLLER
+        self.links = LinkPool(ucx)
         self.lost: Mapping[Peer, str] = {}
         """Peers that failed and have not answered since, with the cause. Replaced, never changed."""
         self.loop = Loop("channel-revival", self._revive, 5.0)
         self._on_loss, self._on_miss = on_loss, on_miss
         self._lock = threading.Lock()
-        self._idle: dict[Peer, list[PeerLink]] = {}
         self._large_senders = _Senders()
 
+    @property
+    def caller(self) -> int:
+        """The id under which this process calls."""
+        return self.links.caller
+
+    @caller.setter
+    def caller(self, caller: int) -> None:
+        self.links.caller = caller
+
     def set_peers(self, peers: Collection[Peer]) -> None:
-        """Links are kept open only to these."""
+        """Links are kept open only to these, and only these can be lost."""
+        self.links.set_peers(peers)
         with self._lock:
-            before, self._idle = self._idle, {peer: self._idle.get(peer, []) for peer in peers}
-            if not self.lost.keys() <= self._idle.keys():
-                self.lost = {peer: cause for peer, cause in self.lost.items() if peer in self._idle}
-        for peer in before.keys() - set(peers):
-            for link in before[peer]:
-                link.close()
+            if not all(peer in self.links for peer in self.lost):
+                self.lost = {peer: cause for peer, cause in self.lost.items() if peer in self.links}
 
     def send(self, calls: Calls) -> "Flight":
         return Flight(self, calls)
@@ -95,28 +105,22 @@ class Channel:
 
         Any worker may be asked. One that fails raises a GpudError, and is not marked lost.
         """
-        link, arrays, seconds = self._take_link(peer), [np.zeros(size, np.uint8)], []
+        link, arrays = self.links.take_best(peer), [np.zeros(size, np.uint8)]
         call = messages.call("echo", patience=PING_PATIENCE + 2 * size / messages.SLOW_LINK)
         try:
-            for _ in range(1 + count):  # the first opens the connection, and wakes the peer
-                began = time.perf_counter()
-                link.send(call, arrays)
-                _await_echo(link, began + call.patience)
-                seconds.append(time.perf_counter() - began)
+            seconds = [link.round_trip(call, arrays) for _ in range(1 + count)]
         except BaseException:
             link.close()
             raise
-        self._give_back(link)
-        return seconds[1:]
+        self.links.give_back(link)
+        return seconds[1:]  # the first opened the connection, and woke the peer
 
     def mark_lost(self, peer: Peer, cause: str) -> None:
         with self._lock:
-            if peer in self.lost or peer not in self._idle:
+            if peer in self.lost or peer not in self.links:
                 return
             self.lost = {**self.lost, peer: cause}
-            stale, self._idle[peer] = self._idle[peer], []
-        for link in stale:
-            link.close()
+        self.links.reset([peer])
         log.warning("routing around worker %s: %s", peer.name, cause)
         self._on_loss()
         self.loop.wake()
@@ -131,45 +135,14 @@ class Channel:
                     self.lost = {other: cause for other, cause in self.lost.items() if other != peer}
         return 0.2
 
-    def _take_link(self, peer: Peer) -> PeerLink:
-        with self._lock:
-            idle = self._idle.get(peer)
-            link = idle.pop() if idle else None
-        if link and link.caller == self.caller:
-            return link
-        if link:
-            link.close()
-        return PeerLink(peer, self.caller, ZeromqConnection(peer.endpoint.address))
 
-    def _start(self, peer: Peer, call: ExpertCall, arrays: Sequence[np.ndarray] = ()) -> PeerLink:
-        link = self._take_link(peer)
-        try:
-            link.send(call, arrays)
-        except GpudError:
-            link.close()
-            raise
-        return link
-
-    def _give_back(self, link: PeerLink) -> None:
-        with self._lock:
-            idle = self._idle.get(link.peer)
-            if idle is not None and len(idle) < IDLE_LINKS:
-                idle.append(link)
-                return
+def _start(link: PeerLink, call: ExpertCall, arrays: Sequence[np.ndarray] = ()) -> PeerLink:
+    try:
+        link.send(call, arrays)
+    except GpudError:
         link.close()
-
-
-def _await_echo(link: PeerLink, deadline: float) -> None:
-    spin_until = time.perf_counter() + SPIN_SECONDS
-    while (outcome := link.receive()) is None:
-        now = time.perf_counter()
-        if now > deadline:
-            raise GpudError(f"worker {link.peer.name} does not answer")
-        if now > spin_until:
-            sleep_on([link.connection], _POLL_SECONDS)
-        os.sched_yield()
-    if outcome.answer.error:
-        raise GpudError(outcome.answer.error)
+        raise
+    return link
 
 
 class _Pending:
@@ -206,7 +179,7 @@ class Flight:
                     self._large_sender = self._large_sender or channel._large_senders.enter()
                     if cause := channel.lost.get(peer):  # while this flight waited
                         raise GpudError(cause)
-                self._pending.append(_Pending(channel._start(peer, call, arrays), call, arrays))
+                self._pending.append(_Pending(_start(channel.links.take(peer), call, arrays), call, arrays))
             except GpudError as error:
                 self._outcomes[peer] = CallOutcome(ExpertReply(error=str(error)))
 
@@ -254,7 +227,7 @@ class Flight:
 
     def _receive(self, pending: _Pending, waited: float) -> None:
         try:
-            outcome = pending.link.receive()
+            outcome = self._receive_or_redial(pending)
         except GpudError as error:
             self._fail(pending, error)
             return
@@ -263,6 +236,22 @@ class Flight:
             pending.resend_at = pending.queued_at = waited + backoff(pending.refusals, 0.05, 1.0)
         elif outcome:
             self._finish(pending, outcome)
+
+    def _receive_or_redial(self, pending: _Pending) -> CallOutcome | None:
+        """A link that served before may have been closed only since its peer began afresh. A new one tells."""
+        try:
+            return pending.link.receive()
+        except Disconnected:
+            if not pending.link.has_answered or pending.call.kind != "experts":
+                raise
+        links, stale = self._channel.links, pending.link
+        links.reset([stale.peer])
+        pending.link, pending.resend_at = _start(links.open(stale.peer), pending.call, pending.arrays), math.inf
+        stale.close()
+        if pending.ping:
+            pending.ping.close()
+            pending.ping = None
+        return None
 
     def _watch(self, pending: _Pending, waited: float) -> None:
         if waited > pending.queued_at + pending.call.patience:
@@ -278,14 +267,14 @@ class Flight:
             if waited - pending.heard_at > PING_AFTER:
                 ping = messages.call("ping")
                 ping.about = pending.link.nonce
-                pending.ping, pending.heard_at = self._channel._start(pending.link.peer, ping), waited
+                pending.ping, pending.heard_at = _start(self._channel.links.take(pending.link.peer), ping), waited
         elif outcome := pending.ping.receive():
             if outcome.answer.error:
                 raise GpudError(outcome.answer.error)
             if outcome.answer.queued:
                 pending.queued_at = waited
             show_life()
-            self._channel._give_back(pending.ping)
+            self._channel.links.give_back(pending.ping)
             pending.ping, pending.heard_at = None, waited
         elif waited - pending.heard_at > pending.ping_patience:
             raise GpudError(f"no answer to a ping in {round(pending.ping_patience, 1):g} s")
@@ -301,6 +290,6 @@ class Flight:
         if outcome.answer.error:
             pending.link.close()
         else:
-            self._channel._give_back(pending.link)
+            self._channel.links.give_back(pending.link)
         if outcome.answer.missing:
             self._channel._on_miss()

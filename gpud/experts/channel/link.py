@@ -1,6 +1,8 @@
 """A caller's connection to one worker, which carries one call at a time and knows that call's reply from any other."""
 
+import os
 import secrets
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,7 +12,7 @@ from gpud.errors import GpudError
 from gpud.experts.channel import messages
 from gpud.experts.channel.cipher import Cipher, unsealed
 from gpud.experts.channel.messages import ExpertCall, ExpertReply
-from gpud.experts.channel.transport import Connection
+from gpud.experts.channel.transport import SPIN_SECONDS, Connection, sleep_on
 from gpud.protocol.wire import Peer
 
 
@@ -25,6 +27,7 @@ class PeerLink:
         self.peer, self.caller, self.connection = peer, caller, connection
         self.nonce = secrets.randbits(62)
         """Of the last call."""
+        self.has_answered = False
         self._cipher = Cipher(peer.key, caller, "caller", peer.endpoint.encrypted)
 
     def send(self, call: ExpertCall, arrays: Sequence[np.ndarray] = ()) -> None:
@@ -44,7 +47,23 @@ class PeerLink:
         restarted = self.caller == messages.CONTROLLER and answer.boot != self.peer.boot
         if not answer.error and (answer.nonce != self.nonce or restarted):
             raise GpudError("another process answers at its address")
+        self.has_answered = True
         return CallOutcome(answer, payload)
+
+    def round_trip(self, call: ExpertCall, arrays: Sequence[np.ndarray] = ()) -> float:
+        """The seconds until the answer. Raises a GpudError if that is an error, or late."""
+        began = time.perf_counter()
+        self.send(call, arrays)
+        while (outcome := self.receive()) is None:
+            waited = time.perf_counter() - began
+            if waited > call.patience:
+                raise GpudError(f"no answer in {call.patience:.1f} s")
+            if waited > SPIN_SECONDS:
+                sleep_on([self.connection], 0.02)
+            os.sched_yield()
+        if outcome.answer.error:
+            raise GpudError(outcome.answer.error)
+        return time.perf_counter() - began
 
     def close(self) -> None:
         self.connection.close()

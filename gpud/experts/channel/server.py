@@ -18,6 +18,7 @@ from gpud.experts.channel.cipher import Cipher, Frame, caller_of
 from gpud.experts.channel.lanes import CallLane, QueuedCall
 from gpud.experts.channel.messages import ExpertCall, ExpertReply
 from gpud.experts.channel.transport import SPIN_SECONDS, Listener, sleep_on
+from gpud.experts.channel.ucx import UcxListener
 from gpud.experts.channel.zeromq import ZeromqListener
 from gpud.experts.store import ExpertStore
 from gpud.loop import Loop
@@ -32,7 +33,16 @@ _NO_KEY = Cipher(b"", 0, "worker")
 class ChannelServer:
     """Computes this worker's experts for others, and answers their pings meanwhile."""
 
-    def __init__(self, host: str, port: int, encrypts: bool, boot: str, on_nudge: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        encrypts: bool,
+        boot: str,
+        on_nudge: Callable[[], None],
+        ucx: UcxListener | None = None,
+    ) -> None:
+        """ZeroMQ listens on that port in any case, for the callers that have no UCX."""
         self.stores: Mapping[tuple[int, str], ExpertStore] = {}
         """By model id and fingerprint."""
         self.loop = Loop("channel", self._serve, 1.0)
@@ -46,7 +56,7 @@ class ChannelServer:
         self._finished: collections.deque[tuple[_Sender, bytes]] = collections.deque()
         zeromq = ZeromqListener(host, port)
         self.port = zeromq.port
-        self._listeners: list[Listener] = [zeromq]
+        self._listeners: list[Listener] = [ucx, zeromq] if ucx else [zeromq]
         self._doorbell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
 
     def admit(self, target: Target) -> None:

@@ -52,6 +52,8 @@ class ZeromqConnection:
     def send(self, frame: bytes) -> None:
         try:
             _send(self.socket, frame)
+        except zmq.Again:
+            pass  # the connection has gone, which `receive` tells
         except zmq.ZMQError as error:
             raise self._unsent(error) from None
 
