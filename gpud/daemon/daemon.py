@@ -109,6 +109,8 @@ class Daemon:
         """Lets the open requests finish. Everything else goes on meanwhile, since they may need it."""
         if self._elected:
             self._elected.hand_over()
+            if self.worker:
+                self.worker.sync.outlives_controller = not self._elected.leads
         wind_down(self._readiness, self._servers[0], self.worker, seconds, is_hurried)
 
     def stop(self) -> None:

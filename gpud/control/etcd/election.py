@@ -127,12 +127,15 @@ class Election:
                 MOST_BYTES, last.size
             ):
                 return
-            logged_bytes = term.logged_bytes
-            with contextlib.closing(self._replica.copy()) as copy:
-                head, image = read_head(copy), copy.serialize()
-            assert head
-            self._shared.shorten(term.number, head, image)
-            term.logged_bytes -= logged_bytes
+            self.write_snapshot(term)
+
+    def write_snapshot(self, term: Term) -> None:
+        logged_bytes = term.logged_bytes
+        with contextlib.closing(self._replica.copy()) as copy:
+            head, image = read_head(copy), copy.serialize()
+        assert head
+        self._shared.shorten(term.number, head, image)
+        term.logged_bytes -= logged_bytes
 
     def _act_on(self, seen: Sighted) -> None:
         self._membership.check(seen)
