@@ -117,7 +117,7 @@ def test_a_leader_whose_disk_fails_makes_way(contender, monkeypatch):
     def fail(*_):
         raise sqlite3.OperationalError("database or disk is full")
 
-    with monkeypatch.context() as patch, pytest.raises(OutcomeUnknown, match="etcd has the change.*disk is full"):
+    with monkeypatch.context() as patch, pytest.raises(OutcomeUnknown, match=r"etcd has the change.*disk is full"):
         patch.setattr(term, "write_head", fail)
         add(first, "made")
     monkeypatch.setattr(election, "LEASE_SECONDS", 3600)
