@@ -74,6 +74,8 @@ class Family:
     """Adds the common keys that follow from its own."""
     rename: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict
     """Gives its tensors transformers' names, if they are published under others."""
+    has_mtp: bool = False
+    """Whether its checkpoints may have a multi-token head of the kind that `checkpoint/mtp.py` reads."""
 
     def architecture(self, raw: Mapping[str, Any]) -> Architecture:
         if problem := first_unhonoured("config.json", raw, self.unhonoured_by_decoder()):
@@ -155,6 +157,7 @@ _QWEN3_5 = Family(
         "output_gate_type": ("silu", "swish"),
     },
     reader=qwen3_5.read_qwen3_5,
+    has_mtp=True,
 )
 _QWEN3_5_DENSE = replace(_QWEN3_5, defaults=_GATED_ATTENTION, fixed=_DENSE | {"use_qk_norm": True})
 _GRANITE = {
@@ -174,6 +177,7 @@ _QWEN4_DENSE = Family(
     traits=("partly rotary",),
     unhonoured={"attn_output_gate": (True,), "decoder_sparse_step": (1,), "mlp_only_layers": ([],)},
     reader=qwen4.read_architecture,
+    has_mtp=True,
 )
 _QWEN4 = replace(
     _QWEN4_DENSE,
@@ -211,7 +215,7 @@ def _gemma4(title: str, fixed: Mapping[str, Any] = MappingProxyType({})) -> Fami
 
 
 FAMILIES: Mapping[str, Family] = {
-    "deepseek_v3": Family("DeepSeek-V3", _DEEPSEEK, traits=("sigmoid router",), unhonoured=LATENT),
+    "deepseek_v3": Family("DeepSeek-V3", _DEEPSEEK, traits=("sigmoid router",), unhonoured=LATENT, has_mtp=True),
     "deepseek_v32": Family(
         "DeepSeek-V3.2",
         _SPARSE_LATENT | {"index_n_heads": 64, "max_position_embeddings": 163840, "q_lora_rank": 1536},
@@ -220,6 +224,7 @@ FAMILIES: Mapping[str, Family] = {
         unhonoured=_ONLY_LATENT
         | {"index_topk_freq": (1,), "index_topk_pattern": (), "indexer_rope_interleave": (False,), "indexer_types": ()},
         reader=sparse_latent.read_architecture,
+        has_mtp=True,
     ),
     "gemma4": _gemma4("Gemma 4"),
     "gemma4_text": _gemma4("Gemma 4, text only"),
@@ -238,6 +243,7 @@ FAMILIES: Mapping[str, Family] = {
         | {"n_group": (1,), "n_shared_experts": (1,), "num_key_value_heads": (1,), "topk_method": ("noaux_tc",)},
         reader=deepseek_v4.read_architecture,
         rename=deepseek_v4.as_in_transformers,
+        has_mtp=True,
     ),
     "glm4_moe": Family(
         "GLM-4.5",
@@ -245,6 +251,7 @@ FAMILIES: Mapping[str, Family] = {
         | {"max_position_embeddings": 131072, "partial_rotary_factor": 0.5, "rms_norm_eps": 1e-5, "use_qk_norm": False},
         traits=("partly rotary", "sigmoid router"),
         spelling={"qkv_bias": "attention_bias"},
+        has_mtp=True,
     ),
     "glm4_moe_lite": Family(
         "GLM-4.7-Flash",
@@ -254,6 +261,7 @@ FAMILIES: Mapping[str, Family] = {
         | {"max_position_embeddings": 202752, "rms_norm_eps": 1e-5},
         traits=("sigmoid router",),
         unhonoured=LATENT,
+        has_mtp=True,
     ),
     "glm_moe_dsa": Family(
         "GLM-5",
@@ -264,6 +272,7 @@ FAMILIES: Mapping[str, Family] = {
         traits=("sigmoid router",),
         unhonoured=_ONLY_LATENT | {"indexer_rope_interleave": (True,)},
         reader=sparse_latent.read_architecture,
+        has_mtp=True,
     ),
     "gpt_oss": Family(
         "gpt-oss",

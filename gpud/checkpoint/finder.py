@@ -68,7 +68,7 @@ _ENDS = (("embed_tokens", "norm"), ("embeddings", "norm_f"))
 """What checkpoints call the embedding and the last norm."""
 _WITH_ROPE_DIVISORS = ("gemma4_text", "llama")
 """The families whose RoPE scaling a GGUF file has as a tensor."""
-_LAYER = re.compile(r"(model|model\.language_model|language_model\.model|backbone)\.layers\.(\d{1,9})\.")
+LAYER = re.compile(r"(model|model\.language_model|language_model\.model|backbone)\.layers\.(\d{1,9})\.")
 _EXPERT = re.compile(r"\.(experts|block_sparse_moe\.(in|out)put_linear)\.")
 _HARMLESS = re.compile(
     r"""
@@ -90,7 +90,7 @@ def find_layout(spec: ModelSpec, tensors: dict[str, Tensor]) -> tuple[ModelSpec,
         raise Unsupported(f"tensor {name} is quantised by bitsandbytes, which is not supported")
     tensors = FAMILIES[spec.family].rename(tensors)
     table, root = TensorTable(tensors, spec.quantisation), _find_root(tensors)
-    spec, name, experts = _find_experts(spec, table, root)
+    spec, name, experts = find_experts(spec, table, root)
     if stray := next((name for name in _strays(spec, table) if _EXPERT.search(name)), None):
         raise Unsupported(f"tensor {stray} has no part in the experts that config.json describes")
     if spec.architecture is None:
@@ -113,7 +113,7 @@ def _strays(spec: ModelSpec, table: TensorTable) -> list[str]:
     """The unused tensors that might change the model's answers. Layers past the last one predict further tokens."""
 
     def is_harmless(name: str) -> bool:
-        layer = _LAYER.match(name)
+        layer = LAYER.match(name)
         return bool(_HARMLESS.fullmatch(name) or (layer and int(layer[2]) >= spec.layers))
 
     return sorted(name for name in table.unused if not is_harmless(name))
@@ -121,10 +121,10 @@ def _strays(spec: ModelSpec, table: TensorTable) -> list[str]:
 
 def _find_root(tensors: dict[str, Tensor]) -> str:
     """The module that holds the embedding and the layers."""
-    return next((layer[1] for layer in map(_LAYER.match, tensors) if layer), "model")
+    return next((layer[1] for layer in map(LAYER.match, tensors) if layer), "model")
 
 
-def _find_experts(spec: ModelSpec, table: TensorTable, root: str) -> tuple[ModelSpec, str, list[Weight]]:
+def find_experts(spec: ModelSpec, table: TensorTable, root: str) -> tuple[ModelSpec, str, list[Weight]]:
     if not spec.moe_layers:
         return spec, "dense", []
     prefixes = {n: f"{root}.layers.{n}." for n in spec.moe_layers}

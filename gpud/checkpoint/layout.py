@@ -5,9 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
+from gpud.checkpoint.architecture import Architecture
+from gpud.device.interface import PAGE_TOKENS
 from gpud.formats.matrix import Stack
 from gpud.formats.mlp import MlpLayout
 from gpud.formats.weight import Weight
+from gpud.layers.mtp import MtpInput
 
 
 class AsStored(NamedTuple):
@@ -37,6 +40,27 @@ class DenseWeight(NamedTuple):
         return self.layout.size
 
 
+class MtpMemory(Struct, frozen=True):
+    """What a multi-token head adds to an instance."""
+
+    fixed_bytes: int
+    step_token_bytes: int
+    kv_token_bytes: int
+
+    def total(self, kv_pages: int, step_tokens: int) -> int:
+        return self.fixed_bytes + step_tokens * self.step_token_bytes + kv_pages * PAGE_TOKENS * self.kv_token_bytes
+
+
+class Mtp(NamedTuple):
+    """A multi-token head: a model of one layer, with a start of its own."""
+
+    model: Architecture
+    start: MtpInput
+    weights: dict[str, DenseWeight]
+    """Under keys such as `mtp.norm`, `mtp.0.qkv` and `mtp.expert.3`."""
+    memory: MtpMemory
+
+
 class Layout(Struct, frozen=True):
     name: str
     """How the experts are stored."""
@@ -44,3 +68,10 @@ class Layout(Struct, frozen=True):
     """By expert number."""
     dense: dict[str, DenseWeight]
     """What else the decoder needs, under its keys: `embedding`, `3.qkv`, `3.qkv_bias` and so on."""
+    mtp: Mtp | None = None
+    mtp_refusal: str = ""
+    """Why a head that the checkpoint has cannot be used."""
+
+    @property
+    def mtp_weights(self) -> dict[str, DenseWeight]:
+        return self.mtp.weights if self.mtp else {}

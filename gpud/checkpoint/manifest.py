@@ -12,6 +12,7 @@ from gpud.checkpoint.finder import find_layout
 from gpud.checkpoint.gguf.model import TextFiles, find_model
 from gpud.checkpoint.inventory import GGUF_TOKENIZER, Inventory, Stamps, errors_in, read_inventory
 from gpud.checkpoint.layout import AsStored, Layout
+from gpud.checkpoint.mtp import with_mtp
 from gpud.checkpoint.quantisation import MODELOPT_FILE
 from gpud.checkpoint.shards import Tensor
 from gpud.checkpoint.spec import ModelSpec, parse_spec
@@ -68,8 +69,9 @@ class Manifest(Struct, frozen=True):
     def weight(self, name: str) -> Weight:
         """A dense weight by its name, or `expert.NUMBER`."""
         kind, _, number = name.partition(".")
+        dense = self.layout.mtp_weights if kind == "mtp" else self.layout.dense
         try:
-            return self.layout.experts[int(number)] if kind == "expert" else self.layout.dense[name].weight
+            return self.layout.experts[int(number)] if kind == "expert" else dense[name].weight
         except (ValueError, LookupError):
             raise NotFound(f"the checkpoint has no weight named {name!r}") from None
 
@@ -92,7 +94,7 @@ def derive_manifest(inventory: Inventory) -> Manifest:
         inventory.config, inventory.texts.get("generation_config.json"), inventory.texts.get(MODELOPT_FILE)
     )
     spec, layout = find_layout(spec, tensors)
-    return Manifest(spec, layout, inventory.texts, inventory.fingerprint, inventory.stamps)
+    return Manifest(spec, with_mtp(spec, layout, tensors), inventory.texts, inventory.fingerprint, inventory.stamps)
 
 
 def read_manifest(folder: Path, choice: str = "") -> Manifest:

@@ -167,7 +167,13 @@ def inspect(source: str, as_json: bool) -> None:
         "dense_bytes": manifest.dense_bytes,
         "max_context": spec.max_context,
         "backends": manifest.backends,
-    } | ({"note": spec.refusal} if spec.refusal else {})
+    }
+    if head := manifest.layout.mtp_weights:
+        facts["mtp_bytes"] = sum(weight.size for weight in head.values())
+    if spec.refusal:
+        facts["note"] = spec.refusal
+    elif manifest.layout.mtp_refusal:
+        facts["note"] = f"it goes without its multi-token head: {manifest.layout.mtp_refusal}"
     if as_json:
         print_json(facts)
         return

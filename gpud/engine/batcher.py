@@ -98,7 +98,7 @@ class Batcher:
         """End every request with an error, even while a step is under way."""
         with self._lock:
             self._closed = reason
-            self._decode = None  # the decoder's memory goes now, or when a step under way ends
+            self._decode = self._drafter = None  # the decoder's memory goes now, or when a step under way ends
         self._fail(Unavailable(reason))
 
     def step(self) -> float | None:
@@ -106,39 +106,41 @@ class Batcher:
             self._await_mask(sequence, self._sample(sequence, rows))
         with self._lock:
             chunks, decode = self._scheduler.schedule(), self._decode
-            if self._drafter and self._drafter.is_on():
-                self._scheduler.add_drafts(chunks, self._drafter.draft)
+            drafter = self._drafter if self._drafter and self._drafter.is_on() else None
+            if drafter:
+                self._scheduler.add_drafts(chunks, drafter.draft)
             runs = [chunk.run() for chunk in chunks]
-            drafts = sum(len(chunk.sequence.drafts) for chunk in chunks)
             wait = _BLOCKED_SECONDS if not chunks and self._scheduler.groups() else None
         if not chunks or not decode:
             self._send()
             return wait
         self._count_prompts(chunks)
+        self.meter.draft_tokens.inc(sum(len(run.tokens) - chunk.size for chunk, run in zip(chunks, runs, strict=True)))
         try:
-            rows_of_runs = self._compute(decode, runs)
+            self._deliver(chunks, self._compute(decode, runs, drafter))
+            if drafter:
+                drafter.follow({chunk.sequence: run for chunk, run in zip(chunks, runs, strict=True)})
         except Unavailable as error:
             self._fail(error)  # the requests that wait have waited as long for this expert as the ones that run
-            return 0
         except Exception as error:
             log.exception("%s failed", self.loop.name)
             self._on_failure(describe(error))
             self.close(f"the instance failed: {describe(error)}")
-            return 0
+        return 0
+
+    def _deliver(self, chunks: list[Chunk], rows_of_runs: list[list[Logits]]) -> None:
         with self._lock:
             for chunk in chunks:
                 if chunk.sequence.status is SequenceStatus.RUNNING:
                     self._scheduler.advance(chunk)
-        self.meter.draft_tokens.inc(drafts)
         for (sequence, _), rows in zip(chunks, rows_of_runs, strict=True):
             self._await_mask(sequence, [Logits(logits.row.copy()) for logits in self._sample(sequence, rows)])
-        return 0
 
-    def _compute(self, decode: Decode, runs: list[Run]) -> list[list[Logits]]:
+    def _compute(self, decode: Decode, runs: list[Run], drafter: Drafter | None) -> list[list[Logits]]:
         began = time.perf_counter()
         rows = iter(decode(runs, self._send))
-        if self._drafter and step_phase(runs) is Phase.DECODE:
-            self._drafter.costs.measure(len(runs), sum(len(run.tokens) for run in runs), time.perf_counter() - began)
+        if drafter and step_phase(runs) is Phase.DECODE:
+            drafter.costs.measure(len(runs), sum(len(run.tokens) for run in runs), time.perf_counter() - began)
         return [[next(rows) for _ in range(run.logit_rows)] for run in runs]
 
     def _await_mask(self, sequence: Sequence, rows: list[Logits]) -> None:

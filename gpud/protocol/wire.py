@@ -216,6 +216,8 @@ class InstanceTarget(Struct, frozen=True, kw_only=True):
     kv_pages: int
     step_tokens: int
     claim_bytes: int
+    mtp: bool = False
+    """Whether that has room for the checkpoint's multi-token head."""
     retiring: bool = False
     others: tuple[str, ...] = ()
     """An outside engine's further GPUs. `claim_bytes` is for each device."""

@@ -15,6 +15,7 @@ from gpud.device.batch import Run
 from gpud.device.interface import Device
 from gpud.engine.batcher import Batcher
 from gpud.engine.constraints.guide import Vocabulary
+from gpud.engine.drafts.drafter import Drafter
 from gpud.engine.model.decoder import Decoder
 from gpud.engine.model.weights import Locate
 from gpud.engine.sampling.sampler import Logits, compile_kernels
@@ -49,6 +50,7 @@ class BuiltinInstance:
     ) -> None:
         self.target = target
         self.engine: Engine | None = None
+        self.drafts = True
         self.requests = OpenRequests(lambda: self.target, on_change)
         self.trials = Trials()
         self._max_batch = max_batch
@@ -126,9 +128,12 @@ class BuiltinInstance:
             device = open_device()
             self._tell("loading dense weights")
             decoder = Decoder(manifest, locate, device, router, limits)
+            if self.target.mtp:
+                self._add_head(decoder)
             self._tell("compiling kernels")
             decoder.warm_up()
             compile_kernels()
+            drafter = Drafter(lambda: self.drafts, decoder.head)
         except Exception as error:
             if not self._stopped.is_set():
                 self._failure = describe(error)
@@ -141,11 +146,17 @@ class BuiltinInstance:
             if self._stopped.is_set():
                 return
             self._decoder = _ClaimedDecoder(claim, decoder)
-            batcher = Batcher(self.target.name, self._decoder.step, limits, self._fail)
+            batcher = Batcher(self.target.name, self._decoder.step, limits, self._fail, drafter=drafter)
             batcher.loop.start()
             self.engine = Engine(text, batcher, manifest.spec.vocab, self.target.context, vocabulary)
         log.info("%s runs on %s after %.2f s", self.target.name, device.name, time.monotonic() - began)
         self._on_change()
+
+    def _add_head(self, decoder: Decoder) -> None:
+        try:
+            decoder.add_head()
+        except (GpudError, OSError) as error:
+            log.warning("%s goes without its multi-token head: %s", self.target.name, describe(error))
 
     def _fail(self, cause: str) -> None:
         self._failure, self._decoder = cause, None

@@ -189,6 +189,8 @@ class HeldModel:
                 partial(self._device, router.store, target.device),
             )
             instance.start(checkpoint.manifest, locate, router, context.budgets[target.device], opener)
+        for instance in kept.values():
+            instance.drafts = self.target.drafts
         self.instances = kept
 
     def _job(self, checkpoint: Checkpoint, store: ExpertStore, device: str) -> ExpertLoad:

@@ -49,7 +49,7 @@ def test_what_the_api_does_not_show_is_there_too(records, tmp_path):
     with closing(Store(path)) as store:
         (coordinator,), (instance,) = store.coordinators, store.instances
         assert coordinator.record.told.keys() == {instance.id}
-        assert instance.placement == ((1, "cpu"), (128, 4, 128, 775424), ())
+        assert instance.placement == ((1, "cpu"), (128, 4, 128, 775424, False), ())
         assert store.models.named("outside").env == {"MODE": "quick"}
         assert store.models.named("pool").hot is not None
         assert sum(len(share.experts) for share in store.assignments if share.model == instance.model) == 32

@@ -14,6 +14,7 @@ from gpud.checkpoint.gguf.config import conversion_of, derive_config
 from gpud.checkpoint.gguf.names import (
     as_in_transformers,
     gguf_name,
+    layer_of,
     transformers_name,
     with_delta_net_apart,
     with_qkv_apart,
@@ -22,6 +23,7 @@ from gpud.checkpoint.gguf.sparse import as_layers_declare
 from gpud.checkpoint.gguf.types import PANELS
 from gpud.checkpoint.gguf.vocabulary import check_pre_tokenizer, derive_texts
 from gpud.checkpoint.layout import Layout
+from gpud.checkpoint.mtp import with_mtp
 from gpud.checkpoint.refusal import Unsupported, for_experts_backend
 from gpud.checkpoint.shards import Tensor
 from gpud.checkpoint.spec import ModelSpec, parse_spec
@@ -63,11 +65,11 @@ def find_model(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> tu
     with _errors_in_gguf_terms(names):
         if shadowed := tensors.keys() - names.values():
             raise Unsupported(f"tensor {min(shadowed)} has the same part in the model as another")
-        _check_types(tensors)
+        _check_types({name: tensor for name, tensor in tensors.items() if layer_of(name) < spec.layers})
         paired = config["head_dim"] if conversion_of(metadata).pairs_rows else 0
         renamed = {new: as_in_transformers(old, tensors[old], paired) for new, old in names.items()}
         spec, layout = find_layout(spec, renamed)
-        return _with_decoder(spec), Layout("GGUF", layout.experts, layout.dense)
+        return _with_decoder(spec), with_mtp(spec, Layout("GGUF", layout.experts, layout.dense), renamed)
 
 
 def _check_types(tensors: Mapping[str, Tensor]) -> None:

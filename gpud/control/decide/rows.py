@@ -118,7 +118,7 @@ class ModelRow(Row, frozen=True, kw_only=True):
     @property
     def sizing(self) -> Sizing:
         assert self.pinned
-        return Sizing(self.pinned.footprint, self.max_context, self.kv_cache_bytes)
+        return Sizing(self.pinned.footprint, self.max_context, self.kv_cache_bytes, self.speculation == "auto")
 
 
 class InstanceRow(Row, frozen=True, kw_only=True):

@@ -65,7 +65,8 @@ class Checkpoints:
         if model.outside:
             return {name: extent for name, _, extent in pieces(model.pinned.stamps)}
         manifest = self.manifest(model)
-        names = [*manifest.layout.dense, *(f"expert.{number}" for number in range(manifest.spec.expert_count))]
+        experts = (f"expert.{number}" for number in range(manifest.spec.expert_count))
+        names = [*manifest.layout.dense, *experts, *manifest.layout.mtp_weights]
         return {name: Extent(manifest.weight(name).spans) for name in names}
 
     def extent(self, model: ModelRow, name: str) -> Extent:
@@ -125,7 +126,7 @@ class Checkpoints:
             model = store.models.change(self.model(model.id), pinned=replace(model.pinned, footprint=footprint))
             for instance in store.instances:
                 if instance.model == model.id and (old := instance.placement):
-                    memory = model.sizing.instance_memory(old.device.name, old.memory.context)
+                    memory = model.sizing.instance_memory(old.device.name, old.memory.context, old.memory.mtp)
                     store.instances.change(instance, placement=old._replace(memory=memory))
 
 

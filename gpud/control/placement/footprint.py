@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from gpud.checkpoint.external.checkpoint import ExternalCheckpoint
+from gpud.checkpoint.layout import MtpMemory
 from gpud.checkpoint.manifest import Manifest
 from gpud.device.interface import LOGIT_ROWS, PAGE_TOKENS
 from gpud.errors import Invalid
@@ -39,6 +40,7 @@ class Footprint(Struct, frozen=True, dict=True):
     """One sequence's recurrent state."""
     sliding: Sliding = Sliding()
     work: Work = Work()
+    mtp: MtpMemory | None = None
 
     @property
     def experts(self) -> int:
@@ -122,6 +124,8 @@ class InstanceMemory(NamedTuple):
     kv_pages: int
     step_tokens: int
     claim_bytes: int
+    mtp: bool = False
+    """Whether that has room for the multi-token head."""
 
 
 class Sizing(NamedTuple):
@@ -130,6 +134,7 @@ class Sizing(NamedTuple):
     footprint: Footprint
     max_context: int | None = None
     kv_cache_bytes: int | None = None
+    drafts: bool = True
 
     def check(self) -> None:
         limit = self.footprint.max_context
@@ -140,7 +145,7 @@ class Sizing(NamedTuple):
             purpose = "max_context" if self.max_context else "one page"
             raise Invalid(f"kv_cache_bytes is too small: {purpose} needs {needed} bytes ({format_size(needed)})")
 
-    def instance_memory(self, device: str, context: int) -> InstanceMemory:
+    def instance_memory(self, device: str, context: int, mtp: bool = False) -> InstanceMemory:
         """`context` counts only where the user set neither limit."""
         sizes = self.footprint
         pages = sizes.cache_pages(self.kv_cache_bytes) if self.kv_cache_bytes else 0
@@ -149,13 +154,21 @@ class Sizing(NamedTuple):
         step = min(512 if device == "cpu" else 2048, pages * PAGE_TOKENS)
         claim = sizes.fixed_bytes + step * sizes.step_token_bytes + sizes.cache_bytes(pages)
         claim += State(sizes.kv_token_bytes, sizes.state_bytes).slots(pages) * sizes.state_bytes
+        if mtp and sizes.mtp:
+            return InstanceMemory(context, pages, step, claim + sizes.mtp.total(pages, step), mtp=True)
         return InstanceMemory(context, pages, step, claim)
 
     def largest(self, device: str, size: float) -> InstanceMemory:
-        """Within `size` bytes if that can be, and else the smallest."""
+        """Within `size` bytes if that can be, and else the smallest.
+
+        A multi-token head is taken only if it leaves a useful context, so no model fails to fit for its sake.
+        """
+        mtp = self.drafts and self.instance_memory(device, USEFUL_CONTEXT, mtp=True).claim_bytes <= size
         contexts = range(SMALLEST_CONTEXT, self.footprint.max_context + PAGE_TOKENS, PAGE_TOKENS)
-        fitting = bisect_right(contexts, size, key=lambda context: self.instance_memory(device, context).claim_bytes)
-        return self.instance_memory(device, contexts[fitting - 1] if fitting else SMALLEST_CONTEXT)
+        fitting = bisect_right(
+            contexts, size, key=lambda context: self.instance_memory(device, context, mtp).claim_bytes
+        )
+        return self.instance_memory(device, contexts[fitting - 1] if fitting else SMALLEST_CONTEXT, mtp)
 
 
 def measure(manifest: Manifest) -> Footprint:
@@ -172,6 +185,7 @@ def measure(manifest: Manifest) -> Footprint:
         state_bytes=state.sequence_bytes,
         sliding=model.sliding(spec.activation_dtype) if model else Sliding(),
         work=work_of(manifest),
+        mtp=manifest.layout.mtp.memory if manifest.layout.mtp else None,
     )
 
 

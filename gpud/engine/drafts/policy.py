@@ -55,6 +55,8 @@ class StepCosts:
         self._slopes = [_USUAL_SLOPE] * _OCTAVES
         self._seen: set[tuple[int, int]] = set()
         self._last = (0, 0, 0.0)
+        self.guess_cost = 0.1
+        """Of a pass through a multi-token head, as a share of a step without drafts."""
 
     def log_cost(self, tokens: float) -> float:
         """The logarithm of a step's time over that of a step with one token."""
@@ -70,6 +72,13 @@ class StepCosts:
         self._slopes = [slope + _FORGETTING * (_USUAL_SLOPE - slope) for slope in self._slopes]
         if sequences == last_sequences and tokens != last_tokens:
             self._learn(last_tokens, tokens, math.log(seconds / last_seconds))
+
+    def measure_guess(self, seconds: float) -> None:
+        """Of such a pass, for the sequences of the last step."""
+        sequences, tokens, step_seconds = self._last
+        if sequences:
+            share = seconds / step_seconds * math.exp(self.log_cost(tokens) - self.log_cost(sequences))
+            self.guess_cost += _LEARNING_RATE * (min(share, self.guess_cost + _LARGEST_SURPRISE) - self.guess_cost)
 
     def _learn(self, before: int, after: int, log_ratio: float) -> None:
         """By normalised least mean squares."""
@@ -122,3 +131,15 @@ def choose_counts(
     for offer in offers[:taken]:
         counts[offer.sequence] += 1
     return counts
+
+
+def choose_depth(chances: Sequence[Sequence[float]], costs: StepCosts) -> int:
+    """How many tokens a multi-token head should guess for every sequence, if those would have these chances."""
+    sequences = len(chances)
+
+    def worth(depth: int) -> float:
+        gain = sum(math.log1p(sum(own[:depth])) for own in chances) / sequences
+        checking = math.exp(costs.log_cost(sequences * (1 + depth)) - costs.log_cost(sequences))
+        return gain - math.log(checking + depth * costs.guess_cost) if depth else LEAST_GAIN
+
+    return max(range(len(chances[0]) + 1), key=worth)

@@ -15,8 +15,9 @@ from gpud.engine.model.graph_check import GraphCheck
 from gpud.engine.model.graphs import Graphs
 from gpud.engine.model.inputs import Batches, Inputs
 from gpud.engine.model.limits import Limits as Limits
+from gpud.engine.model.mtp import MtpHead
 from gpud.engine.model.padding import Padding
-from gpud.engine.model.transformer import Transformer
+from gpud.engine.model.transformer import HIDDEN, Transformer
 from gpud.engine.model.weights import DenseWeights, Locate
 from gpud.engine.sampling.sampler import BLOCK, Logits
 from gpud.experts.router import Router
@@ -42,6 +43,8 @@ class Decoder:
             manifest, device, locate, pages + spare, window_pages + spare, limits.step_tokens, slots + spare
         )
         self._transformer, self._inputs = Transformer(model, weights), Inputs(model, weights, limits)
+        self._weights, self._mtp = weights, manifest.layout.mtp
+        self.head: MtpHead | None = None
         self._tables = AddressTables(spec, device)
         self._graphs = Graphs(spec, self._tables, self._inputs, limits.decode_tokens)
         if self._gpu:
@@ -63,6 +66,15 @@ class Decoder:
         may_overlap = tokens >= overlap.FEWEST_TOKENS and self._router.dispatcher.overlaps
         overlaps = may_overlap and self._router.calls_peers(self._device, tokens // 2)
         return self._compute(self._router, overlap.halves(runs) if overlaps else [runs])
+
+    def add_head(self) -> None:
+        """Load the checkpoint's multi-token head, to which every step then hands its hidden states.
+
+        It comes before `warm_up`. If it raises, the decoder is as it was.
+        """
+        assert self._mtp
+        head = MtpHead(self._spec, self._mtp, self._weights, self._transformer, self._router, self.limits)
+        self.head, self._transformer.finishes_every_token = head, True
 
     def tally(self) -> np.ndarray:
         """int64 [expert number]: the tokens routed so far."""
@@ -86,9 +98,12 @@ class Decoder:
             if count * length <= limits.step_tokens:
                 runs = [Run([0] * length, 0, page, phase)] * count
                 self._inputs.prepare(runs)
-                self._fetch(self._forward(self._inputs.upload(runs)(), experts, None))
+                self._fetch(self._hand_over(self._forward(self._inputs.upload(runs)(), experts, None)))
         if self._gpu:
             self._check_graphs()
+        if self.head:
+            self.head.graphs.forms = self._graphs.forms
+            self.head.warm_up()
         self._device.upload(self._no_tally, into=self._tally)
 
     def _check_graphs(self) -> None:
@@ -108,6 +123,8 @@ class Decoder:
             steps.append(Step(*self._inputs.upload(part)(), experts, self._tallies, {}, first_row=first_row))
             first_row += steps[-1].batch.tokens.shape[0]
         results = [logits for logits in self._transformer.forward(*steps) if logits is not None]
+        if self.head:
+            self.head.hidden = [step.handed_on[HIDDEN] for step in steps]
         if not results:
             self._device.download(steps[-1].batch.tokens)  # which waits, so that steps do not queue up on a GPU
         return [row for logits in results for row in self._fetch(self._survey(logits))]
@@ -117,15 +134,25 @@ class Decoder:
         outputs = self._graphs.run(self._forward, router, runs, meanwhile)
         if outputs is None:
             return []
-        rows = self._fetch(outputs if self._gpu else [outputs[0].copy()])
+        fields = self._hand_over(outputs)
+        rows = self._fetch(fields if self._gpu else [fields[0].copy()])
         if len(rows) == sum(run.logit_rows for run in runs):
             return rows
         ends = accumulate(len(run.tokens) for run in runs)
         return [row for run, end in zip(runs, ends, strict=True) for row in rows[end - run.logit_rows : end]]
 
     def _forward(self, batches: Batches, experts: Experts, real_rows: Array | None) -> list[Array]:
-        (logits,) = self._transformer.forward(Step(*batches, experts, self._tallies, {}, real_rows))
-        return self._survey(logits)
+        """The fields of `Logits`, and then the hidden states if there is a head for them."""
+        step = Step(*batches, experts, self._tallies, {}, real_rows)
+        (logits,) = self._transformer.forward(step)
+        return self._survey(logits) + ([step.handed_on[HIDDEN]] if self.head else [])
+
+    def _hand_over(self, outputs: list[Array]) -> list[Array]:
+        """Gives the head its part of them, and returns the rest."""
+        if not self.head:
+            return outputs
+        self.head.hidden = outputs[-1:]
+        return outputs[:-1]
 
     def _survey(self, logits: Array) -> list[Array]:
         """The fields of `Logits`. A GPU finds their maxima too, which spares the sampler a pass over each row."""

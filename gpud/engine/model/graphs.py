@@ -26,7 +26,7 @@ from gpud.experts.tables import AddressTables
 from gpud.layers.layer import Experts
 
 Forward = Callable[[Batches, Experts, Array | None], Sequence[Array]]
-"""With `Step.real_rows`. It returns arrays that have a row for each row of logits."""
+"""With `Step.real_rows`. It returns arrays that have a row for each row of logits, or for each token."""
 
 
 class Form(Enum):
@@ -88,7 +88,6 @@ class Graphs:
         form = Form.WHOLE if all(layer and layer.whole for layer in layers) else Form.SEGMENTS
         if form not in self.forms:
             return None
-        rows = tokens if self.padding else sum(run.logit_rows for run in runs)
         recording = self._prepare(forward, form, runs, tokens)
         if form is Form.SEGMENTS:
             layers.clear()
@@ -100,7 +99,7 @@ class Graphs:
         else:
             meanwhile()
             recording.replay(0, 1)
-        return [self._first_rows(output, rows) for output in recording.outputs]
+        return [self._first_rows(output, tokens) if self.padding else output for output in recording.outputs]
 
     def _prepare(self, forward: Forward, form: Form, runs: Sequence[Run], tokens: int) -> _Recording:
         """Uploads the step, and finds or makes its recording."""

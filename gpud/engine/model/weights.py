@@ -7,7 +7,7 @@ from itertools import count, takewhile
 
 import numpy as np
 
-from gpud.checkpoint.layout import AsStored
+from gpud.checkpoint.layout import AsStored, Mtp
 from gpud.checkpoint.manifest import Manifest
 from gpud.device.batch import Run
 from gpud.device.interface import Array, Device, ExpertTable, Linear
@@ -45,7 +45,12 @@ class DenseWeights:
 
     def of_layer(self, number: int) -> "DenseWeights":
         own = copy.copy(self)
-        own._prefix = f"{number}."
+        own._prefix = f"{self._prefix}{number}."
+        return own
+
+    def of_mtp(self, mtp: Mtp, state_slots: int) -> "DenseWeights":
+        own = copy.copy(self)
+        own._dense, own._prefix, own.state_slots, own.before_each_step = mtp.weights, "mtp.", state_slots, []
         return own
 
     def vector(self, key: str) -> Array:
@@ -63,10 +68,11 @@ class DenseWeights:
             numbers = stack.dequantise(weight.read())
         return (numbers + offset if offset else numbers).astype(dtype, copy=False)
 
-    def mlp(self, key: str) -> tuple[ExpertTable, Array]:
-        layout, memory = self._dense[self._prefix + key].layout, self._load(key)
+    def mlp(self, *keys: str) -> tuple[ExpertTable, Array]:
+        """A table of these networks, which have one layout, and the memory that it points to."""
+        layout, memory = self._dense[self._prefix + keys[0]].layout, list(map(self._load, keys))
         assert isinstance(layout, MlpLayout)
-        return ExpertTable(self.device.upload(np.array([self.device.address(memory)])), layout), memory
+        return ExpertTable(self.device.upload(np.array(list(map(self.device.address, memory)))), layout), memory
 
     def integers(self, key: str) -> np.ndarray:
         stored = self._as_stored(key)

@@ -55,8 +55,9 @@ def test_an_edited_copy_takes_few_steps():
     assert steps < 600 / 5
 
 
-def test_text_whose_matches_lead_nowhere_soon_gets_no_drafts_whatever_others_have_copied():
+def test_text_whose_matches_lead_nowhere_gets_few_drafts_whatever_others_have_copied():
     luck, drafter = random.Random(0), Drafter()
     replay([*range(900)], [*range(900)], drafter)
-    _, drafted = replay(luck.choices(range(20), k=300), luck.choices(range(20), k=600), drafter)
-    assert drafted < 30
+    prompt, answer = luck.choices(range(20), k=300), luck.choices(range(20), k=600)
+    _, drafted = replay(prompt, answer, drafter)
+    assert drafted == replay(prompt, answer)[1] < len(answer) / 10
