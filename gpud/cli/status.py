@@ -60,7 +60,9 @@ def _show(client: Client, as_json: bool) -> None:
     if as_json:
         print_json(found)
         return
-    print_table(("worker", "state", "cluster", "address", "devices", "message"), map(_worker, found["workers"]))
+    print_table(
+        ("worker", "state", "cluster", "address", "channel", "devices", "message"), map(_worker, found["workers"])
+    )
     click.echo()
     if not found["models"]:
         click.echo("No model is deployed. `gpud deploy SOURCE` adds one.")
@@ -75,7 +77,11 @@ def _show(client: Client, as_json: bool) -> None:
 
 def _worker(worker: dict[str, Any]) -> list[object]:
     devices = ", ".join(map(_device, worker["devices"]))
-    return [worker["name"], worker["state"], worker["cluster"], worker["address"], devices, worker["state_message"]]
+    return [
+        *(worker[key] for key in ("name", "state", "cluster", "address", "channel")),
+        devices,
+        worker["state_message"],
+    ]
 
 
 def _device(device: dict[str, Any]) -> str:

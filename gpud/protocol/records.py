@@ -67,6 +67,7 @@ class Worker(Record, kw_only=True):
     labels: dict[str, str]
     maintenance: bool
     proxy_mode: ProxyMode
+    channel: Annotated[Literal["zeromq", "ucx"], Meta(description="Its best, used with the workers that have it too")]
     address: str
     version: str
     devices: list[Device]

@@ -83,6 +83,7 @@ def worker(world: World, row: WorkerRow) -> records.Worker:
         labels=row.labels,
         maintenance=row.maintenance,
         proxy_mode=row.proxy_mode,
+        channel="ucx" if info.endpoint.ucx else "zeromq",
         address=info.address,
         version=info.version,
         devices=[_device(device, status) for device in info.devices],
