@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gpud.device.batch import NO_SLOT, Run
+from gpud.device.batch import NO_SLOT, TOKENS_BEFORE, Run
 from gpud.device.interface import Phase
 
 FEWEST_TOKENS = 128
@@ -41,5 +41,6 @@ def _cut(run: Run, count: int) -> tuple[Run, Run]:
         start=run.start + count,
         logit_rows=later_rows,
         state=second_state._replace(source=state.target),
+        before=[*run.before, *first.tokens][-TOKENS_BEFORE:],
     )
     return first, second
