@@ -45,7 +45,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, Daemons(Path(folder)) as daemons:
         daemon = daemons.start(devices=f"{DEVICE}=4GiB")
-        daemon.deploy(options.model)
+        daemon.deploy(options.model, speculation="off")
         compare(daemon, options.tokens, options.rounds)
 
 

@@ -21,7 +21,7 @@ def report(title, seconds):
 def main():
     with tempfile.TemporaryDirectory() as folder, Daemons(folder) as daemons, MotorServer() as motor:
         daemon = daemons.start("solo", "--coordinator", motor.url)
-        daemon.deploy(MODEL, replicas=2)
+        daemon.deploy(MODEL, replicas=2, speculation="off")
 
         def whole():
             running = {instance["id"] for instance in daemon.items("instances") if instance["state"] == "running"}

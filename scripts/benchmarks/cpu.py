@@ -113,12 +113,13 @@ def compare(model: str, options: argparse.Namespace, daemons: Daemons) -> None:
     ours.stop()
     ours.start()
     began = time.perf_counter()
-    ours.deploy(source, max_context=longest)
+    ours.deploy(source, max_context=longest, speculation="off")  # answers to random prompts run in loops
     deploy_seconds, gpuds = time.perf_counter() - began, {("gpud", ""): ours}
     if options.baseline:
         launcher, path = (sys.executable, "-P", "-m", "gpud"), {"PYTHONPATH": str(options.baseline.resolve())}
         gpuds["baseline", ""] = daemons.start("baseline", launcher=launcher, env=path, **settings)
-        gpuds["baseline", ""].deploy(source, max_context=longest)
+        name = gpuds["baseline", ""].deploy(source, max_context=longest)["name"]
+        gpuds["baseline", ""].request("PATCH", f"/api/v1/models/{name}", {"speculation": "off"})  # if it has drafts
 
     rates: dict[str, dict[tuple[str, str], list[float]]] = defaultdict(lambda: defaultdict(list))
     memory = np.ones(2**27, np.int64)

@@ -144,7 +144,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, Daemons(Path(folder)) as daemons:
         daemon = daemons.start(devices=f"cpu={BUDGET_BYTES}", require_token="true")
         daemon.token = (daemon.folder / "admin.token").read_text().strip()
-        daemon.deploy(options.model, name="model", max_context=options.context)
+        daemon.deploy(options.model, name="model", max_context=options.context, speculation="off")
         light = with_key(daemon, "light")
         ready = memory_bytes(daemon, "VmRSS")
         cap = memory_bytes(daemon, "VmData") + ALLOWANCE_BYTES + STACK_BYTES

@@ -24,7 +24,7 @@ def seconds(work: Callable[[], object]) -> float:
 def redeploy(controller: Daemon) -> float:
     controller.request("DELETE", f"/api/v1/models/{NAME}")
     wait_for(lambda: not any(d["used_bytes"] for worker in controller.items("workers") for d in worker["devices"]))
-    return seconds(lambda: controller.deploy(GRANITE, name=NAME, max_context=8192))
+    return seconds(lambda: controller.deploy(GRANITE, name=NAME, max_context=8192, speculation="off"))
 
 
 def answer_rate(daemon: Daemon, **fields: object) -> float:

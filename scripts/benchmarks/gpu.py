@@ -22,7 +22,7 @@ def experts_read(daemon: Daemon, streams: int) -> float:
 
 
 def serve(daemon: Daemon, checkpoint: Path, layers: int, bandwidth: float) -> None:
-    daemon.deploy(checkpoint, kv_cache_bytes=layers * KV_BYTES * 32768)
+    daemon.deploy(checkpoint, kv_cache_bytes=layers * KV_BYTES * 32768, speculation="off")
     wait_for(lambda: " runs on " in daemon.log)
     print("first deploy:", re.findall(r"runs on .*", daemon.log)[0])
     rates = [prefill_rate(daemon, 2048, VOCAB) for _ in range(ROUNDS)]

@@ -75,7 +75,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, Daemons(Path(folder)) as daemons:
         # A core is left free, so that neither client's own work slows the model.
         daemon = daemons.start(devices=DEVICE, cpu_threads=max(usable_cores() - 1, 1))
-        daemon.deploy(options.source, name=MODEL, max_context=4096)
+        daemon.deploy(options.source, name=MODEL, max_context=4096, speculation="off")
         warm = ours(daemon, argparse.Namespace(**vars(options) | {"total_requests": 2}), 0)
         tokenizer = warm["snapshot"]["instances"][0]["resolved_path"]
         rounds = [

@@ -44,7 +44,7 @@ def answers(weights: Path) -> dict[str, tuple[list[int], list[int]]]:
     found = {}
     with tempfile.TemporaryDirectory() as folder, Daemons(folder) as daemons:
         daemon = daemons.start(devices="cpu=4GiB")
-        daemon.deploy(weights, name="granite", max_context=1024)
+        daemon.deploy(weights, name="granite", max_context=1024, speculation="off")
         for kind in (*TUNING, *JUDGING):
             body = {"model": "granite", "messages": [{"role": "user", "content": PROMPTS[kind]}], "seed": 1}
             body |= {"temperature": 0.7, "max_tokens": TOKENS, "return_token_ids": True}

@@ -66,7 +66,7 @@ def test_a_missing_gpu_shows_as_failed_and_the_rest_serves(daemons):
     gpu, cpu = daemon.record("workers", "solo")["devices"]
     assert (gpu["state"], cpu["state"], cpu["budget_bytes"]) == ("failed", "ready", 64 * 2**20)
     assert gpu["state_message"]
-    daemon.deploy(MODEL)
+    daemon.deploy(MODEL, speculation="off")  # wrong drafts are routed too
     daemon.check_greedy(MODEL, GREEDY)
 
     def routed():

@@ -36,9 +36,10 @@ class Seer(Drafter):
         return drafts
 
 
-def decoder_of(folder, device=None, cache_pages=16):
+def decoder_of(source, device=None, cache_pages=16):
     """With the limits that a worker would give it."""
-    manifest, device = read_manifest(folder), device or open_device("cpu", CpuOptions(2))
+    folder, choice = (source, "") if source.is_dir() else (source.parent, source.name)
+    manifest, device = read_manifest(folder, choice), device or open_device("cpu", CpuOptions(2))
     store = ExpertStore(manifest.spec)
     for number, weight in enumerate(manifest.layout.experts):
         store.add(device, number, Resident(None, device.load(weight.under(folder))))
