@@ -26,7 +26,7 @@ def owners_by_token(ids: np.ndarray, options: np.ndarray, seconds: np.ndarray, l
         return only
     members = options.shape[1]
     _, kinds = np.unique(np.packbits(options, 1), axis=0, return_inverse=True)
-    turns = options.sum(1) * len(options) + kinds.ravel()  # those with the fewest holders first
+    turns = options.sum(1) * len(options) - kinds.ravel()  # those with the fewest holders first
     order = np.argsort(turns[ids] * len(options) + ids)
     ordered = np.take_along_axis(ids, order, -1).reshape(-1, ids.shape[-1])
     free_at, tokens, chosen = np.tile(lags, (len(ordered), 1)), np.arange(len(ordered)), np.empty_like(ordered)

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import socket
 
 import pytest
@@ -32,7 +33,9 @@ def test_deploy_status_chat_and_remove(daemon, run):
     assert "No model is deployed" in run("status").stdout
     (portion,) = json.loads(run("deploy", MIXTRAL, "--dry-run", "--json").stdout)["devices"]
     assert (portion["device"], portion["expert_bytes"], portion["instances"]) == (DEVICE, 16 * EXPERT_BYTES, 1)
-    assert f"solo {DEVICE} 16 688.1 kB 1" in " ".join(run("deploy", MIXTRAL, "--dry-run").stdout.split())
+    printed = " ".join(run("deploy", MIXTRAL, "--dry-run").stdout.split())
+    assert f"solo {DEVICE} 16 688.1 kB 1" in printed
+    assert re.search(rf"one stream [\d,]+ overhead \(\d+% of a step\), most of it on solo/{DEVICE} 8 streams", printed)
     assert daemon.items("models") == []
 
     assert run("deploy", os.path.relpath(MIXTRAL), "--name", "m", "--max-context", 100).stdout == "m is ready\n"

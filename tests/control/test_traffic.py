@@ -4,10 +4,8 @@ import json
 
 import numpy as np
 import pytest
-from msgspec.structs import replace
 
 from gpud.control.rebalancer import Rebalancer
-from gpud.speed.work import Work
 from tests.support.daemons import DATA
 from tests.support.simulation import Pool
 
@@ -21,9 +19,7 @@ class Scene(Pool):
         super().__init__(folder)
         for machine in machines:
             self.join(**machine).speed = 1000
-        self.deploy("m", LAYERS * EXPERTS, layers=LAYERS, **{"backend": "experts"} | fields)
-        pinned = self.store.models.named("m").pinned
-        self.change("m", pinned=replace(pinned, footprint=replace(pinned.footprint, work=Work(top_k=8))))
+        self.deploy("m", LAYERS * EXPERTS, layers=LAYERS, **{"backend": "experts", "top_k": 8} | fields)
         self.run(10)
         self.rebalancer = Rebalancer(self.state, self.traffic)
 

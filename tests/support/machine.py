@@ -4,9 +4,12 @@ import functools
 import itertools
 import json
 
+from msgspec.structs import replace
+
 from gpud.errors import Gone, GpudError, Unauthorized
 from gpud.protocol.directory import Directory
 from gpud.protocol.expert_set import NONE, ExpertSet
+from gpud.protocol.speeds import Measurements
 from gpud.protocol.wire import (
     BackendSpec,
     DeviceInfo,
@@ -52,6 +55,9 @@ def introduction(name, budgets, speed=10**9, broken=(), **labels):
 
 
 class Machine:
+    cores, link, measures = None, None, True
+    """Its `Cores`, the `LinkSpeed` that it finds to any other, and whether it ever reports what it finds."""
+
     def __init__(self, name, budgets, **traits):
         self.name, self.budgets, self.traits = name, budgets, traits
         self.id, self.credential, self.boots, self.loads, self.speed = 0, "", 0, 0, 6
@@ -71,7 +77,9 @@ class Machine:
         self.on, self.frozen, self.stopping, self.boots = on, False, False, self.boots + 1
         self.boot, self.target, self.followed = f"{self.name}.{self.boots}", Target(), ""
         self.held, self.failed, self.started, self._fingerprints = {}, {}, {}, {}
-        self.introduction = introduction(self.name, self.budgets, broken=self.broken, **self.traits)
+        self.introduction = replace(
+            introduction(self.name, self.budgets, broken=self.broken, **self.traits), cores=self.cores
+        )
         self._known, self._serials = None, itertools.count(1)
 
     def answers(self, boot):
@@ -127,7 +135,17 @@ class Machine:
             InstanceReport(id=i.id, attempt=i.attempt, state=state, message="boom", idle=i.retiring and not self.busy)
             for i, state in self.started.values()
         ]
-        return Status(used_bytes={name: self.used(name) for name in self.budgets}, holdings=holdings, instances=reports)
+        return Status(
+            used_bytes={name: self.used(name) for name in self.budgets},
+            holdings=holdings,
+            instances=reports,
+            measurements=self._measurements(),
+        )
+
+    def _measurements(self):
+        if self.target.surveyed is None or not self.measures:
+            return None
+        return Measurements(links={peer.id: self.link for peer in self.target.surveyed if self.link})
 
     def enrol(self, call):
         enrolment = Enrolment(identity=self.name, boot=self.boot, introduction=self.introduction)

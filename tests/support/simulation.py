@@ -25,6 +25,7 @@ from gpud.control.store.store import Store
 from gpud.control.traffic import ExpertTraffic
 from gpud.experts.channel.messages import ExpertReply
 from gpud.protocol.wire import Credentials, Report
+from gpud.speed.work import Work
 from tests.support.machine import MB, Machine, bytes_of, introduction
 
 TICK = 0.5
@@ -35,11 +36,20 @@ def worker_row(name, budgets, **labels):
     return WorkerRow(name=name, info=introduction(name, budgets), cluster="default", labels=labels, **identity)
 
 
-def model_row(name, experts, layers=1, sizes=None, **fields):
+def model_row(name, experts, layers=1, sizes=None, top_k=1, **fields):
     """An expert takes 1 MB, or its layer's `sizes`, and an instance 2.56 MB. Under `vllm`, it has the experts too."""
     defaults = {"backend": "builtin", "replicas": 1, "expert_copies": 1, "worker_selector": {}}
     defaults |= {"restart_on_error": True, "max_context": None, "kv_cache_bytes": None, "cluster": "default"}
-    footprint = Footprint(tuple(range(layers)), experts // max(layers, 1), sizes or (MB,) * layers, 0, 0, 10_000, 256)
+    footprint = Footprint(
+        tuple(range(layers)),
+        experts // max(layers, 1),
+        sizes or (MB,) * layers,
+        0,
+        0,
+        10_000,
+        256,
+        work=Work(top_k=top_k),
+    )
     pinned = OwnPin(json.dumps([footprint.layer_experts, footprint.expert_sizes]), {"shard": (1, 2)}, footprint)
     if fields.get("backend") == "vllm":
         pinned = ExternalPin("f", pinned.stamps, ExternalCheckpoint("safetensors", "", experts * MB, 2, 10_000, 256))
