@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from collections.abc import Collection
 from pathlib import Path
 
 import requests
@@ -18,7 +19,8 @@ def build(folder: Path, name: str) -> Path:
     tree = source(folder)
     if not (program := tree / "build" / "bin" / name).exists():
         unneeded = ("CURL", "OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_UI", "BUILD_WEBUI", "USE_PREBUILT_UI")
-        options = ["-DGGML_NATIVE=ON", "-DCMAKE_BUILD_TYPE=Release", *(f"-DLLAMA_{name}=OFF" for name in unneeded)]
+        options = ["-DGGML_NATIVE=ON", "-DGGML_RPC=ON", "-DCMAKE_BUILD_TYPE=Release"]
+        options += [f"-DLLAMA_{name}=OFF" for name in unneeded]
         subprocess.run(["cmake", "-B", "build", *options], cwd=tree, check=True)
         subprocess.run(["cmake", "--build", "build", "-j2", "--target", name], cwd=tree, check=True)
     return program
@@ -37,17 +39,45 @@ def granite(folder: Path, kind: str) -> Path:
     return path
 
 
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def _launch(command: list[object], cores: Collection[int], folder: Path | None = None) -> subprocess.Popen:
+    pinned = ["taskset", "-c", ",".join(map(str, cores)), *map(str, command)]
+    return subprocess.Popen(pinned, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, cwd=folder)
+
+
+class RpcServer:
+    """A running `ggml-rpc-server`, which computes on one core for a `llama-server`."""
+
+    def __init__(self, program: Path, core: int) -> None:
+        port = _free_port()
+        self.address = f"127.0.0.1:{port}"
+        self._process = _launch([program, "--host", "127.0.0.1", "--port", port, "-t", 1], [core])
+        wait_for(lambda: self._listens(port))
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def _listens(self, port: int) -> bool:
+        assert self._process.poll() is None, f"this ended at once: {' '.join(self._process.args)}"
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 class Server:
     """A running `llama-server`, with room for so many `streams` of `context` tokens each."""
 
-    def __init__(self, program: Path, weights: Path, context: int, streams: int, options: list[str]) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        sizes = ["-t", len(os.sched_getaffinity(0)), "-c", context * streams, "-np", streams, "--cache-ram", 0]
+    def __init__(
+        self, program: Path, weights: Path, context: int, streams: int, options: list[str], cores: Collection[int] = ()
+    ) -> None:
+        port, cores = _free_port(), cores or os.sched_getaffinity(0)
+        sizes = ["-t", len(cores), "-c", context * streams, "-np", streams, "--cache-ram", 0]
         command = [program.resolve(), "-m", weights, "--host", "127.0.0.1", "--port", port, *sizes, *options]
-        self._process = subprocess.Popen(
-            list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, cwd=weights.parent
-        )
+        self._process = _launch(command, cores, weights.parent)
         self._url, self._session = f"http://127.0.0.1:{port}", requests.Session()
         self._session.trust_env = False
         wait_for(self._is_ready)
