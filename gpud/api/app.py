@@ -3,6 +3,7 @@
 import functools
 import logging
 import re
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -152,7 +153,7 @@ def _routes(access: Access, controller_url: str = "") -> Routes:
     """A worker tells anybody its `controller_url`, so that must hold no password."""
     app = flask.Flask("gpud", static_folder=None)
     app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES
-    app.extensions["access"] = access
+    app.extensions["access"], app.extensions["stopped"] = access, threading.Event()
     app.url_map.converters["int"] = _Integer
     app.url_map.strict_slashes = app.url_map.merge_slashes = False
     route = Routes(app)

@@ -27,6 +27,7 @@ def wind_down(
         while not condition():
             if time.monotonic() >= deadline or is_hurried(_LOOK_SECONDS):
                 log.warning("stopping with %d requests still open", server.open_requests())
+                server.end_inference()
                 return False
         return True
 

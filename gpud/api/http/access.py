@@ -10,7 +10,7 @@ import flask
 from gpud.api.http.json_bodies import parse_field
 from gpud.api.http.routing import PUBLIC, client_left, read_fields
 from gpud.config import is_loopback
-from gpud.errors import Forbidden, Invalid, Unauthorized
+from gpud.errors import Forbidden, Invalid, Unauthorized, Unavailable
 from gpud.protocol.wire import KeyLimits
 from gpud.tokens import ADMIN, INFER, JOIN, RELAY, WORKER, token_hash
 
@@ -129,15 +129,20 @@ class Interest:
     def __init__(self) -> None:
         self._revoked = current_caller().revoked
         self._left = client_left()
+        # A relayed one hears of a stop from its instance, and its entrance then goes on elsewhere.
+        stopped, is_entrance = flask.current_app.extensions["stopped"], not current_caller().relayed
+        self._stopped: Callable[[], bool] = lambda: is_entrance and stopped.is_set()
 
     def is_over(self) -> bool:
-        return self._left() or self._revoked()
+        return self._left() or self._revoked() or self._stopped()
 
     def check(self) -> None:
         if self._revoked():
             raise Unauthorized(REVOKED)
         if self._left():
             raise ClientLeft("the client has left")
+        if self._stopped():
+            raise Unavailable("this daemon is stopping, and could not wait for the rest of the answer")
 
 
 class ClientLeft(Invalid):

@@ -23,6 +23,7 @@ from gpud.loop import Loop
 
 SPARE_THREADS = 16
 """For heartbeats, health checks and the rest of the API, whatever the streams and transfers take."""
+LAST_WORDS_SECONDS = 4.0
 HEALTH_CHECKS = ("/healthz", "/readyz", "/health")
 
 
@@ -78,6 +79,7 @@ class HttpServer:
         others = 3 * TRANSFERS + WATCHERS + 2 * RENEWALS + SPARE_THREADS
         self._threads = _Threads(f"{name}-threads", 2 * max_requests + others)  # for all callers together
         self._next_sweep = 0.0
+        self._app = app
         self._sockets: dict[int, Any] = {}
         self.loops = [Loop(name, self._poll, 1.0), self._threads.loop]
         self._server: Any = create_server(
@@ -123,12 +125,18 @@ class HttpServer:
         """From now on, new requests get 503. Those that have begun to arrive are answered."""
         self._uploads.takes_inference = False
 
+    def end_inference(self) -> None:
+        """Its clients' open requests end with an error that says why."""
+        self._app.extensions["stopped"].set()
+
     def open_requests(self) -> int:
         """Of inference, whether a client or another daemon sent them."""
         return sum(connection.owes_answer for connection in list(self._server.active_channels.values()))
 
     def finish(self, seconds: float) -> None:
-        """Give the open requests this long to send their last words."""
-        deadline = time.monotonic() + seconds
-        while self._threads.active_count > 0 and time.monotonic() < deadline:
+        """Give the open requests this long to send their last words, and answers that are being read a little more."""
+        began = time.monotonic()
+        while self._threads.active_count > 0 and time.monotonic() < began + seconds:
+            time.sleep(0.02)
+        while self.open_requests() and time.monotonic() < began + LAST_WORDS_SECONDS:
             time.sleep(0.02)
