@@ -142,16 +142,6 @@ class WorkerAgent:
         if not self.target.version:
             raise Unavailable("the worker has not joined its controller yet")
 
-    def served_models(self) -> dict[str, int]:
-        """Each with the shortest context of its instances here."""
-        self.check_joined()
-        models = [model for model in self.target.models if model.instances and not model.removed]
-        return {model.name: min(instance.context for instance in model.instances) for model in models}
-
-    def aliases(self) -> dict[str, str]:
-        """Each with its model's name. They are the newest target's, so none leads to a model that it retires."""
-        return {alias: model.name for model in self._next.models if not model.removed for alias in model.aliases}
-
     def instance_of(self, name: str, only: str = "") -> BuiltinInstance | EngineInstance:
         """The least busy one that serves, or the one named `only`."""
         self.check_joined()

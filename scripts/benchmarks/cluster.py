@@ -18,7 +18,7 @@ from gpud.checkpoint.manifest import read_manifest
 from gpud.control.placement.footprint import Sizing, measure
 from scripts.benchmarks.timing import decode_rate, fresh_prompt, prefill_rate, spread, token_times
 from tests.support.cluster import ALL, CONTEXT, HEAD, MODEL, WHOLE, Pool, Traffic, metric
-from tests.support.daemons import CHECKPOINTS, GRANITE, Daemon, Daemons, wait_for
+from tests.support.daemons import CHECKPOINTS, GRANITE, Daemon, Daemons
 
 GRANITE_VOCAB, LAYERS = 49155, 24
 SLOW_LINK = (sys.executable, str(Path(__file__).with_name("slow_link.py")))
@@ -30,8 +30,8 @@ def new_pool() -> Iterator[Pool]:
         yield Pool(daemons, launcher=(sys.executable, "-m", "gpud"))
 
 
-def stall(pool: Pool, strike: Callable[[], None], tokens: int) -> float:
-    """The longest that any of two streams waits for a token, once its answer has begun or after the strike."""
+def stall(pool: Pool, strike: Callable[[], None], tokens: int, streams: int = 2) -> float:
+    """The longest that any of the streams waits for a token, once its answer has begun or after the strike."""
     waits, struck = [], threading.Event()
 
     def ask() -> None:
@@ -39,7 +39,7 @@ def stall(pool: Pool, strike: Callable[[], None], tokens: int) -> float:
         if struck.is_set():
             waits.append(gaps.max())
 
-    with Traffic(ask):
+    with Traffic(ask, streams):
         time.sleep(0.1)
         struck.set()
         strike()
@@ -73,17 +73,21 @@ def strike_holder(pool: Pool, head: Daemon, name: str, copies: int, loss: str) -
     return result
 
 
-def instance_loss() -> float:
+def instance_loss(replicas: int, loss: str, streams: int) -> float:
+    """Each expert has as many copies as the model has replicas, and one worker is spare."""
     with new_pool() as pool:
-        pool.join(a=WHOLE, b=WHOLE, c=WHOLE)
-        pool.deploy(replicas=2, expert_copies=2)
-        lost, name = next(iter(pool.instances().items()))
-        with Traffic.greedy(pool.controller):
-            began = time.perf_counter()
-            pool.workers[name].kill()
-            wait_for(lambda: lost not in pool.instances())
-            pool.wait_model("ready")
-            return time.perf_counter() - began
+        pool.join(**dict.fromkeys("abc"[: replicas + 1], WHOLE))
+        pool.deploy(replicas=replicas, expert_copies=replicas)
+        victim = pool.workers[next(iter(pool.instances().values()))]
+        milliseconds = stall(pool, getattr(victim, loss), 100, streams)
+        assert "goes on elsewhere" in pool.controller.log, "no stream was open at the instance"
+        return milliseconds
+
+
+def instance_losses(rounds: int) -> None:
+    for replicas, loss, streams in ((2, "kill", 4), (2, "kill", 32), (1, "kill", 4), (2, "freeze", 4)):
+        stalls = [instance_loss(replicas, loss, streams) for _ in range(rounds)]
+        print(f"stall, an instance's worker, {replicas} replicas, {loss}, {streams} streams: {spread(stalls, 0)} ms")
 
 
 def small_remote_layer(rounds: int) -> list[float]:
@@ -141,16 +145,19 @@ def real_model(rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=["small", "real"])
+    parser.add_argument("--only", choices=["small", "real", "instances"])
     options = parser.parse_args()
-    print("Median (least to most). Stalls are with two streams running without pause.")
+    if options.only == "instances":
+        instance_losses(options.rounds)
+        return
+    print("Median (least to most). Stalls are with two streams running without pause, unless stated.")
     if options.only != "real":
         for copies, loss in ((2, "kill"), (2, "freeze"), (1, "kill"), (1, "freeze")):
             print(
                 f"stall, {copies} copies, {loss}: {spread(expert_losses(copies, loss, options.rounds), 0)} ms",
                 flush=True,
             )
-        print(f"an instance's worker is killed: it runs elsewhere after {instance_loss():.1f} s")
+        instance_losses(options.rounds)
         print(f"added by a remote layer at one token: {spread(small_remote_layer(options.rounds), 2)} ms", flush=True)
     if options.only != "small":
         real_model(options.rounds)

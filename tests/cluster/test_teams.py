@@ -122,12 +122,11 @@ def test_usage_equals_what_clients_were_told_through_deaths_and_restarts(pair):
     stream = events(controller.post("/v1/completions", LONG | WATCHED, stream=True, **key))
     first = next(stream)
     worker.kill()
-    *received, error = [first, *stream]
-    assert "was lost" in error["error"]["message"]
-    told.append(received[-1]["usage"])
+    worker.start()
+    told.append([first, *stream][-1]["usage"])
+    assert told[-1]["completion_tokens"] == 6400
     assert controller.stop() == 0
     controller.start()
-    worker.start()
     sums = [len(told), *(sum(usage[name] for usage in told) for name in ("prompt_tokens", "completion_tokens"))]
     wait_for(lambda: usage_of(pair, "steady")[0] >= len(told), 60, lambda: f"{usage_of(pair, 'steady')} {sums}")
     assert usage_of(pair, "steady") == sums

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from gpud.protocol.directory import DirectoryEntry, Server
+from gpud.protocol.directory import Server
 
 MOST_ASKED = 4
 """Of a model's instances, so many are asked what they have of a prompt."""
@@ -58,10 +58,10 @@ class Balancer:
     def is_shunned(self, server: Server) -> bool:
         return self._clock() < self._shunned_until.get(server.id, -math.inf)
 
-    def candidates(self, entry: DirectoryEntry, tried: Collection[int]) -> list[Server]:
+    def candidates(self, tiers: Sequence[Sequence[Server]], tried: Collection[int]) -> list[Server]:
         """The best tier that has an instance on a worker which was not tried."""
-        tiers = [[server for server in tier if not self.is_shunned(server)] for tier in (entry.running, entry.doubtful)]
-        untried = ([server for server in tier if server.id not in tried] for tier in (*tiers, entry.listed))
+        welcome = [[server for server in tier if not self.is_shunned(server)] for tier in tiers]
+        untried = ([server for server in tier if server.id not in tried] for tier in (*welcome, *tiers))
         return next(filter(None, untried), [])
 
     def shortlist(self, candidates: Sequence[Server], topic: bytes) -> Sequence[Server]:

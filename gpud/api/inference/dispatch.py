@@ -25,7 +25,7 @@ from gpud.api.inference.text_models import TextModels
 from gpud.api.usage.receipt import NO_TOKENS, Receipt
 from gpud.config import Settings
 from gpud.errors import Busy, GpudError, Invalid, NoLiveCopy, NoSuchModel, NotFound, Unavailable
-from gpud.protocol.directory import DirectoryEntry, ModelCard, Server
+from gpud.protocol.directory import ModelCard, Server
 from gpud.worker.external.instance import EngineInstance
 from gpud.worker.instance import BuiltinInstance
 from gpud.worker.worker import WorkerAgent
@@ -48,9 +48,13 @@ class Dispatcher:
         self._relay, texts = Relay(lambda server: pool.directory.is_lost(server), pool.dialer), TextModels(pool, worker)
         # Clients that have chosen a worker are spread out already. Those of a controller are not.
         self._balancer = Balancer(lambda server: bool(settings.join) and pool.is_here(server))
-        roads = Roads(pool, self._relay, self._balancer, self.own, settings.heal_seconds)
-        self._builtin = BuiltinBackend(roads, texts, self.turns)
+        self._roads = Roads(pool, self._relay, self._balancer, self.own, settings.heal_seconds)
+        self._builtin = BuiltinBackend(self._roads, texts, self.turns)
         self.loops = [self._relay.loop, texts.loop]
+
+    def stop(self) -> None:
+        """Ends with an error the requests that would go on elsewhere, or wait for an instance."""
+        self._roads.closed.set()
 
     def models(self) -> dict[str, ModelCard]:
         """Those that the caller may ask, by their names and aliases."""
@@ -66,23 +70,33 @@ class Dispatcher:
         try:
             request = self._read(dialect, receipt)
             admit()
-            return self._answer_by_any_name(request)
+            return self._answer_or_list_models(request)
         except GpudError:
             self.turns.charge(current_caller().id, REFUSAL_SECONDS)
             raise
 
+    def _answer_or_list_models(self, request: InferenceRequest) -> flask.Response:
+        try:
+            return self._answer_by_any_name(request)
+        except NoSuchModel as error:
+            served = ", ".join(self._known_models()) or "none"
+            raise NoSuchModel(f"{error}; these are served: {served}", "model") from None
+
     def _answer_by_any_name(self, request: InferenceRequest) -> flask.Response:
-        """An alias may move, and its old model be removed, while a request is on its way there."""
+        """An alias may move, and a model be removed or deployed again, while a request is on its way there."""
         model = self._resolve(request.model)
+        number = self._id_of(model)
         try:
             return self._answer(_addressed_to(model, request))
-        except (NotFound, Unavailable) as error:
-            if (successor := self._resolve(request.model)) != model:
-                return self._answer(_addressed_to(successor, request))
-            if isinstance(error, NoSuchModel):
-                served = ", ".join(self._known_models()) or "none"
-                raise NoSuchModel(f"{error}; these are served: {served}", "model") from None
-            raise
+        except (NotFound, Unavailable):
+            successor = self._resolve(request.model)
+            if self._id_of(successor) == number or request.receipt.read_tokens().output:
+                raise
+        return self._answer(_addressed_to(successor, request))
+
+    def _id_of(self, model: str) -> int | None:
+        entry = self._pool.directory.models.get(model)
+        return entry.id if entry else None
 
     def _resolve(self, name: str) -> str:
         """A relayed request's entrance has done that, from a directory that may be newer than this one."""
@@ -105,7 +119,7 @@ class Dispatcher:
         if worker and (only or current_caller().relayed):
             return self._answer_here(request, only)
         entry = self._pool.directory.entry(request.model)
-        return self._builtin.answer(entry, request) if entry.builtin else self._pass_on(entry, request)
+        return self._builtin.answer(entry, request) if entry.builtin else self._pass_on(request)
 
     def _read(self, dialect: Dialect, receipt: Receipt) -> InferenceRequest:
         caller, interest = current_caller().id, Interest()
@@ -125,12 +139,12 @@ class Dispatcher:
             raise Invalid(f"`model` is missing; these are served: {', '.join(cards) or 'none'}", "model")
         return next(iter(cards))
 
-    def _pass_on(self, entry: DirectoryEntry, request: InferenceRequest) -> flask.Response:
+    def _pass_on(self, request: InferenceRequest) -> flask.Response:
         """Each worker is tried at most once, for as long as nothing has been sent to the client."""
         tried: set[int] = set()
-        failure: GpudError = Unavailable(entry.outage or f"{request.model} has no instance")
+        failure: GpudError = Unavailable(f"{request.model} has no instance")
         interruptions = 0
-        while candidates := self._balancer.candidates(self._pool.directory.entry(request.model), tried):
+        while candidates := self._balancer.candidates(self._pool.directory.servers(request.model), tried):
             try:
                 return self._pass_to_one(candidates, tried, request)
             except NoLiveCopy:

@@ -2,11 +2,12 @@
 
 import contextlib
 import logging
+import threading
 import time
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -45,6 +46,12 @@ class Roads:
     balancer: Balancer
     own: OwnInstances | None
     heal_seconds: float
+    closed: threading.Event = field(default_factory=threading.Event)
+    """The daemon waits for its requests no longer."""
+
+    def check_open(self) -> None:
+        if self.closed.is_set():
+            raise Unavailable("the daemon that took this request is stopping")
 
     def note_failure(self, server: Server, error: GpudError) -> None:
         """If it is the whole worker that does not answer, the controller and the other requests are to know."""
@@ -66,6 +73,7 @@ class Outage:
     def wait(self, cause: GpudError) -> DirectoryEntry:
         """For a moment, and returns the model's newest entry. Raises once there is nothing to wait for."""
         pool, now = self._roads.pool, time.monotonic()
+        self._roads.check_open()
         pool.refresh()
         entry = pool.directory.models.get(self._name)
         if entry is None or entry.id != self._model:
@@ -114,6 +122,7 @@ class Journey:
         return self._outage is not None and self._outage.is_ending
 
     def receive(self) -> TokenBatch:
+        self._roads.check_open()
         if self._stay is None:
             self._find_instance()
         elif self._should_leave(self._stay.server):
@@ -179,7 +188,7 @@ class Journey:
         self._outage.wait(self._cause or Unavailable(entry.outage or f"{self._request.model} has no instance"))
 
     def _try_each(self, entry: DirectoryEntry) -> _Stay | None:
-        while candidates := self._roads.balancer.candidates(entry, self._tried):
+        while candidates := self._roads.balancer.candidates((entry.running, entry.doubtful), self._tried):
             if stay := self._try_best(candidates):
                 return stay
             self._request.interest.check()

@@ -52,9 +52,9 @@ class Pool:
 
     def model_text(self, name: str) -> ModelText:
         """Of a builtin model, by its own name. It may have to be fetched, so keep what is made of it."""
-        directory = self.directory
-        servers = [server for tier in directory.servers(name) for server in tier if not self.is_here(server)]
-        number, cause = directory.models[name].id, "no worker has read its checkpoint yet"
+        entry = self.directory.entry(name)
+        servers = [server for server in entry.listed if not self.is_here(server)]
+        number, cause = entry.id, "no worker has read its checkpoint yet"
         if text := self._text_at_hand(number):
             return text
         for server in dict.fromkeys(servers):

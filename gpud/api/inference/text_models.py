@@ -29,7 +29,7 @@ class TextModels:
     def of(self, name: str, entry: DirectoryEntry) -> TextModel:
         key = entry.id, entry.chat_template
         model = self._models.get(key)
-        if entry.outage and not (model and entry.has_served):
+        if entry.outage and not entry.has_served:
             raise Unavailable(entry.outage)
         if model is None:
             with self._fetching.setdefault(key, threading.Lock()):
@@ -55,7 +55,7 @@ class TextModels:
 
     def _load(self, name: str, entry: DirectoryEntry) -> TextModel:
         if not entry.context:
-            raise Unavailable(f"{name} has no instance")
+            raise Unavailable(entry.outage or f"{name} has no instance")
         text = self._pool.model_text(name)
         with self._loading:
             tokenizer = Tokenizer(text.files, text.eos_tokens, text.family, entry.chat_template)
