@@ -64,9 +64,9 @@ class Daemon:
         )
         self._ledger = Ledger(Journal(settings.folder / JOURNAL), report_usage, self._keys)
         self.pool = Pool(self.controller, self.worker)
-        dispatcher = Dispatcher(settings, self.pool, self.worker)
+        self._dispatcher = Dispatcher(settings, self.pool, self.worker)
         self._loops = list(self.worker.loops) if self.worker else []
-        self._loops += [*dispatcher.loops, self._ledger.loop]
+        self._loops += [*self._dispatcher.loops, self._ledger.loop]
         metrics = Metrics(self.controller, self.worker, self.loops, self._elected)
         leader_routes = LeaderRoutes(self._elected) if self._elected else None
         self._loops += [leader_routes.loop] if leader_routes else []
@@ -75,7 +75,7 @@ class Daemon:
             settings,
             self.controller,
             self.worker,
-            dispatcher,
+            self._dispatcher,
             self._ledger,
             metrics,
             self.loops,
@@ -114,6 +114,7 @@ class Daemon:
         wind_down(self._readiness, self._servers[0], self.worker, seconds, is_hurried)
 
     def stop(self) -> None:
+        self._dispatcher.stop()
         if self.controller and self.controller.is_deciding and self.worker and self.worker.target.worker_id:
             self.controller.coordinators.withdraw(self.worker.target.worker_id)
         if self.worker:

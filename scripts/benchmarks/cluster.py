@@ -51,7 +51,7 @@ def expert_losses(copies: int, loss: str, rounds: int) -> list[float]:
     with new_pool() as pool:
         head, *_ = pool.join(head=HEAD, a=ALL, b=ALL, c=ALL)
         for _ in range(rounds):
-            pool.deploy(expert_copies=copies)
+            pool.deploy(expert_copies=copies, speculation="off")
             # Routers prefer one of two equal copies, so both holders are struck and the worse stall counts.
             stalls.append(max(strike_holder(pool, head, name, copies, loss) for name in pool.holders()))
             pool.controller.call("DELETE", f"/api/v1/models/{MODEL}")
@@ -77,7 +77,7 @@ def instance_loss(replicas: int, loss: str, streams: int) -> float:
     """Each expert has as many copies as the model has replicas, and one worker is spare."""
     with new_pool() as pool:
         pool.join(**dict.fromkeys("abc"[: replicas + 1], WHOLE))
-        pool.deploy(replicas=replicas, expert_copies=replicas)
+        pool.deploy(replicas=replicas, expert_copies=replicas, speculation="off")
         victim = pool.workers[next(iter(pool.instances().values()))]
         milliseconds = stall(pool, getattr(victim, loss), 100, streams)
         assert "goes on elsewhere" in pool.controller.log, "no stream was open at the instance"
@@ -103,7 +103,7 @@ def small_remote_layer(rounds: int) -> list[float]:
         (whole,), (head,) = near.join(a={"devices": "cpu=1GB"}), far.join(head={"devices": f"cpu={claim}"})
         far.join(a={"experts": 4 * LAYERS}, b={"experts": 4 * LAYERS})
         for pool in (near, far):
-            pool.deploy(source=deep)
+            pool.deploy(source=deep, speculation="off")
         assert far.holders() == ["a", "b"]
         seconds = [1 / decode_rate(head, 4, 60, 256) - 1 / decode_rate(whole, 4, 60, 256) for _ in range(3 * rounds)]
         return [1000 * added / LAYERS for added in seconds]
@@ -111,7 +111,7 @@ def small_remote_layer(rounds: int) -> list[float]:
 
 def granite_pool(pool: Pool, names: str, size: str, **options: object) -> None:
     pool.join(**{name: {"devices": f"cpu={size}", **options} for name in names})
-    pool.deploy(source=GRANITE, max_context=1024)
+    pool.deploy(source=GRANITE, max_context=1024, speculation="off")
 
 
 def real_model(rounds: int) -> None:

@@ -16,7 +16,7 @@ TOOLS = [{"type": "function", "function": {"name": name}} for name in ("get", "n
 
 @pytest.fixture
 def disturb(monkeypatch):
-    """Each stay at the instance gives so many tokens, and then ends with the next error. The rest of a batch is lost."""
+    """Each stay at the instance gives so many tokens, and then ends with the next error."""
 
     def arrange(tokens, errors):
         class Disturbed(RemoteStream):
