@@ -148,6 +148,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     cluster: Name = "default"
     labels: Labels = {}
     proxy_mode: ProxyMode = "direct"
+    channel: Literal["zeromq", "ucx"] = "zeromq"
     channel_port: Annotated[int, Meta(ge=0, le=65535)] = 0
     encrypt_channel: bool = True
     local_weights: bool = True

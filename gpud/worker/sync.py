@@ -56,6 +56,8 @@ class Sync:
         """Set once there is a target, from the controller or from disk."""
         self.on_refusal: Callable[[GpudError], None] = lambda _: None
         """For a worker that is turned away before it has served."""
+        self.on_rejoin: Callable[[], None] = lambda: None
+        """For the first exchange after a failed one."""
         self._link, self._follower, self._identity, self._boot = link, follower, identity, boot
         self._remote, self._interval = settings.may_outlive_controller, settings.heartbeat_seconds
         self._credential_path, self._target_path = settings.folder / "worker.token", settings.folder / "target.json"
@@ -111,6 +113,7 @@ class Sync:
             return self._fail(error)
         if self._failures:
             log.info("in touch with the controller again")
+            self.on_rejoin()
         self._is_in_touch = True
         self._failures, self._failure, self._interval = 0, "", reply.interval
         if reply.resend:

@@ -15,6 +15,7 @@ from gpud.errors import NoSuchModel, NotFound, Unavailable
 from gpud.experts.budget import Budget
 from gpud.experts.channel.client import Channel
 from gpud.experts.channel.server import ChannelServer
+from gpud.experts.channel.ucx import Ucx, UcxListener
 from gpud.experts.loader import Loader
 from gpud.loop import Loop
 from gpud.protocol.directory import ModelText, Server
@@ -57,8 +58,15 @@ class WorkerAgent:
         identity, boot = ensure_token(settings.folder / IDENTITY), secrets.token_hex(8)
         self.sync = Sync(settings, link, self, identity, boot)
         self.directory, self.dialer = self.sync.directory, self.sync.dialer
+        ucx = Ucx() if settings.channel == "ucx" else None
+        self._ucx_listener = UcxListener(ucx, settings.address[0]) if ucx else None
         self._server = ChannelServer(
-            settings.address[0], settings.channel_port, settings.encrypt_channel, boot, self.sync.loop.wake
+            settings.address[0],
+            settings.channel_port,
+            settings.encrypt_channel,
+            boot,
+            self.sync.loop.wake,
+            self._ucx_listener,
         )
         self.introduction = WorkerInfo(
             name=settings.worker_name,
@@ -71,6 +79,7 @@ class WorkerAgent:
             endpoint=Endpoint(
                 address=f"tcp://{join_host(host, self._server.port)}",
                 encrypted=settings.encrypt_channel,
+                ucx=self._ucx_listener.endpoint if self._ucx_listener else None,
             ),
             guarded=settings.guarded,
             devices=list(devices),
@@ -89,7 +98,8 @@ class WorkerAgent:
         self._follower = Loop("follower", self._follow, 1.0)
         budgets = {d.name: Budget(d.budget_bytes, lambda: loader.loop.wake()) for d in devices if not d.failure}
         loader: Loader = Loader(budgets, settings.max_loads, self.sync.loop.wake)
-        channel = Channel(self.sync.loop.wake)
+        channel = Channel(self.sync.loop.wake, ucx=ucx)
+        self.sync.on_rejoin = self._reset_connections
         cpu = CpuOptions(settings.cpu_threads or usable_cores(), settings.cpu_bf16_prefill)
         cache = WeightCache(settings.folder / "weights", parse_size(settings.weight_cache))
         self._context = WorkerContext(
@@ -114,6 +124,8 @@ class WorkerAgent:
         self.loops = [self._server.loop, self._follower, loader.loop, channel.loop, self.sync.loop]
         self.loops.append(self.sync.key_loop)
         self.loops += [self._surveyor.loop, *self._benchmarks.loops]
+        if ucx:
+            self.loops.append(channel.links.loop)
 
     def set_target(self, target: Target) -> None:
         self._next = target
@@ -209,6 +221,8 @@ class WorkerAgent:
         self._expert_caches.stop()
         self._context.loader.stop()
         self._context.channel.loop.stop()
+        self._context.channel.links.loop.stop()
+        self._context.channel.set_peers([])
         self._server.stop()
 
     def _instances(self) -> list[tuple[ModelTarget, BuiltinInstance | EngineInstance]]:
@@ -222,6 +236,12 @@ class WorkerAgent:
         """Of a builtin instance that runs."""
         engines = (instance.engine for _, instance in self.decoders() if instance.target.name == name)
         return next((engine.batcher.meter for engine in engines if engine), None)
+
+    def _reset_connections(self) -> None:
+        """Whatever cut this worker off may have broken them unnoticed. Calls under way are sent again."""
+        self._context.channel.links.reset()
+        if self._ucx_listener:
+            self._ucx_listener.reset()
 
     def _on_change(self) -> None:
         self._follower.wake()
