@@ -9,13 +9,17 @@ import pytest
 
 from gpud.control.coordinators import announced
 from gpud.control.decide.actions import DeleteInstances
+from gpud.control.etcd.changes import ChangeRecorder
+from gpud.control.etcd.log import SharedLog
 from gpud.control.fleet import targets
 from gpud.control.placement.allocation import Allocation
 from gpud.control.scheduler import Scheduler
 from gpud.control.store.events import Events
+from gpud.control.store.store import Store
 from gpud.protocol.expert_set import NONE
+from gpud.protocol.leadership import Leadership
 from tests.support import simulation
-from tests.support.storm import play
+from tests.support.storm import has_several_controllers, play
 
 TELLING = [
     162,  # traffic for a model with no experts
@@ -80,6 +84,43 @@ def the_coordinator_is_never_repaired(patch):
     patch.setattr(announced, "repair", lambda *_: [announced.Announcement("add", [])])
 
 
+def commits_need_no_lease(patch):
+    patch.setattr(SharedLog, "_while_leading", lambda *_: {})
+
+
+def workers_obey_any_term(patch):
+    patch.setattr(Leadership, "is_older_than", lambda *_: False)
+
+
+def a_deposed_leader_tells_the_coordinator(patch):
+    patch.setattr(Store, "may_be_deposed", False)
+
+
+def a_standby_misses_deletions(patch):
+    take = ChangeRecorder._watch
+
+    def watch(recorder, table):
+        take(recorder, table)
+        recorder._db.execute(f'DROP TRIGGER "{table} DELETE"')
+
+    patch.setattr(ChangeRecorder, "_watch", watch)
+
+
+@pytest.mark.parametrize(
+    ("plant", "finding"),
+    [
+        (commits_need_no_lease, "commits without the lease"),
+        (workers_obey_any_term, "obeys a leader that it knows is deposed"),
+        (a_deposed_leader_tells_the_coordinator, "speaks to the coordinator"),
+        (a_standby_misses_deletions, "databases differ"),
+    ],
+)
+@pytest.mark.slow
+def test_a_planted_split_brain_is_caught(monkeypatch, plant, finding):
+    plant(monkeypatch)
+    catch(finding, filter(has_several_controllers, range(2500)))
+
+
 @pytest.mark.parametrize(
     ("plant", "finding"),
     [
@@ -95,7 +136,11 @@ def the_coordinator_is_never_repaired(patch):
 @pytest.mark.slow
 def test_a_planted_fault_is_caught(monkeypatch, plant, finding):
     plant(monkeypatch)
-    for seed in range(200):
+    catch(finding, range(200))
+
+
+def catch(finding, seeds):
+    for seed in seeds:
         try:
             play(seed)
         except AssertionError as error:

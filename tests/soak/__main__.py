@@ -7,6 +7,7 @@ import tempfile
 from tests.soak.run import Soak
 from tests.support.coordinator import MotorServer
 from tests.support.daemons import Daemons
+from tests.support.etcd import EtcdCluster
 
 parser = argparse.ArgumentParser("scripts/soak", description="Run a cluster under load and random faults.")
 parser.add_argument("--minutes", type=float, default=15)
@@ -15,8 +16,8 @@ options = parser.parse_args()
 
 folder = tempfile.mkdtemp(prefix="gpud-soak-")
 print(f"seed {options.seed}; the logs are in {folder}, and stay there if the soak fails", flush=True)
-with MotorServer() as motor, Daemons(folder) as daemons:
-    problems = Soak(daemons, motor, options.seed).run(60 * options.minutes)
+with MotorServer() as motor, EtcdCluster(folder, size=3) as etcd, Daemons(folder) as daemons:
+    problems = Soak(daemons, etcd, motor, options.seed).run(60 * options.minutes)
 if problems:
     sys.exit("\n".join(["FAILED", *problems]))
 shutil.rmtree(folder)

@@ -1,6 +1,7 @@
 """The soak: rounds of random faults on a cluster under load, and then the verdict."""
 
 import contextlib
+import itertools
 import sqlite3
 import sys
 import threading
@@ -14,27 +15,35 @@ import numpy as np
 
 from tests.soak import usage
 from tests.soak.clients import Abuser, Asker, Journal, Reader, Writer
-from tests.soak.rounds import CONTROLLER, HEAL_SECONDS, Outage, Round, excuse
-from tests.support.cluster import ALL, HEAD, MODEL, WHOLE, Pool
+from tests.soak.rounds import CONTROLLERS, HEAL_SECONDS, Outage, excuse
+from tests.support.cluster import ALL, HEAD, MODEL, WHOLE
+from tests.support.controllers import SharedPool
 from tests.support.daemons import wait_for
 
 ROOMS = {"w1": HEAD, "w2": HEAD, "w3": WHOLE, "w4": ALL, "w5": ALL}
 LONGEST_OUTAGE, GRACE_SECONDS, CALM_SECONDS = 12, 3, 2
 BURST = 4
+VICTIMS = ("the leader", "a worker", "a member of etcd", "a worker", "the leader", "the standby", "a worker")
 
 
 class Soak:
-    def __init__(self, daemons, motor, seed):
-        self._daemons, self._motor, self._seed = daemons, motor, seed
+    def __init__(self, daemons, etcd, motor, seed):
+        self._daemons, self._etcd, self._motor, self._seed = daemons, etcd, motor, seed
         self._random, self._stopped = Random(seed), threading.Event()
-        self._rounds, self._problems, self._journal = [], [], Journal()
+        self._outages, self._problems, self._journal = [], [], Journal()
         shared = {"require_token": True, "heal_seconds": HEAL_SECONDS, "cpu_threads": 1, "max_loads": 4}
         launcher = (sys.executable, "-m", "gpud")
-        self._pool = pool = Pool(
-            daemons, "--coordinator", motor.url, launcher=launcher, grace_seconds=GRACE_SECONDS, **shared
+        self._pool = pool = SharedPool(
+            daemons,
+            etcd,
+            "--coordinator",
+            motor.url,
+            launcher=launcher,
+            names=CONTROLLERS,
+            grace_seconds=GRACE_SECONDS,
+            **shared,
         )
-        pool.controller.token = (pool.controller.folder / "admin.token").read_text().strip()
-        pool.join("--token-file", pool.controller.folder / "join.token", **{n: r | shared for n, r in ROOMS.items()})
+        pool.join(**{name: room | shared for name, room in ROOMS.items()})
         self._asker = Asker(pool, motor, self._journal, self._random)
         self._writer, self._reader = Writer(pool, self._journal), Reader(pool, self._journal)
         self._abuser = Abuser(pool, self._journal)
@@ -48,7 +57,7 @@ class Soak:
         self._abuser.try_each()  # so that the usual memory includes its part
         self._gauges.sample()
         first = {name: samples[0] for (name, _), samples in self._gauges.lives.items()}
-        usual = first | dict.fromkeys(ROOMS, np.max([first[name] for name in ROOMS], 0))
+        usual = {name: np.max([first[peer] for peer in kind], 0) for kind in (ROOMS, CONTROLLERS) for name in kind}
         with self._load():
             self._strike_for(seconds)
         self._check_requests()
@@ -65,7 +74,7 @@ class Soak:
     @contextlib.contextmanager
     def _load(self):
         asker = self._asker
-        pauses = {asker.through_controller: 0.5, asker.through_coordinator: 0.8, asker.forward: 0.5}
+        pauses = {asker.through_any: 0.5, asker.through_coordinator: 0.8, asker.forward: 0.5}
         pauses |= {self._writer.write: 0.25, self._reader.read: 0.5, lambda _: self._gauges.sample(): 1}
         pauses[self._abuser.abuse] = 2
         with ThreadPoolExecutor(len(pauses) + 3 * BURST) as self._threads:
@@ -87,45 +96,54 @@ class Soak:
             self._problems.append(traceback.format_exc())
 
     def _strike_for(self, seconds):
-        """A leak shows only in a long life. So w1 is never ended, and the controller not in the last two fifths."""
+        """A leak shows only in a long life. So w1 is never ended, and no controller in the last two fifths."""
         random, began = self._random, time.monotonic()
-        while (share := (time.monotonic() - began) / seconds) < 1 and not self._problems:
-            seats = {record["name"]: record["worker"] for record in self._pool.controller.items("instances")}
-            self._rounds.append(current := Round(seats, self._pool.copies()))
-            victims = random.sample(list(self._pool.workers.values()), random.choice((1, 1, 2, 2, 3)))
-            if random.random() < 0.45:
-                victims[0] = self._pool.controller
-            plans = []
-            for victim in victims:
-                kind = random.choice(("kill", "kill", "freeze", "freeze", "stop"))
-                kind = "freeze" if victim.name == "w1" or (victim.name == CONTROLLER and share > 0.6) else kind
-                delay, length = random.uniform(0, 3) * bool(plans), LONGEST_OUTAGE * random.random() ** 1.5
-                plans.append((victim, kind, delay, length))
-            story = ", ".join(f"{kind} {victim.name} for {length:.1f} s" for victim, kind, _, length in plans)
-            print(f"{time.strftime('%T')} round {len(self._rounds)}: {story}", flush=True)
+        for number, role in enumerate(itertools.cycle(VICTIMS), 1):
+            share = (time.monotonic() - began) / seconds
+            if share >= 1 or self._problems:
+                return
+            victim = random.choice(self._in_role(role))
+            is_spared = victim.name == "w1" or (victim.name in CONTROLLERS and share > 0.6)
+            kind = "freeze" if is_spared else random.choice(("kill", "kill", "freeze", "freeze", "stop"))
+            length = LONGEST_OUTAGE * random.random() ** 1.5
+            print(f"{time.strftime('%T')} round {number}: {kind} {victim.name}, {role}, for {length:.1f} s", flush=True)
             if random.random() < 0.2:
                 self._motor.restart()
                 self._journal.count("restarts of the coordinator")
-            with ThreadPoolExecutor(len(plans)) as threads:
-                list(threads.map(lambda plan: self._strike(*plan), plans))
+            self._begin_streams(number)
+            self._strike(victim, kind, length)
             self._settle()
-            current.settled = time.monotonic()
+            self._journal.count(f"{kind}s of {role}")
             self._journal.count("rounds")
 
-    def _strike(self, victim, kind, delay, length):
-        """In the middle of a burst of streams, which the controller spreads over both replicas."""
-        time.sleep(delay)
+    def _in_role(self, role):
+        leader = self._pool.leader()
+        return {
+            "the leader": [leader],
+            "the standby": [controller for controller in self._pool.controllers.values() if controller is not leader],
+            "a worker": list(self._pool.workers.values()),
+            "a member of etcd": self._etcd.members,
+        }[role]
+
+    def _begin_streams(self, round_number):
+        """A burst, at several entrances and on both replicas, for the strike to fall into."""
         self._asker.streaming.clear()
         for number in range(BURST):
-            random = Random(f"{self._seed} {delay} {length} {number}")
-            self._threads.submit(self._watch, self._asker.through_controller, random)
+            self._threads.submit(self._watch, self._asker.through_any, Random(f"{self._seed} {round_number} {number}"))
         self._asker.streaming.wait(2)
-        self._rounds[-1].outages.append(outage := Outage(victim.name, kind, time.monotonic()))
-        assert not getattr(victim, kind)(), f"{victim.name} did not stop cleanly"
-        time.sleep(length)
-        victim.thaw() if kind == "freeze" else victim.start()
-        outage.ended = time.monotonic()
-        self._journal.count(f"{kind}s of {'the controller' if victim.name == CONTROLLER else 'workers'}")
+
+    def _strike(self, victim, kind, length):
+        with self._journal.entrances.without(victim) if kind == "stop" else contextlib.nullcontext():
+            self._outages.append(outage := Outage(victim.name, kind, time.monotonic()))
+            assert not getattr(victim, kind)(), f"{victim.name} did not stop cleanly"
+            time.sleep(length)
+            if kind == "freeze":
+                victim.thaw()
+            elif victim in self._etcd.members:
+                self._etcd.wait_ready(victim.launch())
+            else:
+                victim.start()
+            outage.ended = time.monotonic()
 
     def _settle(self):
         """Until everything is served again, the coordinator agrees, and both have stayed so for a moment."""
@@ -143,6 +161,11 @@ class Soak:
         pool = self._pool
         for daemon in self._daemons.all:
             assert daemon.process.poll() is None, f"{daemon.name} exited by itself"
+        views = [controller.call("GET", "/api/v1/controllers") for controller in pool.controllers.values()]
+        if any(
+            view["etcd_error"] or sorted(c["state"] for c in view["items"]) != ["leader", "standby"] for view in views
+        ):
+            return f"the controllers see {views}"
         workers, model = pool.controller.items("workers"), pool.controller.record("models", MODEL)
         for record in (*workers, model):
             if record["state"] != "ready":
@@ -158,7 +181,7 @@ class Soak:
 
     def _check_requests(self):
         for failure in self._journal.failures:
-            if cause := excuse(failure, self._rounds):
+            if cause := excuse(failure, self._outages):
                 self._journal.count(f"requests failed because {cause}")
             else:
                 when = time.strftime("%T", time.localtime(time.time() - time.monotonic() + failure.ended))
@@ -174,11 +197,17 @@ class Soak:
                 print(story)
 
     def _check_stored(self):
-        controller = self._pool.controller
-        controller.kill()
-        controller.start()
+        """After a power cut."""
+        controllers = list(self._pool.controllers.values())
+        for each in (*controllers, self._etcd):
+            each.kill()
+        self._etcd.start()
+        for controller in [controller.launch() for controller in controllers]:
+            controller.wait_ready()
+        self._pool.leader()
         self._writer.check_all()
         self._reader.check_all(self._writer.created)
-        assert controller.stop() == 0
-        with contextlib.closing(sqlite3.connect(controller.folder / "gpud.db")) as db:
-            assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+        for controller in controllers:
+            assert controller.stop() == 0
+            with contextlib.closing(sqlite3.connect(controller.folder / "gpud.db")) as db:
+                assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]

@@ -4,11 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.soak.rounds import Failure, Outage, Round, excuse
+from tests.soak.rounds import ANSWER_LOST, Failure, Outage, excuse
 from tests.soak.usage import Usage, growth
 from tests.support.daemons import clean_environment
-
-LOST, NO_COPY = "worker {} was lost while it was answering", "expert 3 of layer 1 has no live copy"
 
 
 @pytest.mark.slow
@@ -21,28 +19,22 @@ def test_one_minute():
 
 
 @pytest.mark.parametrize(
-    ("faults", "failure", "cause"),
+    ("fault", "failure", "is_excused"),
     [
-        ("kill controller", ("controller", 11, 12, "connection", ""), "its entry point died"),
-        ("kill controller", ("controller", 21, 22, "connection", ""), None),
-        ("kill controller", ("w1", 11, 12, "status", ""), None),
-        ("freeze controller", ("controller", 11, 12, "connection", ""), None),
-        ("freeze controller", ("controller", 11, 21, "stream", LOST.format("w1")), None),
-        ("kill w1", ("controller", 9, 11, "stream", LOST.format("w1")), "its instance died"),
-        ("kill w1", ("controller", 8, 9, "stream", LOST.format("w1")), None),
-        ("kill w1", ("controller", 9, 11, "stream", LOST.format("w2")), None),
-        ("kill w1", ("controller", 11, 12, "status", "worker w1 did not answer"), None),
-        ("kill w1, stop w2", ("controller", 11, 12, "status", "m is loading"), "its instance died"),
-        ("kill w1, stop w2", ("controller", 61, 62, "status", "m is loading"), None),
-        ("kill w1, stop w2", ("controller", 11, 12, "status", "a write", False), None),
-        ("kill w3", ("w1", 11, 50, "status", NO_COPY), None),
-        ("kill w3, kill w4", ("w1", 11, 12, "status", NO_COPY), None),
-        ("kill w3, kill w4", ("w1", 11, 50, "status", NO_COPY), "no copy could be placed"),
+        ("kill c1", ("c1", 11, 12, "refused"), True),
+        ("freeze w1", ("w1", 9, 21, "reset"), True),
+        ("kill c1", ("c1", 8, 9, "refused"), False),
+        ("kill c1", ("c1", 21, 22, "refused"), False),
+        ("stop c1", ("c1", 11, 12, "it is stopping"), False),
+        ("kill c1", ("c2", 11, 12, "no controller leads"), False),
+        ("kill c1", ("c2", 9, 14, ANSWER_LOST), True),
+        ("kill etcd1", ("c2", 9, 14, ANSWER_LOST), False),
+        ("kill w1", ("c1", 9, 11, "worker w1 was lost while it was answering"), False),
+        ("kill w3", ("w1", 11, 50, "expert 3 of layer 1 has no live copy"), False),
     ],
 )
-def test_only_a_request_s_own_loss_excuses_it(faults, failure, cause):
-    outages = [Outage(*reversed(fault.split()), began=10, ended=20) for fault in faults.split(", ")]
-    assert excuse(Failure(*failure), [Round({"m-0": "w1", "m-1": "w2"}, [["w3", "w4"]], outages, settled=60)]) == cause
+def test_only_a_connection_to_the_daemon_that_was_struck_may_fail(fault, failure, is_excused):
+    assert bool(excuse(Failure(*failure), [Outage(*reversed(fault.split()), began=10, ended=20)])) == is_excused
 
 
 def test_a_slow_leak_is_told_from_noise():

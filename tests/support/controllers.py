@@ -18,6 +18,10 @@ class SharedPool(Pool):
         for controller in [self.new_controller(name).launch() for name in names[1:]]:
             controller.wait_ready()
 
+    @property
+    def daemons(self):
+        return [*self.controllers.values(), *self.workers.values()]
+
     def token_file(self, role):
         return next(iter(self.controllers.values())).folder / f"{role}.token"
 

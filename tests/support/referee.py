@@ -30,9 +30,13 @@ class Referee:
         self._check_last_copies(world)
         self._ran |= {n for m in storm.machines.values() for n, (_, state) in m.started.items() if state == "running"}
         assert storm.motor.active.keys() <= self._ran, "an instance that never ran was announced"
-        if not storm.disk_full:
+        if not storm.cannot_store:
             storm.check_plan()
             self._check_events(world)
+
+    def read_events_anew(self):
+        """For another controller's database."""
+        self._writes = None
 
     def complaint(self):
         """Why this is no state to rest in."""

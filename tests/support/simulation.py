@@ -81,7 +81,10 @@ class Pool:
     def restart(self):
         if self.state and self.store.db is not self._file:
             self.store.close()
-        self.store = Store(self._file)
+        self.assemble(Store(self._file))
+
+    def assemble(self, store):
+        self.store = store
         self.store.db.execute("PRAGMA synchronous = OFF")  # thousands of commits, and no power cut to outlast
         self.state = ClusterState(self.store, self.settings, lambda: self.now)
         self.targets, self.traffic = Targets(secrets.token_hex(4)), ExpertTraffic()

@@ -38,8 +38,8 @@ class Storm(Pool):
         super().__init__(tick=1, require_token=True, **TIMERS)
         self.referee = Referee(self)
 
-    def restart(self):
-        super().restart()
+    def assemble(self, store):
+        super().assemble(store)
         self.rebalancer, self.catalog = Rebalancer(self.state, self.traffic), Catalog(self.state)
         self.announcer = Announcer(self.wire, self.store, self.state.clock)
         self.late = []
@@ -51,9 +51,7 @@ class Storm(Pool):
             self._join()
         self._deploy("m")
         self.run(4)
-        # Each story has its own few kinds of deed, so that those meet each other often.
-        kinds = chance.sample(self.orders, chance.randint(3, 8)) + chance.sample(FAULTS, chance.randint(0, 7))
-        for deed in chance.choices(kinds, k=DEEDS):
+        for deed in chance.choices(self.choose_deeds(), k=DEEDS):
             machine, model = chance.choice([*self.machines.values()]), chance.choice(["m", "m", "n", "o"])
             log.info("at %g s: %s (%s, %s)", self.now, deed.__name__, machine.name, model)
             with contextlib.suppress(Conflict, Invalid, NotFound, Unauthorized, Unavailable):
@@ -61,11 +59,7 @@ class Storm(Pool):
             self.run(chance.choice([0, 1, 1, 1, 2, 5]))
 
         log.info("at %g s: the faults stop", self.now)
-        self.loss = 0
-        self.fill_disk(False)
-        mend_all(self, None, None)
-        while self.late or self.wire.late:
-            self._deliver()
+        self.mend()
         self._settle()
         if any(self.model(row.name).state not in ("ready", "stopped") for row in self.store.models):
             log.info("at %g s: there is room for everything", self.now)
@@ -76,6 +70,21 @@ class Storm(Pool):
             assert model.state in ("ready", "stopped"), (
                 f"{model.name} fits, but is {model.state}: {model.state_message}"
             )
+
+    def choose_deeds(self):
+        """Each story has its own few kinds, so that those meet each other often."""
+        chance = self.chance
+        return chance.sample(self.orders, chance.randint(3, 8)) + chance.sample(FAULTS, chance.randint(0, 7))
+
+    def mend(self):
+        self.loss = 0
+        self.fill_disk(False)
+        mend_all(self, None, None)
+        while self.late or self.wire.late:
+            self._deliver()
+
+    def close(self):
+        self.store.close()
 
     def fill_disk(self, full):
         self.disk_full = full
@@ -104,7 +113,7 @@ class Storm(Pool):
         with contextlib.suppress(Unavailable):
             if self.now % self.settings.settle_seconds == 0:
                 self.rebalancer.watch()
-        self.reconcile()
+        self.cannot_store = self.reconcile().failure is not None or self.disk_full
         self.announcer.observe(self.state.world(), self.state.notes())
         self.announcer.probe()
         self.announcer.send()
@@ -300,15 +309,21 @@ FAULTS += [reboot_with_other_hardware, toggle("frozen"), toggle("connected"), cu
 FAULTS += [toggle("loads_fail"), toggle("starts_fail"), sever, restart_controller, mend_all, mend_all]
 
 
+def has_several_controllers(seed):
+    return seed % 25 == 5
+
+
 def play(seed):
-    storm = Storm(seed)
+    from tests.support.succession import Succession  # which builds on this module
+
+    storm = Succession(seed) if has_several_controllers(seed) else Storm(seed)
     try:
         storm.play()
     except Exception as error:
         cause = traceback.format_exception_only(error)[0].splitlines()[0]
         raise AssertionError(f"seed {seed}, at {storm.now:g} s: {cause}. Replay it: scripts/simulate {seed}") from error
     finally:
-        storm.store.close()
+        storm.close()
 
 
 def main(first, last=None):
