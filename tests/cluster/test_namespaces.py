@@ -1,8 +1,5 @@
 """Daemons on hosts of their own, with tokens and encryption on, and a link that is cut."""
 
-import os
-import shutil
-import subprocess
 import sys
 
 import pytest
@@ -11,36 +8,14 @@ from gpud.config import Settings
 from gpud.worker.hardware.address import advertised_host
 from tests.support.cluster import ALL, FAULTY, HEAD, MODEL, Pool, Traffic
 from tests.support.daemons import Daemons
+from tests.support.namespaces import ip, run_on_switch
 
 HOSTS = ("head", "a", "b", "c")
 
 
-def ip(*arguments):
-    subprocess.run(["ip", *arguments], check=True)
-
-
 @pytest.mark.slow
 def test_a_cut_link_fails_no_request(tmp_path):
-    prefix = f"gpud-test-{os.getpid()}"
-    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", prefix], capture_output=True).returncode:
-        pytest.skip("this needs iproute2 and the right to make network namespaces")
-    try:
-        # The controller and the test live in a namespace too, so the machine's own network is never touched.
-        ip("-n", prefix, "link", "add", "switch", "type", "bridge")
-        ip("-n", prefix, "address", "add", "10.86.20.1/24", "dev", "switch")
-        for link in ("lo", "switch"):
-            ip("-n", prefix, "link", "set", link, "up")
-        for n, host in enumerate(HOSTS, 2):
-            ip("netns", "add", space := f"{prefix}-{host}")
-            ip("-n", prefix, "link", "add", f"to-{host}", "type", "veth", "peer", "name", "eth0", "netns", space)
-            ip("-n", prefix, "link", "set", f"to-{host}", "master", "switch", "up")
-            ip("-n", space, "address", "add", f"10.86.20.{n}/24", "dev", "eth0")
-            for link in ("lo", "eth0"):
-                ip("-n", space, "link", "set", link, "up")
-        ip("netns", "exec", prefix, sys.executable, "-m", __name__, prefix, str(tmp_path))
-    finally:
-        for space in (prefix, *(f"{prefix}-{host}" for host in HOSTS)):
-            subprocess.run(["ip", "netns", "delete", space], capture_output=True)
+    run_on_switch(__name__, HOSTS, tmp_path)
 
 
 def scenario(prefix, folder):

@@ -14,6 +14,7 @@ from gpud.api.http.json_bodies import LIMITS, Fields, JsonAllowance, parse_field
 from gpud.errors import GpudError, Invalid
 from gpud.protocol import wire
 from gpud.protocol.validation import without_patterns
+from gpud.tls import AUTHORITY_PATH
 from gpud.tokens import JOIN, RELAY, WORKER
 
 T = TypeVar("T")
@@ -43,7 +44,7 @@ class Route:
 
     @property
     def between_daemons(self) -> bool:
-        return bool({JOIN, WORKER} & set(self.roles)) or set(self.roles) == {RELAY}
+        return bool({JOIN, WORKER} & set(self.roles)) or set(self.roles) == {RELAY} or self.path == AUTHORITY_PATH
 
     def refuse_stray_fields(self) -> None:
         """A change must not be made as if a `dry_run` in the wrong place had never been sent."""

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from gpud.files import spare_bytes
+from gpud.worker.weights.page_cache import PageCacheRelease
 
 Fetch = Callable[[BinaryIO], None]
 """Writes a weight's bytes. Raises unless they have the hash that was asked for."""
@@ -30,6 +31,7 @@ class WeightCache:
         self._sizes: OrderedDict[str, int] = OrderedDict()
         self._readers: Counter[str] = Counter()
         self._total = 0
+        self._release = PageCacheRelease()
         folder.mkdir(exist_ok=True)
         for path in sorted(folder.iterdir(), key=lambda path: path.stat().st_mtime):
             if match := _NAME.fullmatch(path.name):
@@ -60,6 +62,8 @@ class WeightCache:
         finally:
             with self._lock:
                 self._readers -= Counter([sha256])
+                if sha256 in self._sizes and sha256 not in self._readers:
+                    self._release.add(self._folder / sha256)
             self.make_room(0)
 
     def hashes(self) -> list[str]:
