@@ -11,6 +11,9 @@ import tempfile
 import time
 from collections.abc import Iterator
 
+import numpy as np
+
+from gpud.device.cpu.memory import mapped
 from scripts.benchmarks.timing import fresh_prompt, spread
 from tests.support.cluster import MODEL, WHOLE, Pool, metric
 from tests.support.daemons import GRANITE, Daemon, Daemons, wait_for
@@ -45,13 +48,21 @@ def fetch_rate(pool: Pool, name: str, copies: int, source: str) -> float:
     return float(size / seconds / 1e9)
 
 
-def fetch_rates() -> tuple[float, float]:
-    """From the controller, once it has recorded the hashes, and from another worker's cache."""
+def fresh_memory_rate() -> float:
+    """In GB/s: one thread fills the memory of as many experts, which a virtual machine may have to get first."""
+    began, experts = time.perf_counter(), [mapped(3 * 2**20) for _ in range(768)]
+    for expert in experts:
+        np.copyto(expert, 1)
+    return sum(expert.size for expert in experts) / (time.perf_counter() - began) / 1e9
+
+
+def fetch_rates() -> tuple[float, float, float]:
+    """From the controller, once it has recorded the hashes, and from another worker's cache; and the scale."""
     with guarded_pool() as pool:
         wish = {"name": MODEL, "source": GRANITE, "backend": "experts", "worker_selector": {"not": "yet"}}
         pool.controller.call("POST", "/api/v1/models", wish)
         wait_for(lambda: "hashed its weights" in pool.controller.log)
-        return fetch_rate(pool, "a", 1, "controller"), fetch_rate(pool, "b", 2, "worker")
+        return fetch_rate(pool, "a", 1, "controller"), fetch_rate(pool, "b", 2, "worker"), fresh_memory_rate()
 
 
 def first_token(connection: http.client.HTTPConnection, token: str) -> float:
@@ -69,7 +80,7 @@ def added_to_first_token(requests: int) -> dict[str, list[float]]:
     """In ms, by entrance: against asking the instance's own worker, in turns. The client speaks plain HTTP to all."""
     with guarded_pool() as pool:
         daemons = {"own": join(pool, "a", WHOLE), "the controller": pool.controller}
-        pool.deploy()
+        pool.deploy(speculation="off")
         daemons["another worker"] = join(pool, "b", {"experts": 1})
         lines = {name: http.client.HTTPConnection(d.url.removeprefix("http://")) for name, d in daemons.items()}
         rounds = [
@@ -88,8 +99,9 @@ def report(rounds: int, only: str | None = None) -> None:
             print(f"added by encryption and forwarding at {entrance}: {statistics.median(added):.2f} ms", flush=True)
     if only != "small":
         rates = zip(*(fetch_rates() for _ in range(rounds)), strict=True)
-        for source, measured in zip(("the controller", "another worker"), rates, strict=True):
-            print(f"Granite's experts, fetched encrypted from {source}: {spread(measured, 2)} GB/s", flush=True)
+        ways = ("fetched encrypted from the controller", "fetched encrypted from a worker", "only their memory filled")
+        for way, measured in zip(ways, rates, strict=True):
+            print(f"Granite's experts, {way}: {spread(measured, 2)} GB/s", flush=True)
 
 
 if __name__ == "__main__":
