@@ -38,6 +38,7 @@ def add_exchange(route: Routes, controller: Controller) -> None:
 
     @route(f"GET {tls.AUTHORITY_PATH}", roles=[PUBLIC])
     def authority() -> tls.ProvenAuthority:
+        """The pool's certificate authority, with a proof for the token that `hint` points to"""
         hint = flask.request.args.get("hint", "")
         return tls.prove(controller.authority.certificate, hint, controller.credentials.roles)
 
@@ -71,9 +72,9 @@ def add_exchange(route: Routes, controller: Controller) -> None:
     @route("GET /api/v1/checkpoints/<int:model>/weights/<name>", roles=[WORKER])
     def weight(model: int, name: str) -> flask.Response:
         def send() -> flask.Response:
-            extent, digest = controller.hashes.weight(model, name)
-            headers = {"Content-Length": str(extent.size), wire.DIGEST_HEADER: digest}
-            return flask.Response(extent.chunks(), headers=headers, content_type="application/octet-stream")
+            chunks, size, digest = controller.weight(model, name)
+            headers = {"Content-Length": str(size), wire.DIGEST_HEADER: digest}
+            return flask.Response(chunks, headers=headers, content_type="application/octet-stream")
 
         return transfer(model, send)
 

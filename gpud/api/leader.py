@@ -104,7 +104,7 @@ class LeaderRoutes:
         # It may have just woken up, with a database that is long out of date.
         if errand.is_the_admins and not election.outage and (term.in_doubt or not term.is_confirmed):
             raise NotLeader(f"etcd has yet to confirm that the controller at {election.member.url} leads")
-        if is_repeated and election.has_made(errand.id):
+        if is_repeated and errand.is_the_admins and election.has_made(errand.id):
             raise OutcomeUnknown("the change was made, but its answer was lost with the controller that led")
         token = passed_on_request.set(errand.id if ID_HEADER in flask.request.headers else "")
         try:

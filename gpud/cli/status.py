@@ -9,7 +9,7 @@ import click
 
 from gpud.cli.connection import list_all, with_client
 from gpud.cli.output import json_option, print_json, print_table
-from gpud.errors import Busy, Gone
+from gpud.errors import Busy, Gone, NotFound
 from gpud.http import Client, Unreachable
 from gpud.sizes import format_size
 
@@ -19,7 +19,7 @@ from gpud.sizes import format_size
 @json_option
 @with_client
 def status(client: Client, watch: bool, as_json: bool) -> None:
-    """Show the workers, models and instances."""
+    """Show the workers, models and instances, and the controllers if there are several."""
     if not watch:
         _show(client, as_json)
         return
@@ -57,9 +57,17 @@ def _event(event: dict[str, Any]) -> str:
 
 def _show(client: Client, as_json: bool) -> None:
     found = {name: list_all(client, name) for name in ("workers", "models", "instances")}
+    controllers: dict[str, Any] = {"items": []}
+    with contextlib.suppress(NotFound):  # an older controller
+        controllers = client.call("GET", "/api/v1/controllers")
     if as_json:
-        print_json(found)
+        print_json(found | {"controllers": controllers["items"]} if controllers["items"] else found)
         return
+    if controllers["items"]:
+        error = controllers["etcd_error"]
+        lines = ([each["url"], each["state"], error if each["answering"] else ""] for each in controllers["items"])
+        print_table(("controller", "state", "message"), lines)
+        click.echo()
     print_table(
         ("worker", "state", "cluster", "address", "channel", "devices", "message"), map(_worker, found["workers"])
     )

@@ -3,11 +3,12 @@
 import contextlib
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 from sqlite_utils import Database
 
+from gpud.checkpoint.extent import Extent
 from gpud.config import Settings
 from gpud.control.benchmarks.benchmarks import Benchmarks
 from gpud.control.clusters import Clusters
@@ -35,7 +36,7 @@ from gpud.control.store.store import DATABASE, Replication, Store
 from gpud.control.traffic import ExpertTraffic
 from gpud.control.usage import PoolUsage
 from gpud.dialer import Dialer
-from gpud.errors import Unavailable
+from gpud.errors import BadCheckpoint, Unavailable
 from gpud.experts.channel.client import Channel
 from gpud.loop import Loop
 from gpud.protocol.directory import Directory
@@ -56,6 +57,7 @@ class Controller:
         """With several controllers, the leader has `replication`. One that has yet to lead has a `copy` of its file."""
         store = Store(copy or settings.folder / DATABASE, on_commit=self._on_commit, replication=replication)
         self.is_deciding = copy is None
+        self.borrow: Callable[[int, Extent], Iterator[bytes] | None] = lambda model, extent: None
         self.leadership: Callable[[], Leadership | None] = lambda: None
         self._state = state = ClusterState(store, settings, time.monotonic, self._wake)
         targets, traffic = Targets(secrets.token_hex(4)), ExpertTraffic()
@@ -143,6 +145,18 @@ class Controller:
         if worker and report.certificate_request and not reply.resend:
             return replace(reply, certificate=self.authority.certify(worker.id, report.certificate_request))
         return reply
+
+    def weight(self, model: int, name: str) -> tuple[Iterator[bytes], int, str]:
+        """Its bytes, their number, and the hash that they must have. They may come from another controller's disk."""
+        try:
+            extent, digest = self.hashes.weight(model, name)
+            return extent.chunks(), extent.size, digest
+        except BadCheckpoint:
+            extent = self.checkpoints.extent(self.checkpoints.model(model), name)
+            chunks = self.borrow(model, extent) if self.hashes.is_recorded(model, name) else None
+            if chunks is None:
+                raise
+            return chunks, extent.size, self.hashes.digest(model, name)
 
     def backup(self, with_tokens: bool) -> bytes:
         return archive(self.settings.folder, with_tokens)

@@ -16,6 +16,8 @@ from safetensors.numpy import load_file, save_file
 
 from gpud.checkpoint.manifest import read_manifest
 from gpud.control.placement.footprint import Sizing, measure
+from scripts.benchmarks import encryption
+from scripts.benchmarks.failover import leader_losses
 from scripts.benchmarks.timing import decode_rate, fresh_prompt, prefill_rate, spread, token_times
 from tests.support.cluster import ALL, CONTEXT, HEAD, MODEL, WHOLE, Pool, Traffic, metric
 from tests.support.daemons import CHECKPOINTS, GRANITE, Daemon, Daemons
@@ -145,10 +147,13 @@ def real_model(rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=["small", "real", "instances"])
+    parser.add_argument("--only", choices=["small", "real", "instances", "leader"])
     options = parser.parse_args()
     if options.only == "instances":
         instance_losses(options.rounds)
+        return
+    if options.only == "leader":
+        leader_losses(options.rounds)
         return
     print("Median (least to most). Stalls are with two streams running without pause, unless stated.")
     if options.only != "real":
@@ -158,9 +163,11 @@ def main() -> None:
                 flush=True,
             )
         instance_losses(options.rounds)
+        leader_losses(options.rounds)
         print(f"added by a remote layer at one token: {spread(small_remote_layer(options.rounds), 2)} ms", flush=True)
     if options.only != "small":
         real_model(options.rounds)
+    encryption.report(options.rounds, options.only)
 
 
 if __name__ == "__main__":

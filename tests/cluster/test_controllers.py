@@ -1,12 +1,13 @@
 """Several controllers, as real daemons on a real etcd."""
 
+import re
 import shutil
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.cluster import ALL, FORWARD, GREEDY, HEAD, MODEL, PATIENT, Traffic, metric
+from tests.support.cluster import ALL, FORWARD, GREEDY, HEAD, MODEL, PATIENT, Traffic, fault, metric
 from tests.support.controllers import SharedPool
 from tests.support.coordinator import MotorServer
 from tests.support.daemons import CHECKPOINTS, gpud, wait_for
@@ -42,14 +43,15 @@ def test_the_pool_outlives_its_leader_a_stale_one_and_etcd(daemons, etcd, tmp_pa
     with MotorServer() as motor:
         pool = SharedPool(daemons, etcd, "--coordinator", motor.url, **PATIENT)
         first, second = pool.controllers.values()
-        head, holder = pool.join(head=HEAD, holder=ALL)  # which are told of the first controller alone
         pool.controller = second
-        pool.deploy(source=shutil.copytree(CHECKPOINTS / MODEL, tmp_path / MODEL))
+        pool.deploy("pending", source=shutil.copytree(CHECKPOINTS / MODEL, tmp_path / MODEL))
+        wait_for(lambda: "hashed its weights" in first.log + second.log)
+        with fault(first, "lacks-files"), fault(second, "lacks-files"):  # so the leader has to borrow them
+            head, holder = pool.join(head=HEAD, holder=ALL)  # which are told of the second controller alone
+            pool.wait_model("ready")
         instances, ids = pool.instances(), [create(first, "a"), create(second, "b")]
         key = {"Authorization": f"Bearer {second.call('POST', '/api/v1/keys', {'name': 'k'})['key']}"}
         assert second.get("/v1/models", headers=key).ok
-        wait_for(lambda: "hashed its weights" in first.log + second.log)
-        wait_for(lambda: all(second.url in (w.folder / "controllers.json").read_text() for w in (head, holder)))
 
         # The leader is killed, and the other lacks the model's files.
         make_leader(pool, first)
@@ -121,6 +123,7 @@ def test_a_controller_becomes_the_first_of_several_and_another_goes_back(daemons
     second.check_forward(MODEL, FORWARD)
     wait_for(lambda: [row["requests"] for row in second.items("usage")] == [2], explain=lambda: second.items("usage"))
     assert {worker["name"] for worker in second.items("workers")} == {"first", "second"}
+    assert re.search(f"^{first.url} +(leader|standby)", second.cli("status").stdout, re.MULTILINE)
     assert second.cli("backup", tmp_path / "backup.tar").returncode == 0
     with tarfile.open(tmp_path / "backup.tar") as archive:
         assert "gpud.db" in archive.getnames()

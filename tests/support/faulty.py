@@ -12,7 +12,9 @@ from pathlib import Path
 
 from gpud.cli import main
 from gpud.control.decide import rows
+from gpud.control.models.checkpoints import Checkpoints
 from gpud.engine.model.decoder import Decoder
+from gpud.errors import BadCheckpoint
 from gpud.experts.store import ExpertStore, LocalWork
 from gpud.loop import Loop
 from gpud.worker.weights import read_watch
@@ -79,6 +81,13 @@ def step(self, runs, *rest, plain=Decoder.step):
     return plain(self, runs, *rest)
 
 
+def check_readable(self, *arguments, plain=Checkpoints.check_readable):
+    """As on a controller's machine that does not have the files."""
+    if active("lacks-files"):
+        raise BadCheckpoint("injected: lacks-files")
+    plain(self, *arguments)
+
+
 LOOPS = weakref.WeakSet()
 
 
@@ -102,6 +111,7 @@ if __name__ == "__main__":
     Loop.start = start_loop
     signal.signal(signal.SIGUSR2, lambda *_: [trip(loop) for loop in list(LOOPS)])
     Checkpoint.load_experts, Checkpoint.locate = load_experts, locate
+    Checkpoints.check_readable = check_readable
     inject(LocalWork, "add_to", hangs="compute-hangs")
     inject(ExpertStore, "warm_up", hangs="compiler-hangs")
     inject(Checkpoint, "load_experts", hangs="loads-hang", fails="loads-fail")

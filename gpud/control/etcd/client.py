@@ -2,7 +2,6 @@
 
 import base64
 import ssl
-import threading
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -71,11 +70,12 @@ class Etcd:
 
     def __init__(self, settings: Settings) -> None:
         self._urls, self._next = settings.etcd_urls, 0
-        self._local = threading.local()
         self._authority = settings.etcd_ca and str(user_path(settings.etcd_ca).absolute())
         files = [str(user_path(name).absolute()) for name in (settings.etcd_cert, settings.etcd_key) if name]
         self._certificate = (files[0], files[-1]) if files else None
         self._check_files()
+        self._session = session = direct_session()  # one for all threads, so that they share a few connections
+        session.verify, session.cert = self._authority or session.verify, self._certificate
 
     def __str__(self) -> str:
         return f"etcd at {', '.join(self._urls)}"
@@ -135,7 +135,7 @@ class Etcd:
 
     def _post(self, url: str, path: str, request: object, timeout: float) -> dict[str, Any]:
         """Raises OSError if another member, or a later try, may do better."""
-        response = self._session().post(f"{url}/v3/{path}", json=request, timeout=timeout, allow_redirects=False)
+        response = self._session.post(f"{url}/v3/{path}", json=request, timeout=timeout, allow_redirects=False)
         try:
             reply = response.json()
             reply = reply.get("result", reply)  # as from a stream
@@ -147,13 +147,6 @@ class Etcd:
         if "etcdserver:" not in cause or response.status_code == 200 or response.status_code >= 500:
             raise OSError(cause)
         raise EtcdFailure(f"etcd at {url} refuses: {cause}")
-
-    def _session(self) -> requests.Session:
-        if not hasattr(self._local, "session"):
-            self._local.session = session = direct_session()
-            session.verify, session.cert = self._authority or session.verify, self._certificate
-        found: requests.Session = self._local.session
-        return found
 
     def _check_files(self) -> None:
         """Each new connection reads them again, so they can be renewed in place."""

@@ -10,14 +10,17 @@ from prometheus_client.core import Metric
 from werkzeug.local import LocalProxy
 
 from gpud.certificates import RENEW_SECONDS
+from gpud.checkpoint.extent import Extent
 from gpud.config import Settings
 from gpud.control.controller import Controller
 from gpud.control.coordinators.motor import Motor
 from gpud.control.etcd.client import Etcd
 from gpud.control.etcd.election import Election
 from gpud.control.etcd.leader_link import LeaderLink
+from gpud.control.etcd.lending import borrow, lend
 from gpud.control.etcd.membership import Membership
 from gpud.control.etcd.term import Term
+from gpud.dialer import Dialer
 from gpud.errors import AlreadyExists, GpudError
 from gpud.loop import Loop
 from gpud.metrics import MetricFamily
@@ -92,7 +95,10 @@ class ElectedController:
     def report_usage(self, report: UsageReport) -> UsageReply:
         if self.leads:
             return self._current.usage.report(report)
-        return wire.decode(self.link.send("POST", REPORT_PATH, data=wire.encode(report), timeout=1.5), UsageReply)
+        return wire.decode(self.link.post(REPORT_PATH, report, 1.5), UsageReply)
+
+    def lend(self, model: int, extent: Extent) -> Extent:
+        return lend(self._membership.replica.path, model, extent)
 
     def metrics(self) -> list[Metric]:
         return [
@@ -102,6 +108,7 @@ class ElectedController:
 
     def lead(self, term: Term) -> None:
         controller = Controller(self._settings, replication=term)
+        controller.borrow = lambda model, extent: borrow(self.link, self.election.others, model, extent)
         controller.leadership = lambda: self.election.leadership_in(term)
         try:
             controller.start()
@@ -129,7 +136,7 @@ class ElectedController:
             if self.leads:
                 self._current.catalog.ensure(source)
             else:
-                self.link.send("POST", "/api/v1/models", json={"source": missing}, timeout=600)
+                self.link.post("/api/v1/models", {"source": missing}, 600)
 
 
 class _CurrentController:
@@ -139,6 +146,7 @@ class _CurrentController:
 
     def __init__(self, current: Callable[[], Controller], refresh_directory: Callable[[], None]) -> None:
         self._current, self.refresh_directory = current, refresh_directory
+        self.dialer = Dialer(lambda: current().authority.for_calls())  # one for all terms, as it keeps connections
 
     def __getattr__(self, name: str) -> Any:
         if name in self._VALUES:

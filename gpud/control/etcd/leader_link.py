@@ -1,11 +1,11 @@
 """Between a standby and the leader. A standby hears no heartbeats, so its directory is a copy of the leader's."""
 
 import contextlib
+import http.client
 import itertools
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
 from msgspec import Struct
 
@@ -13,7 +13,7 @@ from gpud.control.controller import Controller
 from gpud.control.etcd.election import Election
 from gpud.dialer import Dialer, PeerConnection
 from gpud.errors import GpudError, NotLeader
-from gpud.http import Client
+from gpud.http import error_in, unreachable
 from gpud.loop import Loop
 from gpud.protocol import wire
 from gpud.protocol.directory import Directory
@@ -49,7 +49,6 @@ class LeaderLink:
         self.loop = Loop("leader-copy", self._step, 0.2)
         self._election, self._controller = election, controller
         self._dialer = Dialer(lambda: controller().authority.certificate)  # encrypted even where tokens are off
-        self._clients: dict[str, Client] = {}
         self._lock, self._turns = threading.Lock(), itertools.count()
         self._told: tuple[Directory, Credentials] | None = None
         self._serial = 0
@@ -79,9 +78,27 @@ class LeaderLink:
     def connect(self, url: str) -> PeerConnection:
         return self._dialer.connect(url.removeprefix("http://"), CONTROLLER, 1.0)
 
-    def send(self, method: str, path: str, **options: Any) -> bytes:
-        """To the leader, as the admin."""
-        return self._client(self.leader().controllers[0]).send(method, path, **options).content
+    def open(
+        self, url: str, method: str, path: str, body: bytes | None, timeout: float
+    ) -> tuple[PeerConnection, http.client.HTTPResponse]:
+        """Calls another controller as the admin. Close the connection once the reply has been read."""
+        token = read_token(self._controller().settings.folder / f"{ADMIN}.token")
+        with contextlib.ExitStack() as stack:
+            connection = stack.enter_context(contextlib.closing(self.connect(url)))
+            try:
+                connection.sock.settimeout(timeout)
+                connection.request(method, path, body, {"Authorization": f"Bearer {token}"})
+                reply = connection.getresponse()
+                if reply.status >= 300:
+                    raise error_in(reply.status, reply.read())
+            except (OSError, http.client.HTTPException) as error:
+                raise unreachable(url, error) from None
+            stack.pop_all()
+        return connection, reply
+
+    def post(self, path: str, message: object, timeout: float) -> bytes:
+        """To the leader."""
+        return self._call(self.leader().controllers[0], "POST", path, wire.encode(message), timeout)
 
     def state(self, known: str, hold: bool) -> LeaderState:
         deadline = time.monotonic() + (HOLD_SECONDS if hold else 0)
@@ -121,11 +138,8 @@ class LeaderLink:
         return 0.02
 
     def _ask(self, url: str, hold: bool) -> None:
-        query = {"known": self._taken.version if self._taken else "", "hold": int(hold)}
-        timeout = 1.0, 1.0 + (HOLD_SECONDS if hold else 0)
-        state = wire.decode(
-            self._client(url).send("GET", STATE_PATH, params=query, timeout=timeout).content, LeaderState
-        )
+        path = f"{STATE_PATH}?known={self._taken.version if self._taken else ''}&hold={int(hold)}"
+        state = wire.decode(self._call(url, "GET", path, None, 1.0 + (HOLD_SECONDS if hold else 0)), LeaderState)
         self._election.hear(state.leadership)
         with self._lock:
             controller = self._controller()
@@ -141,9 +155,10 @@ class LeaderLink:
             return True
         return (leadership.term, state.serial) > (taken.leadership.term, taken.serial)
 
-    def _client(self, url: str) -> Client:
-        if url not in self._clients:
-            self._clients = {known: client for known, client in self._clients.items() if known in self._election.others}
-        client = self._clients.setdefault(url, self._dialer.client(url, CONTROLLER, ""))
-        client.token = read_token(self._controller().settings.folder / f"{ADMIN}.token")
-        return client
+    def _call(self, url: str, method: str, path: str, body: bytes | None, timeout: float) -> bytes:
+        connection, reply = self.open(url, method, path, body, timeout)
+        with contextlib.closing(connection):
+            try:
+                return reply.read()
+            except (OSError, http.client.HTTPException) as error:
+                raise unreachable(url, error) from None
