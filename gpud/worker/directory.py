@@ -19,8 +19,8 @@ from gpud.tokens import write_private
 
 log = logging.getLogger(__name__)
 
-PATIENCE_SECONDS = 1.0
-"""How long a request waits for a newer directory."""
+PATIENCE_SECONDS = 3.0
+"""How long a request waits for a newer directory, which is as long as an exchange may take."""
 REFRESHES_PER_BEAT = 10
 """The most exchanges that requests may cause in one interval."""
 

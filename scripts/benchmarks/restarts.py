@@ -27,7 +27,7 @@ def rolling_restart(replicas: int) -> str:
     with tempfile.TemporaryDirectory() as folder, Daemons(folder) as daemons:
         pool = GuardedPool(daemons, launcher=(sys.executable, "-m", "gpud"))
         workers = pool.join(a=WHOLE, b=WHOLE, c=WHOLE)
-        pool.deploy(replicas=replicas, expert_copies=replicas)
+        pool.deploy(replicas=replicas, expert_copies=replicas, speculation="off")
         with haproxy(pool.controller, workers) as proxy, Traffic(ask, STREAMS) as traffic:
             began = time.monotonic()
             restart_in_turn(pool, proxy, traffic.flows)

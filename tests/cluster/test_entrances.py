@@ -69,10 +69,9 @@ def test_a_worker_that_holds_nothing_answers_also_after_a_restart_without_the_co
         absent = door.post("/v1/completions", {"model": "absent", "prompt": "x"})
         assert absent.status_code == 404 and MODEL in absent.text
 
-    check()
     for name in (MODEL, "tiny"):
         stored_entry(door, name)
-    wait_for(lambda: (door.folder / "target.json").exists())
+    check()
     controller.kill()
     check()
     door.kill()
