@@ -90,6 +90,7 @@ class Surveyor:
                 show_life()
         links = {peer.id: link.value for peer, link in self._links.items() if link.value}
         if (found := Measurements(self._cpu.value, links)) != self.measurements:
+            log.info("measured %s", _describe(found, peers))
             self.measurements = found
             self._on_change()
         return max(min([self.loop.interval, *(link.due_at - clock() for link in self._links.values())]), 0.01)
@@ -104,6 +105,16 @@ def measure_link(echo: Echo, peer: Peer) -> LinkSpeed:
         transfers += echo(peer, LARGE_BYTES, 1)
     delay, transfer = min(delays), min(transfers)
     return LinkSpeed(delay, 2 * LARGE_BYTES / max(transfer - delay, transfer / 10))
+
+
+def _describe(found: Measurements, peers: Sequence[Peer]) -> str:
+    parts = (
+        [f"the host at {found.cpu.reads / 1e9:.3g} GB/s and {found.cpu.floats / 1e9:.0f} GFLOP/s"] if found.cpu else []
+    )
+    for peer in peers:
+        if link := found.links.get(peer.id):
+            parts.append(f"the link to {peer.name} at {link.delay * 1e3:.2g} ms and {link.rate * 8 / 1e9:.2g} Gbit/s")
+    return "; ".join(parts) or "nothing"
 
 
 def _best_device(speeds: Sequence[DeviceSpeed]) -> DeviceSpeed:

@@ -66,6 +66,7 @@ def start(daemons: Daemons, name: str, setup: Setup, weights: Path) -> tuple[Con
     held = [sum(copy["worker"] == daemon.name for copy in copies()) for daemon in started]
     bounds = ", ".join(f"{each['workload']} by {each['bound']}" for each in split["expected"])
     print(f"  experts on each worker: {held}; expected to be bound: {bounds}", flush=True)
+    print("  measured", controller.log.rpartition(" measured ")[2].splitlines()[0])
     (instance,) = controller.items("instances")
     (home,) = (daemon for daemon in started if daemon.name == instance["worker"])
     return home, {each["workload"]: each["tokens_per_second"] for each in split["expected"]}
