@@ -1,5 +1,6 @@
 """Gets a layer's experts computed for a device: by itself where it holds them, and otherwise through the host."""
 
+import time
 from collections.abc import Collection, Mapping
 from typing import cast
 
@@ -10,10 +11,13 @@ from gpud.device.recording import Pairs
 from gpud.experts.cache.cache import ExpertCache
 from gpud.experts.channel.client import Channel
 from gpud.experts.dispatch import Dispatcher, Pace
+from gpud.experts.division import LONG_CALL_TOKENS
+from gpud.experts.relief import ReliefWatch
 from gpud.experts.store import ExpertStore, ResidentLayer
 from gpud.experts.tables import AddressTables
 from gpud.layers.layer import Pending
 from gpud.protocol.expert_set import ExpertSet
+from gpud.protocol.speeds import PaceTarget
 from gpud.protocol.wire import Peer
 
 
@@ -25,26 +29,30 @@ class Router:
         self.dispatcher = Dispatcher(model, fingerprint, store, channel, heal_seconds)
         self.caches: dict[str, ExpertCache] = {}
         """By GPU."""
+        self._pace: PaceTarget | None = None
+        self._relief = ReliefWatch()
 
     def set_routes(
-        self, routes: Mapping[Peer, ExpertSet], lost: Collection[int] = (), pace: Pace | None = None
+        self, routes: Mapping[Peer, ExpertSet], lost: Collection[int] = (), pace: PaceTarget | None = None
     ) -> None:
-        self.dispatcher.set_routes(routes, lost, pace)
+        self._pace = pace
+        self.dispatcher.set_routes(routes, lost, _dispatchers_pace(pace) if pace else None)
 
     def close(self) -> None:
         self.dispatcher.close()
 
     def calls_peers(self, device: Device, tokens: int) -> bool:
         """Whether a step of so many tokens would wait for other workers, long enough to do another's work meanwhile."""
-        layers = (self._own_layer(device, moe_index, tokens) for moe_index in self.dispatcher.remote_layers)
+        layers = (self._own_layer(device, moe_index, tokens, tokens) for moe_index in self.dispatcher.remote_layers)
         return self.dispatcher.overlaps and not all(layer and layer.whole for layer in layers)
 
-    def own_layer(self, tables: AddressTables, moe_index: int, tokens: int) -> ResidentLayer | None:
+    def own_layer(self, tables: AddressTables, moe_index: int, tokens: int, undrafted: int) -> ResidentLayer | None:
         """The experts that the tables' device is to compute itself, which its table names from now on.
 
+        `undrafted` of the step's tokens are no drafts. Only they count for sharing, so that drafts change no sum.
         Keep the result until the kernels that read the table are launched, and never while waiting for other workers.
         """
-        layer = self._own_layer(tables.device, moe_index, tokens)
+        layer = self._own_layer(tables.device, moe_index, tokens, undrafted)
         tables.point_to(moe_index, layer)
         return layer
 
@@ -54,7 +62,7 @@ class Router:
         """`forward` on a device's arrays, added to `plus`. What the device holds never leaves it."""
         if cache := self.caches.get(tables.device.name):
             cache.before_layer(moe_index, x.shape[0])
-        device, layer, rest = tables.device, self.own_layer(tables, moe_index, x.shape[0]), None
+        device, layer, rest = tables.device, self.own_layer(tables, moe_index, x.shape[0], x.shape[0]), None
         if not (layer and layer.whole):
             pairs = Pairs(*cast(Gpu, device).download_all(x, ids, weights)) if device.is_gpu else Pairs(x, ids, weights)
             rest = self.begin_rest(moe_index, layer, pairs)
@@ -81,15 +89,39 @@ class Router:
         for cache in tuple(self.caches.values()):
             cache.note(moe_index, pairs.ids)
         if layer is None:
-            return self._begin_on_host(moe_index, pairs)
+            return self._begin_watched(moe_index, pairs)
         ids = layer.lacking.take(pairs.ids)
         return self._begin_on_host(moe_index, Pairs(pairs.x, ids, pairs.weights)) if ids.max() >= 0 else None
 
-    def _own_layer(self, device: Device, moe_index: int, tokens: int) -> ResidentLayer | None:
+    def _own_layer(self, device: Device, moe_index: int, tokens: int, undrafted: int) -> ResidentLayer | None:
         """None also where peers take some of what the device holds: the dispatcher then divides all the pairs."""
-        if moe_index in self.dispatcher.remote_layers and self.dispatcher.lends(moe_index, tokens):
+        if (
+            moe_index in self.dispatcher.remote_layers
+            and self._may_lend(undrafted)
+            and self.dispatcher.lends(moe_index, tokens)
+        ):
             return None
         return self.store.layer(device.name, moe_index)
+
+    def _may_lend(self, undrafted: int) -> bool:
+        is_enough = self._pace is None or undrafted >= self._pace.fewest_streams
+        return is_enough and not self._relief.is_paused(time.monotonic())
+
+    def _begin_watched(self, moe_index: int, pairs: Pairs) -> Pending:
+        """A whole layer, timed against what this worker would take alone if peers may relieve it."""
+        pace, began = self._pace, time.monotonic()
+        started = self._begin_on_host(moe_index, pairs)
+        tokens = len(pairs.ids)
+        if pace is None or tokens > LONG_CALL_TOKENS or not self.dispatcher.lends(moe_index, tokens):
+            return started
+        weight_bytes = len(set(pairs.ids.ravel().tolist())) * self.store.spec.expert_layouts[moe_index].size
+
+        def finish() -> Array:
+            total, now = started.finish(), time.monotonic()
+            self._relief.note(now - began, weight_bytes / pace.own_speed, now)
+            return total
+
+        return Pending(finish, started.abandon)
 
     def _begin_on_host(self, moe_index: int, pairs: Pairs) -> Pending:
         started = self.dispatcher.begin(moe_index, *pairs)
@@ -98,3 +130,9 @@ class Router:
     def forward(self, moe_index: int, x: np.ndarray, ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """x [T,H], int32 ids [T,K] and float32 weights [T,K] give the weighted sum, float32 [T,H]."""
         return self.dispatcher.forward(moe_index, x, ids, weights)
+
+
+def _dispatchers_pace(target: PaceTarget) -> Pace:
+    speeds: dict[int | None, float] = dict([(None, target.own_speed), *target.speeds.items()])
+    weights: dict[int | None, float] = dict([(None, target.own_prompt_weight), *target.prompt_weights.items()])
+    return Pace(speeds, target.delays, weights, target.overlaps)

@@ -51,8 +51,10 @@ class PaceTarget(Struct, frozen=True, kw_only=True):
     """The bytes of experts that one token gets through in a second."""
     delays: dict[int, float]
     """While decoding, these may compute what its own worker holds too. A call takes so long besides computing."""
+    fewest_streams: int
+    """They do so only in steps of so many sequences."""
     own_prompt_weight: float
     prompt_weights: dict[int, float]
-    """The same for prompts, whose tokens are divided in these proportions."""
+    """These may in prompts, whose tokens are divided in these proportions."""
     overlaps: bool
     """Whether a long step gains by going in halves, of which each reads the weights."""

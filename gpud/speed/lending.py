@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gpud.speed.step_time import Estimate, Layers, PromptPlan, StepModel
+from gpud.speed.work import STREAMS
 
 CLEAR_GAIN = 1.03
 """Less is not worth the messages."""
-_LAG_SHARES = (1.0, 0.5, 0.0)
+_LAG_SHARES = (1.0, 0.4, 0.0)
 """A token's division ignores what else is in the step. Reckoning with less than the true delay suits many streams."""
 _BALANCING_ROUNDS = 6
 _NEXT_TO_NOTHING = 1e-4
@@ -35,13 +36,21 @@ class Outlook(NamedTuple):
         return [theirs.seconds / ours.seconds for ours, theirs in zip(self, other, strict=True)]
 
 
-class Lending(NamedTuple):
-    """What a router is told of each of D members, and what that brings."""
+class DecodingPlan(NamedTuple):
+    """How the work of decoding is divided among D members."""
 
     borrowers: np.ndarray
-    """bool [D]: those that may compute what the instance's worker holds too, while it decodes."""
+    """bool [D]: those that may compute what the instance's worker holds too."""
     lags: np.ndarray
-    """[D]: the seconds that it reckons a call to take, besides computing."""
+    """[D]: the seconds that a router reckons a call to take, besides computing."""
+    fewest_streams: int = 1
+    """With fewer, nobody borrows."""
+
+
+class Lending(NamedTuple):
+    """What a router is told, and what that brings."""
+
+    decoding: DecodingPlan
     prompts: PromptPlan
     outlook: Outlook
 
@@ -52,22 +61,32 @@ def best_lending(model: StepModel, layers: Sequence[Layers]) -> Lending:
     willing = np.zeros(len(model.members), bool)
     for group in layers:
         willing |= idle & group.held[group.held[:, ~model.remote].any(1)].any(0)
-
-    true_lags = model.delays + model.token_seconds
-    borrowers, lags = np.zeros_like(willing), true_lags
-    one, several = model.decoding(layers, borrowers, lags)
-    bar, longest = one.seconds * several.seconds / CLEAR_GAIN**2, one.seconds
-    for share in _LAG_SHARES if willing.any() else ():
-        alone, together = model.decoding(layers, willing, share * true_lags)
-        if alone.seconds <= longest and alone.seconds * together.seconds < bar:
-            borrowers, lags, one, several = willing, share * true_lags, alone, together
-            bar = alone.seconds * together.seconds
-
+    decoding, one, several = _best_decoding(model, layers, willing)
     (plan, prompt), *others = ((plan, model.prompt(layers, plan)) for plan in _prompt_plans(model, layers, willing))
     for other_plan, other in others:
         if CLEAR_GAIN * other.seconds < prompt.seconds:
             plan, prompt = other_plan, other
-    return Lending(borrowers, lags, plan, Outlook(one, several, prompt))
+    return Lending(decoding, plan, Outlook(one, several, prompt))
+
+
+def _best_decoding(
+    model: StepModel, layers: Sequence[Layers], willing: np.ndarray
+) -> tuple[DecodingPlan, Estimate, Estimate]:
+    """With its estimates for one stream and for several."""
+    true_lags = model.delays + model.token_seconds
+    plain = DecodingPlan(np.zeros_like(willing), true_lags)
+    plain_one, plain_several = model.decoding(layers, plain.borrowers, plain.lags)
+    best, bar = (plain, plain_one, plain_several), plain_one.seconds * plain_several.seconds / CLEAR_GAIN**2
+    for share in _LAG_SHARES if willing.any() else ():
+        plan = DecodingPlan(willing, share * true_lags)
+        one, several = model.decoding(layers, plan.borrowers, plan.lags)
+        loss, gain = CLEAR_GAIN * one.seconds - plain_one.seconds, plain_several.seconds - several.seconds
+        if loss > 0 and gain > 0:  # somewhere between the two, lending begins to pay
+            fewest = 1 + math.ceil((STREAMS.sequences - 1) * loss / (loss + gain))
+            plan, one = plan._replace(fewest_streams=fewest), plain_one
+        if gain > 0 and one.seconds * several.seconds < bar:
+            best, bar = (plan, one, several), one.seconds * several.seconds
+    return best
 
 
 def _prompt_plans(model: StepModel, layers: Sequence[Layers], willing: np.ndarray) -> Iterator[PromptPlan]:

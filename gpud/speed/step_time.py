@@ -22,10 +22,10 @@ _MEMORY, _ARITHMETIC, _DELAY, _RATE, _OVERHEAD = range(len(CAUSES))
 # gpud's own costs, as measured on the machines of docs/performance.md.
 STEP_SECONDS, SEQUENCE_SECONDS, LAYER_SECONDS = 4e-4, 2e-4, 1.5e-5
 """Of scheduling a step, of sampling and sending one sequence's token, and of starting a layer's kernels."""
-CPU_SPLIT_SECONDS, GPU_SPLIT_SECONDS = 2e-5, 1.5e-4
+CPU_SPLIT_SECONDS, GPU_SPLIT_SECONDS = 1e-4, 2e-4
 """What a layer costs an instance beyond that, if another device has a part in it."""
-CALL_SECONDS = 3e-5
-"""What a call costs each of its ends, beyond an empty round trip."""
+CALL_SECONDS, ANSWER_SECONDS = 1e-4, 3e-5
+"""What a call costs its sender, and what it takes beyond an empty round trip."""
 SENT_BYTES, RETURNED_BYTES = 4, 4
 """For each number of a token's activations."""
 
@@ -113,7 +113,7 @@ class StepModel:
         self.speeds = 1 / (1 / self._reads + self.pair_seconds)
         """[D]: the bytes of experts that one token gets through in a second."""
         self.remote = np.array([link is not None for link in links])
-        self.delays = np.array([link.delay + CALL_SECONDS if link else 0 for link in links])
+        self.delays = np.array([link.delay + ANSWER_SECONDS if link else 0 for link in links])
         """[D]: what a call takes that computes and carries nothing."""
         self._number_seconds = np.array([work.hidden / link.rate if link else 0 for link in links])
         self.token_seconds = (SENT_BYTES + RETURNED_BYTES) * self._number_seconds

@@ -16,14 +16,12 @@ from gpud.device.interface import Array, CpuOptions, Device
 from gpud.errors import GpudError, Unavailable, describe
 from gpud.experts.budget import Budget
 from gpud.experts.channel.client import Channel
-from gpud.experts.dispatch import Pace
 from gpud.experts.loader import FIRST_RETRY, LONGEST_RETRY, ExpertLoad, Loader
 from gpud.experts.router import Router
 from gpud.experts.store import ExpertStore
 from gpud.formats.weight import Weight
 from gpud.loop import backoff
 from gpud.protocol.expert_set import NONE, ExpertSet
-from gpud.protocol.speeds import PaceTarget
 from gpud.protocol.wire import ExpertStatus, InstanceReport, ModelTarget, Peer
 from gpud.worker.instance import BuiltinInstance
 from gpud.worker.link import Link
@@ -91,7 +89,7 @@ class HeldModel:
             store = ExpertStore(manifest.spec)
             self.router = Router(target.id, target.fingerprint, store, context.channel, context.settings.heal_seconds)
         routes = {peers[worker]: experts for worker, experts in target.routes.items()}
-        self.router.set_routes(routes, lost, _pace(target.pace) if target.pace else None)
+        self.router.set_routes(routes, lost, target.pace)
         self._drop_wrong_copies(self._checkpoint, self.router.store)
         if target.wrong_copies != before.wrong_copies:
             for instance in self.instances.values():
@@ -239,14 +237,3 @@ class HeldModel:
             finally:
                 context.on_change()
             self._closed.wait(backoff(failures, FIRST_RETRY, LONGEST_RETRY))
-
-
-def _pace(target: PaceTarget) -> Pace:
-    def with_own(own: float, others: Mapping[int, float]) -> dict[int | None, float]:
-        return dict([(None, own), *others.items()])
-
-    speeds, weights = (
-        with_own(target.own_speed, target.speeds),
-        with_own(target.own_prompt_weight, target.prompt_weights),
-    )
-    return Pace(speeds, target.delays, weights, target.overlaps)

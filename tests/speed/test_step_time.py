@@ -68,7 +68,7 @@ def test_copies_divide_a_token_more_evenly_than_fixed_halves_do():
 )
 def test_a_copy_that_would_not_help_is_not_called(other):
     found = lending((HOME, EVERYTHING), (other, EVERYTHING))
-    assert not found.borrowers.any() and not found.prompts.borrowers.any()
+    assert not found.decoding.borrowers.any() and not found.prompts.borrowers.any()
     assert found.outlook.gains_over(ALONE) == pytest.approx([1, 1, 1])
 
 
@@ -104,3 +104,10 @@ def test_a_checkpoints_work_counts_its_head_once_and_no_embedding():
     assert work.head_weights == spec.vocab * spec.hidden
     assert work.dense_weights + 2 * work.head_weights + routed == manifest.parameters
     assert work.weights_per_byte * manifest.expert_bytes == pytest.approx(routed)
+
+
+def test_a_delay_that_one_stream_cannot_afford_is_paid_only_by_several():
+    near, far = (lending((HOME, EVERYTHING), (helper(LinkSpeed(delay, 5e9)), EVERYTHING)) for delay in (5e-5, 8e-3))
+    assert near.decoding.fewest_streams == 1 < far.decoding.fewest_streams <= 8
+    one_stream, streams, _ = far.outlook.gains_over(ALONE)
+    assert one_stream == pytest.approx(1) and streams > 1.1

@@ -77,7 +77,8 @@ class Team:
         return PaceTarget(
             own_speed=float(self.model.speeds[own].sum()),
             speeds=by_worker(self.model.speeds, holds & remote, sum),
-            delays=by_worker(lending.lags, lending.borrowers, max),
+            delays=by_worker(lending.decoding.lags, lending.decoding.borrowers, max),
+            fewest_streams=lending.decoding.fewest_streams,
             own_prompt_weight=float(lending.prompts.weights[own].sum()),
             prompt_weights=by_worker(lending.prompts.weights, lending.prompts.borrowers, sum),
             overlaps=lending.prompts.chunks > 1,

@@ -84,7 +84,9 @@ class Graphs:
         With padding there is a row for each token, whatever the runs ask for.
         """
         tokens = sum(len(run.tokens) for run in runs)
-        layers = [router.own_layer(self._tables, moe_index, tokens) for moe_index in range(len(self._tables))]
+        layers = [
+            router.own_layer(self._tables, moe_index, tokens, len(runs)) for moe_index in range(len(self._tables))
+        ]
         form = Form.WHOLE if all(layer and layer.whole for layer in layers) else Form.SEGMENTS
         if form not in self.forms:
             return None
@@ -92,7 +94,7 @@ class Graphs:
         if form is Form.SEGMENTS:
             layers.clear()
             meanwhile()
-            self._replay_segments(recording, router, tokens)
+            self._replay_segments(recording, router, tokens, len(runs))
         elif self._gpu:
             recording.replay(0, 1)
             meanwhile()
@@ -143,12 +145,12 @@ class Graphs:
         outputs, replay = recorder.record(work)
         return _Recording(replay, outputs, stops)
 
-    def _replay_segments(self, recording: _Recording, router: Router, tokens: int) -> None:
+    def _replay_segments(self, recording: _Recording, router: Router, tokens: int, streams: int) -> None:
         replay, done = recording.replay, 0
         # It keeps the experts of the segments that are yet to be launched, and none while other workers are awaited.
         needed: list[ResidentLayer | None] = []
         for moe_index, stop in enumerate(recording.stops):
-            needed.append(router.own_layer(self._tables, moe_index, tokens))
+            needed.append(router.own_layer(self._tables, moe_index, tokens, streams))
             if needed[-1] and needed[-1].whole:
                 continue
             own = 2 * moe_index + 1

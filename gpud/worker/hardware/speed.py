@@ -12,9 +12,9 @@ import numpy as np
 from gpud.protocol.speeds import Cores, DeviceSpeed
 
 MIB = 2**20
-READS, FLOATS = 1.0, 1.0
-"""What the kernels reach, over what NumPy does here."""
-INTEGERS, INTEGERS_WITH_BYTE_DOTS = 3.0, 5.0
+READS = 0.8
+"""What the kernels reach, over NumPy's best."""
+INTEGERS, INTEGERS_WITH_BYTE_DOTS = 2.8, 4.7
 """Their rate with quantised weights over NumPy's with floats, on processors without and with a dot product of bytes."""
 _BYTE_DOTS = {"avx512_vnni", "avx_vnni", "asimddp"}
 _SECONDS, _SIDE, _CHUNK = 0.03, 384, 4 * MIB
@@ -43,11 +43,11 @@ def measure_cpu(threads: int, cpuinfo: Path = Path("/proc/cpuinfo")) -> DeviceSp
         reads = sum(pool.map(_rate, [partial(read, n * len(memory) // threads) for n in range(threads)]))
         floats = sum(pool.map(_rate, [multiply] * threads))
     integers = INTEGERS_WITH_BYTE_DOTS if _BYTE_DOTS & set(cpuinfo.read_text().split()) else INTEGERS
-    return DeviceSpeed(READS * reads, FLOATS * floats, integers * floats)
+    return DeviceSpeed(READS * reads, floats, integers * floats)
 
 
 def _rate(work: Callable[[int], int]) -> float:
-    """The median over its turns, of the amount that `work` says it did, in a second."""
+    """The amount that `work` says it did, in a second of one of its best turns. Those vary the least."""
     rates: list[float] = []
     spent = 0.0
     while spent < _SECONDS:
@@ -56,4 +56,4 @@ def _rate(work: Callable[[int], int]) -> float:
         seconds = max(time.thread_time() - began, 1e-5)
         rates.append(amount / seconds)
         spent += seconds
-    return float(np.median(rates))
+    return float(np.quantile(rates, 0.9))
