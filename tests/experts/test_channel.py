@@ -13,14 +13,16 @@ import pytest
 from msgspec.structs import replace
 
 from gpud.errors import GpudError, NoLiveCopy
+from gpud.experts import relief
 from gpud.experts.channel import client as calling
 from gpud.experts.channel import lanes, messages, patience, server, service
 from gpud.experts.channel.cipher import Cipher
 from gpud.experts.channel.link import PeerLink
 from gpud.experts.channel.messages import ExpertCall
 from gpud.experts.channel.zeromq import ZeromqConnection
-from gpud.experts.dispatch import Pace
 from gpud.experts.store import LocalWork
+from gpud.experts.tables import AddressTables
+from gpud.protocol.speeds import PaceTarget
 from gpud.protocol.wire import PROTOCOL, Credentials, KeyLimits, ModelTarget, Target
 from gpud.tokens import ADMIN, INFER, SCRAPE, token_hash
 from tests.experts.nets import ALL, CASE, IDS, WEIGHTS, Net, X, check, exchange, frame, raw_call, store_of
@@ -54,11 +56,37 @@ def test_copies_share_a_large_call_by_speed_and_a_small_one_goes_to_the_fastest(
     assert sizes == [{fast: 5}, {fast: pytest.approx(400, abs=2), slow: pytest.approx(100, abs=2)}]
 
 
+def pace_with(peer, speed=1e6, fewest_streams=1):
+    decoding = {
+        "own_speed": speed,
+        "speeds": {peer.id: speed},
+        "delays": {peer.id: 1e-4},
+        "fewest_streams": fewest_streams,
+    }
+    return PaceTarget(**decoding, own_prompt_weight=1, prompt_weights={peer.id: 3}, overlaps=True)
+
+
+@zeromq_only
+def test_lending_goes_by_the_tokens_that_are_no_drafts_and_pauses_when_it_loses(net, monkeypatch):
+    monkeypatch.setattr(relief, "WINDOW_SECONDS", 1e-6)
+    monkeypatch.setattr(relief, "FIRST_PAUSE", relief.LONGEST_PAUSE)
+    peer = net.serve(ALL)
+    routed = net.route({peer: ALL}, store_of(ALL))
+    routed.set_routes({peer: ALL}, pace=pace_with(peer, speed=1e18, fewest_streams=4))
+    tables = AddressTables(routed.store.spec, routed.store.layer("cpu", 1).device)
+    assert routed.own_layer(tables, 1, tokens=16, undrafted=3).whole
+    assert routed.own_layer(tables, 1, tokens=4, undrafted=4) is None
+    x, ids = np.ones((4, routed.store.spec.hidden), np.float32), np.int32([[0, 1]] * 4)
+    for _ in range(25):  # alone it would take no time at all
+        routed.begin(tables, 1, x, ids, np.ones((4, 2), np.float32), None).finish()
+    assert routed.own_layer(tables, 1, tokens=4, undrafted=4).whole
+
+
 def test_with_a_pace_a_peer_takes_some_of_what_the_caller_holds_until_it_is_lost(net, monkeypatch):
     peer, pairs, send = net.serve(ALL), [], net.channel.send
     routed = net.route({peer: ALL}, store_of(ALL))
     assert not routed.dispatcher.lends(1, 5)
-    routed.set_routes({peer: ALL}, pace=Pace({None: 1e6, peer.id: 1e6}, {peer.id: 1e-4}, {None: 1, peer.id: 3}))
+    routed.set_routes({peer: ALL}, pace=pace_with(peer))
     monkeypatch.setattr(
         net.channel, "send", lambda calls: pairs.extend((a[1] >= 0).sum() for _, a in calls.values()) or send(calls)
     )
