@@ -219,5 +219,5 @@ def verify(client: Client, model: str) -> None:
 @click.option("--dry-run", is_flag=True, help="Print the moves, and make none.")
 @with_client
 def rebalance(client: Client, model: str, dry_run: bool) -> None:
-    """Even out a model's experts by their traffic, or by bytes while there is little. It serves meanwhile."""
+    """Spread a model's experts if that is faster, or even them out by traffic or bytes. It serves meanwhile."""
     print_moves(client.call("POST", path_of("models", model, "rebalance"), {"dry_run": dry_run}))

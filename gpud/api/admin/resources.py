@@ -106,7 +106,7 @@ def _models(route: Routes, controller: Controller) -> None:
 
     @route("POST /api/v1/models/<name>/rebalance", Moves, body=Trial)
     def rebalance(name: str) -> Moves:
-        """Even out a model's experts over its devices: by their traffic, or by bytes while there is little"""
+        """Spread a model's experts if that is faster, or even them out by their traffic, or else by bytes"""
         return controller.rebalancer.rebalance(name, read_body(Trial).dry_run)
 
     @route("POST /api/v1/models/<name>/layers/<int:layer>/verify", records.Verdict)
