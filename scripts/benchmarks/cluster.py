@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import json
 import shutil
 import sys
@@ -75,21 +76,22 @@ def strike_holder(pool: Pool, head: Daemon, name: str, copies: int, loss: str) -
     return result
 
 
-def instance_loss(replicas: int, loss: str, streams: int) -> float:
-    """Each expert has as many copies as the model has replicas, and one worker is spare."""
+def instance_loss(replicas: int, loss: str, streams: int) -> float | None:
+    """Each expert has a copy for each replica, and one worker is spare. None if the strike hit no stream."""
     with new_pool() as pool:
         pool.join(**dict.fromkeys("abc"[: replicas + 1], WHOLE))
         pool.deploy(replicas=replicas, expert_copies=replicas, speculation="off")
         victim = pool.workers[next(iter(pool.instances().values()))]
         milliseconds = stall(pool, getattr(victim, loss), 100, streams)
-        assert "goes on elsewhere" in pool.controller.log, "no stream was open at the instance"
-        return milliseconds
+        return milliseconds if "goes on elsewhere" in pool.controller.log else None
 
 
 def instance_losses(rounds: int) -> None:
     for replicas, loss, streams in ((2, "kill", 4), (2, "kill", 32), (1, "kill", 4), (2, "freeze", 4)):
-        stalls = [instance_loss(replicas, loss, streams) for _ in range(rounds)]
-        print(f"stall, an instance's worker, {replicas} replicas, {loss}, {streams} streams: {spread(stalls, 0)} ms")
+        tries = (instance_loss(replicas, loss, streams) for _ in range(3 * rounds))
+        stalls = list(itertools.islice(filter(None, tries), rounds))
+        case = f"{replicas} replicas, {loss}, {streams} streams"
+        print(f"stall, an instance's worker, {case}: {spread(stalls, 0)} ms", flush=True)
 
 
 def small_remote_layer(rounds: int) -> list[float]:

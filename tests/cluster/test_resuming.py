@@ -179,7 +179,7 @@ def test_a_request_goes_on_while_the_controller_is_away(daemons):
 def test_a_request_that_kills_two_instances_is_ended_and_those_beside_it_are_not(daemons, how):
     pool = Pool(daemons, **QUICK | {"grace_seconds": 600})
     workers = pool.join(a=ROOMY, b=ROOMY, c=ROOMY)
-    pool.deploy(expert_copies=3)
+    pool.deploy(expert_copies=3, speculation="off")
     first, body = host(pool), {"max_tokens": 40, "ignore_eos": True, "logit_bias": {str(POISON): -100}, "seed": 3}
     innocents = [("completions", body | {"prompt": [7] * length, "stream": True}) for length in (2, 5, 30, 60)]
     undisturbed = [answer(pool.controller, *request) for request in innocents]
@@ -201,7 +201,7 @@ def test_a_request_that_kills_two_instances_is_ended_and_those_beside_it_are_not
 def test_orderly_moves_are_not_held_against_a_request_but_two_deaths_are(daemons):
     pool = Pool(daemons, **PATIENT, drain_seconds=3600)
     workers = pool.join(a=ROOMY, b=ROOMY, c=ROOMY)
-    pool.deploy(expert_copies=3)
+    pool.deploy(expert_copies=3, speculation="off")
     for worker in workers:
         (Path(worker.env["FAULTS"]) / "steps-counted").touch()
 
@@ -219,6 +219,7 @@ def test_orderly_moves_are_not_held_against_a_request_but_two_deaths_are(daemons
         next_host().kill()
         next_host().kill()
         assert "the second instance lost" in events_of(asked.result(80).content.splitlines())[-1]["error"]["message"]
+    assert metric(pool.controller, "gpud_request_moves_total") == 4
 
 
 def test_a_chats_turns_find_their_prefix_through_any_entrance(daemons):

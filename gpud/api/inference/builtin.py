@@ -93,7 +93,9 @@ class BuiltinBackend:
 
     def _deltas(self, generation: Generation, source: TokenSource, request: InferenceRequest) -> Iterator[Delta]:
         try:
-            yield from generation.deltas(source, request.interest.check)
+            deltas = generation.deltas(source, request.interest.check)
+            # A coordinator reads the stream that it passes on, and is sent nothing but events.
+            yield from deltas if isinstance(source, Journey) else (delta for delta in deltas if delta is not PAUSE)
         except InstanceLost as error:
             raise Interrupted(str(error)) from None
         except BadGrammar as fault:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from msgspec.structs import replace
+from prometheus_client import Counter
 
 from gpud.api.inference.balancer import Balancer, Offer
 from gpud.api.inference.dialect import InferenceRequest
@@ -26,6 +27,7 @@ from gpud.protocol.directory import DirectoryEntry, Server
 
 log = logging.getLogger(__name__)
 
+MOVES = Counter("gpud_request_moves", "Times that a request went on at another instance")
 MAX_LOSSES = 3
 """A request that was not on trial at its second loss shared that instance with other suspects. A third ends it."""
 STARTING_SECONDS = 600.0
@@ -70,6 +72,9 @@ class Outage:
         self._roads, self._name, self._model = roads, name, model
         self._began = self._hoped_at = time.monotonic()
 
+    def note_hope(self) -> None:
+        self._hoped_at = time.monotonic()
+
     def wait(self, cause: GpudError) -> DirectoryEntry:
         """For a moment, and returns the model's newest entry. Raises once there is nothing to wait for."""
         pool, now = self._roads.pool, time.monotonic()
@@ -80,12 +85,12 @@ class Outage:
             raise Unavailable(f"{self._name} was removed: {cause}")
         self.is_ending = entry.starting
         if entry.starting:
-            self._hoped_at = now
+            self.note_hope()
         is_overdue = now - self._hoped_at > self._roads.heal_seconds or now - self._began > STARTING_SECONDS
         if is_overdue or (entry.outage and not entry.has_served):
-            if isinstance(cause, Busy) or entry.outage in str(cause):
+            if isinstance(cause, Busy):
                 raise cause
-            raise Unavailable(f"{cause}; {entry.outage}")
+            raise Unavailable(str(cause) if entry.outage in str(cause) else f"{cause}; {entry.outage}")
         time.sleep(_POLL_SECONDS)
         return entry
 
@@ -108,7 +113,7 @@ class Journey:
         self._stay: _Stay | None = None
         self._last = TokenBatch()
         """From the present instance."""
-        self._losses = 0
+        self._has_stayed, self._losses = False, 0
         self._outage: Outage | None = None
         self._cause: GpudError | None = None
         """Why it has no instance."""
@@ -142,6 +147,8 @@ class Journey:
                 self._ended.add(event.choice)
         if batch.events and self._outage:
             self._outage, self._rounds = None, 0
+        elif self._outage:
+            self._outage.note_hope()  # it is in an instance's queue
         return batch
 
     def end(self, choice: int) -> None:
@@ -170,7 +177,8 @@ class Journey:
         self._tried.add(stay.server.id)
         if isinstance(error, InstanceLost) and not last.is_leaving:
             self._losses += 1
-            if last.is_on_trial or self._losses == MAX_LOSSES:
+            was_silent = isinstance(error, NoAnswer) and error.was_silent  # which may be no more than a busy machine
+            if (last.is_on_trial and not was_silent) or self._losses == MAX_LOSSES:
                 which = "second" if self._losses == 2 else "third"
                 raise Interrupted(f"{error}; that is the {which} instance lost on this request, which may be the cause")
             log.info("a request for %s goes on elsewhere: %s", self._request.model, error)
@@ -233,6 +241,8 @@ class Journey:
                 if not isinstance(self._cause, InstanceLost):
                     self._cause = error.with_traceback(None)
                 return None
+            MOVES.inc(self._has_stayed)
+            self._has_stayed = True
             return _Stay(server, source, stack.pop_all())
 
     def _offers(self, candidates: Sequence[Server]) -> dict[Server, Offer]:
