@@ -22,9 +22,9 @@ from tests.support.cluster import metric
 from tests.support.daemons import Daemon, Daemons
 
 CONTEXT = 2048
-IK_PLAIN = ["", "-rtr"]
-IK_DRAFTS = ["--spec-type ngram-simple:n_max=16,ngram_size_n=3", "--spec-type ngram-map-k:n_max=16,ngram_size_n=3"]
-"""Its other kinds remember earlier answers, and each round asks the same again."""
+IK_DRAFTS = "--spec-type ngram-simple:n_max=16,ngram_size_n=3"
+"""A kind that remembers no earlier answer, since each round asks the same again."""
+IK_SETTINGS = ["-rtr", IK_DRAFTS, f"-rtr {IK_DRAFTS}"]
 
 PYTHON = '''def load_orders(path, limit=100):
     """Read orders from a CSV file, skipping the ones that were cancelled."""
@@ -178,7 +178,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=f"of {', '.join(CASES)}")
     parser.add_argument("--ik", type=Path, help="ik_llama.cpp's llama-server, built for this processor")
-    parser.add_argument("--ik-settings", nargs="+", default=IK_PLAIN + IK_DRAFTS, help="each in one string")
+    parser.add_argument("--ik-settings", nargs="+", default=IK_SETTINGS, help="each in one string")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--show", action="store_true", help="print the answers")
     parser.add_argument("--peer-dir", type=Path, default=Path("build/peers"), help="for llama.cpp and the GGUF files")

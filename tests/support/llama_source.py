@@ -18,7 +18,8 @@ import convert_hf_to_gguf, conversion.base
 conversion.base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
 from conversion import deepseek, gemma, glm
 # These look for tokens of their own.
-for model in (deepseek.DeepseekV32Model, gemma.Gemma4Model, glm.Glm4MoeLiteModel, glm.GlmMoeDsaModel):
+glms = (glm.Glm4MoeModel, glm.Glm4MoeLiteModel, glm.GlmMoeDsaModel)
+for model in (deepseek.DeepseekV32Model, gemma.Gemma4Model, *glms):
     model.set_vocab = model._set_vocab_gpt2
 for folder in sys.argv[1:]:
     sys.argv = ["convert", folder, "--outtype", "f32", "--outfile", folder + ".gguf"]

@@ -76,6 +76,7 @@ class WithHead:
         for place, own in ((self.folder, config), (donor, config | {"num_hidden_layers": 1} | case.head)):
             place.mkdir()
             save_sparse(place, own)
+        config = json.loads((self.folder / "config.json").read_text()) | config
         self._main, self._donor = load(self.folder, config), load(donor)
         (self.folder / "config.json").write_text(json.dumps(config | {"architectures": [type(self._main).__name__]}))
         prefix, names = _published_names(config)
