@@ -1,5 +1,6 @@
 """Gets each (token, expert) pair computed exactly once, in this process or on a worker that holds the expert."""
 
+import functools
 import threading
 import time
 from collections.abc import Collection, Mapping
@@ -10,6 +11,7 @@ import numpy as np
 from prometheus_client import Counter, Histogram
 
 from gpud.errors import NoLiveCopy
+from gpud.experts.channel import widths
 from gpud.experts.channel.client import Channel
 from gpud.experts.channel.link import CallOutcome
 from gpud.experts.channel.messages import MAX_TOKENS, ExpertCall
@@ -79,6 +81,7 @@ class Dispatcher:
         self._held: dict[Peer, np.ndarray] = {}
         """bool [layers, E]"""
         self._known = _Known(self.routes, {}, {})
+        self._patience = functools.lru_cache(1024)(functools.partial(call_seconds, store.spec))
         self._used: set[Peer] = set()
         self._changed = threading.Condition()
         self._closed = False
@@ -157,7 +160,7 @@ class Dispatcher:
                 self._used.remove(peer)
                 FAILOVERS.inc()
 
-    def _call(self, moe_index: int, tokens: int, top_k: int) -> ExpertCall:
+    def _call(self, moe_index: int, x: widths.Narrowed, tokens: int, top_k: int) -> ExpertCall:
         return ExpertCall(
             protocol=PROTOCOL,
             model=self._model,
@@ -165,7 +168,9 @@ class Dispatcher:
             row=moe_index,
             tokens=tokens,
             top_k=top_k,
-            patience=call_seconds(self.store.spec, moe_index, tokens, top_k),
+            width=x.width,
+            block=x.block,
+            patience=self._patience(moe_index, tokens, top_k),
         )
 
     def _note_failure(self, peer: Peer, outcome: CallOutcome, refused: _Refusals) -> None:
@@ -193,7 +198,8 @@ class Round:
         self, dispatcher: Dispatcher, moe_index: int, x: np.ndarray, ids: np.ndarray, weights: np.ndarray
     ) -> None:
         self._dispatcher, self._moe_index = dispatcher, moe_index
-        self._x, self._ids, self._weights = x.astype(np.float32, copy=False), ids, weights
+        self._x, self._ids, self._weights = x, ids, weights
+        self._narrowed: dict[int, widths.Narrowed] = {}
         self._refused: _Refusals = {}
         self._fits = 0 < len(x) <= MAX_TOKENS and ids.shape[1] <= dispatcher.store.spec.top_k
         if self._fits:
@@ -243,21 +249,31 @@ class Round:
             if peer is None:
                 self._own = pairs
                 continue
-            tokens, arrays = _tokens_of(pairs), (self._x, pairs, self._weights)
+            tokens, x = _tokens_of(pairs), self._x_for(peer)
+            arrays = (*x.arrays, pairs, self._weights)
             if tokens is not None:
-                arrays = self._x[tokens], pairs[tokens], self._weights[tokens]
-            calls[peer] = dispatcher._call(self._moe_index, *arrays[1].shape), arrays
+                arrays = tuple(array[tokens] for array in arrays)
+            calls[peer] = dispatcher._call(self._moe_index, x, *arrays[-1].shape), arrays
             self._asked.append((peer, pairs, tokens))
         self._flight = dispatcher.channel.send(calls)
         self._sent_at = time.monotonic()
         dispatcher._used.update(calls)
+
+    def _x_for(self, peer: Peer) -> widths.Narrowed:
+        block = 0
+        if peer.cpu_only and self._x.nbytes >= widths.LEAST_BYTES:
+            block = widths.rounding_block(self._dispatcher.store.spec.expert_layouts[self._moe_index])
+        if block not in self._narrowed:
+            self._narrowed[block] = widths.narrow(self._x, block)
+        return self._narrowed[block]
 
     def _collect(self, total: np.ndarray) -> np.ndarray | None:
         """Add the results of what was last sent. Returns the pairs that are still owed, if any."""
         owed = self._unheld
         try:
             if self._own is not None:
-                local = self._dispatcher.store.compute(self._moe_index, self._x, self._own, self._weights)
+                x = self._x.astype(np.float32, copy=False)
+                local = self._dispatcher.store.compute(self._moe_index, x, self._own, self._weights)
                 local.add_to(total)
                 owed = _together(owed, local.rest)  # which were evicted meanwhile
         except BaseException:

@@ -133,7 +133,7 @@ class ExpertStore:
     def held(self, moe_index: int) -> np.ndarray:
         """bool [E]: a layer's experts that are on any device."""
         held = np.zeros(self.spec.experts, bool)
-        for layer in self._layers(moe_index):
+        for layer in self.layers(moe_index):
             held |= layer.held
         return held
 
@@ -141,7 +141,7 @@ class ExpertStore:
         """Take on those of ids [T,K] that are held here."""
         tasks: list[tuple[ResidentLayer, np.ndarray]] = []
         rest = ids
-        for layer in self._layers(moe_index):
+        for layer in self.layers(moe_index):
             if layer.whole or layer.has_all(rest):
                 return LocalWork(x, weights, [*tasks, (layer, rest)], None)
             mine = (rest >= 0) & layer.held[rest]
@@ -159,7 +159,7 @@ class ExpertStore:
                 for index, resident in sorted(layer.residents.items())
                 if first + index in loaded.get(layer.device.name, NONE)
             }
-            for layer in self._layers(moe_index)
+            for layer in self.layers(moe_index)
         }
 
     def warm_up(self, device: Device) -> None:
@@ -173,7 +173,8 @@ class ExpertStore:
                 x, ids, weights = map(device.upload, inputs)
                 device.download(device.experts(x, ids, weights, ExpertTable(absent, layout)))
 
-    def _layers(self, moe_index: int) -> list[ResidentLayer]:
+    def layers(self, moe_index: int) -> list[ResidentLayer]:
+        """Of each device that has any of the layer's experts, GPUs first."""
         views = [self.layer(name, moe_index) for name in self._devices]
         return [view for view in views if view]
 

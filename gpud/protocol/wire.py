@@ -204,6 +204,8 @@ class Peer(Struct, frozen=True, cache_hash=True, kw_only=True):
     """Encrypts and signs the messages between these two. Empty while tokens are off."""
     speed: int = 1
     """Of its fastest device."""
+    cpu_only: bool = False
+    """It has no GPU, so a caller knows how its kernels round their inputs."""
 
 
 class InstanceTarget(Struct, frozen=True, kw_only=True):

@@ -183,7 +183,7 @@ def test_a_channel_message_arrives_whole_or_not_at_all(data, tokens, hidden, top
     sent = [data.draw(arrays.arrays(*shape)) for shape in shapes]
     call = messages.ExpertCall(protocol=1, fingerprint=fingerprint, tokens=tokens, top_k=top_k)
     encrypts = data.draw(st.booleans())
-    frame = Cipher(b"key", 1, "caller", encrypts).seal(messages.pack(call, sent))
+    frame = bytes(Cipher(b"key", 1, "caller", encrypts).seal(messages.pack(call, sent)))
     worker = Cipher(b"key", 1, "worker", encrypts)
     header, payload = messages.unpack(worker.open(frame), messages.ExpertCall)
     assert header == call

@@ -93,7 +93,7 @@ class Net:
 def frame(*arrays, key=b"", caller=messages.CONTROLLER, encrypted=True, **fields):
     fields = {"protocol": PROTOCOL, "model": 1, "fingerprint": "print", "row": 1, "tokens": 5, "top_k": 2} | fields
     message = messages.pack(ExpertCall(**fields), arrays or (X, IDS, WEIGHTS))
-    return Cipher(key, caller, "caller", encrypted).seal(message)
+    return bytes(Cipher(key, caller, "caller", encrypted).seal(message))
 
 
 def exchange(peer, data):

@@ -22,6 +22,7 @@ from gpud.experts.channel.messages import ExpertCall
 from gpud.experts.channel.zeromq import ZeromqConnection
 from gpud.experts.store import LocalWork
 from gpud.experts.tables import AddressTables
+from gpud.protocol.expert_set import ExpertSet
 from gpud.protocol.speeds import PaceTarget
 from gpud.protocol.wire import PROTOCOL, Credentials, KeyLimits, ModelTarget, Target
 from gpud.tokens import ADMIN, INFER, SCRAPE, token_hash
@@ -43,6 +44,20 @@ def test_pairs_count_once_among_overlapping_copies_and_stale_routes(net, copies)
     routes = {net.serve(held): ALL for held in ([8, 9, 10, 11], [10, 11, 12], [9, 13, 14, 15])}
     check(net.route(routes, store_of([11, 12])), copies)
     assert not net.channel.lost  # "not held" is no failure
+
+
+def test_a_token_alone_gets_the_same_bits_while_the_workers_experts_change(net, monkeypatch):
+    peer, spare = net.serve(ALL), net.serve(ALL)
+    routed, planned, plan = net.route({peer: ALL, spare: ALL}), [], service.plan
+    together = routed.forward(1, X, IDS, WEIGHTS)
+    monkeypatch.setattr(service, "plan", lambda *given: planned.append(1) or plan(*given))
+
+    def alone():
+        return np.concatenate([routed.forward(1, X[n : n + 1], IDS[n : n + 1], WEIGHTS[n : n + 1]) for n in range(5)])
+
+    assert np.array_equal(alone(), together) and len(planned) < 5  # none, unless a ping came at the same moment
+    net.servers[0].stores[1, "print"].keep_only({"cpu": ALL - ExpertSet.of([8 + int(IDS[0, 0])])})
+    assert np.allclose(alone(), together, rtol=1e-4, atol=1e-6) and planned and not net.channel.lost
 
 
 def test_copies_share_a_large_call_by_speed_and_a_small_one_goes_to_the_fastest(net, monkeypatch):
@@ -304,6 +319,14 @@ def test_malformed_messages_are_refused_and_disturb_nothing(net):
         (frame()[:-4], "are not 5 tokens"),
         (frame(tokens=4), "are not 4 tokens"),
         (frame(tokens=10**9), "malformed"),
+        (frame(width="I8"), "are not 5 tokens"),
+        (frame(width="I8", block=7), "are not 5 tokens"),
+        (frame(width="BF16"), "are not 5 tokens"),
+        (frame(width="F64"), "malformed"),
+        (frame(tokens=1), "are not 1 tokens"),
+        (frame(X[:1], IDS[:1] + 8, WEIGHTS[:1], tokens=1), "out of range"),
+        (frame(X[:1], IDS[:1] - 9, WEIGHTS[:1], tokens=1), "out of range"),
+        (frame(X[:1], IDS[:1], WEIGHTS[:1], tokens=1, row=2), "no MoE layer"),
         (frame(row=2), "no MoE layer"),
         (frame(row=-1), "malformed"),
         (frame(X, IDS + 7, WEIGHTS), "out of range"),

@@ -15,6 +15,7 @@ from gpud.control.decide import rows
 from gpud.control.models.checkpoints import Checkpoints
 from gpud.engine.model.decoder import Decoder
 from gpud.errors import BadCheckpoint
+from gpud.experts.channel.shortcut import Shortcut
 from gpud.experts.store import ExpertStore, LocalWork
 from gpud.loop import Loop
 from gpud.worker.weights import read_watch
@@ -112,6 +113,7 @@ if __name__ == "__main__":
     signal.signal(signal.SIGUSR2, lambda *_: [trip(loop) for loop in list(LOOPS)])
     Checkpoint.load_experts, Checkpoint.locate = load_experts, locate
     Checkpoints.check_readable = check_readable
+    inject(Shortcut, "compute", hangs="compute-hangs")
     inject(LocalWork, "add_to", hangs="compute-hangs")
     inject(ExpertStore, "warm_up", hangs="compiler-hangs")
     inject(Checkpoint, "load_experts", hangs="loads-hang", fails="loads-fail")

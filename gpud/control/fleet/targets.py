@@ -25,7 +25,15 @@ ACK_SECONDS = 5.0
 def peer_of(worker: WorkerRow, caller: int, guarded: bool) -> Peer:
     key = pair_key(_channel_secret(worker, guarded), caller)
     endpoint, speeds = worker.info.endpoint, (d.speed for d in worker.info.devices if not d.failure)
-    return Peer(id=worker.id, name=worker.name, boot=worker.boot, endpoint=endpoint, key=key, speed=max([1, *speeds]))
+    return Peer(
+        id=worker.id,
+        name=worker.name,
+        boot=worker.boot,
+        endpoint=endpoint,
+        key=key,
+        speed=max([1, *speeds]),
+        cpu_only=all(device.name == "cpu" for device in worker.info.devices),
+    )
 
 
 class Targets:

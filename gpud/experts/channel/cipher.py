@@ -12,6 +12,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
@@ -51,15 +52,19 @@ class Cipher:
         self._own = self._derive(salt, self._calls)
         self._theirs: dict[bytes, AESGCM] = {}
 
-    def seal(self, parts: Sequence[Any]) -> bytes:
+    def seal(self, parts: Sequence[Any]) -> Frame:
         """The frame for a message in several buffers. Any thread may call it."""
         envelope = self._prefix + next(self._count).to_bytes(8, "little")
         if not self.key:
             return b"".join([envelope, *parts])
-        if self._encrypts:
-            return envelope + self._own.encrypt(envelope[_NONCE], b"".join(parts), envelope)
-        signed = b"".join([envelope, *parts])
-        return signed + self._own.encrypt(envelope[_NONCE], b"", signed)
+        if not self._encrypts:
+            signed = b"".join([envelope, *parts])
+            return signed + self._own.encrypt(envelope[_NONCE], b"", signed)
+        message = b"".join(parts)
+        frame = np.empty(_START + len(message) + _TAG, np.uint8).data
+        frame[:_START] = envelope
+        self._own.encrypt_into(envelope[_NONCE], message, envelope, frame[_START:])
+        return frame
 
     def open(self, frame: Frame) -> memoryview:
         """The message of a frame from the other end."""

@@ -7,7 +7,6 @@ an answer revives a peer. A peer that is only busy says so, in reply to the ping
 
 import logging
 import math
-import os
 import threading
 import time
 from collections import Counter
@@ -20,7 +19,7 @@ from gpud.experts.channel import messages
 from gpud.experts.channel.link import CallOutcome, PeerLink
 from gpud.experts.channel.links import LinkPool
 from gpud.experts.channel.messages import ExpertCall, ExpertReply
-from gpud.experts.channel.transport import SPIN_SECONDS, Disconnected, sleep_on
+from gpud.experts.channel.transport import Disconnected, Spin, sleep_on
 from gpud.experts.channel.ucx import Ucx
 from gpud.loop import Loop, backoff, show_life
 from gpud.protocol.wire import Peer
@@ -202,13 +201,12 @@ class Flight:
             self._large_sender = 0
 
     def _spin(self) -> None:
-        until = time.monotonic() + SPIN_SECONDS
+        spin = Spin()
         while True:
             for pending in self._pending[:]:
                 self._receive(pending, 0.0)
-            if not self._pending or time.monotonic() > until:
+            if not self._pending or not spin.again():
                 return
-            os.sched_yield()
 
     def _watch_all(self) -> None:
         waited, turned_at = 0.0, time.monotonic()

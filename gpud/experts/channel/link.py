@@ -1,6 +1,5 @@
 """A caller's connection to one worker, which carries one call at a time and knows that call's reply from any other."""
 
-import os
 import secrets
 import time
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ from gpud.errors import GpudError
 from gpud.experts.channel import messages
 from gpud.experts.channel.cipher import Cipher, unsealed
 from gpud.experts.channel.messages import ExpertCall, ExpertReply
-from gpud.experts.channel.transport import SPIN_SECONDS, Connection, sleep_on
+from gpud.experts.channel.transport import Connection, Spin, sleep_on
 from gpud.protocol.wire import Peer
 
 
@@ -54,13 +53,12 @@ class PeerLink:
         """The seconds until the answer. Raises a GpudError if that is an error, or late."""
         began = time.perf_counter()
         self.send(call, arrays)
+        spin = Spin()
         while (outcome := self.receive()) is None:
-            waited = time.perf_counter() - began
-            if waited > call.patience:
+            if time.perf_counter() - began > call.patience:
                 raise GpudError(f"no answer in {call.patience:.1f} s")
-            if waited > SPIN_SECONDS:
+            if not spin.again():
                 sleep_on([self.connection], 0.02)
-            os.sched_yield()
         if outcome.answer.error:
             raise GpudError(outcome.answer.error)
         return time.perf_counter() - began

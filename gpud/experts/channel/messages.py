@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from gpud.errors import Invalid
+from gpud.experts.channel import widths
 from gpud.protocol.wire import PROTOCOL
 
 MAX_TOKENS = 2048
@@ -24,7 +25,7 @@ _F32, _I32 = np.dtype(np.float32), np.dtype(np.int32)
 
 
 class ExpertCall(Struct, kw_only=True, omit_defaults=True):
-    """An `experts` call is followed by float32 x [tokens, H], int32 ids [tokens, top_k] and their float32 weights."""
+    """An `experts` call is followed by x [tokens, H], int32 ids [tokens, top_k] and their float32 weights."""
 
     protocol: int
     kind: Literal["experts", "digests", "ping", "nudge", "echo"] = "experts"
@@ -34,6 +35,9 @@ class ExpertCall(Struct, kw_only=True, omit_defaults=True):
     row: Annotated[int, Meta(ge=0)] = 0
     tokens: Annotated[int, Meta(ge=0, le=MAX_TOKENS)] = 0
     top_k: Annotated[int, Meta(ge=0, le=4096)] = 0
+    width: widths.Width = "F32"
+    block: Annotated[int, Meta(ge=0)] = 0
+    """Both tell in which form x travels."""
     patience: Annotated[float, Meta(ge=0)] = 1.0
     """Seconds after which the caller gives up, not counting the time that the call is known to wait its turn."""
     about: int = 0
@@ -94,11 +98,12 @@ def unpack(message: memoryview, kind: type[Header]) -> tuple[Header, memoryview]
 
 
 def call_arrays(header: ExpertCall, payload: memoryview, hidden: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    tokens, top_k = header.tokens, header.top_k
-    if not tokens or not top_k or len(payload) != 4 * tokens * (hidden + 2 * top_k):
+    """x is float32, however it travelled."""
+    tokens, top_k, x_bytes = header.tokens, header.top_k, widths.token_bytes(header.width, header.block, hidden)
+    if not tokens or not top_k or not x_bytes or len(payload) != tokens * (x_bytes + 8 * top_k):
         raise Invalid(
             f"malformed channel message: {len(payload)} bytes are not {tokens} tokens with {top_k} experts each"
         )
-    x = np.ndarray((tokens, hidden), _F32, payload)
-    ids = np.ndarray((tokens, top_k), _I32, payload, x.nbytes)
-    return x, ids, np.ndarray((tokens, top_k), _F32, payload, x.nbytes + ids.nbytes)
+    ids = np.ndarray((tokens, top_k), _I32, payload, tokens * x_bytes)
+    weights = np.ndarray((tokens, top_k), _F32, payload, tokens * x_bytes + ids.nbytes)
+    return widths.widen(header.width, header.block, tokens, hidden, payload), ids, weights

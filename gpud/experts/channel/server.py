@@ -4,7 +4,6 @@ import collections
 import contextlib
 import logging
 import os
-import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -17,7 +16,8 @@ from gpud.experts.channel.admission import Admission
 from gpud.experts.channel.cipher import Cipher, Frame, caller_of
 from gpud.experts.channel.lanes import CallLane, QueuedCall
 from gpud.experts.channel.messages import ExpertCall, ExpertReply
-from gpud.experts.channel.transport import SPIN_SECONDS, Listener, sleep_on
+from gpud.experts.channel.shortcut import Shortcut
+from gpud.experts.channel.transport import Listener, Spin, sleep_on
 from gpud.experts.channel.ucx import UcxListener
 from gpud.experts.channel.zeromq import ZeromqListener
 from gpud.experts.store import ExpertStore
@@ -52,8 +52,9 @@ class ChannelServer:
         """The last call was a quick one, so the next layer's is about to come."""
         self._crowded = False
         """Other messages wait. Nothing is then computed on this thread, so a ping is behind one call at most."""
+        self._shortcut = Shortcut()
         self._small_calls, self._large_calls = CallLane("small-calls"), CallLane("large-calls")
-        self._finished: collections.deque[tuple[_Sender, bytes]] = collections.deque()
+        self._finished: collections.deque[tuple[_Sender, Frame]] = collections.deque()
         zeromq = ZeromqListener(host, port)
         self.port = zeromq.port
         self._listeners: list[Listener] = [ucx, zeromq] if ucx else [zeromq]
@@ -91,9 +92,8 @@ class ChannelServer:
         return arrivals
 
     def _await_arrivals(self) -> list[tuple[_Sender, Frame]]:
-        until = time.monotonic() + SPIN_SECONDS
-        while self._decoding and not self._finished and time.monotonic() < until:
-            os.sched_yield()
+        spin = Spin()
+        while self._decoding and not self._finished and spin.again():
             if arrivals := self._arrivals():
                 return arrivals
         sleep_on(self._listeners, 0.5, self._doorbell)
@@ -101,7 +101,7 @@ class ChannelServer:
             os.eventfd_read(self._doorbell)
         return []
 
-    def _send(self, receiver: _Sender, frame: bytes) -> None:
+    def _send(self, receiver: _Sender, frame: Frame) -> None:
         receiver[0].send(receiver[1], frame)
 
     def _receive(self, sender: _Sender, frame: Frame) -> None:
@@ -111,6 +111,11 @@ class ChannelServer:
             cipher, message = admission.open(caller, frame)
             call, payload = messages.unpack(message, ExpertCall)
             admission.check(caller, call)
+            store = self.stores.get((call.model, call.fingerprint)) if call.kind == "experts" else None
+            if store and not self._crowded and (total := self._shortcut.compute(store, call, payload)) is not None:
+                self._send(sender, self._reply(ExpertReply(), (total,), call, cipher))
+                self._decoding = True
+                return
             plan = self._plan(caller, call, payload)
         except GpudError as error:
             self._send(sender, cipher.seal(messages.pack(ExpertReply(error=str(error)), ())))
@@ -141,7 +146,7 @@ class ChannelServer:
         renewed = [lane.renew(caller, call.about) for lane in lanes]
         return ExpertReply(queued=any(renewed))
 
-    def _perform(self, work: Callable[[], service.Result], call: ExpertCall, cipher: Cipher) -> bytes:
+    def _perform(self, work: Callable[[], service.Result], call: ExpertCall, cipher: Cipher) -> Frame:
         try:
             reply, arrays = work()
         except Exception as error:
@@ -155,6 +160,6 @@ class ChannelServer:
         self._finished.append((sender, self._perform(work, call, cipher)))
         os.eventfd_write(self._doorbell, 1)
 
-    def _reply(self, reply: ExpertReply, arrays: Sequence[np.ndarray], call: ExpertCall, cipher: Cipher) -> bytes:
+    def _reply(self, reply: ExpertReply, arrays: Sequence[np.ndarray], call: ExpertCall, cipher: Cipher) -> Frame:
         reply.nonce, reply.boot = call.nonce, self._boot
         return cipher.seal(messages.pack(reply, arrays))

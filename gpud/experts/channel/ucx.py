@@ -94,7 +94,7 @@ class _Mailbox:
         if tag in self._endpoints:
             self._endpoints.pop(tag)[0].close_blocking()
 
-    def send(self, tag: int, frame: bytes) -> None:
+    def send(self, tag: int, frame: Frame) -> None:
         endpoint, label = self._endpoints[tag]
         request = endpoint.tag_send(self._array(frame), label)
         if not request.completed:
@@ -184,7 +184,7 @@ class UcxConnection:
         self._tag, self._greeted = secrets.randbits(63), False
         self._failure = ""
         """Of a send. As with ZeroMQ, `receive` tells of it."""
-        self._waiting: list[bytes] = []
+        self._waiting: list[Frame] = []
         """Frames that were sent before the other end greeted."""
         self._errors = OSError, ucx.library.UCXError
         try:
@@ -198,7 +198,7 @@ class UcxConnection:
         self._poll = select.poll()
         self._poll.register(self._line.socket, select.POLLOUT)
 
-    def send(self, frame: bytes) -> None:
+    def send(self, frame: Frame) -> None:
         if self._line.tag is None:
             self._waiting.append(frame)
             return
@@ -279,7 +279,7 @@ class UcxListener:
                 self._drop(self._callers[tag])
         return (tag, frame) if tag in self._callers and frame is not None else None
 
-    def send(self, receiver: int, frame: bytes) -> None:
+    def send(self, receiver: int, frame: Frame) -> None:
         with self._ucx.lock:
             if line := self._callers.get(receiver):
                 try:

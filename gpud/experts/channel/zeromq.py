@@ -27,7 +27,7 @@ def context() -> "zmq.Context[zmq.Socket[bytes]]":
     return shared
 
 
-def _send(socket: "zmq.Socket[bytes]", frame: bytes) -> None:
+def _send(socket: "zmq.Socket[bytes]", frame: Frame) -> None:
     socket.send(frame, _DONTWAIT, len(frame) < zmq.COPY_THRESHOLD)
 
 
@@ -49,7 +49,7 @@ class ZeromqConnection:
             self.close()
             raise self._unsent(error) from None
 
-    def send(self, frame: bytes) -> None:
+    def send(self, frame: Frame) -> None:
         try:
             _send(self.socket, frame)
         except zmq.Again:
@@ -63,7 +63,7 @@ class ZeromqConnection:
             return None
         if ready[0][0] is self._monitor:
             raise Disconnected(f"the connection to {self._address} failed")
-        return self.socket.recv()
+        return self.socket.recv(0, False).buffer
 
     def sources(self) -> list[Any]:
         return [self.socket, self._monitor]
@@ -100,7 +100,7 @@ class ZeromqListener:
             more = self.socket.recv(0, False).more
         return sender, frame.buffer
 
-    def send(self, receiver: bytes, frame: bytes) -> None:
+    def send(self, receiver: bytes, frame: Frame) -> None:
         self.socket.send(receiver, _MORE)
         _send(self.socket, frame)
 
