@@ -1,5 +1,6 @@
 """Real daemons with `channel = "ucx"`, on shared memory and on TCP."""
 
+import re
 import sys
 
 import psutil
@@ -15,9 +16,12 @@ def upgrades(caller, name):
     return caller.log.count(f"calling worker {name} through UCX")
 
 
-@pytest.mark.parametrize("transports", ["^cuda", "tcp"])
-def test_answers_outlast_workers_that_are_killed_or_frozen_and_a_controller_that_restarts(daemons, transports):
-    pool, ucx = Pool(daemons, **PATIENT), {"channel": "ucx", "env": {"UCX_TLS": transports}}
+@pytest.mark.parametrize(("allowed", "chosen"), [("sm,tcp", "/memory"), ("tcp", "tcp/")], ids=["memory", "tcp"])
+def test_answers_outlast_workers_that_are_killed_or_frozen_and_a_controller_that_restarts(daemons, allowed, chosen):
+    pool, ucx = (
+        Pool(daemons, **PATIENT),
+        {"channel": "ucx", "env": {"UCX_TLS": allowed, "UCX_LOG_LEVEL": "info", "UCX_LOG_FILE": "stderr"}},
+    )
     head, *holders = pool.join(head=HEAD | ucx, a=ALL | ucx, b=ALL | ucx)
     pool.deploy(expert_copies=2)
     pool.wait_copies(2)
@@ -41,6 +45,7 @@ def test_answers_outlast_workers_that_are_killed_or_frozen_and_a_controller_that
         pool.controller.start()
         wait_for(lambda: upgrades(head, "a") > before, explain=lambda: head.log)
         traffic.flows()
+    assert chosen in re.findall(r"tag\(.*?\)", head.log)[0]
     head.kill()
     assert [holder.stop() for holder in holders] == [0, 0]
 

@@ -29,8 +29,6 @@ _DEFAULTS = {
     # Frames are in host memory, and a CUDA context would take from a GPU's budget.
     "UCX_TLS": "^cuda",
     "UCX_RNDV_FRAG_MEM_TYPE": "host",
-    # Shared memory is otherwise not used by endpoints that survive their peer's death.
-    "UCX_MM_ERROR_HANDLING": "y",
     # A step's frames go out at once, without a handshake that would need the sender while it computes.
     "UCX_RNDV_THRESH": "256k",
     # Signals stay the daemon's.
@@ -38,6 +36,8 @@ _DEFAULTS = {
     "UCX_DEBUG_SIGNO": "0",
     "UCX_WARN_UNUSED_ENV_VARS": "n",
 }
+_TRANSPORT_SETTINGS = {"MM_ERROR_HANDLING": "y"}
+"""Without this, endpoints that survive their peer's death use no shared memory."""
 _GREETING_BYTES = 2**16
 _MOST_UNGREETED = 64
 _MOST_TRANSFERS = 4
@@ -53,7 +53,7 @@ class Ucx:
         try:
             from ucxx._lib import arr, libucxx
 
-            self.context = libucxx.UCXContext(feature_flags=(libucxx.Feature.TAG, libucxx.Feature.WAKEUP))
+            self.context = libucxx.UCXContext(_TRANSPORT_SETTINGS, (libucxx.Feature.TAG, libucxx.Feature.WAKEUP))
         except ModuleNotFoundError:
             raise Invalid('channel = "ucx" needs UCX: pip install "gpud[ucx]", or set channel = "zeromq"') from None
         except Exception as error:
