@@ -6,6 +6,7 @@ SIGUSR2 makes the next step of every loop raise.
 import datetime
 import os
 import signal
+import threading
 import time
 import weakref
 from pathlib import Path
@@ -65,14 +66,17 @@ def locate(self, *names, plain=Checkpoint.locate):
 
 
 POISON = 250
+PERMITS = threading.Lock()
+"""An instance that was stopped may still wait for one."""
 
 
 def step(self, runs, *rest, plain=Decoder.step):
     """While `steps-counted` exists, each step uses up a file named step-*. The token POISON may kill."""
     while active("steps-counted"):
-        if permit := next(Path(os.environ["FAULTS"]).glob("step-*"), None):
-            permit.unlink()
-            break
+        with PERMITS:
+            if permit := next(Path(os.environ["FAULTS"]).glob("step-*"), None):
+                permit.unlink()
+                break
         time.sleep(0.005)
     if any(POISON in run.tokens for run in runs):
         if active("poison-kills"):
