@@ -5,13 +5,12 @@ import math
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import NormalDist
 
 import ml_dtypes
 import numpy as np
 
 from gpud.checkpoint.shards import INDEX
-from tests.support.daemons import CHECKPOINTS, DATA
+from tests.support.daemons import CHECKPOINTS
 
 HIDDEN, WIDTH, EXPERTS, TOP_K, VOCAB = 2048, 768, 128, 8, 151936
 EXPERT_BYTES = 6 * HIDDEN * WIDTH
@@ -20,8 +19,6 @@ KV_BYTES = 2048
 _BF16, _SPREAD = ml_dtypes.bfloat16, 0.02
 _LOUD = 2048
 """Embeddings are so many times larger than other weights, so that the token alone decides its experts."""
-_LEAN = 8
-"""The first number of every embedding, in standard deviations of the others. It gives the routers a bias."""
 _LAYER = {
     "input_layernorm": (HIDDEN,),
     "post_attention_layernorm": (HIDDEN,),
@@ -37,20 +34,12 @@ _LAYER = {
 Shapes = dict[str, tuple[int, ...]]
 
 
-def dense_bytes(layers: int) -> int:
-    """What each step reads beside experts and the KV cache."""
-    return 2 * (VOCAB * HIDDEN + layers * sum(map(math.prod, _LAYER.values())))
-
-
 def expert_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("experts-*.safetensors"))
 
 
-def write_checkpoint(folder: Path, layers: int, recorded_load: bool = False, hollow: bool = False) -> None:
-    """Tokens go to all experts alike, or as they did in Granite on code, with four experts for each of that one's.
-
-    `hollow` files have only their headers, and then a hole.
-    """
+def write_checkpoint(folder: Path, layers: int, hollow: bool = False) -> None:
+    """Tokens go to all experts alike. `hollow` files have only their headers, and then a hole."""
     shards: dict[str, Shapes] = {
         "embedding": {"model.embed_tokens.weight": (VOCAB, HIDDEN)},
         "head": {"lm_head.weight": (VOCAB, HIDDEN), "model.norm.weight": (HIDDEN,)},
@@ -62,7 +51,7 @@ def write_checkpoint(folder: Path, layers: int, recorded_load: bool = False, hol
             f"model.layers.{n}.mlp.experts.down_proj": (EXPERTS, HIDDEN, WIDTH),
         }
     folder.mkdir()
-    writer = _Writer(recorded_load, hollow)
+    writer = _Writer(hollow)
     with ThreadPoolExecutor() as pool:
         list(pool.map(writer.write, [folder / f"{name}.safetensors" for name in shards], shards.values()))
     files = {tensor: f"{name}.safetensors" for name, shapes in shards.items() for tensor in shapes}
@@ -75,12 +64,10 @@ def write_checkpoint(folder: Path, layers: int, recorded_load: bool = False, hol
 
 
 class _Writer:
-    def __init__(self, recorded_load: bool, hollow: bool) -> None:
+    def __init__(self, hollow: bool) -> None:
         self._hollow = hollow
         # Matrices are slices of one pool, since drawing tens of gigabytes would take longer than all the rest.
         self._pool = (_SPREAD * np.random.default_rng(0).standard_normal(5_000_000, np.float32)).astype(_BF16)
-        counts = np.array(json.loads((DATA / "granite" / "expert_load.json").read_text())["code"])
-        self._loads = np.tile(counts if recorded_load else np.ones_like(counts), EXPERTS // counts.shape[1])
 
     def write(self, path: Path, shapes: Shapes) -> None:
         header, end = {}, 0
@@ -101,11 +88,4 @@ class _Writer:
     def _shaped(self, name: str, part: np.ndarray) -> np.ndarray:
         if "norm" in name:
             return np.ones_like(part)
-        if "embed_tokens" in name:
-            part = part * _BF16(_LOUD)
-            part[::HIDDEN] = _LEAN * _LOUD * _SPREAD
-        elif "mlp.gate" in name:
-            load, part = self._loads[int(name.split(".")[2]) % len(self._loads)] + 0.5, part.copy()
-            odds = np.array([NormalDist().inv_cdf(share) for share in TOP_K * load / load.sum()])
-            part[::HIDDEN] = (odds - odds.mean()) * _SPREAD * math.sqrt(HIDDEN) / _LEAN
-        return part
+        return part * _BF16(_LOUD) if "embed_tokens" in name else part

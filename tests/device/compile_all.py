@@ -3,11 +3,14 @@
 import json
 import math
 import sys
+from unittest import mock
 
 import numpy as np
 
+from gpud.device.cuda import tiles
 from gpud.device.cuda.device import CudaDevice
 from gpud.device.cuda.launch import Buffer, Chip
+from gpud.device.cuda.tiles import Tile
 from gpud.device.interface import AttentionParameters, Batch, ExpertTable, LatentParameters, Linear, Phase, Routing
 from gpud.device.recurrence import Columns, Convolution, Gate, Scan
 from gpud.formats.floats import Floats
@@ -162,9 +165,25 @@ def gemma(device):
     device.soft_cap(fake(F32, 2, 262144), 30.0)
 
 
+def segments(device):
+    """What a padded step in segments adds."""
+    ids, table = fake(I32, 6, 8), ExpertTable(fake(np.dtype(np.int64), 128), None)
+    device.route(fake(F32, 6, 128), Routing(8), tally=table.addresses, real_rows=fake(I32, 1))
+    handover = device.handover(6, 2880, 8)
+    handover.send(fake(BF16, 6, 2880), ids, fake(F32, 6, 8), table)
+    handover.receive(fake(F32, 6, 2880), ids, table)
+
+
+def offered(device):
+    """The kinds of tile that only the search tries."""
+    for form, tile in ((Floats("BF16"), Tile(128, 256, 64, 8, 3, persistent=1)), (Fp8("F32"), Tile(8, 32, 128, 2, 4))):
+        with mock.patch.object(tiles, "expert_tiles", return_value=(tile, tile)):
+            feed_forward(device, mlp_layout(2048, 768, form), 8)
+
+
 def main(capability):
     driver = Compiler(Chip(capability, SHARED_BYTES[capability], 100, capability >= 90))
-    for part in (plain, large, quantised, recurrent, sparse, gemma):
+    for part in (plain, large, quantised, recurrent, sparse, gemma, segments, offered):
         part(CudaDevice("cuda:0", driver))
     print(json.dumps([(binary.metadata.name, binary.metadata.shared) for binary in driver.binaries]))
 

@@ -12,6 +12,7 @@ KERNELS = {"gather", "add_norm", "route", "linear", "prepare", "attend", "merge"
 KERNELS |= {"sort_pairs", "expert_product", "sum_parts", "head_linear", "prepare_latent"}
 KERNELS |= {"vector_linear", "vector_inner", "vector_outer", "block_maxima", "add", "embed", "vector_panels"}
 KERNELS |= {"pick", "convolve", "scan", "gate", "soft_cap"}
+KERNELS |= {"send_pairs", "receive_sums", "list_long_tiles", "persistent_product"}
 KERNELS |= compile_sparse.KERNELS
 
 

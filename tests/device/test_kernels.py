@@ -12,6 +12,7 @@ from gpud.checkpoint.rope import Rope
 from gpud.device import open_device
 from gpud.device.batch import Packer, Run
 from gpud.device.cpu.native import built_once
+from gpud.device.cuda.tiles import Tile
 from gpud.device.interface import (
     PAGE_TOKENS,
     AttentionParameters,
@@ -162,6 +163,15 @@ def expert_case(device, normal, dtype, tokens, hidden, width):
 def test_experts(device, normal, dtype, tokens, hidden, width):
     inputs, expected, _held = expert_case(device, normal, dtype, tokens, hidden, width)
     check(device, device.experts(*inputs), expected, dtype)
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("tile", [Tile(32, 64, 64, 4, 3, 16, persistent=1), Tile(32, 64, 64, 4, 3, persistent=2)])
+def test_experts_by_persistent_programs(device, normal, monkeypatch, tile):
+    """Experts have about 40 pairs each, so there are full tiles, short ones, and an absent expert's."""
+    monkeypatch.setattr("gpud.device.cuda.tiles.expert_tiles", lambda *_: (tile, tile))
+    inputs, expected, _held = expert_case(device, normal, BF16, 80, 90, 70)
+    check(device, device.experts(*inputs), expected, BF16)
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 600])

@@ -12,7 +12,7 @@ from gpud.device.cuda.launch import Buffer, Driver, Variant, variant
 from gpud.device.cuda.recorder import CudaRecorder
 from gpud.device.cuda.recurrence import CudaRecurrence
 from gpud.device.cuda.sparse import CudaSparse
-from gpud.device.cuda.storage import input_dtype, mlp_storage, storage
+from gpud.device.cuda.storage import MlpStorage, input_dtype, mlp_storage, storage
 from gpud.device.cuda.streams import CudaStreams
 from gpud.device.interface import (
     PAGE_TOKENS,
@@ -71,6 +71,15 @@ class Sorted(NamedTuple):
     tile_count: int
     order: Buffer | None = None
     tiles: Buffer | None = None
+
+
+class _Product(NamedTuple):
+    """What a call's two products share."""
+
+    form: MlpStorage
+    ids: Buffer
+    addresses: Buffer
+    pairs: Sorted
 
 
 class CudaDevice:
@@ -319,21 +328,39 @@ class CudaDevice:
             return out
 
         parts, (first, second) = self._empty(dtype, tokens * top_k, hidden), _expert_tiles(tokens, ids, table)
-        for tile, source, target, rows in ((first, x, inner, 2 * width), (second, inner, parts, hidden)):
-            kernel = variant(
-                matmul.expert_product,
-                tile.warps,
-                tile.stages,
-                FORM=mlp_storage(layout, top_k),
-                OUTER=target is parts,
-                SHORT=tile.short,
-                **tile.sizes(source.shape[1], dtype.itemsize),
-            )
-            grid = (ceil_div(rows, tile.outputs), pairs.tile_count)
-            self._driver.launch(kernel, grid, source, ids, addresses, pairs.order, pairs.tiles, target)
+        product = _Product(mlp_storage(layout, top_k), ids, addresses, pairs)
+        self._multiply(product, first, x, inner, outer=False)
+        self._multiply(product, second, inner, parts, outer=True)
         kernel = variant(matmul.sum_parts, TOP_K=top_k, HIDDEN=hidden, BLOCK=1024)
         self._driver.launch(kernel, (tokens, ceil_div(hidden, 1024)), parts, ids, weights, addresses, plus, out)
         return out
+
+    def _multiply(self, product: _Product, tile: tiles.Tile, x: Buffer, out: Buffer, outer: bool) -> None:
+        form, ids, addresses, pairs = product
+        rows, short_only = out.shape[1] * (1 if outer else 2), tile.persistent > 0
+        if tile.persistent:
+            listed = self._empty(_I32, 1 + pairs.tile_count)
+            kernel = variant(matmul.list_long_tiles, SHORT=tile.short, BLOCK=512)
+            self._driver.launch(kernel, (1,), pairs.tiles, pairs.tile_count, listed)
+            sizes = tile.sizes(x.shape[1], x.dtype.itemsize) | {"BLOCKS": ceil_div(rows, tile.outputs)}
+            kernel = variant(matmul.persistent_product, tile.warps, tile.stages, FORM=form, OUTER=outer, **sizes)
+            grid = (tile.persistent * self._driver.chip.processors,)
+            self._driver.launch(kernel, grid, x, pairs.order, pairs.tiles, listed, out)
+            if not tile.short:
+                return
+            tile = tiles.SHORT_BESIDE_PERSISTENT._replace(tokens=tile.tokens, short=tile.short)
+        kernel = variant(
+            matmul.expert_product,
+            tile.warps,
+            tile.stages,
+            FORM=form,
+            OUTER=outer,
+            SHORT=tile.short,
+            SHORT_ONLY=short_only,
+            **tile.sizes(x.shape[1], x.dtype.itemsize),
+        )
+        grid_of_tiles = (ceil_div(rows, tile.outputs), pairs.tile_count)
+        self._driver.launch(kernel, grid_of_tiles, x, ids, addresses, pairs.order, pairs.tiles, out)
 
     def _mix(
         self,

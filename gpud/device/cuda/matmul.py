@@ -94,10 +94,10 @@ def _find_tile(ids: tl.tensor, table: tl.tensor, tiles: tl.tensor) -> tuple[tl.t
 
 @triton.jit
 def _find_pairs(
-    order: tl.tensor, count: tl.tensor, BM: tl.constexpr, ROWS: tl.constexpr
+    order: tl.tensor, tile: tl.tensor, count: tl.tensor, BM: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The tile's first ROWS pairs, and which of those are real."""
-    tile, i = tl.program_id(1), tl.arange(0, ROWS)
+    i = tl.arange(0, ROWS)
     return tile + i if order is None else tl.load(order + tile * BM + i, i < count, 0), i < count
 
 
@@ -115,6 +115,7 @@ def _inner_tile(
     pairs: tl.tensor,
     live: tl.tensor,
     inner: tl.tensor,
+    block: tl.tensor,
     FORM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -124,7 +125,7 @@ def _inner_tile(
     UP: tl.constexpr = FORM.up
     RUN: tl.constexpr = GATE.run
     BM: tl.constexpr = pairs.shape[0]
-    tokens, first = pairs // FORM.top_k, tl.program_id(0) * (BN // 2)
+    tokens, first = pairs // FORM.top_k, block * (BN // 2)
     if FORM.activation == "relu2":
         rows = products.rows_from(first, BN // 2, GATE)
         up = products.stored(x, tokens, live, address, rows, rows, GATE, BK)
@@ -171,13 +172,14 @@ def _outer_tile(
     pairs: tl.tensor,
     live: tl.tensor,
     parts: tl.tensor,
+    block: tl.tensor,
     FORM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
     DOWN: tl.constexpr = FORM.down
-    n = tl.program_id(0) * BN + tl.arange(0, BN)
-    rows = products.rows_from(tl.program_id(0) * BN, BN, DOWN)
+    n = block * BN + tl.arange(0, BN)
+    rows = products.rows_from(block * BN, BN, DOWN)
     total = products.stored(inner, pairs, live, address, rows, rows, DOWN, BK)
     total = _with_bias(total, address + FORM.down_bias, tl.minimum(n, FORM.hidden - 1), FORM.bias_type)
     at = pairs.to(tl.int64)[:, None] * FORM.hidden + n[None, :]
@@ -195,6 +197,7 @@ def expert_product(
     FORM: tl.constexpr,
     OUTER: tl.constexpr,
     SHORT: tl.constexpr,
+    SHORT_ONLY: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -209,11 +212,59 @@ def expert_product(
     address, count = _find_tile(ids, table, tiles)
     if address != 0:
         if SHORT > 0 and count <= SHORT:
-            few, few_live = _find_pairs(order, count, BM, SHORT)
-            TILE(x, address, few, few_live, out, FORM, BN, BK)
-        else:
-            pairs, live = _find_pairs(order, count, BM, BM)
-            TILE(x, address, pairs, live, out, FORM, BN, BK)
+            few, few_live = _find_pairs(order, tl.program_id(1), count, BM, SHORT)
+            TILE(x, address, few, few_live, out, tl.program_id(0), FORM, BN, BK)
+        elif not SHORT_ONLY:
+            pairs, live = _find_pairs(order, tl.program_id(1), count, BM, BM)
+            TILE(x, address, pairs, live, out, tl.program_id(0), FORM, BN, BK)
+
+
+@triton.jit
+def list_long_tiles(
+    tiles: tl.tensor,
+    tile_count: tl.tensor,
+    listed: tl.tensor,
+    SHORT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """One program. It writes how many tiles have work for more than SHORT rows, and then their numbers."""
+    follow(CHAINED)
+    found = tl.zeros([], tl.int32)
+    for done in range(0, tile_count, BLOCK):
+        tile = done + tl.arange(0, BLOCK)
+        address = tl.load(tiles + 2 * tile, tile < tile_count, 0)
+        is_long = (address != 0) & (tl.load(tiles + 2 * tile + 1, tile < tile_count, 0) > SHORT)
+        tl.store(listed + found + tl.cumsum(is_long.to(tl.int32)), tile, is_long)
+        found += tl.sum(is_long.to(tl.int32))
+    tl.store(listed, found)
+
+
+@triton.jit
+def persistent_product(
+    x: tl.tensor,
+    order: tl.tensor,
+    tiles: tl.tensor,
+    listed: tl.tensor,
+    out: tl.tensor,
+    FORM: tl.constexpr,
+    OUTER: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """`expert_product` for the listed tiles, by programs that each take many.
+
+    Their two loops become one pipeline, so a tile's first loads are under way while the one before it is stored.
+    """
+    follow(CHAINED)
+    TILE: tl.constexpr = _outer_tile if OUTER else _inner_tile
+    for work in tl.range(tl.program_id(0), tl.load(listed) * BLOCKS, tl.num_programs(0), flatten=True):
+        tile = tl.load(listed + 1 + work // BLOCKS)
+        pairs, live = _find_pairs(order, tile, tl.load(tiles + 2 * tile + 1).to(tl.int32), BM, BM)
+        TILE(x, tl.load(tiles + 2 * tile), pairs, live, out, work % BLOCKS, FORM, BN, BK)
 
 
 @triton.jit

@@ -15,6 +15,8 @@ class Tile(NamedTuple):
     stages: int = 1
     short: int = 0
     """The tokens of an expert's last tile, if it needs no more."""
+    persistent: int = 0
+    """If a few programs share all the experts' tiles: how many for each processor. No default has this yet."""
 
     def sizes(self, depth: int, itemsize: int) -> dict[str, int]:
         """As a kernel's constants. Four-byte inputs take half the depth, to fill the same shared memory."""
@@ -22,6 +24,8 @@ class Tile(NamedTuple):
         return {"BM": self.tokens, "BN": self.outputs, "BK": step}
 
 
+SHORT_BESIDE_PERSISTENT = Tile(0, 64, 128, 4, 3)
+"""For the short tiles, which persistent programs leave to a kernel of their own."""
 VECTOR_INNER, VECTOR_OUTER = Tile(1, 2, 1024, 4, 2), Tile(1, 2, 256, 8, 4)
 
 _LINEAR_TOKENS, _LINEAR_OUTPUTS = (16, 32, 128), (256, 4095, 16383)
