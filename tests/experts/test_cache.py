@@ -9,7 +9,6 @@ import pytest
 from gpud.checkpoint.manifest import read_manifest
 from gpud.device import open_device
 from gpud.device.batch import Run
-from gpud.device.cpu.device import CpuDevice
 from gpud.device.cuda.device import CudaDevice
 from gpud.device.interface import CpuOptions, Phase
 from gpud.device.samples import random_mlp
@@ -24,7 +23,7 @@ from gpud.protocol.wire import InstanceTarget, ModelTarget
 from gpud.worker.expert_caches import ExpertCaches
 from tests.support.daemons import CHECKPOINTS, DEVICE, wait_for
 from tests.support.decoders import Model
-from tests.support.interpreter import HostDriver
+from tests.support.pretend_gpu import PretendGpu
 from tests.support.stream import LateStream
 
 QWEN = CHECKPOINTS / "qwen3_moe"
@@ -32,27 +31,16 @@ LAYERS, EXPERTS, TOP_K, LONG = 5, 8, 2, 40
 ALL = ExpertSet.below(LAYERS * EXPERTS)
 
 
-class QuickGpu(CpuDevice):
-    """The CPU's kernels, with a GPU's copies."""
-
-    name, is_gpu = "cuda:0", True
+class QuickGpu(PretendGpu):
+    """Notes its copies and products."""
 
     def __init__(self):
-        super().__init__(CpuOptions(1))
+        super().__init__()
         self.events = []
-
-    def reserve(self, size):
-        return np.full(size, 0xFF, np.uint8)
-
-    def pin(self, host):
-        pass
-
-    def download_all(self, *arrays):
-        return list(arrays)
 
     def copy_beside(self, sources, targets):
         self.events.append("copy")
-        return HostDriver().copy_beside(sources, [target.ctypes.data for target in targets])
+        return super().copy_beside(sources, targets)
 
     def experts(self, *arguments):
         self.events.append("compute")
