@@ -6,13 +6,14 @@ import secrets
 from collections.abc import Callable
 from typing import Protocol
 
-from gpud.control.etcd.client import PATIENCE, EtcdFailure
+from gpud.control.etcd.cipher import Undecryptable
+from gpud.control.etcd.client import PATIENCE, EtcdFailure, Stored
 from gpud.control.etcd.lease import LEASE_SECONDS, RENEW_SECONDS, EtcdLease
 from gpud.control.etcd.log import Member, Sighted, look, next_head
 from gpud.control.etcd.membership import Membership
 from gpud.control.etcd.replica import image_of, read_head
 from gpud.control.etcd.term import Term
-from gpud.errors import GpudError, NotLeader, Unavailable, describe
+from gpud.errors import Conflict, GpudError, NotLeader, Unavailable, describe
 from gpud.loop import Loop
 from gpud.protocol.leadership import Leadership
 
@@ -56,6 +57,8 @@ class Election:
         self.outage = ""
         """Why etcd is of no use at present."""
         self._lease_failure = ""
+        self._is_welcome = membership.has_reached_etcd
+        """Whether etcd was last seen to hold this pool. Nothing is written to one that does not."""
         self._resigned, self._has_followed, self._unfit_until = False, False, 0.0
         self.loop = Loop("election", self.step, LOOK_SECONDS)
         renewer = Loop("etcd-lease", self.renew_lease, RENEW_SECONDS)
@@ -78,6 +81,8 @@ class Election:
             self.loop.wake()
 
     def renew_lease(self) -> None:
+        if not self._is_welcome:
+            return
         had_none = not self.lease.valid
         try:
             self.lease.renew()
@@ -91,11 +96,13 @@ class Election:
         try:
             self._act_on(look(self._shared.etcd, 1.0 if self.outage else PATIENCE))
         except GpudError as error:
+            self._is_welcome &= not isinstance(error, Conflict)
             self._note_outage(str(error))
             own = self.leadership()
             if own and self.leader and own.is_older_than(self.leader):
                 self._step_down(f"the one at {self.leader.controllers[0]} does")
         else:
+            self._is_welcome = True
             self._note_outage("" if self.lease.valid else self._lease_failure)
 
     def resign(self) -> None:
@@ -123,11 +130,9 @@ class Election:
             return
         with contextlib.suppress(Unavailable):  # the election tells of an outage
             last = self._shared.snapshot()
-            if term.head.position - last.head.position < MOST_ENTRIES and term.logged_bytes < max(
-                MOST_BYTES, last.size
-            ):
-                return
-            self.write_snapshot(term)
+            entries = term.head.position - last.head.position
+            if entries >= MOST_ENTRIES or term.logged_bytes >= max(MOST_BYTES, last.size):
+                self.write_snapshot(term)
 
     def write_snapshot(self, term: Term) -> None:
         logged_bytes = term.logged_bytes
@@ -141,8 +146,7 @@ class Election:
         self._membership.check(seen)
         assert seen.head and seen.keyring
         holder = self._shared.read(seen.leader, Member) if seen.leader else None
-        urls = {self._shared.read(stored, Member).url for stored in seen.members}
-        self.others = sorted(urls - {self.member.url})
+        self.others = sorted(self._urls_of(seen.members) - {self.member.url})
         if seen.leader and holder and holder != self.member:
             self.leader = Leadership(founding=seen.head.founding, term=seen.leader.revision, controllers=(holder.url,))
             self._has_followed |= holder.url != self.member.url
@@ -159,6 +163,13 @@ class Election:
             self._stay_in_office(self.term, seen)
         if not self.term:
             self._follow(seen, is_vacant=holder in (None, self.member), is_mine=holder == self.member)
+
+    def _urls_of(self, members: list[Stored]) -> set[str]:
+        urls = set()
+        for stored in members:
+            with contextlib.suppress(Undecryptable):  # of a pool that was here before, until it notices
+                urls.add(self._shared.read(stored, Member).url)
+        return urls
 
     def _stay_in_office(self, term: Term, seen: Sighted) -> None:
         if seen.leader and seen.leader.revision == term.number and not term.in_doubt:

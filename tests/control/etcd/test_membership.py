@@ -74,10 +74,12 @@ def test_another_pools_etcd_is_refused_and_nothing_is_disturbed(contender, etcd,
     assert "holds no pool" in first.step().election.outage
     with pytest.raises(Conflict, match="holds no pool"):
         contender("first")
-    contender("stranger").win()
+    stranger = contender("stranger").win()
+    first.election.lease.revoke()
     before = etcd.contents()
-    assert "belongs to another pool" in first.step().election.outage
-    assert etcd.contents()[LEADER] == before[LEADER]
+    assert "belongs to another pool" in first.step().election.outage and etcd.contents() == before
+    first.election.lease.renew()  # as it might just before it notices
+    assert not stranger.step().election.outage and not stranger.election.others
 
 
 def test_what_gpud_did_not_write_counts_for_nothing(contender, etcd):
