@@ -13,7 +13,7 @@ from gpud.device.interface import Phase
 from gpud.engine.chunks import Chunk
 from gpud.engine.drafts.drafter import Drafter
 from gpud.engine.meter import Meter, Stopwatch
-from gpud.engine.model.decoder import Limits
+from gpud.engine.model.limits import Limits
 from gpud.engine.sampling.sampler import Logits, SampledToken
 from gpud.engine.scheduler import BatchScheduler
 from gpud.engine.sequence import MAX_UNREAD, Sequence, SequenceGroup, SequenceStatus, TokenEvent

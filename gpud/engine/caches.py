@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Collection
 
 from gpud.device.interface import PAGE_TOKENS
-from gpud.engine.model.decoder import Limits
+from gpud.engine.model.limits import Limits
 from gpud.engine.pages import Pages
 from gpud.engine.sequence import Sequence
 from gpud.engine.states import States

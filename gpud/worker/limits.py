@@ -4,7 +4,7 @@ import math
 
 from gpud.checkpoint.manifest import Manifest
 from gpud.device.interface import LOGIT_ROWS, PAGE_TOKENS
-from gpud.engine.model.decoder import Limits
+from gpud.engine.model.limits import Limits
 from gpud.layers.layer import FEWEST_SLOTS, window_reach
 from gpud.protocol.wire import InstanceTarget
 

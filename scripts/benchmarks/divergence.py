@@ -19,7 +19,8 @@ from gpud.checkpoint.manifest import read_manifest
 from gpud.device import open_device
 from gpud.device.batch import Run
 from gpud.device.interface import PAGE_TOKENS, CpuOptions, Phase
-from gpud.engine.model.decoder import Decoder, Limits
+from gpud.engine.model.decoder import Decoder
+from gpud.engine.model.limits import Limits
 from gpud.experts.channel.client import Channel
 from gpud.experts.router import Router
 from gpud.experts.store import ExpertStore, Resident

@@ -11,7 +11,8 @@ from gpud.device.batch import Run, StateSlots
 from gpud.device.cuda.device import CudaDevice
 from gpud.device.cuda.proof import ProvenDevice
 from gpud.device.interface import Phase
-from gpud.engine.model.decoder import Decoder, Limits
+from gpud.engine.model.decoder import Decoder
+from gpud.engine.model.limits import Limits
 from gpud.errors import GpudError
 from gpud.experts.channel.client import Channel
 from gpud.experts.router import Router

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from gpud.device.interface import PAGE_TOKENS
 from gpud.engine.batcher import Batcher
-from gpud.engine.model.decoder import Limits
+from gpud.engine.model.limits import Limits
 from gpud.engine.sampling.sampler import BLOCK, Logits, Sampler, Sampling
 from gpud.engine.sequence import MAX_UNREAD, Prompt, SequenceGroup
 from gpud.errors import GpudError, Unavailable

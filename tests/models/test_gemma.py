@@ -8,7 +8,8 @@ import pytest
 from gpud.checkpoint.manifest import read_manifest
 from gpud.device.batch import Run
 from gpud.device.interface import Phase
-from gpud.engine.model.decoder import Decoder, Limits
+from gpud.engine.model.decoder import Decoder
+from gpud.engine.model.limits import Limits
 from gpud.errors import BadCheckpoint
 from gpud.experts.channel.client import Channel
 from gpud.experts.router import Router

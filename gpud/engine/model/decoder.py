@@ -63,8 +63,7 @@ class Decoder:
         if is_decoding and (logits := self._replay(self._router, runs, meanwhile)):
             return logits
         meanwhile()
-        may_overlap = tokens >= overlap.FEWEST_TOKENS and self._router.dispatcher.overlaps
-        overlaps = may_overlap and self._router.calls_peers(self._device, tokens // 2)
+        overlaps = tokens >= overlap.FEWEST_TOKENS and self._router.calls_peers(self._device, tokens // 2)
         return self._compute(self._router, overlap.halves(runs) if overlaps else [runs])
 
     def add_head(self) -> None:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from gpud.device.batch import NO_SLOT, step_phase
 from gpud.device.interface import LOGIT_ROWS, PAGE_TOKENS, Phase
 from gpud.engine.batcher import Batcher
-from gpud.engine.model.decoder import Limits
+from gpud.engine.model.limits import Limits
 from gpud.engine.sampling.sampler import Logits, Sampler, Sampling
 from gpud.engine.sequence import Prompt, SequenceGroup
 from tests.engine.test_batcher import VOCAB, continued, received, successor
