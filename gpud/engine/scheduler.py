@@ -72,7 +72,8 @@ class BatchScheduler:
                 cached[sequence.prompt] = len(self._caches.resumable_keys(sequence)) * PAGE_TOKENS
             sequence.computed = cached[sequence.prompt]
         group.waiting += group.sequences
-        self._groups.setdefault(group.caller, []).append(group)
+        line = self._groups.setdefault(group.caller, [])
+        line.insert(0 if group.has_moved else len(line), group)
         self._running.setdefault(group.caller, [])
         if len(self._groups) > 1:
             self._shared_until = self._clock() + SHARED_SECONDS

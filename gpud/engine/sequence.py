@@ -58,6 +58,8 @@ class SequenceGroup:
     def __init__(self, caller: str = "", stop_tokens: Collection[int] = ()) -> None:
         self.caller = caller
         self.stop_tokens = stop_tokens
+        self.has_moved = False
+        """It has waited its turn at another instance, and so counts as its caller's oldest."""
         self.sequences: list[Sequence] = []
         """By choice."""
         self.prompts: set[Prompt] = set()

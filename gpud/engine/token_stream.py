@@ -110,6 +110,7 @@ class TokenStream:
         if len(job.prompts) != len(job.max_lengths) or not all(0 <= n < engine.vocab for n in job.sampling.logit_bias):
             raise Invalid("the job needs a length for each prompt, and biases within the vocabulary")
         self._batcher, self._group = engine.batcher, SequenceGroup(caller, job.stop_tokens)
+        self._group.has_moved = job.is_suspect or bool(job.written)
         self._choices: list[int] = []
         """The job's number for each sequence of the group."""
         self._unfinished: dict[int, Sequence] = {}

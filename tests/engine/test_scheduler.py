@@ -18,9 +18,10 @@ class Rig:
         self.limits = Limits(pages * PAGE_TOKENS, pages, step_tokens, sequences, **limits)
         self.scheduler = BatchScheduler(self.limits, lambda: self.now)
 
-    def add(self, caller, length, count, choices=1, prompts=1, start=()):
+    def add(self, caller, length, count, choices=1, prompts=1, start=(), has_moved=False):
         """Beyond `start`, no two prompts are alike."""
         group = SequenceGroup(caller)
+        group.has_moved = has_moved
         for _ in range(prompts):
             self.prompts += 1
             prompt = Prompt([*start, *[self.prompts] * length], caller)
@@ -221,3 +222,12 @@ def test_every_step_makes_progress_and_little_is_computed_twice(requests, pages,
         rig.step(pause + 1)
     rig.finish()
     assert rig.prefilled <= 3 * tokens
+
+
+def test_a_request_from_another_instance_does_not_queue_again():
+    rig = Rig(sequences=1)
+    running = rig.add("one", 5, 3)
+    rig.step()
+    waiting, moved = rig.add("one", 5, 3), rig.add("one", 5, 3, has_moved=True)
+    rig.step(5)
+    assert [generated(group) for group in (running, moved, waiting)] == [3, 3, 0]
