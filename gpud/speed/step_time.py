@@ -20,14 +20,16 @@ CAUSES: tuple[Cause, ...] = ("memory", "arithmetic", "link delay", "link rate", 
 _MEMORY, _ARITHMETIC, _DELAY, _RATE, _OVERHEAD = range(len(CAUSES))
 
 # gpud's own costs, as measured on the machines of docs/performance.md.
-STEP_SECONDS, SEQUENCE_SECONDS, LAYER_SECONDS = 4e-4, 2e-4, 1.5e-5
+STEP_SECONDS, SEQUENCE_SECONDS, LAYER_SECONDS = 4e-4, 1e-4, 1.5e-5
 """Of scheduling a step, of sampling and sending one sequence's token, and of starting a layer's kernels."""
 CPU_SPLIT_SECONDS, GPU_SPLIT_SECONDS = 1e-4, 2e-4
 """What a layer costs an instance beyond that, if another device has a part in it."""
 CALL_SECONDS, ANSWER_SECONDS = 1e-4, 3e-5
 """What a call costs its sender, and what it takes beyond an empty round trip."""
-SENT_BYTES, RETURNED_BYTES = 4, 4
-"""For each number of a token's activations."""
+NUMBER_SECONDS = 2.5e-9
+"""What it costs its sender for each number of its tokens, to pack it and to add the answer."""
+FLOAT_BYTES, INTEGER_BYTES, FEWEST_INTEGERS = 4, 1.125, 8192
+"""Of such a number. A host gets integers for quantised experts, in calls of so many numbers. Answers are floats."""
 
 
 class Member(NamedTuple):
@@ -116,8 +118,9 @@ class StepModel:
         self.delays = np.array([link.delay + ANSWER_SECONDS if link else 0 for link in links])
         """[D]: what a call takes that computes and carries nothing."""
         self._number_seconds = np.array([work.hidden / link.rate if link else 0 for link in links])
-        self.token_seconds = (SENT_BYTES + RETURNED_BYTES) * self._number_seconds
+        self.token_seconds = 2 * FLOAT_BYTES * self._number_seconds
         """[D]: what each token adds to that."""
+        self._takes_integers = np.array([work.integer and not member.gpu for member in members])
         processors = np.array([member.processor for member in members])
         self._rivals = (processors[:, None] == processors).astype(float)
         self.apart = self.remote & (processors != processors[0])
@@ -176,9 +179,11 @@ class StepModel:
         times[..., _ARITHMETIC] = (loads.pairs * expert_bytes * self.pair_seconds) @ self._rivals
         times[..., _DELAY] = called * self.delays
         # A call waits for its own tokens to go out, and for all the answers to come in through one port.
-        carrying = loads.tokens * self._number_seconds
-        times[..., _RATE] = called * (SENT_BYTES * carrying + RETURNED_BYTES * carrying.sum(1, keepdims=True))
-        times[..., _OVERHEAD] = called.sum(1, keepdims=True) * CALL_SECONDS + options[:, 1:].any() * self._split_seconds
+        numbers, carrying = loads.tokens * self.work.hidden * called, loads.tokens * self._number_seconds
+        sent = np.where(self._takes_integers & (numbers >= FEWEST_INTEGERS), INTEGER_BYTES, FLOAT_BYTES)
+        times[..., _RATE] = called * (sent * carrying + FLOAT_BYTES * carrying.sum(1, keepdims=True))
+        calling = (called * CALL_SECONDS + numbers * NUMBER_SECONDS).sum(1, keepdims=True)
+        times[..., _OVERHEAD] = calling + options[:, 1:].any() * self._split_seconds
         return times
 
     def _dense_waits(self, workload: Workload) -> np.ndarray:

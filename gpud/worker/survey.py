@@ -17,7 +17,7 @@ from gpud.protocol.wire import Peer, Target
 log = logging.getLogger(__name__)
 
 MOST_LINKS = 12
-FIRST_REPEAT, LONGEST_REPEAT = 120.0, 3600.0
+FIRST_REPEAT, LONGEST_REPEAT = 60.0, 3600.0
 CLEAR_CHANGE = 1.3
 SMALL_BYTES, LARGE_BYTES = 2**10, 2**19
 _BURSTS = 3

@@ -32,7 +32,11 @@ Contender = Daemon | llama.Server
 
 def request(server: Contender, length: int, tokens: int, vocab: int) -> tuple[float, float]:
     """The seconds until the first token of an answer, and until its end."""
-    body = {"prompt": fresh_prompt(length, vocab), "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+    return answer_times(server, fresh_prompt(length, vocab), tokens)
+
+
+def answer_times(server: Contender, prompt: str | list[int], tokens: int) -> tuple[float, float]:
+    body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     began = time.perf_counter()
     with server.post("/v1/completions", body, stream=True) as reply:

@@ -9,13 +9,14 @@ import os
 import sys
 import tempfile
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from scripts.benchmarks import llama
-from scripts.benchmarks.cpu import STREAMS, TOKENS, Contender, many_streams, request
+from scripts.benchmarks.cpu import STREAMS, TOKENS, Contender, answer_times, request
 from scripts.benchmarks.timing import spread
 from tests.support.daemons import Daemons, wait_for
 
@@ -24,6 +25,17 @@ ROOMY, TIGHT = "2GB", "750MB"
 """With room for the whole model, and for some two thirds of it."""
 PLAIN = ("-m", "gpud")
 SLOW_LINK, IN_TURN = ((str(Path(__file__).with_name(name)),) for name in ("slow_link.py", "in_turn.py"))
+OPENINGS = [
+    "The history of Rome began",
+    "def merge_sort(items):",
+    "To bake a good loaf of bread,",
+    "In quantum mechanics, a state",
+    "Dear customer, we regret",
+    "SELECT name, total FROM",
+    "Die Hauptstadt von Bayern ist",
+    "The derivative of x squared",
+]
+"""On different subjects. Answers to random tokens are alike, and so wake fewer experts together than real ones."""
 PEER = "llama.cpp over RPC"
 
 
@@ -82,8 +94,10 @@ def start_peer(weights: Path, folder: Path, stack: contextlib.ExitStack) -> Cont
 
 
 def rates(server: Contender) -> dict[str, float]:
-    first, last = request(server, 8, TOKENS + 1, VOCAB)
-    ((_, together),) = many_streams(server, VOCAB)
+    first, last = answer_times(server, OPENINGS[0], TOKENS + 1)
+    with ThreadPoolExecutor(STREAMS) as pool:
+        firsts, lasts = zip(*pool.map(lambda text: answer_times(server, text, TOKENS + 1), OPENINGS), strict=True)
+    together = STREAMS * TOKENS / (max(lasts) - np.median(firsts))
     prefill = PROMPT / request(server, PROMPT, 1, VOCAB)[0]
     return {"one stream": TOKENS / (last - first), "8 streams": together, "a prompt": prefill}
 

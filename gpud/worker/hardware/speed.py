@@ -1,4 +1,4 @@
-"""Measures the host's speed in a fraction of a second. NumPy stands in for the kernels, which take long to compile."""
+"""Measures the host's speed within a second. NumPy stands in for the kernels, which take long to compile."""
 
 import os
 import time
@@ -12,12 +12,14 @@ import numpy as np
 from gpud.protocol.speeds import Cores, DeviceSpeed
 
 MIB = 2**20
-READS = 0.8
+READS = 0.87
 """What the kernels reach, over NumPy's best."""
 INTEGERS, INTEGERS_WITH_BYTE_DOTS = 2.8, 4.7
 """Their rate with quantised weights over NumPy's with floats, on processors without and with a dot product of bytes."""
 _BYTE_DOTS = {"avx512_vnni", "avx_vnni", "asimddp"}
-_SECONDS, _SIDE, _CHUNK = 0.03, 384, 4 * MIB
+_SECONDS, _SIDE, _CHUNK = 0.015, 384, 4 * MIB
+_BURSTS, _PAUSE = 5, 0.1
+"""The best burst counts. Other machines on the same hardware can take half of the memory's rate for a while."""
 
 
 def own_cores(boot_id: Path = Path("/proc/sys/kernel/random/boot_id")) -> Cores:
@@ -40,14 +42,18 @@ def measure_cpu(threads: int, cpuinfo: Path = Path("/proc/cpuinfo")) -> DeviceSp
 
     with ThreadPoolExecutor(threads, "speed") as pool:
         list(pool.map(lambda chunk: chunk.fill(1), memory))
-        reads = sum(pool.map(_rate, [partial(read, n * len(memory) // threads) for n in range(threads)]))
-        floats = sum(pool.map(_rate, [multiply] * threads))
+        reads = floats = 0.0
+        for burst in range(_BURSTS):
+            time.sleep(_PAUSE if burst else 0)
+            readers = [partial(read, n * len(memory) // threads) for n in range(threads)]
+            reads = max(reads, sum(pool.map(_rate, readers)))
+            floats = max(floats, sum(pool.map(_rate, [multiply] * threads)))
     integers = INTEGERS_WITH_BYTE_DOTS if _BYTE_DOTS & set(cpuinfo.read_text().split()) else INTEGERS
     return DeviceSpeed(READS * reads, floats, integers * floats)
 
 
 def _rate(work: Callable[[int], int]) -> float:
-    """The amount that `work` says it did, in a second of one of its best turns. Those vary the least."""
+    """The amount that `work` says it did, in a second: the median of its turns."""
     rates: list[float] = []
     spent = 0.0
     while spent < _SECONDS:
@@ -56,4 +62,4 @@ def _rate(work: Callable[[int], int]) -> float:
         seconds = max(time.thread_time() - began, 1e-5)
         rates.append(amount / seconds)
         spent += seconds
-    return float(np.quantile(rates, 0.9))
+    return float(np.median(rates))
