@@ -97,13 +97,15 @@ class Router:
         """None also where peers take some of what the device holds: the dispatcher then divides all the pairs."""
         if (
             moe_index in self.dispatcher.remote_layers
-            and self._may_lend(undrafted)
+            and self._may_lend(tokens, undrafted)
             and self.dispatcher.lends(moe_index, tokens)
         ):
             return None
         return self.store.layer(device.name, moe_index)
 
-    def _may_lend(self, undrafted: int) -> bool:
+    def _may_lend(self, tokens: int, undrafted: int) -> bool:
+        if tokens > LONG_CALL_TOKENS:  # a lost time slice is nothing to a prompt
+            return True
         is_enough = self._pace is None or undrafted >= self._pace.fewest_streams
         return is_enough and not self._relief.is_paused(time.monotonic())
 
