@@ -4,6 +4,8 @@ import json
 import re
 import socket
 import sqlite3
+import subprocess
+import sys
 import tomllib
 from contextlib import closing
 from pathlib import Path
@@ -45,6 +47,13 @@ def test_what_was_deployed_comes_back_after_a_kill_and_after_a_stop(daemons):
         *_, last, _ = filter(None, stream.iter_lines())
     assert "is stopping" in json.loads(last[6:])["error"]["message"]
     assert daemon.process.wait(30) == 0
+
+
+def test_numba_is_not_loaded_before_a_model_needs_it():
+    """It would nearly double an idle daemon's memory."""
+    subprocess.run(
+        [sys.executable, "-c", "import sys, gpud.daemon.service; assert 'numba' not in sys.modules"], check=True
+    )
 
 
 def test_a_start_that_cannot_work_names_the_cause(daemons):

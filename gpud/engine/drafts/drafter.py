@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from gpud.device.batch import Run
 from gpud.engine.drafts.heads import HeadGuesses
-from gpud.engine.drafts.ngrams import Ngrams
 from gpud.engine.drafts.policy import Proposal, StepCosts, choose_counts
 from gpud.engine.model.mtp import MtpHead
 from gpud.engine.sequence import Sequence
@@ -14,6 +13,8 @@ class Drafter:
     """One instance's source of drafts, with what it has measured. They change an answer's speed, and nothing else."""
 
     def __init__(self, is_on: Callable[[], bool] = lambda: True, head: MtpHead | None = None) -> None:
+        from gpud.engine.drafts.ngrams import Ngrams  # which imports Numba
+
         self.is_on = is_on
         self.costs = StepCosts()
         self._ngrams, self._heads = Ngrams(), HeadGuesses(head, self.costs) if head else None
