@@ -3,8 +3,6 @@
 import argparse
 import contextlib
 import itertools
-import json
-import shutil
 import sys
 import tempfile
 import threading
@@ -13,17 +11,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import load_file, save_file
 
-from gpud.checkpoint.manifest import read_manifest
-from gpud.control.placement.footprint import Sizing, measure
 from scripts.benchmarks import encryption
 from scripts.benchmarks.failover import leader_losses
 from scripts.benchmarks.timing import decode_rate, fresh_prompt, prefill_rate, spread, token_times
-from tests.support.cluster import ALL, CONTEXT, HEAD, MODEL, WHOLE, Pool, Traffic, metric
-from tests.support.daemons import CHECKPOINTS, GRANITE, Daemon, Daemons
+from tests.support.cluster import ALL, HEAD, MODEL, WHOLE, Pool, Traffic, metric
+from tests.support.daemons import GRANITE, Daemon, Daemons
 
-GRANITE_VOCAB, LAYERS = 49155, 24
+GRANITE_VOCAB = 49155
 SLOW_LINK = (sys.executable, str(Path(__file__).with_name("slow_link.py")))
 
 
@@ -94,25 +89,6 @@ def instance_losses(rounds: int) -> None:
         print(f"stall, an instance's worker, {case}: {spread(stalls, 0)} ms", flush=True)
 
 
-def small_remote_layer(rounds: int) -> list[float]:
-    """On the small checkpoint, repeated to Granite's depth. It computes next to nothing, so the channel shows."""
-    with new_pool() as near, new_pool() as far, tempfile.TemporaryDirectory() as folder:
-        deep = Path(shutil.copytree(CHECKPOINTS / "qwen3_moe_fused", folder, dirs_exist_ok=True))
-        tensors = load_file(deep / "model.safetensors")
-        repeats = {key.replace("layers.0.", f"layers.{n}."): t for key, t in tensors.items() for n in range(LAYERS)}
-        save_file(tensors | repeats, deep / "model.safetensors")
-        config = json.loads((deep / "config.json").read_text()) | {"num_hidden_layers": LAYERS}
-        (deep / "config.json").write_text(json.dumps(config))
-        claim = Sizing(measure(read_manifest(deep)), CONTEXT).instance_memory("cpu", CONTEXT).claim_bytes
-        (whole,), (head,) = near.join(a={"devices": "cpu=1GB"}), far.join(head={"devices": f"cpu={claim}"})
-        far.join(a={"experts": 4 * LAYERS}, b={"experts": 4 * LAYERS})
-        for pool in (near, far):
-            pool.deploy(source=deep, speculation="off")
-        assert far.holders() == ["a", "b"]
-        seconds = [1 / decode_rate(head, 4, 60, 256) - 1 / decode_rate(whole, 4, 60, 256) for _ in range(3 * rounds)]
-        return [1000 * added / LAYERS for added in seconds]
-
-
 def granite_pool(pool: Pool, names: str, size: str, **options: object) -> None:
     pool.join(**{name: {"devices": f"cpu={size}", **options} for name in names})
     pool.deploy(source=GRANITE, max_context=1024, speculation="off")
@@ -132,10 +108,6 @@ def real_model(rounds: int) -> None:
         ).T
         for n, name in enumerate(pools):
             print(f"Granite, {name}: decode {spread(decode[n])}, prefill {spread(prefill[n])} tokens a second")
-        (home,), copies = near.instances().values(), np.reshape(near.copies(), (LAYERS, -1))
-        remote = (copies != home).any(1).sum()
-        added = (1 / decode[1] - 1 / decode[0]) / remote * 1000
-        print(f"Granite, added by each of {remote} remote layers: {spread(added, 2)} ms")
     for local in (True, False):
         with new_pool() as pool:
             granite_pool(pool, "abcd", "1100MB", local_weights=local)
@@ -166,7 +138,6 @@ def main() -> None:
             )
         instance_losses(options.rounds)
         leader_losses(options.rounds)
-        print(f"added by a remote layer at one token: {spread(small_remote_layer(options.rounds), 2)} ms", flush=True)
     if options.only != "small":
         real_model(options.rounds)
     encryption.report(options.rounds, options.only)

@@ -10,6 +10,7 @@ import os
 import sys
 import tempfile
 import time
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -33,7 +34,9 @@ from scripts.benchmarks.timing import spread
 from tests.support.daemons import Daemon, Daemons, wait_for
 
 CHANNELS, SECRET = ("zeromq", "ucx"), b"secret"
-VOCAB, LAYERS, CONTEXT, TOKENS = 49155, 24, 256, 48
+VOCAB, LAYERS, TOKENS = 49155, 24, 48
+CONTEXT = 16384
+"""With so much, the instance does not fit on the worker that has room for just the experts."""
 CORES = sorted(os.sched_getaffinity(0))[:2]
 
 
@@ -65,8 +68,8 @@ def added_microseconds(store: ExpertStore, remote: Dispatcher) -> float:
     for moe_index in list(range(LAYERS)) * 8:
         ids = random.permutation(spec.experts)[None, : spec.top_k].astype(np.int32)
         layer = store.layer("cpu", moe_index)
-        with_kernel = layer.device.recorder().record(lambda: layer.device.experts(x, ids, weights, layer.table))  # noqa: B023
-        (expected, replay), began = with_kernel, time.perf_counter()
+        expected, replay = layer.device.recorder().record(partial(layer.device.experts, x, ids, weights, layer.table))
+        began = time.perf_counter()
         replay(0, 1)
         between = time.perf_counter()
         result = remote.forward(moe_index, x, ids, weights)
@@ -123,10 +126,10 @@ def start_pool(daemons: Daemons, name: str, weights: Path, budgets: list[int], c
 
 def time_model(weights: Path, rounds: int) -> None:
     footprint = measure(read_manifest(weights.parent, weights.name))
-    instance = Sizing(footprint, CONTEXT).instance_memory("cpu", CONTEXT).claim_bytes
+    instance = Sizing(footprint, CONTEXT, drafts=False).instance_memory("cpu", CONTEXT).claim_bytes
     experts = footprint.experts * footprint.largest_expert
     with tempfile.TemporaryDirectory() as folder, Daemons(folder) as daemons:
-        pools = {"alone": start_pool(daemons, "alone", weights, [2 * 10**9], "zeromq")}
+        pools = {"alone": start_pool(daemons, "alone", weights, [instance + experts], "zeromq")}
         pools |= {name: start_pool(daemons, name, weights, [instance, experts], name) for name in CHANNELS}
         wait_for(lambda: "through UCX" in pools["ucx"].log, 30)
         steps: dict[str, list[float]] = {name: [] for name in pools}

@@ -3,6 +3,8 @@
 import os
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 from msgspec.structs import replace
@@ -11,6 +13,7 @@ from gpud.errors import Invalid
 from gpud.experts.channel import ucx as transport
 from gpud.experts.channel.link import PeerLink
 from gpud.experts.channel.transport import Disconnected
+from gpud.protocol.wire import Endpoint
 from tests.experts.nets import ALL, Net, check, exchange
 from tests.support.daemons import wait_for
 
@@ -104,3 +107,17 @@ def test_a_frame_beyond_the_limit_ends_its_own_connection_alone(net, monkeypatch
         exchange(peer, bytes(1_000_000))
     check(routed)
     assert peer in net.channel.links.through_ucx
+
+
+@pytest.mark.slow
+def test_over_tcp_a_large_frame_arrives_while_its_sender_does_other_work(monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    monkeypatch.setattr(transport, "_PUSH_SECONDS", 300)
+    over_tcp, large = transport.Ucx(), os.urandom(2**20)
+    listener = transport.UcxListener(over_tcp, "127.0.0.1")
+    connection = transport.UcxConnection(over_tcp, Endpoint(address="tcp://127.0.0.1:1", ucx=listener.endpoint))
+    with closing(listener), closing(connection), ThreadPoolExecutor() as caller:
+        connection.send(b"hello")
+        wait_for(lambda: connection.receive() or listener.receive(), pause=0)
+        caller.submit(connection.send, large)
+        assert wait_for(listener.receive, pause=0)[1] == large

@@ -9,7 +9,7 @@ from gpud.experts.channel import messages
 from gpud.experts.channel.link import PeerLink
 from gpud.experts.channel.ucx import Ucx, UcxConnection
 from gpud.experts.channel.zeromq import ZeromqConnection
-from gpud.loop import Loop
+from gpud.loop import Loop, backoff
 from gpud.protocol.wire import Peer
 
 log = logging.getLogger(__name__)
@@ -32,6 +32,7 @@ class LinkPool:
         self._lock = threading.Lock()
         self._idle: dict[Peer, list[PeerLink]] = {}
         self._warned: set[Peer] = set()
+        self._vain_rounds = 0
 
     def __contains__(self, peer: Peer) -> bool:
         return peer in self._idle
@@ -45,7 +46,7 @@ class LinkPool:
         for peer in before.keys() - set(peers):
             _close(before[peer])
         if set(peers) - before.keys():
-            self.loop.wake()
+            self._try_ucx_soon()
 
     def reset(self, peers: Collection[Peer] | None = None) -> None:
         """Begin afresh with these peers, or with all."""
@@ -57,7 +58,7 @@ class LinkPool:
                 stale += self._idle[peer]
                 self._idle[peer] = []
         _close(stale)
-        self.loop.wake()
+        self._try_ucx_soon()
 
     def take(self, peer: Peer) -> PeerLink:
         with self._lock:
@@ -87,7 +88,11 @@ class LinkPool:
                 return
         link.close()
 
-    def _try_ucx_for_all(self) -> float | None:
+    def _try_ucx_soon(self) -> None:
+        self._vain_rounds = 0
+        self.loop.wake()
+
+    def _try_ucx_for_all(self) -> float:
         for peer in self._idle.keys() - self.through_ucx:
             if link := self._try_ucx(peer):
                 with self._lock:
@@ -97,7 +102,8 @@ class LinkPool:
                 _close(stale)
                 self.give_back(link)
                 log.info("calling worker %s through UCX", peer.name)
-        return 1.0 if any(peer.endpoint.ucx for peer in self._idle.keys() - self.through_ucx) else None
+        self._vain_rounds += 1
+        return backoff(self._vain_rounds, 0.25, self.loop.interval)
 
     def _try_ucx(self, peer: Peer) -> PeerLink | None:
         if not self._ucx or not peer.endpoint.ucx:

@@ -12,6 +12,7 @@ import secrets
 import select
 import socket
 import threading
+import time
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -38,10 +39,13 @@ _DEFAULTS = {
 }
 _TRANSPORT_SETTINGS = {"MM_ERROR_HANDLING": "y"}
 """Without this, endpoints that survive their peer's death use no shared memory."""
+_OK = 0
 _GREETING_BYTES = 2**16
 _MOST_UNGREETED = 64
-_MOST_TRANSFERS = 4
-"""In each direction of a connection, which should carry one call at a time."""
+_MOST_UNREAD = 4
+"""Replies to one connection, which should carry one call at a time."""
+_PUSH_SECONDS = 0.01
+"""Over TCP a large frame moves only while its sender tends it, so a caller does, before it turns to its own work."""
 
 
 class Ucx:
@@ -70,6 +74,13 @@ class _Transfer(NamedTuple):
     buffer: Any
     """UCX uses it until the request is completed."""
     tag: int
+
+
+def _take_completed(transfers: list[_Transfer]) -> _Transfer | None:
+    for n, transfer in enumerate(transfers):
+        if transfer.request.completed:
+            return transfers.pop(n)
+    return None
 
 
 class _Mailbox:
@@ -101,7 +112,11 @@ class _Mailbox:
             self._outgoing.append(_Transfer(request, frame, tag))
 
     def unsent(self, tag: int) -> int:
-        return sum(transfer.tag == tag for transfer in self._outgoing)
+        """Moves the frames on, and counts those that have yet to leave."""
+        if not self._outgoing:
+            return 0
+        self._worker.progress_once()
+        return sum(transfer.tag == tag and not transfer.request.completed for transfer in self._outgoing)
 
     def receive(self) -> tuple[int, Frame | None] | None:
         """A tag and its frame, or None for a frame if its connection has failed."""
@@ -113,15 +128,10 @@ class _Mailbox:
             wanted = tag in self._endpoints and probe.length <= MAX_BYTES
             buffer = np.empty(probe.length if wanted else 0, np.uint8)  # one that is too short discards the frame
             self._incoming.append(_Transfer(worker.tag_recv_with_handle(self._array(buffer), probe), buffer, tag))
-        for transfers in (self._incoming, self._outgoing):
-            for n, transfer in enumerate(transfers):
-                if transfer.request.completed:
-                    del transfers[n]
-                    if transfer.request.status != 0:
-                        return transfer.tag, None
-                    if transfers is self._incoming:
-                        return transfer.tag, transfer.buffer.data
-                    break
+        if self._incoming and (arrived := _take_completed(self._incoming)):
+            return arrived.tag, arrived.buffer.data if arrived.request.status == _OK else None
+        if self._outgoing and (left := _take_completed(self._outgoing)) and left.request.status != _OK:
+            return left.tag, None
         return None
 
     def sources(self) -> list[Any] | None:
@@ -205,6 +215,9 @@ class UcxConnection:
         try:
             with self._ucx.lock:
                 self._mailbox.send(self._tag, frame)
+            until = time.monotonic() + _PUSH_SECONDS
+            while self._is_sending() and time.monotonic() < until:
+                os.sched_yield()
         except self._errors as error:
             self._failure = str(error)
 
@@ -234,6 +247,10 @@ class UcxConnection:
         self._line.socket.close()
         with self._ucx.lock:
             self._mailbox.close()
+
+    def _is_sending(self) -> bool:
+        with self._ucx.lock:
+            return self._mailbox.unsent(self._tag) > 0
 
     def _tend_line(self) -> None:
         if not self._greeted:
@@ -286,7 +303,7 @@ class UcxListener:
                     self._mailbox.send(receiver, frame)
                 except self._errors:
                     self._drop(line)
-                if self._mailbox.unsent(receiver) > _MOST_TRANSFERS:  # it calls, and reads no replies
+                if self._mailbox.unsent(receiver) > _MOST_UNREAD:  # it calls, and reads no replies
                     self._drop(line)
 
     def sources(self) -> list[Any] | None:
