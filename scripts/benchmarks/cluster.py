@@ -14,6 +14,7 @@ import numpy as np
 
 from scripts.benchmarks import encryption
 from scripts.benchmarks.failover import leader_losses
+from scripts.benchmarks.restarts import rolling_restarts
 from scripts.benchmarks.timing import decode_rate, fresh_prompt, prefill_rate, spread, token_times
 from tests.support.cluster import ALL, HEAD, MODEL, WHOLE, Pool, Traffic, metric
 from tests.support.daemons import GRANITE, Daemon, Daemons
@@ -121,13 +122,16 @@ def real_model(rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=["small", "real", "instances", "leader"])
+    parser.add_argument("--only", choices=["small", "real", "instances", "leader", "restarts"])
     options = parser.parse_args()
     if options.only == "instances":
         instance_losses(options.rounds)
         return
     if options.only == "leader":
         leader_losses(options.rounds)
+        return
+    if options.only == "restarts":
+        rolling_restarts()
         return
     print("Median (least to most). Stalls are with two streams running without pause, unless stated.")
     if options.only != "real":
@@ -138,6 +142,7 @@ def main() -> None:
             )
         instance_losses(options.rounds)
         leader_losses(options.rounds)
+        rolling_restarts()
     if options.only != "small":
         real_model(options.rounds)
     encryption.report(options.rounds, options.only)

@@ -36,10 +36,6 @@ def rolling_restart(replicas: int) -> str:
     return f"{outcome}, longest wait for a token {max(waits):.2f} s" + (f" ({failures[0]})" if failures else "")
 
 
-def main() -> None:
+def rolling_restarts() -> None:
     for replicas in (2, 1):
         print(f"every daemon is restarted in turn, replicas = {replicas}: {rolling_restart(replicas)}", flush=True)
-
-
-if __name__ == "__main__":
-    main()
