@@ -13,7 +13,7 @@ from typing import NamedTuple
 from gpud.device.interface import PAGE_TOKENS, Phase
 from gpud.engine.caches import Caches
 from gpud.engine.chunks import Chunk, first_tokens, overtaking_length, share_prefill
-from gpud.engine.model.decoder import Limits
+from gpud.engine.model.limits import Limits
 from gpud.engine.sequence import Finish, Sequence, SequenceGroup, SequenceStatus, pages_held
 from gpud.engine.shares import can_take, divide
 from gpud.errors import Busy

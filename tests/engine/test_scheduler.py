@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpud.device.interface import PAGE_TOKENS, Phase
-from gpud.engine.model.decoder import Limits
+from gpud.engine.model.limits import Limits
 from gpud.engine.scheduler import MAX_PROMPT_TOKENS, MAX_SEQUENCES, SHARED_SECONDS, STALLED_SECONDS, BatchScheduler
 from gpud.engine.sequence import MAX_UNREAD, Prompt, SequenceGroup, SequenceStatus, pages_held
 from gpud.errors import Busy

@@ -65,12 +65,12 @@ class HostDriver:
         return [_bytes_at(b.address, b.nbytes).view(b.dtype).reshape(b.shape).copy() for b in buffers]
 
     def launch(self, variant, grid, *arguments):
-        """Like CUDA, it keeps only the addresses, and none of the memory."""
-        arguments = [a._replace(owner=None) if isinstance(a, Buffer) else a for a in arguments]
+        """Like CUDA, it keeps only the addresses, and none of the memory once it has returned."""
+        bare = [a._replace(owner=None) if isinstance(a, Buffer) else a for a in arguments]
         if getattr(self._capture, "memory", None):
-            self._capture.launches.append((variant, grid, *arguments))
+            self._capture.launches.append((variant, grid, *bare))
         else:
-            self.run(variant, grid, *arguments)
+            self.run(variant, grid, *bare)
 
     def run(self, variant, grid, *arguments):
         raise NotImplementedError

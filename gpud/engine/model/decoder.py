@@ -14,7 +14,7 @@ from gpud.engine.model import overlap
 from gpud.engine.model.graph_check import GraphCheck
 from gpud.engine.model.graphs import Graphs
 from gpud.engine.model.inputs import Batches, Inputs
-from gpud.engine.model.limits import Limits as Limits
+from gpud.engine.model.limits import Limits
 from gpud.engine.model.mtp import MtpHead
 from gpud.engine.model.padding import Padding
 from gpud.engine.model.transformer import HIDDEN, Transformer
