@@ -157,7 +157,7 @@ def drafted(daemon: Daemon) -> np.ndarray:
 
 def compare(name: str, daemon: Daemon, peers: dict[str, llama.Server], options: argparse.Namespace) -> None:
     case, rates, before = CASES[name], defaultdict(list), drafted(daemon)
-    contenders = {"auto": daemon, "off": daemon} | ({} if case.at_once else peers)
+    contenders = {"auto": daemon, "off": daemon} | (peers if name in ("edits", "calls") else {})
     for turn in range(options.rounds):
         texts = {}
         for key in reversed(contenders) if turn % 2 else contenders:

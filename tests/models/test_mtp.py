@@ -26,7 +26,8 @@ from tests.support.oracle import deployed, random_prompt
 pytestmark = pytest.mark.slow
 
 PAGES = np.array([3, 1, 5, 2], np.int32)
-CONVERTED = ["qwen3.5", "flash-next", "glm4.5", "glm5", "deepseek_v32"]
+CONVERTED = ["deepseek_v32", "glm5", "glm4.5", "qwen3.5", "flash-next"]
+"""The last changes the converter's names for an indexer."""
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +69,7 @@ def test_logits_as_llama_cpp_converts_it(made, tmp_path):
         if name == "flash-next":  # as transformers spells layer_types, the converter finds no indexer
             config = json.loads((folder / "config.json").read_text())
             (folder / "config.json").write_text(json.dumps(config | {"model_type": "unknown"}))
-    llama_source.convert(*tmp_path.iterdir())
+    llama_source.convert(*(tmp_path / name.replace(".", "_") for name in CONVERTED))
     for name in CONVERTED:
         check_logits(with_head(tmp_path / f"{name.replace('.', '_')}.gguf"), made(name))
 

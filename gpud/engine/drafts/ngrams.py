@@ -26,7 +26,8 @@ _COPY_LENGTH = 4
 """A match of so many tokens is taken for a copy."""
 _EDIT_TOKENS, _RESUMED_WORTH = 12, 3
 """A match at most so far past where a copy broke off counts as so many tokens longer."""
-_LEAST_CHANCE = 0.1
+_LEAST_CHANCE = 0.3
+"""Less likely drafts gain little even where steps are cheap, and lose much if their cost was measured too low."""
 
 
 class _Match(NamedTuple):
