@@ -11,6 +11,8 @@ from gpud.speed.work import STREAMS
 
 CLEAR_GAIN = 1.03
 """Less is not worth the messages."""
+GAIN_FOR_SEVERAL = 1.15
+"""Lending only for several streams makes a token's rounding depend on their number, so it must bring more."""
 _LAG_SHARES = (1.0, 0.4, 0.0)
 """A token's division ignores what else is in the step. Reckoning with less than the true delay suits many streams."""
 _BALANCING_ROUNDS = 6
@@ -81,7 +83,10 @@ def _best_decoding(
         plan = DecodingPlan(willing, share * true_lags)
         one, several = model.decoding(layers, plan.borrowers, plan.lags)
         loss, gain = CLEAR_GAIN * one.seconds - plain_one.seconds, plain_several.seconds - several.seconds
-        if loss > 0 and gain > 0:  # somewhere between the two, lending begins to pay
+        if loss > 0:
+            if GAIN_FOR_SEVERAL * several.seconds > plain_several.seconds:
+                continue
+            # Somewhere between one stream and several, lending begins to pay.
             fewest = 1 + math.ceil((STREAMS.sequences - 1) * loss / (loss + gain))
             plan, one = plan._replace(fewest_streams=fewest), plain_one
         if gain > 0 and one.seconds * several.seconds < bar:

@@ -26,6 +26,8 @@ CPU_SPLIT_SECONDS, GPU_SPLIT_SECONDS = 1e-4, 2e-4
 """What a layer costs an instance beyond that, if another device has a part in it."""
 CALL_SECONDS, ANSWER_SECONDS = 1e-4, 3e-5
 """What a call costs its sender, and what it takes beyond an empty round trip."""
+DIVIDING_SECONDS = 1.2e-5
+"""What it costs to divide one token's experts among their copies, while decoding."""
 NUMBER_SECONDS = 2.5e-9
 """What it costs its sender for each number of its tokens, to pack it and to add the answer."""
 FLOAT_BYTES, INTEGER_BYTES, FEWEST_INTEGERS = 4, 1.125, 8192
@@ -140,6 +142,9 @@ class StepModel:
             loads = decoding_loads(ids.reshape(each_alone), owners.reshape(each_alone), *held.shape)
             one += number * _slowest(self._times(loads, size, options))
             several += number * _slowest(self._times(decoding_loads(ids, owners, *held.shape), size, options))
+            if options.sum(1).max() > 1:
+                one[0, _OVERHEAD] += number * DIVIDING_SECONDS
+                several[0, _OVERHEAD] += number * DIVIDING_SECONDS * STREAMS.tokens
         return Estimate(ONE_STREAM, one), Estimate(STREAMS, several)
 
     def prompt(self, layers: Sequence[Layers], plan: PromptPlan) -> Estimate:
