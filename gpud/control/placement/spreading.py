@@ -18,6 +18,7 @@ WORTHWHILE = 1.08
 ANOTHER_STEP = 1.04
 """The least for which more devices are taken, or more is moved."""
 MOST_DEVICES = 32
+_TEAM_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, MOST_DEVICES)
 
 
 def plan(allocation: Allocation, demand: Demand) -> ExpertAssignment | None:
@@ -33,11 +34,17 @@ def plan(allocation: Allocation, demand: Demand) -> ExpertAssignment | None:
     now = team.outlook(team.masks(allocation.counted(demand)))
     bare = allocation.fork()
     set_aside(bare, demand)
-    best, bar = None, WORTHWHILE
-    for held in _Layouts(bare, demand, team, helpers).proposals():
-        outlook = team.outlook(held)
-        if (gain := outlook.gain_over(now)) >= bar and not outlook.loses_to(now):
-            best, bar = held, gain * ANOTHER_STEP
+    layouts, best, bar, highest = _Layouts(bare, demand, team, helpers), None, WORTHWHILE, 0.0
+    for count in layouts.team_sizes():
+        gains = []
+        for held in layouts.proposals(count):
+            outlook = team.outlook(held)
+            gains.append(outlook.gain_over(now))
+            if gains[-1] >= bar and not outlook.loses_to(now):
+                best, bar = held, gains[-1] * ANOTHER_STEP
+        if max(gains) <= highest:  # more calls now cost what more devices gain
+            break
+        highest = max(gains)
     if best is None:
         return None
     assignment = allocation.assignments[demand.id] | team.assignment(best)
@@ -95,16 +102,15 @@ class _Layouts:
         self._may_change = not whole_workers(allocation, demand)
         self._homes_may_change = bool(np.array(is_open)[self._at_home].all())
 
-    def proposals(self) -> Iterator[np.ndarray]:
-        """Those with fewer devices come first, and then those that move less."""
-        for count in self._team_sizes():
-            helpers = self._helpers[:count]
-            for held in self._first_copies(helpers):
-                yield self._with_extra_copies(held, helpers)
+    def team_sizes(self) -> list[int]:
+        """The numbers of helpers to try, from those that hold experts already."""
+        return sorted({min(max(size, self._holders), len(self._helpers)) for size in _TEAM_SIZES})
 
-    def _team_sizes(self) -> list[int]:
-        least, most = max(self._holders, 1), len(self._helpers)
-        return sorted({min(least << doublings, most) for doublings in range(MOST_DEVICES.bit_length())})
+    def proposals(self, count: int) -> Iterator[np.ndarray]:
+        """With so many helpers. Those that move less come first."""
+        helpers = self._helpers[:count]
+        for held in self._first_copies(helpers):
+            yield self._with_extra_copies(held, helpers)
 
     def _first_copies(self, helpers: list[int]) -> Iterator[np.ndarray]:
         """As they are; with the helpers' layers spread among them; and with every layer spread over all."""
