@@ -48,7 +48,8 @@ def test_an_equal_helper_with_every_expert_halves_the_experts_time():
     found = lending((HOME, EVERYTHING), (helper(), EVERYTHING))
     experts = LAYERS * WORK.top_k * SIZE / SPEED.reads
     assert found.outlook.one_stream.seconds == pytest.approx(ALONE.one_stream.seconds - experts / 2, rel=0.05)
-    assert min(found.outlook.gains_over(ALONE)) > 1.3
+    one_stream, streams, prompt = found.outlook.gains_over(ALONE)
+    assert min(one_stream, streams) > 1.4 and prompt > 1.2  # a prompt here is mostly reading, which both then do
 
 
 def test_the_instances_worker_gets_less_of_a_prompt_since_it_has_attention_too():
