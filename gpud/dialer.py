@@ -8,7 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpud import tls
 from gpud.errors import Unavailable
@@ -17,6 +17,7 @@ from gpud.http import Client, Pin, unreachable
 IDLE_SECONDS = 60.0
 """How long a connection is kept for another call. The other end keeps it for twice as long."""
 MOST_IDLE = 256
+_SHORT_BYTES = 2**17
 
 
 class _Idle(NamedTuple):
@@ -33,10 +34,25 @@ class PeerConnection(http.client.HTTPConnection):
         self.sock, self.auto_open = line, 0  # a line that it opened by itself would not be encrypted
         self._line, self._keep, self._closing = line, keep, threading.Lock()
         self._is_kept = self._is_cut = False
+        self._gathered: list[bytes] | None = None
         self._reply: _Reply | None = None
 
     def connect(self) -> None:
         """It is connected already."""
+
+    def request(self, *arguments: Any, **options: Any) -> None:
+        """The head and a short body go in one piece, which spares the other end a wake-up."""
+        self._gathered = []
+        super().request(*arguments, **options)
+        pieces, self._gathered = self._gathered, None
+        for piece in pieces if sum(map(len, pieces)) > _SHORT_BYTES else [b"".join(pieces)]:
+            self.send(piece)
+
+    def send(self, data: Any) -> None:
+        if self._gathered is None:
+            super().send(data)
+        else:
+            self._gathered.append(data)
 
     def getresponse(self) -> http.client.HTTPResponse:
         self.response_class = _Reply

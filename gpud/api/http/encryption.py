@@ -84,6 +84,14 @@ class _Session:
 
 
 class _Task(WSGITask):
+    def write(self, data: bytes) -> None:
+        """The head goes in one piece with a short first chunk, which spares the reader a wake-up."""
+        begins_body = not self.wrote_header and self.has_body and self.content_length != 0
+        if begins_body and 0 < len(data) <= _PIECE_BYTES:
+            channel: Any = self.channel
+            channel.held_back, self.wrote_header = self.build_response_header(), True
+        super().write(data)
+
     def set_close_on_finish(self) -> None:
         """waitress closes the connection after every stream, which would cost the next request a handshake."""
         request: Any = self.request

@@ -16,9 +16,13 @@ class DirectChannel(HTTPChannel):
     The rest makes the request's thread wait, so a reply that is not being read still counts as an open request.
     """
 
+    held_back = b""
+    """Goes out at the front of the next write."""
+
     def write_soon(self, data: Any) -> int:
         if not isinstance(data, bytes):
             return super().write_soon(data)
+        data, self.held_back = self.held_back + data, b""
         rest, most = memoryview(data), self.adj.outbuf_high_watermark
         while True:
             with self.outbuf_lock, contextlib.suppress(OSError):  # waitress deals with a broken socket below
