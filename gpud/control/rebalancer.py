@@ -20,7 +20,8 @@ log = logging.getLogger(__name__)
 
 LEAST_TOKENS = 32
 """For each expert, on average. Fewer say more about chance than about the traffic."""
-CLEAR_GAIN = 1.2
+CLEAR_GAIN = 1.15
+"""Of a whole step, of which the experts are only a part."""
 HALF_LIFE_SECONDS = 600.0
 
 _Ground = Literal["traffic", "speed", "bytes"]
