@@ -16,7 +16,7 @@ from scripts.benchmarks import encryption
 from scripts.benchmarks.failover import leader_losses
 from scripts.benchmarks.restarts import rolling_restarts
 from scripts.benchmarks.timing import decode_rate, fresh_prompt, prefill_rate, spread, token_times
-from tests.support.cluster import ALL, HEAD, MODEL, WHOLE, Pool, Traffic, metric
+from tests.support.cluster import ALL, HEAD, MODEL, Pool, Traffic, metric
 from tests.support.daemons import GRANITE, Daemon, Daemons
 
 GRANITE_VOCAB = 49155
@@ -75,8 +75,8 @@ def strike_holder(pool: Pool, head: Daemon, name: str, copies: int, loss: str) -
 def instance_loss(replicas: int, loss: str, streams: int) -> float | None:
     """Each expert has a copy for each replica, and one worker is spare. None if the strike hit no stream."""
     with new_pool() as pool:
-        pool.join(**dict.fromkeys("abc"[: replicas + 1], WHOLE))
-        pool.deploy(replicas=replicas, expert_copies=replicas, speculation="off")
+        pool.join(**{name: {"devices": "cpu=1GB"} for name in "abc"[: replicas + 1]})
+        pool.deploy(replicas=replicas, expert_copies=replicas, speculation="off", kv_cache_bytes=2**24)
         victim = pool.workers[next(iter(pool.instances().values()))]
         milliseconds = stall(pool, getattr(victim, loss), 100, streams)
         return milliseconds if "goes on elsewhere" in pool.controller.log else None
