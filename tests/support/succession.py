@@ -140,13 +140,19 @@ class Succession(Storm):
                     node.start()
 
     def open_office(self, store, term):
+        before = dict(vars(self))
         self.assemble(store)
-        self.disk_full = False
+        parts = {name: part for name, part in vars(self).items() if part is not before.get(name)}
+        office = SimpleNamespace(term=term, parts=parts, settings=self.settings, **parts)
+        self._turn_to(office)
+        return office
+
+    def _turn_to(self, office):
+        vars(self).update(office.parts)
+        self.offices = [*(other for other in self.offices if other is not office), office]
+        self.fill_disk(False)
         if self.referee:
             self.referee.read_events_anew()
-        parts = ("store", "state", "settings", "fleet", "scheduler", "announcer")
-        self.offices.append(SimpleNamespace(term=term, **{part: getattr(self, part) for part in parts}))
-        return self.offices[-1]
 
     def holder(self):
         """The controller that has the leader's key."""
@@ -224,6 +230,10 @@ class Succession(Storm):
                         node.election.hear(other.election.leadership())
             node.election.renew_lease()
             node.election.step()
+            # A successor that has changed nothing can be followed by the leader before it, which never stepped down.
+            is_back = node is self.last_elected and node.office and node.office is not self.offices[-1]
+            if is_back:
+                self._turn_to(node.office)
 
     def _allegiance(self, boot):
         return self._allegiances.setdefault(boot.partition(".")[0], Allegiance(list(self.nodes)[:1]))
