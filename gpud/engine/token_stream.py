@@ -50,6 +50,8 @@ class TokenJob(Struct, frozen=True, kw_only=True):
     """The choices that need no more."""
     is_suspect: bool = False
     """An instance has been lost while it had this job."""
+    must_fit: bool = False
+    """It can finish where it is, so an instance whose context would cut it short is to refuse it."""
 
 
 class TokenBatch(Struct, omit_defaults=True):

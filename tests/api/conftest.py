@@ -34,14 +34,19 @@ def reciter(served, tmp_path_factory):
 
 
 @pytest.fixture
-def relayed(served, reciter, tmp_path):
-    """Posts to a controller's routes that need a key, and that have `served` as their worker."""
+def directory(served, reciter):
+    """That of `relayed`."""
     worker = Server(id=1, name="solo", address=served.url.removeprefix("http://"), token="unused")
     number, context = (
         served.record("models", "reciter")["id"],
         served.call("GET", "/v1/models/reciter")["max_model_len"],
     )
-    directory = Directory(models={"reciter": DirectoryEntry(id=number, created=0, context=context, running=(worker,))})
+    return Directory(models={"reciter": DirectoryEntry(id=number, created=0, context=context, running=(worker,))})
+
+
+@pytest.fixture
+def relayed(directory, reciter, tmp_path):
+    """Posts to a controller's routes that need a key, and that have `served` as their worker."""
     route = _routes(Access(lambda: True, {"key": INFER}.get, list))
     dispatcher = dispatcher_for(directory, text_of(read_manifest(reciter)))
     add_inference(route, dispatcher, RequestLimit(4, "requests"), accounts_for(route, tmp_path))

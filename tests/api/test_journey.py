@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from gpud.api.inference import journey
 from gpud.api.inference.instance_stream import InstanceLost
@@ -67,3 +68,23 @@ def test_a_request_that_was_never_on_trial_is_ended_by_its_third_loss(relayed, d
     disturb(1, iter([InstanceLost("gone")] * losses))
     reply = relayed("/v1/completions", RANDOM | {"prompt": "Q", "ignore_eos": True})
     assert reply.status == status and ("the third instance lost" in reply.text) == (status == 503)
+
+
+@pytest.mark.parametrize(("beyond", "stays"), [(0, 2), (1, 1)])
+def test_an_old_directory_lures_no_request_to_a_shorter_context(relayed, directory, monkeypatch, beyond, stays):
+    taken = []
+
+    class FirstLeaves(RemoteStream):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            taken.append(self)
+
+        def receive(self):
+            return replace(super().receive(), is_leaving=self is taken[0])
+
+    monkeypatch.setattr(journey, "RemoteStream", FirstLeaves)
+    entry = directory.models["reciter"]
+    replaced = replace(entry.running[0], instance="replaced", context=2 * entry.context)
+    directory.models["reciter"] = replace(entry, context=replaced.context, running=(replaced,))
+    reply = relayed("/v1/completions", steering() | {"prompt": [1], "max_tokens": entry.context - 1 + beyond})
+    assert (reply.json["choices"][0]["finish_reason"], len(taken)) == ("stop", stays)

@@ -17,6 +17,10 @@ RECENT_SECONDS = 3.0
 """A caller is made way for until so long after its last work, since its next request is then likely."""
 
 
+class NoTurnYet(Exception):
+    """It did not come within the timeout."""
+
+
 @dataclass
 class _Account:
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -54,10 +58,13 @@ class InterpreterTurns:
             self._note_work(caller, -1)
 
     @contextlib.contextmanager
-    def take(self, caller: str) -> Iterator[None]:
+    def take(self, caller: str, timeout: float = threading.TIMEOUT_MAX) -> Iterator[None]:
         account = self._accounts.get(caller) or self._accounts.setdefault(caller, _Account())
-        with self.open_work(caller), account.lock:
+        deadline = self._clock() + timeout
+        with self.open_work(caller), _locked(account.lock, timeout):
             while (rest := account.paid_until - self._clock()) > 0 and self._has_rival(caller):
+                if self._clock() >= deadline:
+                    raise NoTurnYet
                 self._sleep(min(rest, RECENT_SECONDS / 10))
             began = self._cpu_clock()
             try:
@@ -93,3 +100,14 @@ class InterpreterTurns:
             for gone in [name for name, at in self._last_active.items() if at < long_ago and not self._open[name]]:
                 del self._last_active[gone], self._open[gone]
             return any(name != caller for name in self._last_active)
+
+
+@contextlib.contextmanager
+def _locked(lock: threading.Lock, timeout: float) -> Iterator[None]:
+    is_taken = lock.acquire(timeout=timeout)
+    if not is_taken:
+        raise NoTurnYet
+    try:
+        yield
+    finally:
+        lock.release()

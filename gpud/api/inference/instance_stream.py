@@ -3,7 +3,7 @@
 import contextlib
 from collections import Counter
 
-from gpud.api.http.turns import InterpreterTurns
+from gpud.api.http.turns import InterpreterTurns, NoTurnYet
 from gpud.api.inference.balancer import Offer
 from gpud.engine.token_stream import WAIT_SECONDS, TokenBatch, TokenJob, TokenStream
 from gpud.errors import NoLiveCopy, Unavailable
@@ -56,6 +56,8 @@ class InstanceStream:
     def _next_tokens(self) -> TokenBatch:
         try:
             return (self._stream or self._start()).receive()
+        except NoTurnYet:
+            return TokenBatch()
         except NoLiveCopy:
             raise
         except Unavailable as error:
@@ -64,7 +66,8 @@ class InstanceStream:
             raise
 
     def _start(self) -> TokenStream:
-        with self._turns.take(self._caller):
+        """A caller's turn may be long in coming. Its entrance must hear from here meanwhile, or it sees a freeze."""
+        with self._turns.take(self._caller, WAIT_SECONDS):
             self._stream = TokenStream(self._engine, self._job, self._caller)
         self._held.callback(self._stream.close)
         return self._stream
@@ -90,7 +93,10 @@ class OwnInstances:
 
     def open(self, model: int, name: str, caller: str, job: TokenJob, even_if_leaving: bool = False) -> InstanceStream:
         """A daemon that is stopping still owes an answer to the requests that it has taken itself."""
-        return InstanceStream(self._find(model, name, even_if_leaving), job, caller, self._turns)
+        instance = self._find(model, name, even_if_leaving)
+        if job.must_fit and any(length > instance.target.context for length in job.max_lengths):
+            raise Unavailable(f"the context of {instance.target.name} is too short for the rest of the answer")
+        return InstanceStream(instance, job, caller, self._turns)
 
     def _find(self, number: int, name: str, even_if_leaving: bool = False) -> BuiltinInstance:
         """The entrance's directory may be old, so another instance of the model stands in for the one that it names."""

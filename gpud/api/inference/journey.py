@@ -262,9 +262,10 @@ class Journey:
     def _open(self, server: Server) -> TokenSource:
         roads, caller = self._roads, self._request.caller
         written = {choice: tokens.tobytes() for choice, tokens in self._written.items() if choice not in self._ended}
-        job = replace(self._job, written=written, ended=frozenset(self._ended), is_suspect=self._losses > 0)
+        ended, has_instance = frozenset(self._ended), self._stay is not None
+        job = replace(self._job, written=written, ended=ended, is_suspect=self._losses > 0, must_fit=has_instance)
         if roads.own and roads.pool.is_here(server):
-            return roads.own.open(self._model, server.instance, caller, job, even_if_leaving=self._stay is None)
+            return roads.own.open(self._model, server.instance, caller, job, even_if_leaving=not has_instance)
 
         def give_up(is_silent: bool) -> bool:
             if not is_silent:
