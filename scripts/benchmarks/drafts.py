@@ -22,9 +22,8 @@ from tests.support.cluster import metric
 from tests.support.daemons import Daemon, Daemons
 
 CONTEXT = 2048
-IK_DRAFTS = "--spec-type ngram-simple:n_max=16,ngram_size_n=3"
-"""A kind that remembers no earlier answer, since each round asks the same again."""
-IK_SETTINGS = ["-rtr", IK_DRAFTS, f"-rtr {IK_DRAFTS}"]
+IK_SETTINGS = ["-rtr"]
+"""Add its own drafts as "--spec-type ngram-simple:n_max=16,ngram_size_n=3". With those it has stalled on the edits."""
 
 PYTHON = '''def load_orders(path, limit=100):
     """Read orders from a CSV file, skipping the ones that were cancelled."""
