@@ -1,10 +1,11 @@
 """Makes the directory that requests read."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
 from gpud.control.decide import views
+from gpud.control.decide.reconcile import TRIES
 from gpud.control.decide.rows import ModelRow
 from gpud.control.decide.world import World
 from gpud.control.state import ClusterState
@@ -16,7 +17,9 @@ from gpud.tokens import relay_token
 def directory_of(state: ClusterState, world: World) -> Directory:
     """Needs the state's lock."""
     awaited, notes = _awaited(world, state.liveness.past_grace(state.clock())), state.notes()
-    models = {name: _entry(world, notes, model, awaited) for name, model in state.store.models.by_name.items()}
+    models = {
+        name: _entry(world, notes, model, awaited, state.restarts) for name, model in state.store.models.by_name.items()
+    }
     aliases = {alias: name for name, model in state.store.models.by_name.items() for alias in model.aliases}
     return Directory(models=models, aliases=aliases, awaited=awaited)
 
@@ -34,7 +37,9 @@ def _awaited(world: World, past_grace: Collection[int]) -> frozenset[int]:
     )
 
 
-def _entry(world: World, notes: views.Notes, model: ModelRow, awaited: Collection[int]) -> DirectoryEntry:
+def _entry(
+    world: World, notes: views.Notes, model: ModelRow, awaited: Collection[int], restarts: Mapping[int, int]
+) -> DirectoryEntry:
     entry = DirectoryEntry(
         id=model.id,
         cluster=model.cluster,
@@ -48,7 +53,7 @@ def _entry(world: World, notes: views.Notes, model: ModelRow, awaited: Collectio
         return entry
     placements = [instance.placement for instance in world.instances[model.id] if not instance.retiring]
     context = min((placement.memory.context for placement in placements if placement), default=None)
-    running, doubtful, starting = [], [], False
+    running, doubtful, starting = [], [], []
     for instance in world.instances[model.id]:
         if instance.placement is None or instance.retiring or world.cut_off(instance):
             continue
@@ -66,9 +71,10 @@ def _entry(world: World, notes: views.Notes, model: ModelRow, awaited: Collectio
             running.append(server)
         elif worker.id in awaited and (ran_when_last_heard or world.unheard([worker.id])):
             doubtful.append(server)
-        elif world.alive(worker.id):
-            starting |= report is None or report.state != "error" or model.restart_on_error
-    entry = replace(entry, context=context, starting=starting)
+        elif world.alive(worker.id) and (report is None or report.state != "error" or model.restart_on_error):
+            starting.append(instance.id)
+    # One that keeps failing is not worth a long wait.
+    entry = replace(entry, context=context, starting=any(restarts.get(number, 0) < TRIES for number in starting))
     if running or doubtful:
         return replace(entry, running=tuple(running), doubtful=tuple(doubtful))
     record = views.model(world, notes, model)

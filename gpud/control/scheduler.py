@@ -44,7 +44,6 @@ class Scheduler:
     def __init__(self, state: ClusterState, targets: Targets) -> None:
         self._state, self._targets = state, targets
         self._instances, self._drains = Stopwatches[int](), Stopwatches[int]()
-        self._restarts: dict[int, int] = {}
         self._given_up: set[int] = set()
         self._improved_at = state.clock()
         self._to_improve: list[int] = []
@@ -147,11 +146,11 @@ class Scheduler:
         phases = {instance.id: _phase(world, instance) for instance in instances}
         ages = self._instances.read(phases, now, earliest)
         unproven = {i.id for i in instances if not world.runs(i) or ages[i.id] < reconcile.STABLE_SECONDS}
-        self._restarts = {number: count for number, count in self._restarts.items() if number in unproven}
+        self._state.restarts = {number: count for number, count in self._state.restarts.items() if number in unproven}
         drains = {w.id: reconcile.drain_progress(world, w.id, shortfalls) for w in world.workers.values() if w.draining}
         self._given_up &= {instance.id for instance in instances if instance.moving}
         stalls = self._drains.read(drains, now, earliest)
-        return PoolHistory(ages, self._restarts, stalls, shortfalls, self._state.forwarding, self._given_up)
+        return PoolHistory(ages, self._state.restarts, stalls, shortfalls, self._state.forwarding, self._given_up)
 
     def _apply(self, found: Iterable[Action]) -> bool:
         """Returns whether there was anything to do."""
@@ -181,7 +180,7 @@ class Scheduler:
                 store.instances.change(instance, moving=False)
             case actions.RestartInstance(instance):
                 store.instances.change(instance, restart_count=instance.restart_count + 1, last_restart_at=wall_time())
-                self._restarts[instance.id] = self._restarts.get(instance.id, 0) + 1
+                self._state.restarts[instance.id] = self._state.restarts.get(instance.id, 0) + 1
             case actions.RescheduleInstance():
                 self._reschedule(action)
             case actions.DeleteModel(model):
@@ -201,7 +200,7 @@ class Scheduler:
         assert old.placement
         state.store.instances.remove(old)
         successor = self._create(old.model, restart_count=old.restart_count + 1, last_restart_at=wall_time())
-        self._restarts[successor.id] = self._restarts.get(old.id, 0) + 1
+        self._state.restarts[successor.id] = self._state.restarts.get(old.id, 0) + 1
         boot = state.store.workers.by_id[old.placement.device.worker].boot
         state.failing.add(old.model, action.avoid, boot, state.clock())
 

@@ -29,7 +29,8 @@ class ClusterState:
         """Written by `Fleet`."""
         self.shortfalls: dict[int, Shortfall] = {}
         self.failing = FailingDevices()
-        """Both written by `Scheduler`."""
+        self.restarts: dict[int, int] = {}
+        """By instance: how many it has had in a row. All three are written by `Scheduler`."""
         self.survey = Survey()
         """Begun by `Scheduler`, or by a dry run."""
         self.downloads: dict[int, Download] = {}

@@ -52,6 +52,20 @@ def test_missed_heartbeats_do(pool):
         pool.directory().servers("m")
 
 
+def test_requests_wait_for_an_instance_that_restarts_but_not_for_one_that_keeps_failing(pool):
+    def entry():
+        return pool.directory().models["m"]
+
+    pool.machine.starts_fail = True
+    pool.machine.power(True)
+    pool.run(2)
+    assert entry().outage and entry().starting
+    pool.run(30)
+    for _ in range(400):
+        pool.run(1)
+        assert entry().outage and not entry().starting
+
+
 def test_it_is_plain_data(pool):
     assert wire.decode(wire.encode(pool.directory()), Directory) == pool.directory()
 

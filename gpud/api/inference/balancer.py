@@ -13,6 +13,8 @@ from gpud.protocol.directory import Server
 
 MOST_ASKED = 4
 """Of a model's instances, so many are asked what they have of a prompt."""
+MOST_REMEMBERED = 2**14
+"""Instances whose last turn is known. Most of so many are long gone."""
 SHUN_SECONDS = 10.0
 """A worker that fell silent is the last resort for so long, since finding that out again takes seconds."""
 WORTHWHILE_GAIN = 1 / 8
@@ -90,6 +92,8 @@ class Balancer:
             best = _best_offer({server: known(server) for server in sorted(offers or candidates, key=turn)})
             self._open[best] += 1
             self._last_chosen[best.id, best.instance] = self._clock()
+            if len(self._last_chosen) > MOST_REMEMBERED:
+                self._last_chosen.clear()
         try:
             yield best
         finally:

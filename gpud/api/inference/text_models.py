@@ -3,7 +3,7 @@
 import threading
 from dataclasses import replace
 
-from gpud.api.inference.pool import Pool
+from gpud.api.inference.pool import TEXT_SECONDS, Pool
 from gpud.engine.generation import TextModel
 from gpud.engine.text.tokenizer import Tokenizer
 from gpud.errors import Unavailable
@@ -32,9 +32,14 @@ class TextModels:
         if entry.outage and not entry.has_served:
             raise Unavailable(entry.outage)
         if model is None:
-            with self._fetching.setdefault(key, threading.Lock()):
+            fetching = self._fetching.setdefault(key, threading.Lock())
+            if not fetching.acquire(timeout=TEXT_SECONDS):  # or each would wait for the failures of all before it
+                raise Unavailable(f"the tokenizer of {name} is still being fetched")
+            try:
                 model = self._models.get(key) or self._of_own_instance(entry) or self._load(name, entry)
                 self._models[key] = model
+            finally:
+                fetching.release()
         if entry.context and entry.context != model.context:
             self._models[key] = model = replace(model, context=entry.context)
         return model
