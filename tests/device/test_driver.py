@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from gpud.device.cuda import staging
+from gpud.device.cuda.recorder import CudaRecorder
 from gpud.device.cuda.staging import Arrival
 from gpud.formats.weight import Span
 
@@ -77,3 +78,17 @@ def test_a_host_array_is_pinned_once_and_unpinned_before_it_goes_and_a_refusal_s
     address = first.ctypes.data
     del first, second
     cuda.runtime.hostUnregister.assert_called_once_with(address)
+
+
+@pytest.mark.parametrize("in_a_cut", [False, True])
+def test_a_recording_that_fails_gives_the_first_cause_and_leaves_the_thread_launching_again(cuda, in_a_cut):
+    def work():
+        if in_a_cut:
+            recorder.cut()
+        raise CudaError(1)
+
+    recorder = CudaRecorder(driver := new_driver())
+    cuda.Stream().end_capture.side_effect = CudaError(2)
+    with pytest.raises(CudaError) as failure:
+        recorder.record(work)
+    assert failure.value.status == (2 if in_a_cut else 1) and driver._capture.stream is None

@@ -1,5 +1,6 @@
 """Recordings on a GPU: a CUDA graph for each segment."""
 
+import contextlib
 from collections.abc import Callable
 from functools import partial
 
@@ -11,15 +12,19 @@ class CudaRecorder:
     def __init__(self, driver: Driver) -> None:
         self._driver, self._memory = driver, GraphMemory()
         self._graphs: list[Callable[[], None]] = []
-        """Of the recording that is being made."""
+        """Of the latest recording."""
 
     def record(self, work: Callable[[], Result]) -> tuple[Result, Replay]:
+        graphs = self._graphs = []
         self._driver.begin_capture(self._memory)
         try:
             result = work()
-        finally:
-            graphs, self._graphs = self._graphs, []
-            graphs.append(self._driver.end_capture())
+        except BaseException:
+            # The failure has spoilt or ended the capture, and what ending it says would hide the cause.
+            with contextlib.suppress(Exception):
+                self._driver.end_capture()
+            raise
+        graphs.append(self._driver.end_capture())
         return result, partial(self._replay, graphs)
 
     def cut(self) -> None:
