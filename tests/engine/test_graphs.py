@@ -5,17 +5,20 @@ import weakref
 import numpy as np
 import pytest
 
+from gpud.checkpoint.manifest import read_manifest
 from gpud.device import open_device
 from gpud.device.batch import Run, StateSlots
 from gpud.device.cpu.launcher import CpuHandover
 from gpud.device.cuda.device import CudaDevice
 from gpud.device.interface import CpuOptions, Phase
+from gpud.engine.model.graph_check import GraphCheck
 from gpud.engine.model.graphs import Form
 from gpud.engine.model.padding import Padding, longest_bound
 from gpud.errors import NoLiveCopy
 from tests.support.daemons import CHECKPOINTS, DEVICE
-from tests.support.decoders import Model
+from tests.support.decoders import LIMITS, Model
 from tests.support.hybrid_fixtures import FOLDER as HYBRIDS
+from tests.support.interpreter import HostDriver
 from tests.support.stream import LateStream
 
 QWEN = (CHECKPOINTS / "qwen3_moe",)
@@ -177,6 +180,13 @@ def checked(device, source=QWEN):
 def test_sound_recordings_pass_their_trial(device, name, caplog):
     _, graphs = checked(device, MODELS[name])
     assert graphs.forms == set(Form) and graphs.padding and not caplog.text
+
+
+def test_the_trial_s_experts_take_no_scratch_memory_which_a_gpu_would_keep(monkeypatch):
+    driver, sizes = HostDriver(), []
+    monkeypatch.setattr(driver, "scratch", lambda size: sizes.append(size) or driver.reserve(size))
+    check = GraphCheck(read_manifest(*QWEN).spec, CudaDevice("cuda:0", driver), LIMITS, None, None)
+    assert check._experts and not sizes
 
 
 @pytest.mark.parametrize(("add", "reason"), [(lambda sums: None, "logits are"), (lambda sums: 1 / 0, "ZeroDivision")])

@@ -1,6 +1,7 @@
 """The GPU's cache of the host's experts, and the streaming of them for long prompts."""
 
 import math
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -208,6 +209,18 @@ def test_a_gpu_whose_copies_are_wrong_or_fail_gets_no_cache_and_the_log_says_why
     for moe_index in range(1, LAYERS):
         box.layer(moe_index, LONG)
     assert (box.cached, box.budget.used, box.cache.streams_from) == (NONE, 0, math.inf)
+
+
+def test_the_trial_holds_one_downloaded_expert_at_a_time():
+    box, downloads = Box(EXPERTS), []
+
+    def download(array):
+        assert not any(earlier() is not None for earlier in downloads)
+        downloads.append(weakref.ref(copy := array.copy()))
+        return copy
+
+    box.gpu.download = download
+    assert box.with_cache().cache.streams_from == LONG and len(downloads) == 2 * EXPERTS
 
 
 def test_a_worker_shares_what_its_target_leaves_spare_and_takes_it_back():

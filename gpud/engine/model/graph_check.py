@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from typing import cast
 
 import numpy as np
 
 from gpud.checkpoint.spec import ModelSpec
 from gpud.device.batch import Run, StateSlots
-from gpud.device.interface import Device, Phase
+from gpud.device.interface import Array, Device, Gpu, Phase
 from gpud.device.recording import Pairs
 from gpud.device.samples import random_mlp
 from gpud.engine.model.graphs import Form, Graphs
@@ -40,6 +41,11 @@ class _MadeUpHost(Router):
         return Pending(lambda: np.where(shares == 0, 0, shares * np.tanh(pairs.x.astype(np.float32))))
 
 
+def _load(device: Device, expert: np.ndarray) -> Array:
+    """Not into a GPU's scratch memory, which would stay taken, outside the budget, after the trial."""
+    return device.upload(expert, into=cast(Gpu, device).reserve(expert.nbytes) if device.is_gpu else None)
+
+
 class GraphCheck:
     """It writes to the first pages and states. One random expert of each layout stands in for all."""
 
@@ -47,7 +53,7 @@ class GraphCheck:
         self._spec, self._device, self._plain, self._replayed = spec, device, plain, replayed
         rng = np.random.default_rng(0)
         layouts = dict.fromkeys(spec.expert_layouts)
-        self._experts = {layout: Resident(None, device.upload(random_mlp(rng, layout))) for layout in layouts}
+        self._experts = {layout: Resident(None, _load(device, random_mlp(rng, layout))) for layout in layouts}
         room = (limits.kv_pages, limits.window_pages, limits.state_slots, limits.sequences, limits.decode_tokens)
         self._sequences = min(_SEQUENCES, *filter(None, room))
 

@@ -20,8 +20,9 @@ def check_copies(gpu: Gpu, host: ResidentLayer, slots: list[Resident]) -> None:
     for sources in (originals[-len(slots) :][::-1], originals[: len(slots)]):
         targets = [slot.array for slot in slots[: len(sources)]]
         gpu.copy_beside(sources, targets)()
-        for source, arrived in zip(sources, gpu.download_all(*targets), strict=True):
-            if not np.array_equal(source, arrived[: len(source)]):
+        # One at a time, because the pinned memory of a download is kept for reuse, outside the host's budget.
+        for source, target in zip(sources, targets, strict=True):
+            if not np.array_equal(source, gpu.download(target)[: len(source)]):
                 raise GpudError("an expert that was copied to it has other bytes")
 
 
