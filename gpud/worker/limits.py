@@ -19,9 +19,11 @@ def instance_limits(target: InstanceTarget, manifest: Manifest, max_batch: int) 
     state, sliding = model.state(spec.activation_dtype), model.sliding(spec.activation_dtype)
     slots = state.slots(target.kv_pages)
     cache_bytes = sliding.cache_bytes(target.kv_pages, state.token_bytes) + slots * state.sequence_bytes
+    padding_pages = 0 if target.device == "cpu" else 1
+    cache_bytes += padding_pages * PAGE_TOKENS * state.token_bytes
     step_bytes = target.claim_bytes - manifest.dense_bytes - cache_bytes
     if target.mtp and manifest.layout.mtp:
-        step_bytes -= manifest.layout.mtp.memory.total(target.kv_pages, target.step_tokens)
+        step_bytes -= manifest.layout.mtp.memory.total(target.kv_pages + padding_pages, target.step_tokens)
     step_tokens, sequences = _fit_step(step_bytes, target.step_tokens, max_batch, row_bytes=4 * spec.vocab)
     limits = Limits(target.context, target.kv_pages, step_tokens, sequences)
     if slots:  # a quarter of them are left for saved states

@@ -52,6 +52,6 @@ def test_states_are_part_of_an_instances_claim_and_bound_its_batch(device, pages
     limits = instance_limits(SimpleNamespace(**memory._asdict(), device=device), manifest, max_batch=256)
     for_padding = 0 if device == "cpu" else 1
     assert limits.state_slots + for_padding == slots and 0 < limits.sequences <= slots * 3 // 4
-    cache = pages * PAGE_TOKENS * footprint.kv_token_bytes + slots * footprint.state_bytes
+    cache = (pages + for_padding) * PAGE_TOKENS * footprint.kv_token_bytes + slots * footprint.state_bytes
     assert footprint.state_bytes > 0
     assert memory.claim_bytes == footprint.fixed_bytes + memory.step_tokens * footprint.step_token_bytes + cache

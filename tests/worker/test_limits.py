@@ -10,12 +10,13 @@ from tests.support.daemons import CHECKPOINTS
 MANIFEST = read_manifest(CHECKPOINTS / "qwen3_moe")
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
 @pytest.mark.parametrize("context", [32, 256, 2048])
 @pytest.mark.parametrize("max_batch", [1, 64, 65, 256])
-def test_the_logits_of_a_full_batch_fit_in_the_claim(max_batch, context):
+def test_the_logits_of_a_full_batch_fit_in_the_claim(max_batch, context, device):
     footprint = measure(MANIFEST)
-    memory = Sizing(footprint, context).instance_memory("cpu", context)
-    target = InstanceTarget(id=1, name="one", attempt=0, device="cpu", **memory._asdict())
+    memory = Sizing(footprint, context).instance_memory(device, context)
+    target = InstanceTarget(id=1, name="one", attempt=0, device=device, **memory._asdict())
     limits = instance_limits(target, MANIFEST, max_batch)
     spare_tokens, extra_rows = memory.step_tokens - limits.step_tokens, limits.sequences - LOGIT_ROWS
     assert extra_rows * 4 * MANIFEST.spec.vocab <= spare_tokens * footprint.step_token_bytes

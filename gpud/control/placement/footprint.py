@@ -154,8 +154,12 @@ class Sizing(NamedTuple):
         step = min(512 if device == "cpu" else 2048, pages * PAGE_TOKENS)
         claim = sizes.fixed_bytes + step * sizes.step_token_bytes + sizes.cache_bytes(pages)
         claim += State(sizes.kv_token_bytes, sizes.state_bytes).slots(pages) * sizes.state_bytes
+        # On a GPU, steps are padded, into a page of their own. An outside engine takes no memory for our steps.
+        padding_pages = 1 if device != "cpu" and sizes.step_token_bytes else 0
+        claim += padding_pages * PAGE_TOKENS * sizes.kv_token_bytes
         if mtp and sizes.mtp:
-            return InstanceMemory(context, pages, step, claim + sizes.mtp.total(pages, step), mtp=True)
+            claim += sizes.mtp.total(pages + padding_pages, step)
+            return InstanceMemory(context, pages, step, claim, mtp=True)
         return InstanceMemory(context, pages, step, claim)
 
     def largest(self, device: str, size: float) -> InstanceMemory:
