@@ -118,6 +118,25 @@ def test_the_cache_follows_the_text_and_changes_no_answer_and_no_report():
     assert "copy" not in box.gpu.events
 
 
+def test_a_layer_that_it_has_whole_gives_way_when_the_batch_shrinks():
+    box = Box(2 * LAYERS).with_cache()
+    for _ in range(60):
+        box.layer(0, LONG - 1)
+        box.cache.turn()
+    assert box.store.layer("cuda:0", 0).whole
+    box.decode(100, (5, 7))
+    assert box.cached == in_every_layer(5, 7)
+
+
+def test_it_shrinks_if_the_gpu_runs_out_of_memory(caplog):
+    box = Box(4 * LAYERS)
+    memory = [box.gpu.reserve(box.layout.size) for _ in range(12)]
+    box.gpu.reserve = lambda size: memory.pop()
+    box.with_cache().decode(3, (1, 2))
+    assert (len(box.cached), box.budget.used) == (9, 9 * box.layout.size)
+    assert "the expert cache on cuda:0 keeps to 9 experts" in caplog.text
+
+
 def test_it_gives_memory_back_once_no_step_reads_it():
     box = Box(2 * LAYERS).with_cache()
     box.decode(20, (1, 2))

@@ -83,7 +83,7 @@ class ExpertCache:
         """Returns the seconds until the next."""
         with self._lock:
             was_busy = self._learn()
-            self._slots.allowed = 0 if self._is_off else self._room // self._slots.size
+            self._slots.allowed = 0 if self._is_off else min(self._room // self._slots.size, self._slots.ceiling)
             has_more = self._guarded(self._follow_heat)
             self._slots.free_surplus()
         return BUSY_SECONDS if was_busy or has_more or self._slots.surplus else IDLE_SECONDS
@@ -97,13 +97,16 @@ class ExpertCache:
         """Returns whether there was a step since the last time."""
         if not any(self._steps):
             return False
-        counts, steps = self._reads, self._steps
+        reads, steps = self._reads[:, :-1].astype(float), np.array(self._steps)
         self._reads, self._steps = self._no_reads()
-        reads = counts[:, :-1].ravel()
-        self._heat = policy.reheat(self._heat, reads, np.repeat(steps, self._store.spec.experts))
         cached, on_host = self._copier.masks()
-        self._hits.inc(int(reads[cached].sum()))
-        self._misses.inc(int(reads[on_host & ~cached].sum()))
+        missed = on_host & ~cached
+        self._hits.inc(reads.ravel()[cached].sum())
+        self._misses.inc(reads.ravel()[missed].sum())
+        # The host sees nothing of a layer that the GPU has whole. Taken for average, it gives way to hotter experts.
+        unseen = (steps == 0) & ~missed.reshape(reads.shape).any(1)
+        reads[unseen], steps[unseen] = reads[steps > 0].mean(), steps.max()
+        self._heat = policy.reheat(self._heat, reads.ravel(), np.repeat(steps, reads.shape[1]))
         return True
 
     def _follow_heat(self) -> bool:

@@ -1,10 +1,15 @@
 """The cache's memory on a GPU. A slot is allocated once, and holds one expert after another."""
 
+import logging
+import sys
 from collections import deque
 
 from gpud.device.interface import Gpu
+from gpud.errors import describe
 from gpud.experts.budget import Budget
 from gpud.experts.store import Resident
+
+log = logging.getLogger(__name__)
 
 
 class _Loan:
@@ -22,6 +27,8 @@ class Slots:
         """Each has `size` bytes."""
         self.size = size
         self.allowed = 0
+        self.ceiling = sys.maxsize
+        """Lower once the GPU has run out of memory within its budget, as when another program uses it."""
         self._gpu, self._budget = gpu, budget
         self._idle: deque[Resident] = deque()
         self._made = 0
@@ -40,7 +47,14 @@ class Slots:
             claim = self._budget.claim(self.size)
             if claim is None:
                 break
-            self._idle.append(Resident(claim, self._gpu.reserve(self.size)))
+            try:
+                self._idle.append(Resident(claim, self._gpu.reserve(self.size)))
+            except Exception as error:
+                self.allowed = self.ceiling = self._made * 3 // 4  # which leaves the steps some memory
+                log.warning(
+                    "the expert cache on %s keeps to %d experts: %s", self._gpu.name, self.ceiling, describe(error)
+                )
+                break
             self._made += 1
         slots = [self._idle.popleft() for _ in range(min(count, len(self._idle)))]
         return [Resident(_Loan(slot, self._idle), slot.array) for slot in slots]
