@@ -13,7 +13,7 @@ from gpud.control.etcd.log import Member, Sighted, look, next_head
 from gpud.control.etcd.membership import Membership
 from gpud.control.etcd.replica import image_of, read_head
 from gpud.control.etcd.term import Term
-from gpud.errors import Conflict, GpudError, NotLeader, Unavailable, describe
+from gpud.errors import Conflict, GpudError, NotLeader, OutcomeUnknown, Unavailable, describe
 from gpud.loop import Loop
 from gpud.protocol.leadership import Leadership
 
@@ -122,7 +122,10 @@ class Election:
         """Whether a request that was passed on to an earlier leader has changed something. Only the leader may ask."""
         if (term := self.term) is None:
             raise NotLeader("this controller no longer leads")
-        return self._shared.has_request(request, term.head)
+        try:
+            return self._shared.has_request(request, term.head)
+        except EtcdFailure as error:
+            raise OutcomeUnknown(f"the change may or may not have been made, since {error}") from None
 
     def shorten_log(self) -> None:
         term = self.term
@@ -145,6 +148,7 @@ class Election:
     def _act_on(self, seen: Sighted) -> None:
         self._membership.check(seen)
         assert seen.head and seen.keyring
+        term = self.term
         holder = self._shared.read(seen.leader, Member) if seen.leader else None
         self.others = sorted(self._urls_of(seen.members) - {self.member.url})
         if seen.leader and holder and holder != self.member:
@@ -161,7 +165,11 @@ class Election:
             self._step_down("it is stopping")
         if self.term:
             self._stay_in_office(self.term, seen)
-        if not self.term:
+        if self.term:
+            return
+        if term and term.head.position > seen.head.position:  # it committed between the look and stepping down
+            self._act_on(look(self._shared.etcd))
+        else:
             self._follow(seen, is_vacant=holder in (None, self.member), is_mine=holder == self.member)
 
     def _urls_of(self, members: list[Stored]) -> set[str]:

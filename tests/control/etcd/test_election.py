@@ -111,6 +111,22 @@ def test_a_commit_without_an_answer_is_settled_before_the_next(contender, fate):
     assert standby.step().dump() == leader.dump()
 
 
+def test_a_commit_just_before_the_handover_is_not_taken_for_one_that_etcd_has_lost(contender, monkeypatch):
+    first, second = contender("first").win(), contender("second").step()
+    look = election.look
+
+    def look_and_then_commit(*arguments):
+        seen = look(*arguments)
+        monkeypatch.setattr(election, "look", look)
+        add(first, "last")
+        return seen
+
+    monkeypatch.setattr(election, "look", look_and_then_commit)
+    first.election.resign()
+    assert not first.step().election.term and not first.election.outage
+    assert "last" in second.win().store.clusters.by_name
+
+
 def test_a_leader_whose_disk_fails_makes_way(contender, monkeypatch):
     first, second = contender("first").win(), contender("second")
 
@@ -136,13 +152,20 @@ def test_the_lock_is_not_waited_for_while_etcd_is(contender):
     assert leader.store.lock_unless_etcd_is_slow()
 
 
-def test_a_request_that_was_made_is_known_to_the_next_leader(contender):
+def test_a_request_that_was_made_is_known_to_the_next_leader(contender, monkeypatch):
     first, second = contender("first").win(), contender("second")
     token = term.passed_on_request.set("made")
     add(first, "a")
     term.passed_on_request.reset(token)
     first.close()
     assert second.win().election.has_made("made") and not second.election.has_made("lost")
+
+    def fail(*_):
+        raise EtcdFailure("etcd is unavailable")
+
+    monkeypatch.setattr(second.etcd, "transact", fail)
+    with pytest.raises(OutcomeUnknown, match="may or may not have been made, since etcd is unavailable"):
+        second.election.has_made("made")
 
 
 def test_etcd_keeps_no_more_than_a_few_copies_of_the_database(contender, etcd, monkeypatch):
