@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpud.control.decide.rows import Row, WorkerRow
+from gpud.control.etcd.membership import MEMBERSHIP
 from gpud.control.store.backup import TOKENS
 from gpud.control.store.revocations import REVOKED, hashes_in, note_revoked, revoked
 from gpud.control.store.store import DATABASE, Store
@@ -60,9 +61,12 @@ def restore(archive: bytes, folder: Path) -> list[str]:
         else:
             kept = Path(scratch, "stale")
             kept.mkdir()
+        own_files = set(TOKENS) if own else set()
+        if own and (folder / MEMBERSHIP).exists():  # the backup is of whichever controller led
+            own_files.add(IDENTITY)
         for name, data in files.items():
             if (path := folder / name).exists() and path.read_bytes() != data:
-                if own and name in TOKENS:
+                if name in own_files:
                     lines.append(f"{name} is not the backup's, and stays as it is.")
                     continue
                 shutil.copy(path, kept)

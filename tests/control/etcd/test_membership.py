@@ -12,6 +12,7 @@ from gpud.control.restore import restore
 from gpud.control.store.backup import ID_LEAP, archive
 from gpud.control.store.store import DATABASE, Store
 from gpud.errors import Conflict, Unauthorized
+from gpud.tokens import IDENTITY, ensure_token
 from tests.control.etcd.test_election import add
 
 pytestmark = pytest.mark.slow
@@ -139,6 +140,14 @@ def test_a_backup_is_restored_into_etcd_only_on_purpose(contender, etcd):
     first = contender("first").win()
     assert add(first, "next").id > later.id and "later" not in first.store.clusters.by_name
     assert contender("second").dump() == first.dump() and list(second.folder.glob("gpud.db.before-etcd-*"))
+
+
+def test_a_controller_keeps_its_own_worker_when_it_is_given_the_leaders_backup(contender):
+    first, second = contender("first").win(), contender("second")
+    identities = [ensure_token(each.folder / IDENTITY) for each in (first, second)]
+    first.close(), second.close()
+    restore(archive(first.folder, with_tokens=True), second.folder)
+    assert [ensure_token(each.folder / IDENTITY) for each in (first, second)] == identities
 
 
 def test_an_etcd_that_has_lost_changes_is_not_followed(contender, etcd):
