@@ -202,7 +202,7 @@ def _take_over(folder: Path, remembered: _Remembered, replica: Replica) -> bool:
     etcd = Etcd(msgspec.convert(remembered.settings, Settings))
     shared, deadline = SharedLog(etcd, Cipher(remembered.secret)), time.monotonic() + EXPIRY_SECONDS
     while True:
-        seen, head = look(etcd, BRIEF), replica.head()
+        seen, head = look(etcd), replica.head()
         if not (head and seen.pool and seen.head and seen.keyring) or seen.pool.id != replica.pool():
             return False
         if seen.head.founding == head.founding and seen.head.position < head.position:
