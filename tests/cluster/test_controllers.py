@@ -1,5 +1,6 @@
 """Several controllers, as real daemons on a real etcd."""
 
+import os
 import re
 import shutil
 import tarfile
@@ -75,6 +76,7 @@ def test_the_pool_outlives_its_leader_a_stale_one_and_etcd(daemons, etcd, tmp_pa
         pool.controller = first
         with Traffic.greedy(first), ThreadPoolExecutor() as threads:
             second.freeze()
+            os.waitpid(second.process.pid, os.WUNTRACED)  # its threads run on until one has taken the signal
             late = threads.submit(create, second, "late")
             ids.append(create(first, "d"))
             first.call("DELETE", "/api/v1/keys/k")

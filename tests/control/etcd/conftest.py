@@ -30,6 +30,7 @@ def etcd(shared_etcd):
 def long_leases(monkeypatch):
     """A test ends a lease itself. None may end because the machine is slow."""
     monkeypatch.setattr("gpud.control.etcd.lease.LEASE_SECONDS", 3600)
+    monkeypatch.setattr("gpud.control.etcd.membership.BRIEF", 60.0)
     monkeypatch.setattr(client, "FIRST_TIMEOUT", 30.0)
     monkeypatch.delenv("GPUD_TOKEN", raising=False)
 

@@ -12,6 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from gpud.config import Settings
 from gpud.control.etcd.client import Delete, Etcd, EtcdFailure, Get, Put
 from gpud.errors import Invalid
+from tests.support.daemons import wait_for
 from tests.support.etcd import EtcdCluster
 from tests.support.fake_etcd import ModelEtcd
 
@@ -23,6 +24,17 @@ def closed_url():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         yield f"http://127.0.0.1:{unused.getsockname()[1]}"
+
+
+def wait_for_failure(client, cause):
+    """On a slow machine, a try may time out before it meets that cause."""
+
+    def has_met_it():
+        with pytest.raises(EtcdFailure) as failure:
+            client.transact({}, [Get("a")], patience=0.01)
+        return cause in str(failure.value)
+
+    wait_for(has_met_it)
 
 
 @pytest.mark.parametrize("real", [True, False], ids=["etcd", "the model"])
@@ -59,8 +71,7 @@ def test_another_kind_of_server_is_named():
     with http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         other = Etcd(Settings(etcd=f"127.0.0.1:{server.server_port}"))
-        with pytest.raises(EtcdFailure, match="does not answer like etcd"):
-            other.transact({}, [Get("a")], patience=1)
+        wait_for_failure(other, "does not answer like etcd")
         server.shutdown()
 
 
@@ -98,8 +109,7 @@ def test_https_with_client_certificates(tmp_path):
     with EtcdCluster(tmp_path, *flags, **{name: tmp_path / file for name, file in files.items()}) as etcd:
         client = etcd.client()
         assert client.transact({}, [Put("a", b"1")], patience=60).succeeded and client.keep_alive(client.grant(3600))
-        with pytest.raises(EtcdFailure, match="certificate verify failed"):
-            etcd.client(etcd_ca=str(tmp_path / "other.crt")).transact({}, [Get("a")], patience=1)
+        wait_for_failure(etcd.client(etcd_ca=str(tmp_path / "other.crt")), "certificate verify failed")
         with pytest.raises(EtcdFailure):
             etcd.client(etcd_cert="", etcd_key="").transact({}, [Get("a")], patience=0.01)
         with pytest.raises(Invalid, match=r"etcd_cert, etcd_key: cannot use .*other\.key"):
