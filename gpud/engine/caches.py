@@ -70,7 +70,7 @@ class Caches:
         """How many drafts may follow its planned tokens. They take no page that a running sequence may need next."""
         room = min(MOST_DRAFTS, sequence.max_length - sequence.length - 1)
         if self.states:
-            return min(room, self.states.draft_room(sequence))
+            room = min(room, self.states.draft_room(sequence))
         in_its_pages = len(sequence.lease.pages) * PAGE_TOKENS - sequence.length
         if room <= in_its_pages:
             return room

@@ -115,6 +115,17 @@ def test_right_drafts_save_steps_are_counted_and_fill_the_prefix_cache(kind):
     assert again.sequences[0].reused == 192
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_drafts_take_no_page_from_a_full_cache(kind):
+    """Both sequences fill their last pages in the same step, so any draft would need one more."""
+    rig = Rig(kind, pages=2, wrong=0)
+    rig.batcher._drafter.draft = lambda rooms, *_: {one: answer_of(one)[len(one.output) :][:1] for one in rooms}
+    prompts = [[token] * (PAGE_TOKENS - 1) for token in (1, 2)]
+    groups = [rig.submit(prompt, 9) for prompt in prompts]
+    rig.finish()
+    assert list(map(received, groups)) == [continued(prompt, 9) for prompt in prompts]
+
+
 def test_a_stop_token_among_the_drafts_is_the_last():
     answer = continued([1], 60)
     for stop in set(answer):
