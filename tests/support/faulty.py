@@ -14,6 +14,7 @@ from pathlib import Path
 from gpud.cli import main
 from gpud.control.decide import rows
 from gpud.control.models.checkpoints import Checkpoints
+from gpud.engine.drafts.drafter import Drafter
 from gpud.engine.model.decoder import Decoder
 from gpud.errors import BadCheckpoint
 from gpud.experts.channel.shortcut import Shortcut
@@ -86,6 +87,11 @@ def step(self, runs, *rest, plain=Decoder.step):
     return plain(self, runs, *rest)
 
 
+def draft(self, *arguments, plain=Drafter.draft):
+    """A step that is counted gives each sequence one token, so that a test knows how far an answer has come."""
+    return {} if active("steps-counted") else plain(self, *arguments)
+
+
 def check_readable(self, *arguments, plain=Checkpoints.check_readable):
     """As on a controller's machine that does not have the files."""
     if active("lacks-files"):
@@ -122,7 +128,7 @@ if __name__ == "__main__":
     inject(ExpertStore, "warm_up", hangs="compiler-hangs")
     inject(Checkpoint, "load_experts", hangs="loads-hang", fails="loads-fail")
     inject(Decoder, "warm_up", hangs="instances-hang")
-    Decoder.step = step
+    Decoder.step, Drafter.draft = step, draft
     inject(Decoder, "step", hangs="steps-hang", fails="steps-fail")
     rows.datetime, time.time = ShiftedDatetime, lambda now=time.time: now() + shift()
     main()
