@@ -95,9 +95,8 @@ class BatchScheduler:
             return
         running = list(self._all_running())
         rooms = {sequence: self._caches.draft_room(sequence, running) for sequence, _ in chunks}
-        if (
-            len(running) > 1
-        ):  # a constrained sequence would get one mask, and so one token, in each of the others' steps
+        # Beside others, a constrained sequence would get one mask, and so one token, in each of their steps.
+        if len(running) > 1:
             rooms |= {sequence: 0 for sequence in rooms if sequence.is_constrained}
         spare = self._limits.decode_tokens - sum(size for _, size in chunks)
         for sequence, drafts in draft(rooms, spare, self.states is not None).items():
