@@ -23,6 +23,7 @@ from gpud.protocol import wire
 from gpud.tokens import read_token
 
 SYSTEM_DATA_DIR = "/var/lib/gpud-moe"
+CONNECT_SECONDS = 3.0
 _CONTROLLER_NAME = tls.daemon_name(tls.CONTROLLER)
 
 
@@ -52,14 +53,14 @@ class Client:
         """With a `pin`, calls are encrypted whatever the URL's scheme, and reach only the daemon that it names."""
         self.url = base_url(url)
         self.token = token
-        self._timeout, self._pin = timeout, pin
+        self._timeouts, self._pin = (CONNECT_SECONDS, timeout), pin
         self._local = threading.local()
         self._sessions: weakref.WeakSet[requests.Session] = weakref.WeakSet()
 
     def send(self, method: str, path: str, **options: Any) -> requests.Response:
         """Raises the error that the daemon answers with."""
         headers = options.pop("headers", {}) | ({"Authorization": f"Bearer {self.token}"} if self.token else {})
-        options.setdefault("timeout", (3.0, self._timeout))
+        options.setdefault("timeout", self._timeouts)
         pin, url = self._pin, self.url
         if pin:
             url, options["allow_redirects"] = _with_https(url), False
@@ -102,19 +103,28 @@ class ControllerClient(Client):
     """
 
     def send(self, method: str, path: str, **options: Any) -> requests.Response:
-        if self.token and not self._pin and urlsplit(self.url).scheme == "http":
-            self._learn_authority()
+        is_https, timeout = urlsplit(self.url).scheme == "https", options.get("timeout", self._timeouts)
+        if self.token and not self._pin and not is_https:
+            self._learn_authority(timeout)
         try:
             return super().send(method, path, **options)
-        except WrongCertificate:  # nothing was sent
+        except WrongCertificate as error:  # nothing was sent
             if not self.token:
                 raise
-            self._learn_authority()
-        return super().send(method, path, **options)
+            first_cause = error
+        self._learn_authority(timeout)
+        try:
+            return super().send(method, path, **options)
+        except WrongCertificate:
+            if is_https:  # the proof may have come through a proxy, whose own certificate will be mended
+                self._pin = None
+            raise first_cause from None
 
-    def _learn_authority(self) -> None:
+    def _learn_authority(self, timeout: float | tuple[float, float]) -> None:
+        """`timeout` is the call's own: one for connecting and one for reading, or one for both."""
         token = self.token
-        answer = _ask_for_authority(self.url, tls.hint_at(token))
+        connect_seconds, read_seconds = timeout if isinstance(timeout, tuple) else (timeout, timeout)
+        answer = _ask_for_authority(self.url, tls.hint_at(token), connect_seconds, read_seconds)
         if not answer.is_proven_by(token):
             raise Unproven(
                 f"the token is not valid at {self.url}, or that is not this pool's controller: "
@@ -123,13 +133,15 @@ class ControllerClient(Client):
         self._pin = Pin(tls.trusting(answer.certificate), _CONTROLLER_NAME)
 
 
-def _ask_for_authority(url: str, hint: str) -> tls.ProvenAuthority:
+def _ask_for_authority(url: str, hint: str, connect_seconds: float, read_seconds: float) -> tls.ProvenAuthority:
     """Nothing that the other end says counts yet, not even the kind of its error."""
     try:
         parts = urlsplit(_with_https(url))
-        with contextlib.closing(http.client.HTTPConnection(parts.hostname or "", parts.port or 443, 3)) as stranger:
+        stranger = http.client.HTTPConnection(parts.hostname or "", parts.port or 443, connect_seconds)
+        with contextlib.closing(stranger):
             stranger.connect()
             stranger.sock = tls.trusting_anybody().wrap_socket(stranger.sock, server_hostname=_CONTROLLER_NAME)
+            stranger.sock.settimeout(read_seconds)
             stranger.request("GET", f"{parts.path}{tls.AUTHORITY_PATH}?hint={hint}")
             with stranger.getresponse() as reply:
                 status, body = reply.status, reply.read(2**16)

@@ -13,7 +13,7 @@ from gpud.config import DEFAULT_LISTEN
 from gpud.errors import Gone, Unauthorized
 from gpud.experts.inputs import row_of
 from gpud.experts.lease import Origin
-from gpud.http import ControllerClient, local_token, path_of
+from gpud.http import ControllerClient, Unproven, local_token, path_of
 from gpud.protocol import wire
 from gpud.tokens import given_token
 
@@ -29,10 +29,9 @@ class ExpertClient:
     def __init__(
         self, name: str, url: str | None = None, token: str | None = None, *, heal_seconds: float | None = None
     ) -> None:
-        self._http = http = ControllerClient(url or os.environ.get("GPUD_URL") or DEFAULT_LISTEN)
-        http.token = (token or "").strip() or given_token(None) or local_token(http.url)
+        self._http = ControllerClient(url or os.environ.get("GPUD_URL") or DEFAULT_LISTEN)
         try:
-            self._feed = Feed(http, name, heal_seconds)
+            self._feed = _open_feed(self._http, (token or "").strip() or given_token(None), name, heal_seconds)
         except Unauthorized as error:
             raise Unauthorized(f"{error}. Pass an API key as `token`, or set GPUD_TOKEN.") from None
         spec = self._feed.outline.spec
@@ -75,3 +74,14 @@ class ExpertClient:
 
     def __repr__(self) -> str:
         return f"ExpertClient({self.name!r}, {self._http.url!r})"
+
+
+def _open_feed(http: ControllerClient, token: str, name: str, heal_seconds: float | None) -> Feed:
+    http.token = token or local_token(http.url)
+    try:
+        return Feed(http, name, heal_seconds)
+    except Unproven:
+        if token:
+            raise
+    http.token = ""  # it was that of an earlier daemon at this address, and today's may need none
+    return Feed(http, name, heal_seconds)

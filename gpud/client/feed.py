@@ -14,7 +14,7 @@ from gpud.experts.inputs import checked_forward
 from gpud.experts.lease import Lease, Outline, Renewal
 from gpud.experts.router import Router
 from gpud.experts.store import ExpertStore
-from gpud.http import Client, path_of
+from gpud.http import Client, Unproven, path_of
 from gpud.loop import Loop
 from gpud.protocol import wire
 from gpud.protocol.expert_set import ExpertSet
@@ -23,8 +23,11 @@ log = logging.getLogger(__name__)
 
 URGENT_SECONDS = 0.05
 """The least time between renewals, and the time between them while a call may be waiting for a route."""
-_REFUSALS = (Conflict, Forbidden, NotFound, Unauthorized)
-"""The controller is there, and says no. After any other failure the last routes stay in use."""
+
+
+def _is_refusal(error: GpudError) -> bool:
+    """The controller itself says no. After any other failure, a stranger's word included, the routes stay in use."""
+    return isinstance(error, Conflict | Forbidden | NotFound | Unauthorized) and not isinstance(error, Unproven)
 
 
 class Feed:
@@ -99,9 +102,9 @@ class Feed:
                 log.warning("no routes for %s from the controller: %s", self._name, error)
             with self._lock:
                 self._tokens.flat[list(tokens)] += np.array(list(tokens.values()), np.int64)
-                if isinstance(error, _REFUSALS):
+                if _is_refusal(error):
                     self._halt()
-                if self._router or isinstance(error, _REFUSALS):
+                if self._router or _is_refusal(error):
                     self._failure = error
         self._renewed_at = time.monotonic()
         reached = ExpertSet.union(held for peer, held in self._routes.items() if peer not in self._channel.lost)

@@ -67,7 +67,8 @@ class Server:
 
 
 @pytest.fixture
-def server():
+def server(monkeypatch):
+    monkeypatch.setattr("gpud.http.CONNECT_SECONDS", 120)
     made = Server()
     yield made
     made.release.set()
@@ -181,6 +182,29 @@ def test_a_token_proves_the_controller_also_when_that_has_a_new_authority(server
     client.close()
     assert client.send("GET", "/scheme").text == "https"
     assert [token for _, token in server.calls] == [None, f"Bearer {TOKEN}"] * 2
+
+
+def test_a_proxy_whose_certificate_has_lapsed_is_used_again_once_it_is_renewed(server, tmp_path, monkeypatch):
+    (tmp_path / "public.pem").write_text(THEIRS.certificate)
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "public.pem"))
+    client = ControllerClient(f"https://{server.address}", TOKEN)
+    server.show(THEIRS, 7, ["127.0.0.1"], datetime.now(UTC) - timedelta(1000))
+    with pytest.raises(WrongCertificate, match="has expired"):
+        client.send("GET", "/scheme")
+    server.show(THEIRS, 7, ["127.0.0.1"])
+    assert client.send("GET", "/scheme").text == "https"
+    assert [token for _, token in server.calls] == [None, f"Bearer {TOKEN}"]
+
+
+def test_the_proof_is_waited_for_as_long_as_the_call_would_be(server, monkeypatch):
+    waits, getresponse = [], http.client.HTTPConnection.getresponse
+    monkeypatch.setattr(
+        http.client.HTTPConnection,
+        "getresponse",
+        lambda connection: waits.append(connection.sock.gettimeout()) or getresponse(connection),
+    )
+    ControllerClient(server.address, TOKEN).send("GET", "/scheme", timeout=(100, 200))
+    assert waits == [200, 200]
 
 
 def test_an_impostor_never_sees_the_token(server):

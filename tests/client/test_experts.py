@@ -17,8 +17,9 @@ from gpud.errors import Conflict, Forbidden, Gone, Invalid, NoLiveCopy, NotFound
 from gpud.experts.channel import messages
 from gpud.experts.channel.client import Channel
 from gpud.experts.lease import Lease
+from gpud.http import Unproven
 from gpud.protocol import wire
-from tests.support.cluster import ALL, EXPERTS, FORWARD, MODEL, QUICK, Pool, Traffic
+from tests.support.cluster import ALL, EXPERTS, FORWARD, MODEL, PATIENT, QUICK, Pool, Traffic
 from tests.support.daemons import FORWARD_TOLERANCE, wait_for
 
 LAYER = FORWARD["layer"]
@@ -108,6 +109,29 @@ def test_it_finds_its_daemon_and_token_as_commands_do(guarded, monkeypatch):
     monkeypatch.setenv("GPUD_DATA_DIR", str(guarded.folder))
     with gpud.ExpertClient(MODEL) as client:
         check(client)
+
+
+@pytest.mark.slow
+def test_the_token_that_an_earlier_daemon_left_does_not_bar_one_that_needs_none(daemons, tmp_path, monkeypatch):
+    daemon = daemons.start(**PATIENT)
+    daemon.deploy(MODEL, backend="experts")
+    (earlier := tmp_path / "earlier").mkdir()
+    (earlier / "url").write_text(daemon.url)
+    (earlier / "admin.token").write_text("gpud_earlier")
+    monkeypatch.delenv("GPUD_TOKEN", raising=False)
+    monkeypatch.setenv("GPUD_DATA_DIR", str(earlier))
+    with gpud.ExpertClient(MODEL, daemon.url) as client:
+        check(client)
+
+
+def test_an_impostor_at_the_controllers_address_stops_no_client(client, monkeypatch):
+    def impostor(*_, **__):
+        raise Unproven("it cannot prove that it knows the token")
+
+    monkeypatch.setattr(client._http, "send", impostor)
+    client._feed._loop.wake()
+    wait_for(lambda: isinstance(client._feed._failure, Unproven))
+    check(client)
 
 
 def test_token_counts_reach_the_controller_while_it_runs_and_when_it_closes(guarded, client):

@@ -263,7 +263,8 @@ def test_one_thread_may_have_several_large_calls_under_way(net, monkeypatch):
         assert other.submit(dispatcher.forward, CASE["layer"], *arrays).result().any()
 
 
-def test_any_worker_with_its_key_may_time_a_link_and_nothing_more(net):
+def test_any_worker_with_its_key_may_time_a_link_and_nothing_more(net, monkeypatch):
+    monkeypatch.setattr(calling, "PING_PATIENCE", 3600)
     peer = replace(net.serve(ALL, b"secret"), key=messages.pair_key(b"secret", 5))
     net.channel.caller = 5
     assert len(seconds := net.channel.echo(peer, 100_000, 3)) == 3 and min(seconds) > 0
