@@ -1,5 +1,6 @@
 """Gives the sequences of a decode step the drafts that are worth checking."""
 
+import math
 from collections.abc import Callable
 
 from gpud.device.batch import Run
@@ -7,6 +8,9 @@ from gpud.engine.drafts.heads import HeadGuesses
 from gpud.engine.drafts.policy import Proposal, StepCosts, choose_counts
 from gpud.engine.model.mtp import MtpHead
 from gpud.engine.sequence import Sequence
+
+SHARED_COST = 1.5
+"""Drafts may make a step so many times longer while it serves several callers, since the others wait for it too."""
 
 
 class Drafter:
@@ -26,7 +30,9 @@ class Drafter:
         most = 2 * spare // len(rooms) + 1
         proposals = [self._best_proposal(sequence, min(room, most)) for sequence, room in rooms.items()]
         tokens = sum(sequence.uncomputed for sequence in rooms)
-        counts = choose_counts([proposal.chances for proposal in proposals], tokens, spare, self.costs, recomputes)
+        most_cost = SHARED_COST if len({sequence.group.caller for sequence in rooms}) > 1 else math.inf
+        chances = [proposal.chances for proposal in proposals]
+        counts = choose_counts(chances, tokens, spare, self.costs, recomputes, most_cost)
         chosen = zip(rooms, proposals, counts, strict=True)
         return {sequence: list(proposal.tokens[:count]) for sequence, proposal, count in chosen if count}
 

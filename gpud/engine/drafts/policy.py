@@ -105,12 +105,18 @@ class _Offer(NamedTuple):
 
 
 def choose_counts(
-    chances: Sequence[Sequence[float]], tokens: int, spare: int, costs: StepCosts, recomputes: bool = False
+    chances: Sequence[Sequence[float]],
+    tokens: int,
+    spare: int,
+    costs: StepCosts,
+    recomputes: bool = False,
+    most_cost: float = math.inf,
 ) -> list[int]:
     """How many drafts to check for each sequence of a step that has `tokens` already, and room for `spare` more.
 
     It makes the geometric mean of the sequences' speeds greatest, so none is slowed by more than another gains.
     A model that `recomputes` takes the right drafts through the next step again, unless all were right.
+    The step takes at most `most_cost` times as long as without drafts.
     """
     offers = []
     for sequence, own in enumerate(chances):
@@ -124,7 +130,10 @@ def choose_counts(
     best, taken = LEAST_GAIN, 0
     for count, offer in enumerate(offers[:spare], 1):
         gain, total = gain + offer.gain, total + offer.tokens
-        worth = gain / len(chances) - (costs.log_cost(total) - plain)
+        cost = costs.log_cost(total) - plain
+        if cost > math.log(most_cost):
+            break
+        worth = gain / len(chances) - cost
         if worth > best:
             best, taken = worth, count
     counts = [0] * len(chances)

@@ -30,6 +30,12 @@ def test_the_dearer_a_token_has_been_the_fewer_are_checked(slope, counts):
     assert choose_counts([chances(0.7)], 1, 63, measured(lambda tokens: tokens**slope))[0] in counts
 
 
+def test_sure_drafts_hold_up_another_caller_only_so_long():
+    step, costs = [chances(1), []], measured(lambda tokens: tokens**0.3)
+    (free, _), (bounded, _) = choose_counts(step, 2, 62, costs), choose_counts(step, 2, 62, costs, most_cost=1.5)
+    assert free > 20 and 1.3 < ((2 + bounded) / 2) ** 0.3 < 1.6
+
+
 def test_drafts_that_seemed_too_dear_are_tried_again():
     costs = measured(lambda tokens: tokens**1.2)
     assert choose_counts([chances(0.95)], 1, 63, costs) == [0]
