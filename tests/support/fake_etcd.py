@@ -2,7 +2,7 @@
 
 import itertools
 
-from gpud.control.etcd.client import Delete, EtcdFailure, Get, Outcome, Put, Stored
+from gpud.control.etcd.client import Delete, Get, LeaseEnded, Outcome, Put, Stored
 
 
 class ModelEtcd:
@@ -15,7 +15,7 @@ class ModelEtcd:
         succeeded = all(self._holds(key, expected) for key, expected in conditions.items())
         operations, found = then if succeeded else otherwise, []
         if any(isinstance(each, Put) and each.lease and each.lease not in self._leases for each in operations):
-            raise EtcdFailure("etcdserver: requested lease not found")
+            raise LeaseEnded("etcdserver: requested lease not found")
         self._revision += any(not isinstance(each, Get) for each in operations)
         for each in operations:
             if isinstance(each, Put):

@@ -28,6 +28,10 @@ class EtcdFailure(Unavailable):
         self.may_have_arrived = may_have_arrived
 
 
+class LeaseEnded(EtcdFailure):
+    """No fault of etcd's: a new lease will do."""
+
+
 class Put(NamedTuple):
     key: str
     value: bytes
@@ -146,7 +150,8 @@ class Etcd:
             raise OSError(f"it does not answer like etcd: {response.text.strip()[:200]}") from None
         if "etcdserver:" not in cause or response.status_code == 200 or response.status_code >= 500:
             raise OSError(cause)
-        raise EtcdFailure(f"etcd at {url} refuses: {cause}")
+        kind = LeaseEnded if "lease not found" in cause else EtcdFailure
+        raise kind(f"etcd at {url} refuses: {cause}")
 
     def _check_files(self) -> None:
         """Each new connection reads them again, so they can be renewed in place."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from gpud.control.etcd.cipher import Undecryptable
-from gpud.control.etcd.client import PATIENCE, EtcdFailure, Stored
+from gpud.control.etcd.client import PATIENCE, EtcdFailure, LeaseEnded, Stored
 from gpud.control.etcd.lease import LEASE_SECONDS, RENEW_SECONDS, EtcdLease
 from gpud.control.etcd.log import Member, Sighted, look, next_head
 from gpud.control.etcd.membership import Membership
@@ -85,7 +85,8 @@ class Election:
             return
         had_none = not self.lease.valid
         try:
-            self.lease.renew()
+            with contextlib.suppress(LeaseEnded):  # before it was used, so the next turn takes another
+                self.lease.renew()
             self._lease_failure = ""
         except EtcdFailure as error:
             self._lease_failure = str(error)

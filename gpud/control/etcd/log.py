@@ -19,7 +19,18 @@ import msgspec
 from msgspec import Struct
 
 from gpud.control.etcd.cipher import Cipher
-from gpud.control.etcd.client import PATIENCE, Conditions, Delete, Etcd, EtcdFailure, Get, Operation, Put, Stored
+from gpud.control.etcd.client import (
+    PATIENCE,
+    Conditions,
+    Delete,
+    Etcd,
+    EtcdFailure,
+    Get,
+    LeaseEnded,
+    Operation,
+    Put,
+    Stored,
+)
 from gpud.control.etcd.replica import Head
 from gpud.errors import Conflict, NotLeader, OutcomeUnknown, Unavailable
 
@@ -113,7 +124,10 @@ class SharedLog:
             HEAD: msgspec.json.encode(seen.head),
             LEADER: seen.leader.revision if seen.leader else 0,
         }
-        outcome = self.etcd.transact(unchanged, [self.put(LEADER, member, lease)])
+        try:
+            outcome = self.etcd.transact(unchanged, [self.put(LEADER, member, lease)])
+        except LeaseEnded:
+            return None
         return outcome.revision if outcome.succeeded else None
 
     def release(self, term: int) -> None:

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from gpud.config import Settings
-from gpud.control.etcd.client import Delete, Etcd, EtcdFailure, Get, Put
+from gpud.control.etcd.client import Delete, Etcd, EtcdFailure, Get, LeaseEnded, Put
 from gpud.errors import Invalid
 from tests.support.daemons import wait_for
 from tests.support.etcd import EtcdCluster
@@ -56,7 +56,7 @@ def test_transactions_and_leases(etcd, real):
     assert store.keep_alive(lease) and values("a", "z") == [b"", b"leased"]
     store.revoke(lease)
     assert not store.keep_alive(lease) and values("a", "z") == [b""]
-    with pytest.raises(EtcdFailure, match="lease not found"):
+    with pytest.raises(LeaseEnded, match="lease not found"):
         store.transact({}, [Put("d", b"", lease)])
 
 

@@ -127,6 +127,19 @@ def test_a_commit_just_before_the_handover_is_not_taken_for_one_that_etcd_has_lo
     assert "last" in second.win().store.clusters.by_name
 
 
+def test_leases_that_etcd_ends_early_are_no_outage(contender):
+    """A member of etcd that has been frozen may do that as it wakes."""
+    first, second = contender("first").win(), contender("second").step()
+    for each in (first, second):
+        each.etcd.revoke(each.election.lease.valid)
+    for each in (first, second):
+        each.election.step()
+        assert not each.election.outage
+    with pytest.raises(NotLeader):  # which is tried again
+        add(first, "early")
+    add(first.step(), "next")
+
+
 def test_a_leader_whose_disk_fails_makes_way(contender, monkeypatch):
     first, second = contender("first").win(), contender("second")
 
