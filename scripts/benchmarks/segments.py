@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from gpud.checkpoint.manifest import read_manifest
-from gpud.device import open_device
 from gpud.device.batch import Run
+from gpud.device.cpu.device import CpuDevice
 from gpud.device.cpu.native import pack
 from gpud.device.cuda.device import CudaDevice
 from gpud.device.interface import CpuOptions, Phase
@@ -34,7 +34,7 @@ class Rig:
     """The GPU has every other expert of each layer, and so half of each token's."""
 
     def __init__(self, folder: Path) -> None:
-        manifest, cpu = read_manifest(folder), open_device("cpu", CpuOptions(1))
+        manifest, cpu = read_manifest(folder), CpuDevice(CpuOptions(1))
         cpu._launcher.run = lambda task, arguments, *_: pack(arguments)
         self._gpu, self._store = CudaDevice("cuda:0", idle_driver()), ExpertStore(manifest.spec)
         self._layers, self._turn = len(manifest.spec.moe_layers), 0
