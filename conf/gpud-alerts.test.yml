@@ -12,6 +12,28 @@ tests:
         eval_time: 30m
         exp_samples: [{labels: '{alertname="GpudControllerDown"}', value: 1}]
 
+  - name: GpudNoLeader
+    interval: 1m
+    input_series:
+      - {series: 'gpud_controller_leader{instance="a"}', values: 0x40}
+      - {series: 'gpud_controller_leader{instance="b"}', values: 0x40}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 30m
+        exp_samples: [{labels: '{alertname="GpudNoLeader"}', value: 1}]
+
+  - name: GpudEtcdDown
+    interval: 1m
+    input_series:
+      - {series: 'gpud_controller_leader{instance="a"}', values: 1x40}
+      - {series: 'gpud_controller_leader{instance="b"}', values: 0x40}
+      - {series: 'gpud_etcd_up{instance="a"}', values: 1x40}
+      - {series: 'gpud_etcd_up{instance="b"}', values: 0x40}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 30m
+        exp_samples: [{labels: '{alertname="GpudEtcdDown"}', value: 1}]
+
   - name: GpudWorkerNotScraped
     interval: 1m
     input_series:

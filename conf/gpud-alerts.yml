@@ -7,7 +7,21 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "The controller at {{ $labels.instance }} cannot be scraped. Workers keep serving, but nothing heals."
+          summary: "The controller at {{ $labels.instance }} cannot be scraped. Workers keep serving, but only a controller heals."
+
+      - alert: GpudNoLeader
+        expr: sum(gpud_controller_leader) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "No controller leads. Workers keep serving, but nothing heals."
+
+      - alert: GpudEtcdDown
+        expr: gpud_etcd_up == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The controller at {{ $labels.instance }} cannot use etcd, so it cannot lead."
 
       - alert: GpudWorkerNotScraped
         expr: up{job="gpud-workers"} == 0

@@ -6,10 +6,12 @@ import shutil
 import socket
 import subprocess
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import requests
 
+from gpud.control.etcd.elected import ElectedController
 from tests.metrics.test_fleet import AWKWARD_LABELS
 from tests.support.cluster import GREEDY, MODEL
 from tests.support.daemons import wait_for
@@ -39,6 +41,7 @@ def test_the_manual_lists_exactly_what_is_exported(pool):
 
 def test_the_dashboard_and_the_rules_name_only_metrics_that_exist(pool):
     names = {name + "_bucket" * (kind == "histogram") for name, kind in exported(pool).items()}
+    names |= {family.name for family in ElectedController.metrics(Mock(leads=True))}  # this pool has no etcd
     used = set(re.findall(r"gpud_\w+", json.dumps(DASHBOARD) + RULES))
     assert len(used) > 30 and used <= names
 
