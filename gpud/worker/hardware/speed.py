@@ -1,6 +1,7 @@
 """Measures the host's speed within a second. NumPy stands in for the kernels, which take long to compile."""
 
 import os
+import random
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -44,7 +45,7 @@ def measure_cpu(threads: int, cpuinfo: Path = Path("/proc/cpuinfo")) -> DeviceSp
         list(pool.map(lambda chunk: chunk.fill(1), memory))
         reads = floats = 0.0
         for burst in range(_BURSTS):
-            time.sleep(_PAUSE if burst else 0)
+            time.sleep(random.uniform(0, 2 * _PAUSE) if burst else 0)  # all workers are asked at the same moment
             readers = [partial(read, n * len(memory) // threads) for n in range(threads)]
             reads = max(reads, sum(pool.map(_rate, readers)))
             floats = max(floats, sum(pool.map(_rate, [multiply] * threads)))
