@@ -1,7 +1,8 @@
 """Drafts on the real Granite model, through HTTP, against `speculation: off` and ik_llama.cpp.
 
 The contenders take turns, and each round has its own ratio. Answers are greedy, and gpud's two must be the same. A rate
-counts the tokens after each answer's first, so it leaves the prompt out.
+counts the tokens after each answer's first, so it leaves the prompt out. One deployment is switched on and off, since
+two can differ by a tenth with where their weights happen to lie.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from scripts.benchmarks.timing import spread
 from tests.support.cluster import metric
 from tests.support.daemons import Daemon, Daemons
 
-CONTEXT = 2048
+MODEL, CONTEXT = "granite", 2048
 IK_SETTINGS = ["-rtr"]
 """Add its own drafts as "--spec-type ngram-simple:n_max=16,ngram_size_n=3". With those it has stalled on the edits."""
 
@@ -151,7 +152,12 @@ def run(server: Daemon | llama.Server, model: str, case: Case) -> tuple[float, l
 
 def drafted(daemon: Daemon) -> np.ndarray:
     names = ("gpud_draft_tokens_total", "gpud_accepted_draft_tokens_total", "gpud_output_tokens_total")
-    return np.array([metric(daemon, name, model_name="auto") for name in names])
+    return np.array([metric(daemon, name, model_name=MODEL) for name in names])
+
+
+def switch(daemon: Daemon, speculation: str) -> None:
+    daemon.call("PATCH", f"/api/v1/models/{MODEL}", {"speculation": speculation})
+    time.sleep(0.3)  # for the worker to follow
 
 
 def compare(name: str, daemon: Daemon, peers: dict[str, llama.Server], options: argparse.Namespace) -> None:
@@ -160,7 +166,9 @@ def compare(name: str, daemon: Daemon, peers: dict[str, llama.Server], options: 
     for turn in range(options.rounds):
         texts = {}
         for key in reversed(contenders) if turn % 2 else contenders:
-            rate, texts[key] = run(contenders[key], key, case)
+            if contenders[key] is daemon:
+                switch(daemon, key)
+            rate, texts[key] = run(contenders[key], MODEL, case)
             rates[key].append(rate)
         assert texts["auto"] == texts["off"]
         assert not any(code in text for code in (PYTHON, JAVASCRIPT) for text in texts["auto"]), "it made no edit"
@@ -186,9 +194,8 @@ def main() -> None:
     weights = llama.granite(options.peer_dir.resolve(), "Q4_K_M")
     with tempfile.TemporaryDirectory() as folder, Daemons(folder) as daemons, contextlib.ExitStack() as stack:
         daemon, peers = daemons.start(devices="cpu=4GiB"), {}
-        for speculation in ("auto", "off"):
-            daemon.deploy(weights, name=speculation, speculation=speculation, max_context=4 * CONTEXT)
-            ask(daemon, speculation, "Hello", 8)
+        daemon.deploy(weights, name=MODEL, max_context=4 * CONTEXT)
+        ask(daemon, MODEL, "Hello", 8)
         for setting in options.ik_settings if options.ik else ():
             server = llama.Server(options.ik, weights, CONTEXT, 1, setting.split())
             peers[f"ik_llama.cpp {setting}"] = stack.enter_context(contextlib.closing(server))
