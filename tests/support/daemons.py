@@ -44,16 +44,39 @@ def gpud(*arguments, stdin="", **environment):
     )
 
 
-class Daemon:
+class ServerProcess:
+    """A server that tests can strike. It is named after its data folder, and its log lies beside that."""
+
+    def __init__(self, folder):
+        self.folder, self.process = Path(folder), None
+        self.name = self.folder.name
+        self._log = self.folder.with_name(self.name + ".log")
+
+    def kill(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+
+class Daemon(ServerProcess):
     """`gpud serve ARGUMENTS`. Keywords are settings, passed as GPUD_* variables."""
 
     def __init__(self, folder, *arguments, launcher=(sys.executable, "-m", "gpud"), env=None, **settings):
-        self.folder, self.launcher, self.arguments = Path(folder), list(launcher), list(map(str, arguments))
-        self.name = self.folder.name
+        super().__init__(folder)
+        self.launcher, self.arguments = list(launcher), list(map(str, arguments))
         self.settings = {"name": self.name, "listen": "127.0.0.1:0", "devices": f"{DEVICE}=1GiB"} | settings
         self.env = env or {}
-        self.token = self.url = self.process = None
-        self._log = self.folder.with_name(self.name + ".log")
+        self.token = self.url = None
 
     def launch(self):
         (self.folder / "url").unlink(missing_ok=True)
@@ -87,21 +110,6 @@ class Daemon:
     def stop(self):
         self.process.terminate()
         return self.process.wait(30)
-
-    def kill(self):
-        if self.process:
-            self.process.kill()
-            self.process.wait()
-
-    def freeze(self):
-        self.process.send_signal(signal.SIGSTOP)
-
-    def thaw(self):
-        self.process.send_signal(signal.SIGCONT)
-
-    @property
-    def log(self):
-        return self._log.read_text()
 
     def request(self, method, path, body=None, headers=None, timeout=300, **options):
         headers = ({"Authorization": f"Bearer {self.token}"} if self.token else {}) | (headers or {})

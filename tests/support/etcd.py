@@ -3,14 +3,13 @@
 import itertools
 import os
 import random
-import signal
 import socket
 import subprocess
 from pathlib import Path
 
 from gpud.config import Settings
 from gpud.control.etcd.client import Etcd, EtcdFailure, Get
-from tests.support.daemons import wait_for
+from tests.support.daemons import ServerProcess, wait_for
 
 _PORTS = itertools.cycle(random.Random().sample(range(12000, 30000), 4000))
 """Below those that the kernel gives out, so that none is taken while its member is down."""
@@ -26,11 +25,11 @@ def free_port():
         return port
 
 
-class EtcdMember:
+class EtcdMember(ServerProcess):
     def __init__(self, folder, scheme):
-        self.folder, self.name, self.process, self.flags = folder, folder.name, None, []
+        super().__init__(folder)
+        self.flags = []
         self.url, self.peer_url = f"{scheme}://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}"
-        self._log = folder.with_name(folder.name + ".log")
 
     def launch(self):
         command = ["etcd", "--name", self.name, "--data-dir", str(self.folder), "--logger", "zap", *self.flags]
@@ -41,24 +40,9 @@ class EtcdMember:
             self.process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
         return self
 
-    def kill(self):
-        if self.process:
-            self.process.kill()
-            self.process.wait()
-
     def stop(self):
         self.process.terminate()
         self.process.wait(60)
-
-    def freeze(self):
-        self.process.send_signal(signal.SIGSTOP)
-
-    def thaw(self):
-        self.process.send_signal(signal.SIGCONT)
-
-    @property
-    def log(self):
-        return self._log.read_text()
 
 
 class EtcdCluster:
