@@ -82,6 +82,11 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         """Over all layers. Experts are numbered from 0 to this, layer by layer."""
         return len(self.moe_layers) * self.experts
 
+    @property
+    def largest_expert(self) -> int:
+        """In bytes. 0 for a dense model."""
+        return max((layout.size for layout in self.expert_layouts), default=0)
+
     def expert_bytes(self, number: int) -> int:
         """In memory."""
         return self.expert_layouts[number // self.experts].size

@@ -162,7 +162,7 @@ def inspect(source: str, as_json: bool) -> None:
         "experts_per_layer": spec.experts,
         "experts_per_token": spec.top_k,
         "experts": spec.expert_count,
-        "bytes_per_expert": max((layout.size for layout in spec.expert_layouts), default=0),
+        "bytes_per_expert": spec.largest_expert,
         "expert_bytes": manifest.expert_bytes,
         "dense_bytes": manifest.dense_bytes,
         "max_context": spec.max_context,

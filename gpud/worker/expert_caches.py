@@ -72,4 +72,4 @@ def _assigned_bytes(models: Sequence[ModelTarget], routers: Mapping[int, Router]
 
 def _layer_bytes(router: Router) -> int:
     spec = router.store.spec
-    return spec.experts * max(layout.size for layout in spec.expert_layouts)
+    return spec.experts * spec.largest_expert

@@ -115,7 +115,7 @@ class HeldModel:
                 ExpertStatus(model=model, device=device, wrong_copies=self._wrong_copies, **count._asdict())
                 for device, count in counts.items()
             ]
-            largest = max((layout.size for layout in self.router.store.spec.expert_layouts), default=0)
+            largest = self.router.store.spec.largest_expert
             return [self._with_hang(holding, largest) for holding in found]
         if self._failure:
             return [

@@ -61,6 +61,7 @@ class Box:
             expert_count=len(ALL),
             moe_layers=range(LAYERS),
             expert_layouts=[self.layout] * LAYERS,
+            largest_expert=self.layout.size,
             expert_bytes=lambda number: self.layout.size,
         )
         self.cpu, self.gpu, self.store = open_device("cpu", CpuOptions(2)), QuickGpu(), ExpertStore(self.spec)

@@ -47,7 +47,7 @@ class ExpertCache:
         """Tokens in a step. Finite once the trial has been passed."""
         spec = store.spec
         self._title, self._store, self._gpu, self._clock = title, store, gpu, clock
-        self._slots = Slots(gpu, budget, max(layout.size for layout in spec.expert_layouts))
+        self._slots = Slots(gpu, budget, spec.largest_expert)
         self._per_turn = max(TURN_BYTES // self._slots.size, 1)
         self._copier = Copier(store, gpu, self._slots)
         self._streamer, self._streamed_at = Streamer(self._copier, len(spec.moe_layers), spec.experts), -math.inf
