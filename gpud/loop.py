@@ -68,6 +68,9 @@ class Loop:
             try:
                 wait, failures = self._step(), 0
             except Exception as error:
+                if self._stopped.is_set():  # whoever stopped it may have closed what the step was using
+                    log.debug("%s was stopped during a step: %s", self.name, describe(error))
+                    return
                 self.errors += 1
                 failures += 1
                 self._report(error)

@@ -231,7 +231,7 @@ class HeldModel:
                 self._failure = ""
                 return
             except Exception as error:
-                if describe(error) != self._failure:
+                if describe(error) != self._failure and not self._closed.is_set():  # its folder goes once it is closed
                     log.error("%s: %s", self.target.name, describe(error), exc_info=not isinstance(error, GpudError))
                 self._failure, failures = describe(error), failures + 1
             finally:

@@ -1,5 +1,6 @@
 import queue
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 from gpud.errors import Unavailable
 from gpud.loop import STALL_SECONDS, Loop, backoff
@@ -35,6 +36,23 @@ def test_a_failing_step_is_retried_counted_and_logged_once(caplog):
     assert done.wait(60) and loop.stop(60) and loop.errors == 3
     logged = [(record.message, bool(record.exc_info)) for record in caplog.records]
     assert logged == [("failing: away", False), ("failing: ValueError: odd", True)]
+
+
+def test_a_step_that_fails_after_the_stop_is_no_error(caplog):
+    entered, leave, pool = threading.Event(), threading.Event(), ThreadPoolExecutor()
+
+    def step():
+        entered.set()
+        leave.wait()
+        pool.submit(int)
+
+    loop = Loop("overtaken", step, HOUR)
+    loop.start()
+    assert entered.wait(60) and not loop.stop(0)
+    pool.shutdown()
+    leave.set()
+    assert loop.stop(60) and loop.errors == 0
+    assert [record.message for record in caplog.records if record.levelname != "DEBUG"] == []
 
 
 def test_a_loop_without_progress_stalls():
