@@ -12,6 +12,7 @@ from datetime import UTC, datetime, timedelta
 
 import flask
 import pytest
+from waitress.channel import HTTPChannel
 
 from gpud import tls
 from gpud.api.http import encryption
@@ -120,6 +121,27 @@ def test_a_call_is_cut_from_another_thread(server, dialer):
         threading.Thread(target=connection.cut).start()
         with pytest.raises((OSError, http.client.IncompleteRead)):
             reply.read()
+
+
+@pytest.mark.parametrize("last_words", [b"", b"\x17\x03\x03\x00\x20" + bytes(32)], ids=["none", "a forged record"])
+def test_a_write_just_after_the_caller_has_hung_up_is_no_error(server, dialer, monkeypatch, caplog, last_words):
+    close, closed = HTTPChannel.handle_close, threading.Event()
+
+    def close_after_a_write(channel):
+        try:
+            channel.write_soon(b"late")
+        finally:
+            close(channel)
+            closed.set()
+
+    monkeypatch.setattr(HTTPChannel, "handle_close", close_after_a_write)
+    with contextlib.closing(dialer.connect(server.address, tls.CONTROLLER, 120)) as connection:
+        connection.request("GET", "/stream")
+        assert connection.getresponse().readline() == b"first\n"
+        socket.socket.sendall(connection.sock, last_words)
+        connection.sock.shutdown(socket.SHUT_WR)
+        assert closed.wait(120)
+    assert [record.message for record in caplog.records if record.exc_info] == []
 
 
 def test_slow_and_broken_handshakes_hold_up_nobody_and_are_ended(server, dialer):

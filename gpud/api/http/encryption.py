@@ -140,8 +140,8 @@ class EncryptingChannel(DirectChannel):
         if not self._session:
             return send(data)
         offered, sent = memoryview(data), 0
-        with self.outbuf_lock:
-            while self._session.flush(send) and sent < len(offered):
+        with self.outbuf_lock:  # a request's thread may come here between the session's end and the connection's
+            while self._session.flush(send) and sent < len(offered) and not self._session.has_ended:
                 if self._encrypted_ahead:
                     count = min(self._encrypted_ahead, len(offered) - sent)
                     sent, self._encrypted_ahead = sent + count, self._encrypted_ahead - count
