@@ -41,5 +41,5 @@ def test_generated_requests(daemons, tmp_path):
         )
         print(done.stdout, done.stderr)
         assert done.returncode == 0 and "generated" in done.stdout
-    assert "Traceback" not in daemon.log
+    assert not daemon.tracebacks
     assert daemon.get("/healthz").ok

@@ -103,7 +103,7 @@ def test_the_pool_outlives_its_leader_a_stale_one_and_etcd(daemons, etcd, tmp_pa
         assert first.get("/api/v1/clusters/refused").status_code == 404 and pool.instances() == instances
 
     assert holder.log.count("experts (") == head.log.count(" runs on ") == 1
-    assert not any("Traceback" in daemon.log for daemon in daemons.all)
+    assert not [entry for daemon in daemons.all for entry in daemon.tracebacks]
     stored = b"".join(etcd.contents().values())
     secrets = [pool.token_file(role).read_bytes().strip() for role in ("admin", "join", "scrape")]
     assert not any(text in stored for text in [*secrets, MODEL.encode(), b"PRIVATE KEY", b"127.0.0.1"])
@@ -144,4 +144,4 @@ def test_a_controller_becomes_the_first_of_several_and_another_goes_back(daemons
 
     refused = gpud("serve", "--data-dir", second.folder, "--listen", "127.0.0.1:0", "--etcd", etcd.urls)
     assert refused.returncode == 1 and "has gone back to a single controller" in refused.stderr
-    assert not any("Traceback" in daemon.log for daemon in daemons.all)
+    assert not [entry for daemon in daemons.all for entry in daemon.tracebacks]

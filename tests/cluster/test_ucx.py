@@ -69,4 +69,4 @@ def test_a_worker_without_the_extra_says_what_to_install(daemons):
     code = "import sys; sys.modules['ucxx'] = None; from gpud.cli import main; main()"
     worker = daemons.new("solo", launcher=(sys.executable, "-c", code), channel="ucx").launch()
     assert worker.process.wait(300) != 0
-    assert 'pip install "gpud[ucx]"' in worker.log and "Traceback" not in worker.log
+    assert 'pip install "gpud[ucx]"' in worker.log and not worker.tracebacks

@@ -21,7 +21,7 @@ EXAMPLE = Path(__file__).parents[2] / "conf" / "gpud.toml"
 
 def failure(daemon):
     assert daemon.launch().process.wait(60) == 1
-    assert "Traceback" not in daemon.log
+    assert not daemon.tracebacks
     return daemon.log
 
 

@@ -64,8 +64,7 @@ class Soak:
         self._check_usage(usual)
         self._check_stored()
         for daemon in self._daemons.all:
-            if "Traceback" in daemon.log:
-                self._problems.append(f"the log of {daemon.name} has a traceback")
+            self._problems += [f"the log of {daemon.name} has a traceback:\n{each}" for each in daemon.tracebacks]
         for what, count in sorted(self._journal.counts.items()):
             print(f"{count:9,} {what}")
         print(f"the slowest request took {self._journal.slowest:.1f} s")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -66,6 +67,11 @@ class ServerProcess:
     @property
     def log(self):
         return self._log.read_text()
+
+    @property
+    def tracebacks(self):
+        """The entries of the log that have one."""
+        return [entry for entry in re.split(r"\n(?=\d{4}-\d\d-\d\d )", self.log) if "Traceback" in entry]
 
 
 class Daemon(ServerProcess):
