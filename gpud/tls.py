@@ -1,7 +1,8 @@
 """How a caller knows that it has reached a daemon of its pool, and the right one.
 
 The pool has a certificate authority of its own, which gives each daemon a name. Whoever has a token can learn the
-authority from a controller, which proves it with that token's hash. So the token itself goes to nobody else.
+authority from a controller, which proves it with that token's hash. So the token itself goes to nobody else. Workers
+know only the hash of that hash, so none can make a proof.
 """
 
 import functools

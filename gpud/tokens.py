@@ -24,8 +24,18 @@ def new_token() -> str:
 
 
 def token_hash(token: str) -> str:
-    """Tokens are looked up by this, so the time that a look-up takes tells nothing about any token."""
+    """What a controller stores. It proves itself to a token's holder with this, so no worker may learn it."""
     return hashlib.sha256(token.encode()).hexdigest()
+
+
+def lookup_hash(token: str) -> str:
+    """What every daemon knows a token by. The time that a look-up takes then tells nothing about any token."""
+    return rehash(token_hash(token))
+
+
+def rehash(stored_hash: str) -> str:
+    """A token's `lookup_hash`, from its `token_hash`."""
+    return token_hash(stored_hash)
 
 
 def forwarding_token(worker_secret: bytes) -> str:

@@ -42,7 +42,7 @@ from gpud.config import Settings, is_loopback
 from gpud.control.controller import Controller
 from gpud.errors import GpudError, Invalid, NotFound, Unauthorized, Unavailable
 from gpud.loop import Loop
-from gpud.tokens import INFER, SCRAPE, token_hash
+from gpud.tokens import INFER, SCRAPE, lookup_hash
 from gpud.worker.worker import WorkerAgent
 
 log = logging.getLogger(__name__)
@@ -126,7 +126,7 @@ def _access(guarded: bool, controller: Controller | None, worker: WorkerAgent | 
         """Another controller may lead, and show this daemon's worker a token that is valid only there."""
         assert controller
         role = controller.role_of(token)
-        if role is None and worker and (digest := token_hash(token)) in (told := worker.target.credentials).own:
+        if role is None and worker and (digest := lookup_hash(token)) in (told := worker.target.credentials).own:
             return told.roles[digest]
         return role
 
@@ -141,7 +141,7 @@ def _access(guarded: bool, controller: Controller | None, worker: WorkerAgent | 
     assert worker
     return Access(
         lambda: guarded or worker.target.credentials.guarded,
-        lambda token: worker.target.credentials.roles.get(token_hash(token)),
+        lambda token: worker.target.credentials.roles.get(lookup_hash(token)),
         lambda: worker.target.credentials.trusted,
         worker.check_joined,
         lambda: worker.target.credentials.keys,

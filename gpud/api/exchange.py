@@ -40,7 +40,7 @@ def add_exchange(route: Routes, controller: Controller) -> None:
     def authority() -> tls.ProvenAuthority:
         """The pool's certificate authority, with a proof for the token that `hint` points to"""
         hint = flask.request.args.get("hint", "")
-        return tls.prove(controller.authority.certificate, hint, controller.credentials.roles)
+        return tls.prove(controller.authority.certificate, hint, controller.credentials.stored_hashes)
 
     @route("POST /api/v1/enrol", roles=[JOIN])
     def enrol() -> wire.Admission:

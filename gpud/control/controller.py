@@ -42,7 +42,7 @@ from gpud.loop import Loop
 from gpud.protocol.directory import Directory
 from gpud.protocol.leadership import Leadership
 from gpud.protocol.wire import Credentials, Reply, Report
-from gpud.tokens import ADMIN, token_hash
+from gpud.tokens import ADMIN, lookup_hash
 
 _IN_THE_DIRECTORY = {"model", "instance", "worker", "key", "dismissal"}
 _DECIDED_ON = _IN_THE_DIRECTORY | {"cluster", "share"}
@@ -135,7 +135,7 @@ class Controller:
         self._state.store.close()
 
     def role_of(self, token: str) -> str | None:
-        return self.credentials.roles.get(token_hash(token))
+        return self.credentials.roles.get(lookup_hash(token))
 
     def exchange(self, credential: str, report: Report) -> Reply:
         """The fleet's, with the certificate that the worker asks for. Signing that takes no lock."""

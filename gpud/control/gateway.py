@@ -24,7 +24,7 @@ from gpud.experts.router import Router
 from gpud.experts.store import ExpertStore
 from gpud.protocol.records import Verdict
 from gpud.protocol.wire import PROTOCOL, Peer
-from gpud.tokens import token_hash
+from gpud.tokens import rehash, token_hash
 
 
 class Gateway:
@@ -79,7 +79,7 @@ class Gateway:
         else:
             outline = Outline.of(self._checkpoints.manifest(model), state.settings.heal_seconds)
         # With tokens off here a caller is as good as the admin, and a worker may want tokens all the same.
-        caller = client_id(token_hash(token) if state.settings.guarded else self._admin_hash)
+        caller = client_id(rehash(token_hash(token) if state.settings.guarded else self._admin_hash))
         with state.lock:
             if model.id not in self._targets.routes and renewal.model == model.id:
                 raise Unavailable("the controller has just started")  # no routes would be worse than the last ones

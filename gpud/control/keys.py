@@ -12,7 +12,18 @@ from gpud.control.store.revocations import note_revoked
 from gpud.errors import Invalid
 from gpud.protocol.records import CreatedKey, Key, KeyChange, NewKey
 from gpud.protocol.wire import Credentials, KeyLimits
-from gpud.tokens import ADMIN, INFER, JOIN, SCRAPE, WORKER, ensure_token, forwarding_token, new_token, token_hash
+from gpud.tokens import (
+    ADMIN,
+    INFER,
+    JOIN,
+    SCRAPE,
+    WORKER,
+    ensure_token,
+    forwarding_token,
+    new_token,
+    rehash,
+    token_hash,
+)
 
 
 class Keys:
@@ -51,11 +62,13 @@ class Keys:
         roles |= {row.credential_hash: WORKER for row in store.dismissals}
         if settings.worker and (own := store.workers.by_name.get(settings.worker_name)):
             roles[token_hash(forwarding_token(own.secret))] = INFER
-        return Credentials(roles=roles, keys=self._limits(), trusted=trusted)
+        return Credentials(
+            roles=_rehashed(roles), keys=self._limits(), trusted=trusted, stored_hashes=list(roles), rehashed=True
+        )
 
     def credentials(self, trusted: list[tuple[str, str]], coordinated: list[str]) -> Credentials:
         """What the workers are told. Needs the state's lock."""
-        roles, keys = self._roles_everywhere(), self._limits()
+        roles, keys = _rehashed(self._roles_everywhere()), self._limits()
         if (roles, keys) != self._shared:
             # Each change of a key is an event, and event ids rise through restarts and restores, unlike a clock.
             self._shared, self._serial = (roles, keys), self._store.events.newest_id()
@@ -66,10 +79,11 @@ class Keys:
             trusted=trusted,
             coordinated=coordinated,
             serial=self._serial,
+            rehashed=True,
         )
 
     def _limits(self) -> dict[str, KeyLimits]:
-        return {key.key_hash: key.limits for key in self._store.keys}
+        return {rehash(key.key_hash): key.limits for key in self._store.keys}
 
     def _roles_everywhere(self) -> dict[str, str]:
         return {self.files[ADMIN]: ADMIN, self.files[SCRAPE]: SCRAPE} | {
@@ -80,6 +94,10 @@ class Keys:
 def key_record(row: KeyRow, last_used_at: datetime | None) -> Key:
     fields = views.common(row) | structs.asdict(row.limits)
     return Key(**fields, state="expired" if row.limits.has_expired else "ready", last_used_at=last_used_at)
+
+
+def _rehashed(roles: dict[str, str]) -> dict[str, str]:
+    return {rehash(stored_hash): role for stored_hash, role in roles.items()}
 
 
 def _in_utc(fields: dict[str, Any]) -> dict[str, Any]:

@@ -290,7 +290,7 @@ class Credentials(Struct, frozen=True, kw_only=True):
 
     guarded: bool = False
     roles: dict[str, str] = {}
-    """A token's hash -> its role."""
+    """A token's `lookup_hash` -> its role."""
     keys: dict[str, KeyLimits] = {}
     """Of the API keys among those, by hash."""
     trusted: list[tuple[str, str]] = []
@@ -305,6 +305,10 @@ class Credentials(Struct, frozen=True, kw_only=True):
     """By id, the addresses of the workers that it asks for newer keys while the controller is away."""
     seals: dict[int, str] = {}
     """By worker: the controller's proof that these keys and this serial are its own. See seals.py."""
+    stored_hashes: list[str] = []
+    """Among controllers only: each token's `token_hash`, with which they prove themselves. See tls.py."""
+    rehashed: bool = False
+    """A target that release 0.1.0 stored lacks this, and has each `token_hash` in `roles`."""
 
 
 class Target(Struct, frozen=True, kw_only=True):

@@ -18,7 +18,7 @@ from gpud.http import Unproven, Unreachable
 from gpud.loop import Loop, backoff
 from gpud.protocol import wire
 from gpud.protocol.wire import Enrolment, Reply, Report, Status, Target, WorkerInfo
-from gpud.tokens import read_token, write_private
+from gpud.tokens import read_token, rehash, write_private
 from gpud.worker.certificate import WorkerCertificate
 from gpud.worker.directory import DirectoryCopy
 from gpud.worker.link import Link
@@ -186,7 +186,8 @@ class Sync:
     def _resume(self) -> None:
         """Serve on the stored target while the controller is away. Keys may have been revoked since it was stored."""
         with contextlib.suppress(OSError, Invalid):
-            self._saved = stored = wire.decode(self._target_path.read_bytes(), Target)
+            self._saved = wire.decode(self._target_path.read_bytes(), Target)
+            stored = _with_lookup_hashes(self._saved)
             self.directory.load()
             self._adopt(with_newest_keys(stored, ask_neighbours(stored, self.dialer)))
             self._save()
@@ -215,3 +216,10 @@ class Sync:
             self.key_loop.wake()
         # Never so long that a controller that has just restarted would give this worker up.
         return backoff(self._failures, 0.1, 1.5 * self._interval) * random.uniform(0.7, 1)
+
+
+def _with_lookup_hashes(stored: Target) -> Target:
+    if stored.credentials.rehashed:
+        return stored
+    roles = {rehash(stored_hash): role for stored_hash, role in stored.credentials.roles.items()}
+    return replace(stored, credentials=replace(stored.credentials, roles=roles, rehashed=True))

@@ -1,6 +1,7 @@
 """Certificates as operators meet them: https, their own, a reverse proxy, impostors, and a restored backup."""
 
 import contextlib
+import re
 import shutil
 import signal
 import socket
@@ -10,6 +11,7 @@ import pytest
 import requests
 
 import gpud
+from gpud import tls
 from gpud.certificates import Authority, PrivateKey, _pem, found_authority
 from tests.support import daemons as commands
 from tests.support.cluster import GREEDY, MODEL, QUICK, WHOLE, Pool
@@ -91,6 +93,20 @@ def test_a_worker_and_a_client_come_through_a_proxy_that_ends_tls(daemons, tmp_p
     finally:
         proxy.kill()
         proxy.wait()
+
+
+def test_no_hash_that_a_worker_has_proves_the_controller(daemons):
+    pool, controller, token = guarded(daemons)
+    key = controller.call("POST", "/api/v1/keys", {"name": "app"})["key"]
+    (worker,) = pool.join(*token, a=WHOLE)
+    worker.token = key
+    wait_for(lambda: worker.get("/v1/models").ok and (worker.folder / "target.json").exists())
+    known = re.findall("[0-9a-f]{64}", (worker.folder / "target.json").read_text())
+    for secret in (key, controller.token, (controller.folder / "scrape.token").read_text().strip()):
+        genuine = controller.get(f"{tls.AUTHORITY_PATH}?hint={tls.hint_at(secret)}").json()
+        assert tls.ProvenAuthority(**genuine).is_proven_by(secret)
+        forged = [tls.prove("own", digest[: tls.HINT_LENGTH], known) for digest in known]
+        assert forged and not any(answer.is_proven_by(secret) for answer in forged)
 
 
 def test_an_impostor_moves_no_worker_and_a_restored_backup_is_the_same_pool(daemons, tmp_path):

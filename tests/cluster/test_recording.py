@@ -13,7 +13,7 @@ import pytest
 
 from gpud.checkpoint.extent import Extent
 from gpud.checkpoint.manifest import read_manifest
-from gpud.tokens import token_hash
+from gpud.tokens import lookup_hash
 from tests.support import unencrypted
 from tests.support.cluster import ALL, FORWARD, GREEDY, HEAD, MODEL, Pool, metric
 from tests.support.daemons import CHECKPOINTS, Daemons, clean_environment, wait_for
@@ -102,7 +102,7 @@ def secrets_of(pool, key):
         "join token": read(controller, "join.token"),
         "scrape token": read(controller, "scrape.token"),
         "API key": key,
-        "the admin token's hash": token_hash(controller.token),
+        "the admin token's hash": lookup_hash(controller.token),
         "a worker's credential": read(head, "worker.token"),
         "a worker's identity": read(head, "worker.identity"),
         "a worker's secret": secret,

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 import sqlite3
 from contextlib import closing
 
@@ -9,6 +10,7 @@ import pytest
 
 from gpud.control.store.store import Store
 from gpud.protocol import wire
+from gpud.tokens import token_hash
 from tests.support.release import COLLECTIONS, RELEASES
 
 REPORTED = {"state", "state_message", "ready_replicas", "progress", "experts", "heartbeat_at", "subordinate_workers"}
@@ -40,6 +42,19 @@ def test_a_controller_shows_every_record_and_takes_its_tokens(records, daemons):
     assert controller.call("GET", "/api/v1/events")["items"][: len(records["events"])] == records["events"]
     controller.token = records["key"]
     assert controller.get("/v1/models").ok
+
+
+def test_a_worker_knows_the_keys_through_two_starts_without_its_controller(records, daemons):
+    with socket.socket() as absent:
+        absent.bind(("127.0.0.1", 0))
+        worker = daemons.new("a", "--join", f"http://127.0.0.1:{absent.getsockname()[1]}", require_token=True)
+        for _ in range(2):
+            worker.start()
+            statuses = []
+            for worker.token in (records["key"], token_hash(records["key"])):
+                statuses.append(worker.get("/v1/models").status_code)
+            assert statuses == [200, 401] and worker.stop() == 0
+    assert token_hash(records["key"]) not in (worker.folder / "target.json").read_text()
 
 
 def test_what_the_api_does_not_show_is_there_too(records, tmp_path):

@@ -25,7 +25,7 @@ from gpud.experts.tables import AddressTables
 from gpud.protocol.expert_set import ExpertSet
 from gpud.protocol.speeds import PaceTarget
 from gpud.protocol.wire import PROTOCOL, Credentials, KeyLimits, ModelTarget, Target
-from gpud.tokens import ADMIN, INFER, SCRAPE, token_hash
+from gpud.tokens import ADMIN, INFER, SCRAPE, lookup_hash
 from tests.experts.nets import ALL, CASE, IDS, WEIGHTS, Net, X, check, exchange, frame, raw_call, store_of
 from tests.support.daemons import wait_for
 
@@ -356,11 +356,11 @@ def test_only_signed_messages_of_admitted_callers_are_served(net, encrypted):
 
 def test_a_client_has_its_own_key_for_experts_and_pings_while_its_token_is_valid(net):
     def error(token, signer=None, **fields):
-        caller, signer = (messages.client_id(token_hash(name)) for name in (token, signer or token))
+        caller, signer = (messages.client_id(lookup_hash(name)) for name in (token, signer or token))
         return raw_call(peer, frame(caller=caller, key=messages.pair_key(b"secret", signer), **fields)).error
 
     def admit(**roles):
-        credentials = Credentials(roles={token_hash(token): role for token, role in roles.items()})
+        credentials = Credentials(roles={lookup_hash(token): role for token, role in roles.items()})
         net.servers[0].admit(Target(channel_secret=b"secret", credentials=credentials))
 
     peer = net.serve(ALL, b"secret")
@@ -383,7 +383,7 @@ def test_a_client_has_its_own_key_for_experts_and_pings_while_its_token_is_valid
     ],
 )
 def test_a_client_is_held_to_its_keys_limits(net, limit, refusal):
-    peer, digest = net.serve(ALL, b"secret"), token_hash("token")
+    peer, digest = net.serve(ALL, b"secret"), lookup_hash("token")
     credentials = Credentials(roles={digest: INFER}, keys={digest: KeyLimits(name="k", **limit)})
     model = ModelTarget(id=1, name="m", aliases=["alias"], fingerprint="print", folder="")
     net.servers[0].admit(Target(channel_secret=b"secret", credentials=credentials, models=[model]))

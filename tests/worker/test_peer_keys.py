@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from gpud.control.fleet.credentials import NEIGHBOURS, credentials_by_worker
 from gpud.protocol.seals import peer_token, to_pass_on
 from gpud.protocol.wire import Credentials, KeyLimits, Target
-from gpud.tokens import INFER, WORKER, token_hash
+from gpud.tokens import INFER, WORKER, lookup_hash
 from gpud.worker.peer_keys import with_newest_keys
 from tests.support.simulation import worker_row
 
@@ -39,6 +39,6 @@ def test_keys_that_the_controller_did_not_seal_count_for_nothing():
 def test_in_a_large_fleet_a_worker_knows_a_few_others_and_each_of_them_answers_it():
     by_address = {row.info.address: target for row, target in zip(WORKERS, targets(1, "key", WORKERS), strict=True)}
     for target in by_address.values():
-        digest = token_hash(peer_token(target.channel_secret))
+        digest = lookup_hash(peer_token(target.channel_secret))
         roles = [by_address[at].credentials.roles[digest] for at in target.credentials.neighbours.values()]
         assert roles == [WORKER] * NEIGHBOURS

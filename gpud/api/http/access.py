@@ -12,7 +12,7 @@ from gpud.api.http.routing import PUBLIC, client_left, read_fields
 from gpud.config import is_loopback
 from gpud.errors import Forbidden, Invalid, Unauthorized, Unavailable
 from gpud.protocol.wire import KeyLimits
-from gpud.tokens import ADMIN, INFER, JOIN, RELAY, WORKER, token_hash
+from gpud.tokens import ADMIN, INFER, JOIN, RELAY, WORKER, lookup_hash, token_hash
 
 CALLER_HEADER = "X-Gpud-Caller"
 """Whom another daemon passes a request on for. It is believed from nobody else."""
@@ -101,7 +101,7 @@ class Access(NamedTuple):
         if role is None:
             return Caller(COORDINATOR if self.guarded() else ANONYMOUS)
         name = token_hash(f"caller {token}")[:32]
-        digest = token_hash(token)
+        digest = lookup_hash(token)
 
         def revoked() -> bool:
             key = self.keys().get(digest)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from gpud.control.decide.rows import WorkerRow
 from gpud.protocol.seals import keys_digest, peer_token, seal
 from gpud.protocol.wire import Credentials
-from gpud.tokens import INFER, WORKER, forwarding_token, token_hash
+from gpud.tokens import INFER, WORKER, forwarding_token, lookup_hash
 
 LOGS = "logs"
 """The role in which the controller reads a worker's engine logs, which no API key may do."""
@@ -24,12 +24,12 @@ def credentials_by_worker(shared: Credentials, workers: Sequence[WorkerRow]) -> 
     ring = [worker for worker in workers if shared.guarded or worker.info.guarded]
     digest = keys_digest(shared)
     seals = {worker.id: seal(worker.secret, digest) for worker in ring}
-    peer_hashes = {worker.id: token_hash(peer_token(worker.secret)) for worker in ring}
+    peer_hashes = {worker.id: lookup_hash(peer_token(worker.secret)) for worker in ring}
     neighbours_of = {worker.id: _neighbours(ring, position) for position, worker in enumerate(ring)}
     found = {}
     for worker in workers:
         neighbours = neighbours_of.get(worker.id, [])
-        own = {token_hash(forwarding_token(worker.secret)): INFER, token_hash(logs_token(worker)): LOGS}
+        own = {lookup_hash(forwarding_token(worker.secret)): INFER, lookup_hash(logs_token(worker)): LOGS}
         own |= {peer_hashes[other.id]: WORKER for other in neighbours}
         found[worker.id] = replace(
             shared,

@@ -73,9 +73,9 @@ def call(kind: Literal["digests", "ping", "nudge", "echo"], patience: float = 1.
     return ExpertCall(protocol=PROTOCOL, kind=kind, patience=patience)
 
 
-def client_id(token_hash: str) -> int:
+def client_id(lookup_hash: str) -> int:
     """The caller id of the Python clients that have this token. Only these are negative."""
-    return -1 - int(token_hash[:15], 16)
+    return -1 - int(lookup_hash[:15], 16)
 
 
 def pair_key(secret: bytes, caller: int) -> bytes:
