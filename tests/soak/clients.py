@@ -135,7 +135,7 @@ class Asker:
 class Abuser:
     """A key of its own, with bad bodies and manners. It may be refused, but the others must not notice.
 
-    Its bodies stay near 1 MB: the allocator keeps much of what larger ones took, which would hide a leak.
+    Its bodies stay near 1 MB, since a high peak of memory would hide a leak.
     """
 
     def __init__(self, pool, journal):

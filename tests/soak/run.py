@@ -32,6 +32,7 @@ class Soak:
         self._random, self._stopped = Random(seed), threading.Event()
         self._outages, self._problems, self._journal = [], [], Journal()
         shared = {"require_token": True, "heal_seconds": HEAL_SECONDS, "cpu_threads": 1, "max_loads": 4}
+        shared["env"] = usage.ALLOCATOR
         launcher = (sys.executable, "-m", "gpud")
         self._pool = pool = SharedPool(
             daemons,

@@ -15,6 +15,8 @@ class Usage(NamedTuple):
 
 SLACK = Usage(8, 8, 16)
 """For the pools of threads and of connections, which fill on demand."""
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**17)}
+"""Has glibc give large blocks back at once. Otherwise each thread's arena keeps some, up to 25 MiB in all."""
 
 
 class Gauges:
