@@ -11,8 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from random import Random
 from urllib.parse import urlsplit
 
-import numpy as np
-
 from tests.soak import usage
 from tests.soak.clients import Abuser, Asker, Journal, Reader, Writer
 from tests.soak.rounds import CONTROLLERS, HEAL_SECONDS, Outage, excuse
@@ -57,12 +55,11 @@ class Soak:
         self._asker.learn()
         self._abuser.try_each()  # so that the usual memory includes its part
         self._gauges.sample()
-        first = {name: samples[0] for (name, _), samples in self._gauges.lives.items()}
-        usual = {name: np.max([first[peer] for peer in kind], 0) for kind in (ROOMS, CONTROLLERS) for name in kind}
+        first_lives = {name: samples for (name, _), samples in self._gauges.lives.items()}
         with self._load():
             self._strike_for(seconds)
         self._check_requests()
-        self._check_usage(usual)
+        self._check_usage({name: usage.usual(first_lives, kind) for kind in (ROOMS, CONTROLLERS) for name in kind})
         self._check_stored()
         for daemon in self._daemons.all:
             self._problems += [f"the log of {daemon.name} has a traceback:\n{each}" for each in daemon.tracebacks]

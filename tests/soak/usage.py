@@ -17,6 +17,7 @@ SLACK = Usage(8, 8, 16)
 """For the pools of threads and of connections, which fill on demand."""
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**17)}
 """Has glibc give large blocks back at once. Otherwise each thread's arena keeps some, up to 25 MiB in all."""
+OPENING_SAMPLES = 20
 
 
 class Gauges:
@@ -32,6 +33,11 @@ class Gauges:
                 usage = Usage(process.memory_info().rss / 2**20, process.num_threads(), process.num_fds())
                 if usage.mebibytes:
                     self.lives.setdefault((daemon.name, process.pid), []).append(usage)
+
+
+def usual(first_lives, kind):
+    """What daemons of a kind take once the load has begun. One that leads only late has no such past of its own."""
+    return np.max([sample for name in kind for sample in first_lives[name][:OPENING_SAMPLES]], 0)
 
 
 def trend(samples):
