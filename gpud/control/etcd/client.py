@@ -11,9 +11,9 @@ from urllib3.exceptions import ConnectTimeoutError
 
 from gpud.config import Settings
 from gpud.errors import Invalid, Unavailable, message_in
-from gpud.files import user_path
 from gpud.http import direct_session
 from gpud.loop import show_life
+from gpud.tokens import credential_path
 
 PATIENCE = 6.0
 """How long a call is tried. etcd takes up to two seconds to replace a leader of its own."""
@@ -74,8 +74,8 @@ class Etcd:
 
     def __init__(self, settings: Settings) -> None:
         self._urls, self._next = settings.etcd_urls, 0
-        self._authority = settings.etcd_ca and str(user_path(settings.etcd_ca).absolute())
-        files = [str(user_path(name).absolute()) for name in (settings.etcd_cert, settings.etcd_key) if name]
+        self._authority = settings.etcd_ca and str(credential_path(settings.etcd_ca).absolute())
+        files = [str(credential_path(name).absolute()) for name in (settings.etcd_cert, settings.etcd_key) if name]
         self._certificate = (files[0], files[-1]) if files else None
         self._check_files()
         self._session = session = direct_session()  # one for all threads, so that they share a few connections

@@ -21,8 +21,7 @@ from gpud.control.etcd.keyring import Tokens
 from gpud.control.etcd.log import KEYRING, PREFIX, Member, PoolRecord, SharedLog, Sighted, look
 from gpud.control.etcd.replica import Head, Replica, image_of, pool_of
 from gpud.errors import Conflict, GpudError, Invalid, Unauthorized
-from gpud.files import user_path
-from gpud.tokens import ADMIN, given_token, read_token, token_hash, write_private
+from gpud.tokens import ADMIN, credential_path, given_token, read_token, token_hash, write_private
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +55,9 @@ class Membership:
         self.replica = Replica(settings.folder)
         self._remembered = _recall(settings.folder) or _Remembered(secret=secrets.token_bytes(32), settings={})
         files = {name: getattr(settings, name) for name in _SETTINGS}
-        self._remembered.settings = {name: file and str(user_path(file).absolute()) for name, file in files.items()}
+        self._remembered.settings = {
+            name: file and str(credential_path(file).absolute()) for name, file in files.items()
+        }
         self._remembered.settings["etcd"] = settings.etcd
         self._keyring_revision = 0
         self.has_reached_etcd = False

@@ -99,7 +99,7 @@ def issue(folder, name, issuer=None):
     return key, subject
 
 
-def test_https_with_client_certificates(tmp_path):
+def test_https_with_client_certificates(tmp_path, monkeypatch):
     authority = issue(tmp_path, "ca")
     for name, issuer in (("server", authority), ("client", authority), ("other", None)):
         issue(tmp_path, name, issuer)
@@ -116,3 +116,5 @@ def test_https_with_client_certificates(tmp_path):
             etcd.client(etcd_key=str(tmp_path / "other.key"))
         with pytest.raises(Invalid, match=r"etcd_ca: cannot use .*absent"):
             etcd.client(etcd_ca=str(tmp_path / "absent"))
+        monkeypatch.setenv("CREDENTIALS_DIRECTORY", str(tmp_path))
+        assert etcd.client(**files).transact({}, [Put("a", b"2")], patience=60).succeeded
