@@ -34,7 +34,7 @@ FLOAT_BYTES, INTEGER_BYTES, FEWEST_INTEGERS = 4, 1.125, 8192
 """Of such a number. A host gets integers for quantised experts, in calls of so many numbers. Answers are floats."""
 
 
-class Member(NamedTuple):
+class Teammate(NamedTuple):
     """A device that may compute experts for an instance. The first of a team is the instance's own."""
 
     speed: DeviceSpeed
@@ -106,7 +106,7 @@ def group_layers(held: np.ndarray, sizes: Sequence[int], top_k: int, load: np.nd
 class StepModel:
     """The steps of one instance with one team, wherever the experts are among its members."""
 
-    def __init__(self, work: Work, members: Sequence[Member]) -> None:
+    def __init__(self, work: Work, members: Sequence[Teammate]) -> None:
         self.work, self.members = work, members
         speeds, links = [member.speed for member in members], [member.link for member in members]
         self._reads = np.array([speed.reads for speed in speeds])

@@ -10,7 +10,7 @@ from gpud.protocol.speeds import DeviceSpeed, LinkSpeed
 from gpud.speed.lending import best_lending
 from gpud.speed.picks import typical_picks
 from gpud.speed.shares import owners_by_token
-from gpud.speed.step_time import Member, StepModel, group_layers
+from gpud.speed.step_time import StepModel, Teammate, group_layers
 from gpud.speed.work import Work, work_of
 from tests.support.daemons import CHECKPOINTS
 
@@ -18,12 +18,12 @@ LAYERS, EXPERTS, SIZE = 20, 32, 10**7
 WORK = Work(top_k=8, hidden=2048, layers=LAYERS, dense_bytes=4 * 10**8, dense_weights=2 * 10**8)
 SPEED = DeviceSpeed(reads=1e10, floats=1e12, integers=1e12)
 FAST, FAR, THIN = LinkSpeed(5e-5, 5e9), LinkSpeed(0.05, 5e9), LinkSpeed(5e-5, 1e6)
-HOME = Member(SPEED, gpu=False, processor="home")
+HOME = Teammate(SPEED, gpu=False, processor="home")
 EVERYTHING, LOW = np.ones(EXPERTS, bool), np.arange(EXPERTS) < EXPERTS // 2
 
 
 def helper(link=FAST, **traits):
-    return Member(SPEED, False, "helper", link, idle=True)._replace(**traits)
+    return Teammate(SPEED, False, "helper", link, idle=True)._replace(**traits)
 
 
 def lending(*holdings, work=WORK):

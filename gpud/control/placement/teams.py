@@ -10,10 +10,10 @@ from gpud.control.placement.caching import CACHED_BELOW, caching_gpus
 from gpud.protocol.expert_set import NONE, ExpertSet
 from gpud.protocol.speeds import DeviceSpeed, LinkSpeed, PaceTarget
 from gpud.speed.lending import Lending, Outlook, best_lending
-from gpud.speed.step_time import Member, StepModel, group_layers
+from gpud.speed.step_time import StepModel, Teammate, group_layers
 from gpud.speed.typical import TYPICAL_LINK, typical_speed
 
-_CLIENT = Member(typical_speed(False, 10**11), gpu=False, processor="client")
+_CLIENT = Teammate(typical_speed(False, 10**11), gpu=False, processor="client")
 """Stands in for the instance of a model that has none."""
 
 
@@ -88,10 +88,10 @@ class Team:
         footprint = self._footprint
         return best_lending(self.model, group_layers(held, footprint.expert_sizes, footprint.work.top_k, load))
 
-    def _member(self, allocation: Allocation, demand: Demand, device: DeviceRef, busy: set[int]) -> Member:
+    def _member(self, allocation: Allocation, demand: Demand, device: DeviceRef, busy: set[int]) -> Teammate:
         host, home = allocation.hosts[device.worker], self.home
         processor = f"{host.id}/{device.name}" if device.gpu or not host.processor else host.processor
-        member = Member(host.speed(device.name), device.gpu, processor)
+        member = Teammate(host.speed(device.name), device.gpu, processor)
         if home is None:
             return member._replace(link=TYPICAL_LINK)
         if device.worker != home.worker:
