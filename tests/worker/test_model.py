@@ -1,4 +1,4 @@
-"""What one model's hung reads mean for another on the same worker."""
+"""A model on a worker, when its reads hang or fail."""
 
 import itertools
 import threading
@@ -50,3 +50,24 @@ def test_its_loads_fail_only_if_the_hung_reads_hold_all_of_the_loaders_threads(i
     finally:
         released.set()
         thread.join()
+
+
+@pytest.mark.parametrize("is_removed", [False, True])
+def test_a_folder_that_goes_while_a_model_is_opened_is_an_error_unless_the_model_was_removed(is_removed, caplog):
+    asked, may_fail, tried = threading.Event(), threading.Event(), threading.Event()
+
+    def inventory(_):
+        asked.set()
+        may_fail.wait()
+        raise FileNotFoundError("checkpoints/1")
+
+    link = SimpleNamespace(inventory=inventory)
+    context = WorkerContext(Settings(), None, link, None, None, {}, None, None, None, tried.set)
+    model = HeldModel(ModelTarget(id=1, name="opened", fingerprint="", folder="", experts={}), context, None)
+    assert asked.wait(60)
+    if is_removed:
+        model.close("it was removed")
+    may_fail.set()
+    assert tried.wait(60)
+    model.close("the test is over")
+    assert ("opened: FileNotFoundError" in caplog.text) == (not is_removed)
